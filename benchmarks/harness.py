@@ -1,0 +1,87 @@
+"""Times whole processes and records their peak memory. It imports nothing heavy: a child's peak starts at ours."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MiB, GiB = 1 << 20, 1 << 30
+Command = Sequence[object]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_mib: float
+    output: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.2f} s {self.peak_mib:6.0f} MiB"
+
+
+def ckpt(*args: object) -> Command:
+    return [sys.executable, "-m", "ckpt", *args]
+
+
+def script(module: str, *args: object) -> Command:
+    return [sys.executable, "-W", "ignore", "-m", f"benchmarks.{module}", *args]
+
+
+def durable_copy(source: Path, target: Path) -> Command:
+    return ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && find "$1" -exec sync {} +', source, target]
+
+
+def run(command: Command) -> Measurement:
+    """The peak is that of the largest process, so for a job of several ranks it is one rank's."""
+    started = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert process.stdout
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
+    return Measurement(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+@dataclass
+class Bench:
+    folder: Path
+    repeats: int
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)
+    missed: list[str] = field(default_factory=list)
+
+    def race(self, commands: dict[str, Command], *outputs: Path, repeats: int | None = None) -> list[Measurement]:
+        """Takes turns, so that a slow moment hits all alike. Gives the median time and the largest peak of each."""
+        runs: dict[str, list[Measurement]] = {name: [] for name in commands}
+        for _ in range(repeats or self.repeats):
+            for name, command in commands.items():
+                for output in outputs:
+                    remove(output)
+                runs[name].append(run(command))
+        results = []
+        for name, all_runs in runs.items():
+            seconds, peak = statistics.median(r.seconds for r in all_runs), max(r.peak_mib for r in all_runs)
+            results.append(self.record(name, Measurement(seconds, peak, all_runs[-1].output)))
+        return results
+
+    def record(self, name: str, measurement: Measurement) -> Measurement:
+        self.figures[name] = {"seconds": round(measurement.seconds, 3), "peak_mib": round(measurement.peak_mib)}
+        print(f"  {name:<62}{measurement}", flush=True)
+        return measurement
+
+    def target(self, name: str, value: float, *, at_least: float = 0, at_most: float = float("inf")) -> None:
+        met, goal = at_least <= value <= at_most, f">= {at_least:g}" if at_least else f"<= {at_most:g}"
+        self.figures[name] = {"value": round(value, 3)}
+        self.missed += [name] * (not met)
+        print(f"  {'met   ' if met else 'MISSED'} {name}: {value:.2f} (target {goal})", flush=True)

@@ -1,0 +1,30 @@
+"""The offline jobs on 2 GiB: one fp32 table of 128 columns, saved by stock DCP in 4 row shards."""
+
+from pathlib import Path
+
+from benchmarks.harness import Bench, GiB, ckpt, durable_copy, run, script
+
+TO_COLUMNS = ("--world-size", 2, "--sharding", "column_wise:2")
+
+
+def two_gib(bench: Bench) -> Path:
+    source = bench.folder / "rows"
+    if not source.exists():
+        run(script("stock", "make", source, 2 * GiB // 512))
+    return source
+
+
+def reshard(bench: Bench) -> None:
+    source, out = two_gib(bench), bench.folder / "out"
+    commands = {
+        "reshard: dcp.load + dcp.save on 2 ranks": script("stock", "reshard", source, out),
+        "reshard: durable copy": durable_copy(source, out),
+        "reshard: ckpt": ckpt("reshard", source, out, *TO_COLUMNS),
+    }
+    stock, copy, ours = bench.race(commands, out)
+    run(ckpt("diff", source, out))
+    bench.target("reshard, times as fast as stock", stock.seconds / ours.seconds, at_least=4)
+    bench.target("reshard, times the copy's time", ours.seconds / copy.seconds, at_most=1.3)
+    bench.target("reshard, peak MiB", ours.peak_mib, at_most=256)
+    (start,) = bench.race({"ckpt --help": ckpt("--help")})
+    bench.target("ckpt --help, seconds", start.seconds, at_most=0.5)

@@ -1,0 +1,77 @@
+"""The stock routes, on gloo ranks: `python -m benchmarks.stock JOB ARGUMENTS...`."""
+
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as torch_dcp
+from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardMetadata
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+dcp: Any = torch_dcp
+
+
+def on_ranks(world_size: int, work: Callable[[], object]) -> None:
+    """Forks after the imports, which flatters stock: under torchrun each rank would import torch itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        children = [os.fork() or _rank(rank, world_size, folder, work) for rank in range(world_size)]
+        if any([os.waitpid(child, 0)[1] for child in children]):  # noqa: C419
+            sys.exit(1)
+
+
+def _rank(rank: int, world_size: int, folder: str, work: Callable[[], object]) -> int:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+        work()
+        dist.barrier()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def sharded(shape: tuple[int, ...], dim: int, count: int, dtype: torch.dtype, fill: bool = False) -> Any:
+    """Cut into `count` shards along `dim`, dealt out to the ranks in turn."""
+    block, shards = -(-shape[dim] // count), []
+    for index in range(dist.get_rank(), count, dist.get_world_size()):
+        offsets, sizes = [0] * len(shape), list(shape)
+        offsets[dim], sizes[dim] = index * block, min(block, shape[dim] - index * block)
+        tensor = torch.empty(sizes, dtype=dtype)
+        place = ShardMetadata(offsets, sizes, f"rank:{dist.get_rank()}/cpu")
+        shards.append(Shard(tensor.uniform_(-1, 1) if fill else tensor, place))
+    return ShardedTensor._init_from_local_shards(shards, *shape)
+
+
+def make(path: str, rows: str, dim: str = "128", cut: str = "0", count: str = "4", dtype: str = "float32") -> None:
+    def work() -> None:
+        table = sharded((int(rows), int(dim)), int(cut), int(count), getattr(torch, dtype), fill=True)
+        dcp.save({"model": {"ebc.embedding_bags.t.weight": table}}, checkpoint_id=path)
+
+    on_ranks(min(4, int(count)), work)
+
+
+def column_state(path: str) -> dict[str, Any]:
+    """Every table of a checkpoint in two column shards, and whatever has one dimension in two halves."""
+    described: Any = (FsspecReader if "://" in path else dcp.FileSystemReader)(path).read_metadata().state_dict_metadata
+    return {key: sharded(tuple(e.size), len(e.size) - 1, 2, e.properties.dtype) for key, e in described.items()}
+
+
+def reshard(source: str, target: str) -> None:
+    def work() -> None:
+        state = column_state(source)
+        dcp.load(state, checkpoint_id=source)
+        dcp.save(state, checkpoint_id=target)
+
+    on_ranks(2, work)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

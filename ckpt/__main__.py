@@ -1,0 +1,24 @@
+"""The entry point of `ckpt` and `python -m ckpt`."""
+
+import os
+import sys
+
+
+def main() -> None:
+    # Training repositories often have a `cli.py` or `converters/` of their own, and the current folder comes first.
+    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    search_path = list(sys.path)
+    sys.path.insert(0, home)
+    # numpy's BLAS would start a thread for each core, and nothing here multiplies matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        for name in ("cli", "converters"):
+            sys.modules.pop(name, None)
+            __import__(name)
+    finally:
+        sys.path[:] = search_path
+    sys.modules["cli"].main(prog_name="ckpt")
+
+
+if __name__ == "__main__":
+    main()

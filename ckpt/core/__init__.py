@@ -1,0 +1,1 @@
+"""Boxes, dtypes, catalogs, topologies and errors: the words that every other layer uses."""

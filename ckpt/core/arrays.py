@@ -1,0 +1,40 @@
+"""numpy arrays and their dtypes, which go by torch's names."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+DType = np.dtype[Any]
+
+_STANDARD = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
+_EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
+DTYPE_NAMES = (*_STANDARD.split(), *_EXTENDED.split())
+BYTE = np.dtype(np.uint8)
+
+
+@functools.cache
+def dtype_named(name: str) -> DType:
+    if name not in _EXTENDED.split():
+        return np.dtype(name)
+    import ml_dtypes  # takes longer than all other imports together, and most checkpoints do not need it
+
+    return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype.name
+
+
+def raw_bytes(array: Array) -> Array:
+    """A flat uint8 view of a contiguous array. The buffer protocol does not know bfloat16 or float8."""
+    return array.reshape(-1).view(BYTE)
+
+
+def copy_into(out: Array, source: Array) -> None:
+    """`np.copyto` for equal dtypes. Moving each row as one element is several times faster when rows are short."""
+    if out.ndim == 2 and out.size > 4096 and out.strides[1] == source.strides[1] == out.itemsize:
+        row = np.dtype((np.void, out.shape[1] * out.itemsize))
+        out, source = out.view(row), source.view(row)
+    np.copyto(out, source, casting="no")

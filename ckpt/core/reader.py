@@ -1,0 +1,95 @@
+"""One worker's means of reading: its open files, its buffers, and its record of checksums."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ckpt.core.arrays import BYTE, Array, DType
+from ckpt.core.blobs import Blob, Extent, Handle, Payload
+from ckpt.core.boxes import Shape
+from ckpt.core.checksums import Ledger, crc32
+from ckpt.core.errors import DamagedError
+from ckpt.core.text import MiB
+
+T = TypeVar("T")
+_MAX_HANDLES = 128
+
+
+class Reader:
+    """Belongs to one thread. Everything that it allocates is about `block_bytes` large, and is reused."""
+
+    def __init__(self, block_bytes: int = MiB) -> None:
+        self.block_bytes = block_bytes
+        self.ledger = Ledger()
+        self.tally: Counter[tuple[str, str]] = Counter()  # (key, what) -> an amount that a transform has met
+        self.memo: dict[type, Any] = {}  # a transform's last block, for the other tensors that come from it
+        self._handles: dict[Blob, Handle] = {}
+        self._spare: list[Array] = []
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        while self._handles:
+            self._handles.popitem()[1].close()
+
+    @contextmanager
+    def buffer(self, shape: Shape, dtype: DType = BYTE) -> Iterator[Array]:
+        size = math.prod(shape) * dtype.itemsize
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) < size:
+            memory = np.empty(size, BYTE)
+        yield np.ndarray(shape, dtype, memory)
+        self._spare.append(memory)
+
+    def read_into(self, blob: Blob, start: int, out: Array) -> None:
+        if len(out) and self._handle(blob).read_into(start, out) < len(out):
+            raise DamagedError(
+                f"{blob} is cut short: it ends before byte {start + len(out)}. Restore it from another copy."
+            )
+
+    def read(self, blob: Blob, start: int, size: int) -> bytes:
+        out = np.empty(size, BYTE)
+        self.read_into(blob, start, out)
+        return out.tobytes()
+
+    def read_payload(self, payload: Payload, start: int, out: Array) -> None:
+        """Reads from position `start` of a payload, and counts the bytes towards its checksum."""
+        self.read_into(payload.blob, payload.start + start, out)
+        self.ledger.record(payload, start, out)
+
+    def crc(self, blob: Blob, start: int, stop: int) -> int:
+        crc = 0
+        blocks = (Extent(blob, low, min(low + self.block_bytes, stop)) for low in range(start, stop, self.block_bytes))
+        for _, low, high in self.ahead(blocks, lambda extent: [extent]):
+            with self.buffer((high - low,)) as data:
+                self.read_into(blob, low, data)
+                crc = crc32(data.data, crc)
+        return crc
+
+    def settle(self, payloads: Iterable[Payload] | None = None) -> None:
+        """Finishes the check of payloads that were read in part, by reading the rest."""
+        for payload in self.ledger.unsettled() if payloads is None else payloads:
+            self.ledger.settle(payload, functools.partial(self._crc_within, payload))
+
+    def ahead(self, work: Iterable[T], extents: Callable[[T], Iterable[Extent]]) -> Iterator[T]:
+        """Yields `work`. A reader for slow stores uses `extents` to fetch what each item needs before its turn."""
+        return iter(work)
+
+    def _crc_within(self, payload: Payload, start: int, stop: int) -> int:
+        return self.crc(payload.blob, payload.start + start, payload.start + stop)
+
+    def _handle(self, blob: Blob) -> Handle:
+        handle = self._handles.get(blob)
+        if handle is None:
+            if len(self._handles) >= _MAX_HANDLES:
+                self._handles.pop(next(iter(self._handles))).close()
+            handle = self._handles[blob] = blob.open()
+        return handle

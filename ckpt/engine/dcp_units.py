@@ -1,0 +1,75 @@
+"""Packs steps into units for DCP, where each unit has files of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ckpt.core.boxes import Box, Shard
+from ckpt.core.catalog import Catalog, Entry, Value
+from ckpt.core.tensors import ArrayTensor
+from ckpt.engine.resources import Resources
+from ckpt.engine.steps import Piece, Step, cut_steps
+from ckpt.engine.writing import OutFile, Place, WriteUnit
+from ckpt.formats.dcp_metadata import Item
+from ckpt.formats.layout import FileLayout, Frame, Section
+from ckpt.formats.zip_writer import tensor_frame
+from ckpt.storage.location import Location
+
+
+class DcpPacker:
+    """File names are `__{rank}_{save id}{n}.distcp`, so no save ever writes to another's file."""
+
+    def __init__(self, folder: Location, prefix: str, save_id: str, unit_bytes: int, resources: Resources) -> None:
+        self.units: list[WriteUnit] = []
+        self.items: list[Item] = []
+        self._folder, self._prefix, self._save_id, self._unit_bytes = folder, prefix, save_id, unit_bytes
+        self._resources = resources
+        self._files: dict[tuple[int, int], OutFile] = {}
+        self._file_counts: Counter[int] = Counter()
+
+    def add_catalog(self, catalog: Catalog, world_size: int) -> None:
+        for key, entry in catalog.entries.items():
+            self.add(key, entry)
+        # Other tools read the world size off the file names.
+        if world_size - 1 not in self._file_counts:
+            nothing = FileLayout([Section("", ArrayTensor.of_bytes(b""))])
+            self.units.append(WriteUnit.of_layout(self._new_file(world_size - 1), nothing))
+
+    def add(self, key: str, entry: Entry, shards: Sequence[Shard] | None = None, rank: int = 0) -> None:
+        """A tensor's shards, by default all of them; or a value, on `rank`."""
+        for step in self._steps(key, entry, shards, rank):
+            if not self.units or self._is_full(self.units[-1], step):
+                self.units.append(WriteUnit())
+                self._files = {}
+            self._place(step, is_value=isinstance(entry, Value))
+
+    def _steps(self, key: str, entry: Entry, shards: Sequence[Shard] | None, rank: int) -> Iterator[Step]:
+        if isinstance(entry, Value):
+            data = entry.encoded()
+            return iter([Step([Piece(key, data, Box.whole(data.shape), rank)])])
+        return cut_steps(key, entry, entry.shards if shards is None else shards, self._unit_bytes)
+
+    def _is_full(self, unit: WriteUnit, step: Step) -> bool:
+        return unit.nbytes > 0 and unit.nbytes + step.nbytes > self._unit_bytes
+
+    def _place(self, step: Step, is_value: bool) -> None:
+        unit, places = self.units[-1], []
+        lanes: dict[int, int] = {}  # a step's pieces grow side by side, so two on one rank need a file each
+        for piece in step.pieces:
+            lane = lanes[piece.rank] = lanes.get(piece.rank, -1) + 1
+            file = self._files.get((piece.rank, lane))
+            if file is None:
+                file = self._files[piece.rank, lane] = self._new_file(piece.rank)
+            frame = Frame() if is_value else tensor_frame(piece.tensor.dtype, piece.box.sizes)
+            length = len(frame.head) + piece.nbytes + frame.tail_size
+            places.append(Place(file, file.size, frame))
+            name = file.name.removeprefix(self._prefix)
+            self.items.append(Item(piece.key, None if is_value else piece.box, name, file.size, length))
+            file.size += length
+        unit.add(step, places)
+
+    def _new_file(self, rank: int) -> OutFile:
+        self._file_counts[rank] += 1
+        name = f"__{rank}_{self._save_id}{self._file_counts[rank] - 1:03d}.distcp"
+        return OutFile(self._folder, self._prefix + name)

@@ -1,0 +1,54 @@
+"""How much a job may use, and the sizes that follow from it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ckpt.core.errors import UsageError
+from ckpt.core.reader import Reader
+from ckpt.core.text import GiB, KiB, MiB, format_size, parse_size
+
+DEFAULT_MEMORY = 256 * MiB
+BAND_BYTES = 64 * MiB  # stock DCP reads a stored chunk whole, so this bounds its memory too
+_BLOCK_BYTES = MiB  # stays in the processor's cache between read, copy, CRC and write
+_BUFFERS = 8  # a generous count of the blocks that a chain of transforms holds at once
+
+
+@dataclass(frozen=True)
+class Resources:
+    memory: int = DEFAULT_MEMORY
+    workers: int | None = None
+
+    @staticmethod
+    def of(memory: int | str | None = None, workers: int | None = None) -> Resources:
+        budget = DEFAULT_MEMORY if memory is None else parse_size(memory)
+        if budget < MiB:
+            raise UsageError(f"A memory budget of {format_size(budget)} is too small. Give at least 1MiB.")
+        if workers is not None and workers < 1:
+            raise UsageError(f"There must be at least one worker, not {workers}.")
+        return Resources(budget, workers)
+
+    @property
+    def threads(self) -> int:
+        """Twice the cores, since a thread that waits for the disk leaves its core idle."""
+        return self.workers or min(16, 2 * (os.cpu_count() or 1))
+
+    @property
+    def block_bytes(self) -> int:
+        return max(64 * KiB, min(_BLOCK_BYTES, self.memory // _BUFFERS // self.threads))
+
+    @property
+    def reader_memory(self) -> int:
+        return _BUFFERS * self.block_bytes
+
+    def reader(self) -> Reader:
+        return Reader(self.block_bytes)
+
+
+def unit_bytes(total: int, ranks: int = 1) -> int:
+    """Enough units to keep workers busy, but large enough that the file for each rank is worth making.
+
+    It does not depend on the workers, so a job can be resumed with more or fewer.
+    """
+    return min(GiB, max(total // 16, 32 * MiB, ranks * MiB))

@@ -1,0 +1,1 @@
+"""Checkpoint formats, read and laid out without torch."""

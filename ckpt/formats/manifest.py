@@ -1,0 +1,61 @@
+"""What we record about a checkpoint beyond what its format does."""
+
+from __future__ import annotations
+
+import msgspec
+
+from ckpt.core.errors import CheckpointError, parsing
+from ckpt.core.notes import Note
+from ckpt.core.topology import Topology
+from ckpt.tables.plan import Plan
+from ckpt.tables.table import Table, TableRecord
+
+FORMAT_VERSION = 1
+READABLE_COPY = "ckpt.json"
+
+
+class FileRecord(msgspec.Struct, frozen=True):
+    size: int
+    crc32: int
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    save_id: str
+    job: str = ""  # a digest of the source and the options that made it
+    layout: str
+    topology: Topology
+    plan: Plan
+    tables: dict[str, TableRecord] = {}  # by the weight's key
+    sharded_dense: dict[str, int] = {}
+    files: dict[str, FileRecord] = {}
+    side_files: list[str] = []
+    parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint
+    notes: list[Note] = []
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    def known_tables(self) -> dict[str, Table]:
+        modules = self.plan.modules
+        topologies = {name: module.topology(self.plan.world_size) for name, module in modules.items()}
+        return {
+            key: Table(key, record, modules[record.module].tables[record.name], topologies[record.module])
+            for key, record in self.tables.items()
+        }
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def parse_manifest(text: str | bytes, where: object) -> Manifest:
+    with parsing(f"The manifest in {where}"):
+        version = msgspec.json.decode(text, type=_Version).format_version
+        if version > FORMAT_VERSION:
+            raise CheckpointError(f"{where} has format version {version}. Upgrade torchrec-ckpt to read it.")
+        manifest = msgspec.json.decode(text, type=Manifest)
+        for table in manifest.known_tables().values():
+            if sum(table.sharding.widths) != table.dim or min(table.sharding.widths) < 1:
+                raise ValueError(f"the column blocks of {table.name} do not add up")
+        return manifest

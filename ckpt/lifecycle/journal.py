@@ -1,0 +1,72 @@
+"""A job's record of its finished units, kept beside its output until the commit."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+import msgspec
+
+from ckpt.core.errors import CheckpointError
+from ckpt.core.text import GiB
+from ckpt.engine.receipts import Receipt
+from ckpt.lifecycle.commit import Destination
+from ckpt.storage.location import Location
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """Digests of all that decides what a unit writes."""
+
+    source: str
+    options: str
+    run: str = ""  # a launcher's id for the job, the same across its restarts
+
+    @property
+    def job(self) -> str:
+        return f"{self.source}-{self.options}"
+
+
+class Journal:
+    def __init__(self, destination: Destination, save_id: str) -> None:
+        self.save_id, self._destination = save_id, destination
+        self._prefix = f"{destination.scratch}{save_id}-"
+
+    @staticmethod
+    def unfinished(destination: Destination) -> dict[str, Identity]:
+        """The jobs that have started here, by save id."""
+        pattern = re.compile(rf"{re.escape(destination.scratch)}(\d+)-job")
+        found = {}
+        for match in filter(None, map(pattern.fullmatch, destination.folder.children())):
+            with suppress(msgspec.DecodeError):
+                found[match[1]] = msgspec.json.decode((destination.folder / match[0]).read_bytes(GiB), type=Identity)
+        return found
+
+    def _file(self, name: str) -> Location:
+        return self._destination.folder / f"{self._prefix}{name}"
+
+    def start(self, identity: Identity) -> None:
+        self._file("job").write_bytes(msgspec.json.encode(identity))
+
+    def is_open(self) -> bool:
+        return self._file("job").info() is not None
+
+    def record(self, unit: str, receipt: Receipt) -> None:
+        self._file(f"unit-{unit}").write_bytes(msgspec.msgpack.encode(receipt))
+
+    def receipts(self) -> dict[str, Receipt]:
+        """Of the units whose files are still there."""
+        listing, prefix, receipts = self._destination.listing(), f"{self._prefix}unit-", {}
+        for name in (name for name in listing if name.startswith(prefix)):
+            with suppress(msgspec.DecodeError):
+                receipt = msgspec.msgpack.decode((self._destination.folder / name).read_bytes(GiB), type=Receipt)
+                if all(file in listing and listing[file].size == f.size for file, f in receipt.files.items()):
+                    receipts[name.removeprefix(prefix)] = receipt
+        return receipts
+
+
+def mismatch(destination: Destination, identity: Identity, started: list[Identity]) -> CheckpointError:
+    what = "the options have" if any(other.source == identity.source for other in started) else "the source has"
+    return CheckpointError(
+        f"Cannot resume in {destination.location}: {what} changed since that job started. "
+        "Run the same command as before, or leave out --resume to start again."
+    )

@@ -1,0 +1,1 @@
+"""Read-only questions about checkpoints, and their answers as text."""

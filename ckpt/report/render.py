@@ -1,0 +1,75 @@
+"""Reports as lines of plain text. Whoever prints them passes each through `printable`."""
+
+from collections.abc import Iterator, Sequence
+
+from ckpt.core.errors import some
+from ckpt.core.text import format_shape, format_size, printable
+from ckpt.report.comparison import Comparison
+from ckpt.report.inspection import Inspection, TableSummary
+from ckpt.report.verification import Verification
+
+_BAR_WIDTH, _MAX_BARS, _MAX_OTHER_KEYS = 40, 32, 30
+
+
+def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+
+
+def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
+    origin = f"save id {report.save_id}" if report.save_id else "no manifest"
+    yield f"{report.path}: {report.format}, {format_size(report.bytes)}, {report.topology}, {origin}"
+    if report.tables:
+        yield ""
+        header = ["table", "shape", "dtype", "size", "sharding", "optimizer state"]
+        yield from columns([header, *map(_table_row, report.tables)])
+        if any(table.inferred for table in report.tables):
+            yield "* inferred from keys and chunks"
+    if others := list(report.other_keys.items()):
+        shown = others if all_keys else others[:_MAX_OTHER_KEYS]
+        rows = [[key, "value" if e.shape is None else format_shape(e.shape), e.dtype or ""] for key, e in shown]
+        yield ""
+        yield from columns([["other keys", "shape", "dtype"], *rows])
+        if len(shown) < len(others):
+            yield f"and {len(others) - len(shown):,} more; --keys lists all"
+    yield ""
+    yield from _bars(report.bytes_per_rank)
+    if report.side_files:
+        yield f"side files: {some(report.side_files)}"
+    yield from map(str, report.notes)
+
+
+def _table_row(table: TableSummary) -> list[str]:
+    sharding = table.description + f" ({table.empty_shards} empty)" * bool(table.empty_shards) + " *" * table.inferred
+    states = ", ".join(f"{state.name} ({state.form})" for state in table.optimizer_state)
+    return [table.table, format_shape(table.shape), table.dtype, format_size(table.bytes), sharding, states or "none"]
+
+
+def _bars(per_rank: list[int]) -> Iterator[str]:
+    """With many ranks, a bar stands for the fullest of several."""
+    step, rows = -(-len(per_rank) // _MAX_BARS), []
+    for first in range(0, len(per_rank), step):
+        sizes = per_rank[first : first + step]
+        label = f"rank {first}" if step == 1 else f"ranks {first}-{first + len(sizes) - 1}, at most"
+        rows.append([label, format_size(max(sizes)), "█" * round(_BAR_WIDTH * max(sizes) / max(*per_rank, 1))])
+    return columns(rows)
+
+
+def verification_lines(report: Verification) -> Iterator[str]:
+    for finding in report.problems:
+        yield f"{finding.file}: {finding.problem}"
+        yield from (f"    {key}" for key in finding.keys)
+    yield from map(str, report.notes)
+    if report.ok:
+        yield f"{report.path} is intact: {report.files} files, {format_size(report.bytes)}"
+    else:
+        yield f"{report.path} is damaged. Restore the files above from another copy, or use an earlier checkpoint."
+
+
+def comparison_lines(report: Comparison) -> Iterator[str]:
+    yield from (f"{key}: only in A" for key in report.only_in_a)
+    yield from (f"{key}: only in B" for key in report.only_in_b)
+    yield from (f"{difference.key}: {difference.message}" for difference in report.differences)
+    yield f"{report.keys - len(report.differences)} of {report.keys} shared keys are equal"

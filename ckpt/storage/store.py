@@ -1,0 +1,85 @@
+"""What a kind of storage must provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from ckpt.core.blobs import Handle
+from ckpt.core.errors import StorageError
+
+
+class Info(NamedTuple):
+    is_folder: bool
+    size: int = 0
+    stamp: str = ""  # changes when the content does: a modification time or an ETag
+
+
+class Upload(ABC):
+    """A file that nobody sees until it is published, whole."""
+
+    @abstractmethod
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        """The caller may reuse `data` afterwards. Only a local store takes offsets out of order."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Makes it durable and visible. An exclusive upload raises ExistsError if the name is taken."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+    @contextmanager
+    def published(self) -> Iterator[Upload]:
+        """Publishes at the end of the block, or leaves nothing behind."""
+        try:
+            yield self
+            self.publish()
+        except BaseException:
+            with suppress(StorageError):
+                self.abort()
+            raise
+
+
+class Store(ABC):
+    """Paths are literal, never globs. Failures are StorageErrors. Answers are never cached."""
+
+    is_local = False
+
+    @abstractmethod
+    def url(self, path: str) -> str:
+        """The name to show, without credentials."""
+
+    @abstractmethod
+    def info(self, path: str) -> Info | None: ...
+
+    @abstractmethod
+    def list(self, path: str) -> dict[str, Info]:
+        """The children of a folder by name; none if it does not exist."""
+
+    @abstractmethod
+    def open(self, path: str) -> Handle: ...
+
+    @abstractmethod
+    def create(self, path: str, size: int, exclusive: bool) -> Upload: ...
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Removes a file or an empty folder. One that is already gone is no error."""
+
+    @abstractmethod
+    def move(self, source: str, target: str, exclusive: bool) -> None:
+        """The target is replaced whole or not at all."""
+
+    def sync_folder(self, path: str) -> None:  # noqa: B027
+        """Makes the folder's names durable, where publishing has not."""
+
+    def canonical(self, path: str) -> str:
+        """Equal for two names of one place."""
+        return self.url(path)
+
+    def upload_memory(self, size: int) -> int:
+        """The most memory that an upload of this size holds."""
+        return 0

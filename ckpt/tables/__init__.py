@@ -1,0 +1,1 @@
+"""What keys mean: embedding tables, their optimizer state, and sharding plans."""

@@ -1,0 +1,82 @@
+"""A sharding plan as JSON: what `ckpt plan` prints, `--plan` takes and the manifest records."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from ckpt.core.errors import UsageError
+from ckpt.core.text import GiB
+from ckpt.core.topology import Topology
+from ckpt.storage.location import Location
+from ckpt.tables.sharding import TableSharding
+
+PLAN_VERSION = 1
+
+
+class ModulePlan(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The group is recorded for each module, because one 2D model may use several."""
+
+    sharding_group_size: int | None = None
+    node_size: int | None = None
+    inter_host: bool = False
+    tables: dict[str, TableSharding]
+
+    def topology(self, world_size: int) -> Topology:
+        return Topology(
+            world_size,
+            sharding_group_size=self.sharding_group_size,
+            node_size=self.node_size,
+            inter_host=self.inter_host,
+        )
+
+
+class Plan(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    version: int = PLAN_VERSION
+    world_size: int
+    modules: dict[str, ModulePlan]
+
+    @staticmethod
+    def of(world_size: int, tables: Iterable[tuple[str, str, TableSharding, Topology]]) -> Plan:
+        """From the module, name, sharding and topology of each table."""
+        modules: dict[str, ModulePlan] = {}
+        for module, name, sharding, topology in tables:
+            if module not in modules:
+                modules[module] = ModulePlan(
+                    sharding_group_size=topology.sharding_group_size,
+                    node_size=topology.node_size,
+                    inter_host=topology.inter_host,
+                    tables={},
+                )
+            modules[module].tables[name] = sharding
+        return Plan(world_size=world_size, modules=modules)
+
+    def to_json(self) -> str:
+        """Indented, with each list on one line."""
+        text = json.dumps(msgspec.to_builtins(self), indent=2)
+        return re.sub(r"\[\n[\d,\s]+\]", lambda match: str(json.loads(match[0])), text) + "\n"
+
+
+def read_plan(file: Location) -> Plan:
+    try:
+        # Given bytes, json works out the encoding itself: Notepad's byte-order mark, PowerShell's UTF-16.
+        tree = json.loads(file.read_bytes(limit=GiB), object_pairs_hook=_without_repeats)
+        plan = msgspec.convert(tree, Plan, strict=False)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UsageError(f"{file} is not a valid plan: {error}. `ckpt plan` prints one to start from.") from error
+    if plan.version != PLAN_VERSION:
+        raise UsageError(f"{file} is a plan of version {plan.version}. Upgrade torchrec-ckpt to read it.")
+    return plan
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in result:
+            raise ValueError(f"{name!r} is given twice")
+        result[name] = value
+    return result

@@ -1,0 +1,155 @@
+"""Finds the tables among a catalog's keys, and the optimizer state of each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from msgspec import structs
+
+from ckpt.core.boxes import Shape, cut_dims
+from ckpt.core.catalog import Catalog
+from ckpt.core.text import format_shape
+from ckpt.core.topology import Topology
+from ckpt.tables import sharding as types
+from ckpt.tables.infer import infer_shardings
+from ckpt.tables.table import Form, State, Table, TableCatalog, TableRecord
+
+_WEIGHT = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings|embedding_modules|embedding_tables)\.[^.]+\.weight$")
+FUSED_STATE = re.compile(r"(?s)(.*(?:^|\.)([^.]+)\.weight)\.\2\.([^.]+)$")
+_DENSE_STATE = re.compile(r"(?s)(.*\.weight)\.([^.]+)$")
+# Feature-processed and managed-collision modules hold their tables in a child, but are planned as a whole.
+_INNER_COLLECTION = re.compile(r"(^|\.)_embedding_(module|bag_collection|collection)$")
+WRAPPERS = frozenset({"module", "_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module"})
+
+_UNMOVABLE_KERNELS = ("key_value", "ssd_virtual_table", "dram_virtual_table", "customized_kernel")
+_ID_MAPS = {
+    "_managed_collision_modules": "a managed-collision table",
+    "_itep_module": "a pruned (ITEP) table",
+}
+
+
+def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] | None = None) -> TableCatalog:
+    """`known` holds the tables that a manifest or a live model describes. The others are inferred."""
+    tensors = catalog.tensors()
+    tables = {k: t for k, t in (known or {}).items() if k in tensors and tensors[k].shape[:1] == (t.rows,)}
+    # A fused optimizer's keys give away a table under any name, so modules of users' own are found too.
+    fused = {tuple(match[1].split(".")[-3:]) for key in tensors if (match := FUSED_STATE.match(key))}
+    weights = {
+        key: tensor
+        for key, tensor in tensors.items()
+        if key not in tables and len(tensor.shape) == 2 and tensor.nbytes and _is_weight(key, fused)
+    }
+    shardings, seen = infer_shardings(weights, topology.world_size)
+    for key, record in _records(weights, catalog).items():
+        tables[key] = Table(key, record, shardings[key], seen, inferred=True)
+    result = TableCatalog(dict(catalog.entries), dict(catalog.paths), list(catalog.notes), topology if known else seen)
+    states = _states_by_table(tensors, tables)
+    id_maps = [key for key in tensors if any(part in key for part in _ID_MAPS)]
+    for key in filter(tables.__contains__, tensors):
+        table = _with_states(tables[key], states.get(key, []), result)
+        result.tables[key] = replace(table, obstacle=_obstacle(table, result, id_maps))
+    owned = {key for table in result.tables.values() for key in result.keys_of(table)}
+    for key, tensor in tensors.items():
+        if key not in owned and len(tensor.shards) > 1:
+            result.sharded_dense[key] = min(cut_dims([shard.box for shard in tensor.shards], tensor.shape), default=0)
+    return result
+
+
+def unwrapped(key: str) -> str:
+    """Without the segments that DDP, FSDP and `torch.compile` add."""
+    return ".".join(segment for segment in key.split(".") if segment not in WRAPPERS)
+
+
+def _is_weight(key: str, fused: set[tuple[str, ...]]) -> bool:
+    return bool(_WEIGHT.search(key)) or (key.endswith(".weight") and tuple(key.split(".")[-3:]) in fused)
+
+
+def record_for(key: str, parameter: str) -> TableRecord:
+    """The names that a TorchRec plan uses, from the weight's key and its name within the model."""
+    return TableRecord(_INNER_COLLECTION.sub("", ".".join(parameter.split(".")[:-3])), key.split(".")[-2])
+
+
+def _records(keys: Iterable[str], catalog: Catalog) -> dict[str, TableRecord]:
+    records = {key: record_for(key, str(catalog.paths[key][-1])) for key in keys}
+    counts = Counter(records.values())
+    shared = {record.module for record, count in counts.items() if count > 1}  # a model and its moving average, say
+    return {key: record_for(key, key) if record.module in shared else record for key, record in records.items()}
+
+
+def _states_by_table(keys: Iterable[str], tables: Mapping[str, Table]) -> dict[str, list[State]]:
+    """An optimizer names a parameter as the model does, under another prefix: the longest shared ending decides."""
+    by_ending: dict[tuple[str, ...], str] = {}
+    for key in sorted(tables, key=lambda key: (key.count("."), "model" not in key.split(".")), reverse=True):
+        segments = tuple(unwrapped(key).split("."))
+        by_ending.update({segments[-n:]: key for n in range(min(3, len(segments)), len(segments) + 1)})
+    states: dict[str, list[State]] = {}
+    for key in keys:
+        fused = FUSED_STATE.match(key)
+        if key not in tables and (match := fused or _DENSE_STATE.match(key)):
+            segments = tuple(unwrapped(match[1]).split("."))
+            ending = next((segments[n:] for n in range(len(segments)) if segments[n:] in by_ending), None)
+            if ending and _is_parameter_of(segments, ending):
+                state = State(key, match[1], match.groups()[-1], bool(fused), Form.UNKNOWN)
+                states.setdefault(by_ending[ending], []).append(state)
+    return states
+
+
+def _is_parameter_of(owner: tuple[str, ...], ending: tuple[str, ...]) -> bool:
+    """False for `state.a.bags.t.weight` and a table `b.bags.t.weight`, when the table of module a is absent."""
+    prefix = owner[: -len(ending)]
+    return "state" not in prefix[:-1] or prefix[-1] == "state" or len(ending) > 3
+
+
+def _with_states(table: Table, states: list[State], catalog: TableCatalog) -> Table:
+    shapes = {state: catalog.tensor(state.key).shape for state in states}
+    if table.inferred:
+        table = replace(table, sharding=_refined(table, shapes, catalog))
+    return replace(table, states=tuple(replace(s, form=form_of(s, shape, table)) for s, shape in shapes.items()))
+
+
+def _refined(table: Table, shapes: Mapping[State, Shape], catalog: TableCatalog) -> types.TableSharding:
+    """What the optimizer state shows and the weight's chunks do not."""
+    sharding = table.sharding
+    if shapes and not any(state.fused for state in shapes):
+        if sharding.sharding_type == types.TABLE_WISE:
+            return types.TableSharding(types.DATA_PARALLEL, sharding.shape)
+        return structs.replace(sharding, compute_kernel=types.DENSE)
+    flat = next((shape[0] for s, shape in shapes.items() if len(shape) == 1 and s.name != "iter"), 0)
+    blocks, rest = divmod(flat, table.rows)
+    if sharding.sharding_type == types.TABLE_WISE and blocks > 1 and not rest and table.dim % blocks == 0:
+        catalog.note("inferred", table.full_name, f"its row-wise state has {blocks} column blocks, taken to be equal")
+        widths = (table.dim // blocks,) * blocks
+        return types.TableSharding(types.COLUMN_WISE, sharding.shape, widths, ranks=sharding.ranks * blocks)
+    return sharding
+
+
+def form_of(state: State, shape: Shape, table: Table) -> Form:
+    if shape == table.sharding.shape:
+        return Form.ELEMENT_WISE
+    if state.fused and state.name == "iter" and len(shape) == 1:
+        return Form.PER_SHARD
+    if state.fused and shape == (table.rows * len(table.sharding.widths),):
+        return Form.ROW_WISE
+    if not state.fused and shape == (table.rows, 1):
+        return Form.COLUMN
+    return Form.SCALAR if shape == () or (shape == (1,) and not state.fused) else Form.UNKNOWN
+
+
+def _obstacle(table: Table, catalog: TableCatalog, id_maps: list[str]) -> str:
+    if f"{table.key}_id" in catalog.entries or f"{table.key.removesuffix('weight')}bucket" in catalog.entries:
+        return "it is a virtual table, whose rows are found through stored ids and buckets"
+    if table.sharding.kernel in _UNMOVABLE_KERNELS:
+        return f"it runs on the {table.sharding.kernel} kernel (an SSD, virtual or dynamic table)"
+    module = ".".join(table.key.split(".")[:-4])
+    for key in id_maps:
+        if key.startswith(module) and table.name in key.split(".") and "._embedding_" in f".{table.key}":
+            kind = next(kind for part, kind in _ID_MAPS.items() if part in key)
+            return f"it is {kind}, whose rows are found through {key!r}"
+    for state in table.states:
+        if state.form is Form.UNKNOWN:
+            return (
+                f"its optimizer state {state.key!r} has shape {format_shape(catalog.tensor(state.key).shape)}, which "
+                "does not line up with it (of a sharded table on the dense kernel, stock DCP keeps one rank's state)"
+            )
+    return ""

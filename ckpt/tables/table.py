@@ -1,0 +1,112 @@
+"""Tables, and the catalog that knows which of its keys belong to them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from ckpt.core.catalog import Catalog
+from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.topology import Topology
+from ckpt.tables.plan import Plan
+from ckpt.tables.sharding import TableSharding
+
+
+class Form(enum.Enum):
+    """How optimizer state lines up with a table of [rows, dim] in K column blocks."""
+
+    ELEMENT_WISE = "element-wise"  # [rows, dim]
+    ROW_WISE = "row-wise"  # [K * rows], where [k * rows + r] belongs to row r of block k
+    COLUMN = "one column"  # [rows, 1], from TorchRec's RowWiseAdagrad as a dense optimizer
+    PER_SHARD = "per shard"  # [shards], a fused kernel's step counter
+    SCALAR = "scalar"  # a dense optimizer's step counter
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class State:
+    """One optimizer tensor. Its key is `<owner>.<table>.<name>` in a fused optimizer, else `<owner>.<name>`."""
+
+    key: str
+    owner: str
+    name: str
+    fused: bool
+    form: Form
+
+
+class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the manifest keeps about a table, beside its entry in the plan."""
+
+    module: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Table:
+    key: str  # of the weight
+    record: TableRecord
+    sharding: TableSharding
+    topology: Topology
+    inferred: bool = False
+    states: tuple[State, ...] = ()
+    obstacle: str = ""  # why slicing cannot move it
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.record.module}.{self.name}" if self.record.module else self.name
+
+    @property
+    def rows(self) -> int:
+        return self.sharding.shape[0]
+
+    @property
+    def dim(self) -> int:
+        return self.sharding.shape[1]
+
+    def describe(self) -> str:
+        return self.sharding.describe(self.topology)
+
+
+@dataclass
+class TableCatalog(Catalog):
+    topology: Topology = field(default_factory=lambda: Topology(1))
+    tables: dict[str, Table] = field(default_factory=dict)  # by the weight's key
+    sharded_dense: dict[str, int] = field(default_factory=dict)  # other sharded tensors (FSDP) -> the dimension cut
+
+    def copy(self) -> TableCatalog:
+        return replace(
+            self,
+            entries=dict(self.entries),
+            paths=dict(self.paths),
+            notes=list(self.notes),
+            tables=dict(self.tables),
+            sharded_dense=dict(self.sharded_dense),
+        )
+
+    def plan(self, tables: Iterable[Table] | None = None) -> Plan:
+        chosen = self.tables.values() if tables is None else tables
+        return Plan.of(self.topology.world_size, ((t.record.module, t.name, t.sharding, t.topology) for t in chosen))
+
+    def keys_of(self, table: Table) -> list[str]:
+        return [table.key, *(state.key for state in table.states)]
+
+    def state_bytes(self, table: Table) -> int:
+        return sum(self.tensor(state.key).nbytes for state in table.states)
+
+    def match(self, pattern: str) -> list[Table]:
+        """Tables by name, by name with module path, by key, or by glob. A name is tried as plain text first."""
+        names = [(t, (t.name, t.full_name, t.key, t.key.removesuffix(".weight"))) for t in self.tables.values()]
+        found = [t for t, own in names if pattern in own or t.full_name.endswith(f".{pattern}")]
+        found = found or [t for t, own in names if any(fnmatchcase(name, pattern) for name in own[:2])]
+        if not found:
+            known = (name for _, own in names for name in own[: 1 + ("." in pattern)])
+            raise UsageError(f"No table matches {pattern!r}.{suggestion(pattern, known) or ' There are no tables.'}")
+        return found

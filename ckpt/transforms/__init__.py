@@ -1,0 +1,1 @@
+"""Lazy changes to a catalog that both the offline jobs and live loading need."""

@@ -1,0 +1,95 @@
+"""Optimizer state under other column blocks: a block's value is the width-weighted mean of the ones it covers."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt.core.arrays import Array
+from ckpt.core.blobs import Extent
+from ckpt.core.boxes import Box, Shape, boundaries
+from ckpt.core.reader import Reader
+from ckpt.core.tensors import LazyTensor
+from ckpt.tables.table import Form, Table
+
+
+class Blocks(NamedTuple):
+    """State seen as one value for each row and column block. Element-wise state has blocks one column wide."""
+
+    form: Form
+    rows: int
+    widths: Shape
+
+    @staticmethod
+    def of(table: Table, form: Form) -> "Blocks":
+        widths = {Form.ELEMENT_WISE: (1,) * table.dim, Form.COLUMN: (table.dim,)}.get(form, table.sharding.widths)
+        return Blocks(form, table.rows, widths)
+
+    @property
+    def shape(self) -> Shape:
+        return (self.rows * len(self.widths),) if self.form is Form.ROW_WISE else (self.rows, len(self.widths))
+
+    def box(self, rows: range, block: int) -> Box:
+        if self.form is Form.ROW_WISE:
+            return Box((block * self.rows + rows.start,), (len(rows),))
+        return Box((rows.start, block), (len(rows), 1))
+
+    def overlaps(self, start: int, stop: int) -> list[tuple[int, int, int]]:
+        """Each block under these columns, and the columns that it shares with them."""
+        edges = boundaries(self.widths)
+        clipped = ((k, max(low, start), min(high, stop)) for k, (low, high) in enumerate(zip(edges, edges[1:])))
+        return [(k, low, high) for k, low, high in clipped if low < high]
+
+
+def changes(old: Blocks, new: Blocks) -> list[str]:
+    """The inexact steps between two sets of blocks. Boundaries decide: 16+16 and 8+24 have the same shape."""
+    before, after = set(boundaries(old.widths)), set(boundaries(new.widths))
+    return ["merged"] * bool(before - after) + ["split"] * bool(after - before)
+
+
+class Regrouped(LazyTensor):
+    def __init__(self, source: LazyTensor, old: Blocks, new: Blocks) -> None:
+        super().__init__(source.dtype, new.shape)
+        self._source, self._old, self._new = source, old, new
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        for rows, start, stop, index in self._strips(box):
+            values = self._mean(rows, start, stop, reader)
+            out[index] = values if out.ndim == 1 else values[:, None]
+
+    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
+        for rows, start, stop, _ in self._strips(box):
+            for part, _ in self._parts(rows, start, stop):
+                yield from self._source.extents(part, reader)
+
+    def _strips(self, box: Box) -> Iterator[tuple[range, int, int, tuple[slice, ...]]]:
+        """Parts of a box with one value for each row: the rows, the table's columns, and the index in the box."""
+        new, wanted = self._new, box.rows
+        if new.form is Form.ELEMENT_WISE:
+            first = box.offsets[1]
+            for _, start, stop in self._old.overlaps(first, box.stops[1]):
+                yield wanted, start, stop, (slice(None), slice(start - first, stop - first))
+            return
+        edges = boundaries(new.widths)
+        for block in range(wanted.start // new.rows, (wanted.stop - 1) // new.rows + 1):
+            base = block * new.rows
+            low, high = max(wanted.start, base), min(wanted.stop, base + new.rows)
+            index = (slice(low - wanted.start, high - wanted.start),)
+            yield range(low - base, high - base), edges[block], edges[block + 1], index
+
+    def _parts(self, rows: range, start: int, stop: int) -> list[tuple[Box, int]]:
+        """The source's boxes under a strip, each with the number of columns that one of its values stands for."""
+        if self._old.form is Form.ELEMENT_WISE:
+            return [(Box((rows.start, start), (len(rows), stop - start)), 1)]
+        return [(self._old.box(rows, k), high - low) for k, low, high in self._old.overlaps(start, stop)]
+
+    def _mean(self, rows: range, start: int, stop: int, reader: Reader) -> Array:
+        parts = self._parts(rows, start, stop)
+        if len(parts) == 1 and parts[0][0].numel == len(rows):
+            return self._source.numpy(reader, parts[0][0]).reshape(-1)  # inside one old block: the same bits
+        total = np.zeros(len(rows))
+        for part, width in parts:
+            for block in part.blocks(reader.block_bytes // 8):
+                values = self._source.numpy(reader, block).astype(np.float64).reshape(block.sizes[0], -1)
+                total[block.within(part)[0]] += values.sum(axis=1) * width
+        return (total / (stop - start)).astype(self.dtype)

@@ -1,0 +1,207 @@
+"""The `ckpt` command. Each subcommand parses, calls one function, and prints."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+import converters
+from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.text import format_shape, format_size
+from ckpt.core.topology import Topology
+from ckpt.engine.resources import Resources
+from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.report import render
+from ckpt.report.comparison import compare
+from ckpt.report.inspection import inspect
+from ckpt.report.terminal import WarningPrinter, progress_bar, show, show_json
+from ckpt.report.verification import verify
+from ckpt.storage.location import locate
+from converters.resharding import planned
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+PATH = click.Path(readable=False)  # for shell completion only: URLs pass too
+
+
+def options(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+reading = options(
+    click.option("--allow", multiple=True, metavar="MODULE.NAME", help="Trust, import and call this name in pickles."),
+)
+working = options(
+    click.option("--memory", metavar="SIZE", help="Budget for buffers, such as 512MiB.  [default: 256MiB]"),
+    click.option("--workers", type=int, metavar="N", help="Threads.  [default: twice the cores, at most 16]"),
+)
+writing = options(
+    click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing."),
+    click.option("--overwrite", is_flag=True, help="Replace the checkpoint at DST, once the new one is whole."),
+    working,
+)
+planning = options(
+    click.option("--world-size", type=int, required=True, metavar="N", help="Ranks in the target job."),
+    click.option("--sharding-group-size", type=int, metavar="G", help="Ranks in one sharding group, for 2D."),
+    click.option("--node-size", type=int, metavar="L", help="A sharding group's ranks on one host."),
+    click.option("--inter-host", is_flag=True, help="2D with use_inter_host_allreduce."),
+    click.option(
+        "--sharding",
+        multiple=True,
+        metavar="[TABLE=]TYPE[:BLOCKS]",
+        help="A TorchRec sharding type, with a count (2) or widths (8+24) of column blocks. TABLE is a name, a name "
+        "with its module path, or a glob. Repeatable; the last match wins.",
+    ),
+    click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
+)
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        logger, printer = logging.getLogger("ckpt"), WarningPrinter()
+        logger.addHandler(printer)
+        # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except CheckpointError as error:
+            show([f"error: {error}"], err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            show(["interrupted: the source is unchanged, and nothing unfinished was committed."], err=True)
+            sys.exit(130)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            logger.removeHandler(printer)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="torchrec-ckpt")
+def main() -> None:
+    """Reshard and check TorchRec checkpoints, with no cluster and in constant memory.
+
+    \b
+    Examples:
+      ckpt inspect step-100
+      ckpt reshard step-100 step-100-2d --world-size 16 --sharding-group-size 8
+      ckpt diff step-100 step-100-2d
+
+    Exit codes: 0 for success, 1 for failure, damage or a difference, 2 for wrong usage.
+    """
+
+
+def _open(path: str, args: dict[str, Any]) -> Checkpoint:
+    return Checkpoint(locate(path), args["allow"])
+
+
+def _topology(args: dict[str, Any]) -> Topology:
+    names = ("sharding_group_size", "node_size", "inter_host")
+    return Topology(args.pop("world_size"), **{name: args.pop(name) for name in names})
+
+
+def _report(report: object, lines: Iterable[str], as_json: bool, ok: bool = True) -> None:
+    if as_json:
+        show_json(report)
+    else:
+        show(lines)
+    if not ok:
+        sys.exit(1)
+
+
+def _show_result(result: converters.Result, as_json: bool) -> None:
+    show(result.notes, err=True)
+    if as_json:
+        show_json(result, exact=result.exact)
+        return
+    rows = [[t.table, format_shape(t.shape), format_size(t.bytes), t.before, t.after] for t in result.tables]
+    show(render.columns([["table", "shape", "size", "before", "after"], *rows]) if rows else [])
+    what = f"{format_size(result.bytes)} to {result.destination}"
+    done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
+    show([f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"])
+
+
+@main.command("reshard")
+@options(click.argument("src", type=PATH), click.argument("dst", type=PATH), planning)
+@click.option("--layout", metavar="sharded|dtensor", help="Recorded for the target job; either loads the result.")
+@click.option("--dense-optimizer", metavar="NAME", help="adagrad, rowwise_adagrad, adam, adamw or sgd.")
+@options(writing, reading, as_json)
+def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
+    """Write SRC again for another number of ranks, 1D or 2D.
+
+    Tables keep their sharding type and column blocks unless you say otherwise, so the move is exact.
+
+    \b
+    Examples:
+      ckpt reshard A B --world-size 8
+      ckpt reshard A B --world-size 16 --sharding-group-size 8 --sharding 'user*=column_wise:2'
+      ckpt reshard A B --world-size 8 --plan plan.json --dry-run
+    """
+    with progress_bar("resharding") as progress:
+        result = converters.reshard(src, dst, _topology(args), progress=progress, **args)
+    _show_result(result, as_json)
+
+
+@main.command("plan")
+@options(click.argument("src", type=PATH), planning, reading)
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+def plan_command(src: str, **args: Any) -> None:
+    """Print the plan that reshard would use, as JSON to edit.
+
+    \b
+    Example:
+      ckpt plan A --world-size 8 > plan.json
+    """
+    catalog, tables = planned(_open(src, args), _topology(args), args["sharding"], args["plan"], None)
+    show(catalog.notes, err=True)
+    click.echo(catalog.plan(tables.values()).to_json(), nl=False)
+
+
+@main.command("inspect")
+@click.argument("src", type=PATH)
+@click.option("--keys", is_flag=True, help="List every key that is not a table's.")
+@options(reading, as_json)
+def inspect_command(src: str, keys: bool, as_json: bool, **args: Any) -> None:
+    """Show tables, sharding, optimizer state and bytes per rank.
+
+    \b
+    Example:
+      ckpt inspect A
+    """
+    report = inspect(_open(src, args))
+    _report(report, render.inspection_lines(report, keys), as_json)
+
+
+@main.command("verify")
+@options(click.argument("src", type=PATH), working, reading, as_json)
+def verify_command(src: str, as_json: bool, **args: Any) -> None:
+    """Read every byte, and check structure, coverage and checksums.
+
+    \b
+    Example:
+      ckpt verify A
+    """
+    with progress_bar("verifying") as progress:
+        report = verify(_open(src, args), Resources.of(args["memory"], args["workers"]), progress)
+    _report(report, render.verification_lines(report), as_json, report.ok)
+
+
+@main.command("diff")
+@options(click.argument("a", type=PATH), click.argument("b", type=PATH), working, reading, as_json)
+def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
+    """Compare the values of A and B, however each is sharded.
+
+    \b
+    Example:
+      ckpt diff A B
+    """
+    with progress_bar("comparing") as progress:
+        report = compare(_open(a, args), _open(b, args), Resources.of(args["memory"], args["workers"]), progress)
+    _report(report, render.comparison_lines(report), as_json, report.equal)

@@ -1,0 +1,6 @@
+"""The offline jobs. They need no torch, no GPU and no model code."""
+
+from converters.resharding import reshard
+from converters.result import Result
+
+__all__ = ["Result", "reshard"]

@@ -1,0 +1,69 @@
+"""The end that all offline jobs share: a transformed catalog goes to its destination."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from ckpt.core.text import format_size
+from ckpt.lifecycle.checkpoint import Checkpoint, digest_of
+from ckpt.lifecycle.job import Job, JobOptions
+from ckpt.lifecycle.journal import Identity
+from ckpt.lifecycle.outputs import Output, Provenance
+from ckpt.lifecycle.side_files import WithSideFiles
+from ckpt.tables.table import Table, TableCatalog
+from converters.result import Result, TableChange
+
+
+def note_inferences(catalog: TableCatalog) -> None:
+    for table in catalog.tables.values():
+        if table.inferred:
+            catalog.note("inferred", table.full_name, f"{table.sharding.sharding_type}, from its keys and chunks")
+
+
+def write(
+    checkpoint: Checkpoint,
+    catalog: TableCatalog,
+    make_output: Callable[[Provenance], Output],
+    options: JobOptions,
+    *,
+    format: str,
+    layout: str,
+    origins: Mapping[str, Table],
+    settings: object,
+) -> Result:
+    """`origins` has each table as it was, by its new key. `settings` is whatever else decides the output's values."""
+    started, source = time.monotonic(), checkpoint.source
+    shapes = [(key, tensor.shape, tensor.dtype.name) for key, tensor in catalog.tensors().items()]
+    identity = Identity(checkpoint.digest(), digest_of([format, layout, settings, shapes, catalog.plan()]))
+    provenance = Provenance(layout, identity.job, checkpoint.history)
+    output = _with_side_files(make_output(provenance), checkpoint, catalog, provenance)
+    for place in [source.folder] if source.owns_folder else [source.folder / name for name in checkpoint.listing]:
+        output.destination.refuse_overlap(place)
+    checkpoint.check_files()
+    Job(output, identity, source.stored_tensors, options).run()
+    return Result(
+        source=str(checkpoint.location),
+        destination=str(output.destination.location),
+        format=format,
+        dry_run=options.dry_run,
+        bytes=sum(tensor.nbytes for tensor in catalog.tensors().values()),
+        seconds=round(time.monotonic() - started, 3),
+        tables=[_change(origins[key], table, catalog) for key, table in catalog.tables.items()],
+        notes=catalog.notes,
+    )
+
+
+def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatalog, provenance: Provenance) -> Output:
+    files = checkpoint.side_files
+    if not output.destination.owns_folder:
+        for name in files:
+            catalog.note("skipped", name, "it is not part of the checkpoint, and one file has no room for it")
+        return output
+    for name, size in files.items():
+        catalog.note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
+    provenance.side_files = list(files)
+    return WithSideFiles(output, checkpoint.source.folder, files)
+
+
+def _change(old: Table, new: Table, catalog: TableCatalog) -> TableChange:
+    size = catalog.tensor(new.key).nbytes + catalog.state_bytes(new)
+    return TableChange(new.full_name, new.sharding.shape, size, old.describe(), new.describe())

@@ -1,0 +1,1 @@
+"""Runnable examples. Start them from the repository's root, as `python -m samples.<name>`."""

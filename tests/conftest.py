@@ -1,0 +1,24 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+import cli
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run():
+    """Runs the command line in this process. Any exception but an exit fails the test, as a traceback would."""
+
+    def invoke(*args, code=0):
+        result = CliRunner().invoke(cli.main, [str(arg) for arg in args], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout) if "--json" in args else result
+
+    return invoke
