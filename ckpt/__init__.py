@@ -10,13 +10,19 @@ if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointError as CheckpointError
     from ckpt.core.topology import Topology as Topology
     from ckpt.lifecycle.opened import open as open
+    from ckpt.state.models import state_dict as state_dict
+    from ckpt.state.plans import load_plan as load_plan
+    from ckpt.state.plans import save_plan as save_plan
 
 _HOMES = {
     "CheckpointError": "core.errors",
     "Topology": "core.topology",
     "open": "lifecycle.opened",
+    "state_dict": "state.models",
+    "save_plan": "state.plans",
+    "load_plan": "state.plans",
 }
-_PACKAGES = ()
+_PACKAGES = ("modules", "state")
 
 __all__ = list(_HOMES)
 

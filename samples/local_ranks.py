@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["samples.sharding_2d", "torch.distributed.checkpoint"])  # importing takes seconds
+_CONTEXT.set_forkserver_preload(["samples.sharding_2d", "ckpt.modules"])  # importing takes seconds
 
 
 class RankError(RuntimeError):

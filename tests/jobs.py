@@ -18,6 +18,7 @@ from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from ckpt import modules
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device, shard_2d
 
@@ -47,6 +48,7 @@ class Spec:
     group: int | None = None
     inter_host: bool = False
     dtensor: bool = False
+    module: str = "stock"  # TorchRec's EBC with its own sharder; or ours: ebc, pea, vle
     fused: str = "rowwise"
     dense: str = "adagrad"
     sharding: dict = field(default_factory=dict)  # table -> "row_wise", "data_parallel", or column widths
@@ -68,22 +70,50 @@ class Spec:
 
     def __str__(self):
         kind = f"2d{self.group}" + "-inter" * self.inter_host if self.group else "1d" + "-dt" * self.dtensor
-        return f"{kind}-w{self.world}"
+        return f"{self.module}-{kind}-w{self.world}"
 
 
 def configs(tables=TABLES):
     return [EmbeddingBagConfig(rows, dim, name, feature_names=[f"f_{name}"]) for name, (rows, dim) in tables.items()]
 
 
+GROUPS = {
+    "narrow": ["f_dp", "f_tiny"],
+    "mid": ["f_twcw", "f_tw", "f_rw", "f_twrw"],
+    "cw": ["f_cw"],
+    "grid": ["f_grid"],
+    "again": ["f_rw"],
+}
+FEATURE_DIMS = {"f_cw": 12, "f_rw": 5}
+WIDTH = sum(dim for _, dim in TABLES.values())
+
+
 class Model(nn.Module):
-    def __init__(self, sparse):
+    def __init__(self, module="stock", device="meta"):
         super().__init__()
-        self.sparse = sparse
-        self.mlp = nn.Sequential(nn.Linear(sum(dim for _, dim in TABLES.values()), 8), nn.Tanh(), nn.Linear(8, 1))
+        self.kind, device = module, torch.device(device)
+        if module == "pea":
+            self.sparse, width = modules.PooledEmbeddingArch(configs(), groups=GROUPS, device=device), WIDTH + 16
+        elif module == "vle":
+            self.sparse = modules.VariableLengthEmbeddingArch(configs(), feature_dims=FEATURE_DIMS, device=device)
+            width = WIDTH - 31
+        else:
+            self.sparse, width = EmbeddingBagCollection(configs(), device=device), WIDTH
+        self.mlp = nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 1))
 
     def forward(self, features):
         pooled = self.sparse(features)
-        return self.mlp(torch.cat([pooled[f"f_{name}"] for name in TABLES], dim=1)).squeeze(1)
+        if self.kind == "pea":
+            parts = [pooled[group].flatten(1) for group in GROUPS]
+        else:
+            parts = [pooled[f"f_{name}"] for name in TABLES]
+        return self.mlp(torch.cat(parts, dim=1)).squeeze(1)
+
+
+def sharder_for(kind, sparse):
+    if kind == "stock":
+        return EmbeddingBagCollectionSharder()
+    return next(sharder for sharder in modules.get_default_sharders() if sharder.module_type is type(sparse))
 
 
 def columns(widths, ranks, sharding_type="column_wise"):
@@ -145,14 +175,17 @@ def optimizer_for(spec, model):
     return CombinedOptimizer([model.fused_optimizer, wrapper])
 
 
-def build(spec, seed=0):
+def planned(spec, model):
+    sharder = sharder_for(spec.module, model.sparse)
+    per_table = generators(spec, stock=spec.module == "stock")
+    return ShardingPlan({"sparse": plan_for(spec, model.sparse, sharder, per_table)}), [sharder]
+
+
+def build(spec, seed=0, model=None, plan=None):
     torch.manual_seed(seed)
-    model, sharder = (
-        Model(EmbeddingBagCollection(configs(), device=torch.device("meta"))),
-        EmbeddingBagCollectionSharder(),
-    )
-    plan = ShardingPlan({"sparse": plan_for(spec, model.sparse, sharder, generators(spec))})
-    sharded = shard(spec, model, plan, [sharder], seed)
+    model = model or Model(spec.module)
+    own_plan, sharders = planned(spec, model)
+    sharded = shard(spec, model, plan or own_plan, sharders, seed)
     return sharded, optimizer_for(spec, sharded)
 
 

@@ -80,6 +80,11 @@ class Shard(NamedTuple):
     rank: int
 
 
+def row_major(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor, in elements."""
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+
+
 def even_split(size: int, parts: int) -> Shape:
     """As TorchRec and `torch.chunk` cut: equal parts rounded up, so the last ones may be short or empty."""
     block = -(-size // parts)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckpt.core.arrays import DType
 from ckpt.core.blobs import Blob, Extent, Payload
-from ckpt.core.boxes import Box, Shape
+from ckpt.core.boxes import Box, Shape, row_major
 from ckpt.core.catalog import Catalog, KeyPath, key_of
 from ckpt.core.errors import CheckpointError, DamagedError, parsing, some
 from ckpt.core.reader import Reader
@@ -18,7 +18,6 @@ from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats import zstd
 from ckpt.formats.dcp_metadata import MANIFEST_ATTRIBUTE, METADATA, read_metadata
 from ckpt.formats.manifest import parse_manifest
-from ckpt.formats.pickling import row_major
 from ckpt.formats.safetensors_header import Header, read_header
 from ckpt.formats.source import Source
 from ckpt.formats.standins import VALUE_GLOBALS, Storage, View, checked_shape

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable
 
 from ckpt.core.arrays import DType
-from ckpt.core.boxes import Shape
+from ckpt.core.boxes import Shape, row_major
 from ckpt.formats.standins import STORAGE_NAMES
 
 START, STOP, NONE, TRUE, FALSE = b"\x80\x02", b".", b"N", b"\x88", b"\x89"
@@ -52,10 +52,6 @@ def call(function: str, *arguments: bytes) -> bytes:
 
 def instance(cls: bytes, state: bytes) -> bytes:
     return b"%s)\x81%sb" % (cls, state)
-
-
-def row_major(shape: Shape) -> Shape:
-    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
 def tensor(dtype: DType, shape: Shape, storage_name: str) -> bytes:

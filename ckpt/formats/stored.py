@@ -12,12 +12,11 @@ import numpy as np
 
 from ckpt.core.arrays import BYTE, Array, DType, copy_into, raw_bytes
 from ckpt.core.blobs import Extent, Payload
-from ckpt.core.boxes import Box, Shape, Shard, tiles_exactly
+from ckpt.core.boxes import Box, Shape, Shard, row_major, tiles_exactly
 from ckpt.core.errors import DamagedError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import KiB, format_shape
-from ckpt.formats.pickling import row_major
 
 _SMALL_CHUNK = 512 * KiB  # fetched whole, with its headers and its neighbours
 _WORTH_SKIPPING = 32 * KiB  # a smaller gap is cheaper to read than to seek over

@@ -20,9 +20,8 @@ FUSED_STATE = re.compile(r"(?s)(.*(?:^|\.)([^.]+)\.weight)\.\2\.([^.]+)$")
 _DENSE_STATE = re.compile(r"(?s)(.*\.weight)\.([^.]+)$")
 # Feature-processed and managed-collision modules hold their tables in a child, but are planned as a whole.
 _INNER_COLLECTION = re.compile(r"(^|\.)_embedding_(module|bag_collection|collection)$")
-WRAPPERS = frozenset({"module", "_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module"})
+WRAPPERS = frozenset({"module", "_orig_mod", *(f"_{kind}_wrapped_module" for kind in ("dmp", "fsdp", "checkpoint"))})
 
-_UNMOVABLE_KERNELS = ("key_value", "ssd_virtual_table", "dram_virtual_table", "customized_kernel")
 _ID_MAPS = {
     "_managed_collision_modules": "a managed-collision table",
     "_itep_module": "a pruned (ITEP) table",
@@ -139,7 +138,7 @@ def form_of(state: State, shape: Shape, table: Table) -> Form:
 def _obstacle(table: Table, catalog: TableCatalog, id_maps: list[str]) -> str:
     if f"{table.key}_id" in catalog.entries or f"{table.key.removesuffix('weight')}bucket" in catalog.entries:
         return "it is a virtual table, whose rows are found through stored ids and buckets"
-    if table.sharding.kernel in _UNMOVABLE_KERNELS:
+    if table.sharding.kernel in types.UNMOVABLE_KERNELS:
         return f"it runs on the {table.sharding.kernel} kernel (an SSD, virtual or dynamic table)"
     module = ".".join(table.key.split(".")[:-4])
     for key in id_maps:

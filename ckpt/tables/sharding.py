@@ -19,6 +19,7 @@ TABLE_ROW_WISE, TABLE_COLUMN_WISE, GRID_SHARD = "table_row_wise", "table_column_
 SHARDING_TYPES = (DATA_PARALLEL, TABLE_WISE, ROW_WISE, COLUMN_WISE, TABLE_ROW_WISE, TABLE_COLUMN_WISE, GRID_SHARD)
 CUTS_COLUMNS = (COLUMN_WISE, TABLE_COLUMN_WISE, GRID_SHARD)
 DENSE, FUSED = "dense", "fused"
+UNMOVABLE_KERNELS = ("key_value", "ssd_virtual_table", "dram_virtual_table", "customized_kernel")
 
 _COLUMN_MULTIPLE = 4  # FBGEMM's kernels move four columns at a time
 _DEFAULT_BLOCK = 128  # TorchRec's MIN_CW_DIM

@@ -1,0 +1,33 @@
+"""TorchRec's EmbeddingBagCollection, sharded onto the base class."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torchrec.distributed import embeddingbag
+
+from ckpt.state import internals
+from ckpt.state.base import EmbeddingStateDictBase
+from ckpt.state.shards import ShardedTable
+
+
+class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, internals.BareShardedBags):
+    def sharded_tables(self) -> Iterable[ShardedTable]:
+        return [] if internals.key_value_tables(self) else internals.tables_of(self)
+
+    def table_key(self, name: str) -> str:
+        return f"embedding_bags.{name}.weight"
+
+
+class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
+    """A drop-in for TorchRec's: the same arguments, outputs and checkpoints."""
+
+    def shard(
+        self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
+    ) -> Any:
+        codecs, order = self.qcomm_codecs_registry, internals.module_order(self)
+        return ShardedEmbeddingBagCollection(module, params, env, self.fused_params, device, codecs, module_fqn, order)
+
+    @property
+    def sharded_module_type(self) -> type[Any]:
+        return ShardedEmbeddingBagCollection

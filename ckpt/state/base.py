@@ -1,0 +1,79 @@
+"""The base class that owns a sharded embedding module's state dict."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpt.core.text import format_shape
+from ckpt.state.layouts import emit
+from ckpt.state.shards import ShardedTable, local_shards
+
+
+class EmbeddingStateDictBase(ABC, nn.Module):
+    """A subclass says where its tables are and what their keys are called.
+
+    Every rank gets every key. Sharded tables are ShardedTensors or DTensors that share memory with the kernels.
+    Data-parallel tables are left to `nn.Module`, as the plain parameters that they are.
+    """
+
+    layout: str | None = None  # "sharded" or "dtensor"; by default, what TorchRec would choose
+
+    @abstractmethod
+    def sharded_tables(self) -> Iterable[ShardedTable]:
+        """For tables that TorchRec's kernels hold, this is `tables_of(the sharded collection)`."""
+
+    @abstractmethod
+    def table_key(self, name: str) -> str:
+        """The table's key within this module, as the unsharded module has it."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        tables = list(self.sharded_tables())
+        for table in tables:
+            table.flush()
+        state = super().state_dict(*args, **kwargs)
+        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        for table in tables:
+            if not table.is_data_parallel:
+                state[prefix + self.table_key(table.name)] = emit(table, self.layout)
+        return state
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        *_, missing_keys, _, errors = args
+        parameters = dict(self.named_parameters(prefix.removesuffix("."), remove_duplicate=False))
+        for table in self.sharded_tables():
+            key = prefix + self.table_key(table.name)
+            if table.is_data_parallel:
+                continue
+            if key not in state_dict:
+                missing_keys += [key] * (key not in parameters)  # else its own module reports it
+                continue
+            if problem := _load_table(table, state_dict.pop(key)):
+                errors.append(f"{key}: {problem}")
+            if key in parameters:  # torch goes on to the parameter's own module; this leaves it nothing to do
+                state_dict[key] = parameters[key]
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _load_table(table: ShardedTable, value: object) -> str | None:
+    """Copies by offsets from either layout or a full tensor. Returns the problem, if any, with the table untouched."""
+    if not isinstance(value, torch.Tensor):
+        return f"expected a tensor, but got a {type(value).__name__}."
+    if tuple(value.size()) != table.shape:
+        shapes = f"{format_shape(tuple(value.size()))} was given for a table of {format_shape(table.shape)}"
+        return f"size mismatch: {shapes}. `ckpt convert --resize` changes a table's rows."
+    copies = [
+        (target.tensor[part.within(target.box)], source.tensor[part.within(source.box)])
+        for target in table.local_shards
+        for source in local_shards(value)
+        if (part := target.box.intersect(source.box))
+    ]
+    if sum(target.numel() for target, _ in copies) != sum(shard.box.numel for shard in table.local_shards):
+        return "this rank was given other shards than its own. ckpt.load moves tables between plans."
+    table.flush()
+    for target, source in copies:
+        target.copy_(source)
+    table.purge()
+    return None

@@ -1,0 +1,110 @@
+"""Every use of TorchRec's private attributes. When TorchRec changes, this is the file to read. Written for 1.8."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
+from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
+from torchrec.modules.embedding_configs import data_type_to_dtype
+from torchrec.optim.fused import EmptyFusedOptimizer
+
+from ckpt.state.shards import LocalShard, ShardedTable
+from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
+
+
+def _lookups(collection: Any) -> list[Any]:
+    """Data-parallel tables sit in a DistributedDataParallel of their own."""
+    return [lookup.module if isinstance(lookup, DistributedDataParallel) else lookup for lookup in collection._lookups]
+
+
+def is_collection(module: nn.Module) -> bool:
+    """A sharded EmbeddingBagCollection or EmbeddingCollection."""
+    return hasattr(module, "module_sharding_plan") and hasattr(module, "_table_name_to_config")
+
+
+def key_value_tables(collection: Any) -> list[str]:
+    """Tables whose rows are not in a tensor: virtual, SSD, or on a custom kernel."""
+    return [
+        name
+        for name, config in collection._table_name_to_config.items()
+        if config.use_virtual_table or collection.module_sharding_plan[name].compute_kernel in UNMOVABLE_KERNELS
+    ]
+
+
+def tables_of(collection: Any) -> list[ShardedTable]:
+    """The tables of a sharded EmbeddingBagCollection or EmbeddingCollection, read off its kernels."""
+    plan, skipped = collection.module_sharding_plan, key_value_tables(collection)
+    shards: dict[str, list[LocalShard]] = {name: [] for name in plan if name not in skipped}
+    kernels: dict[str, Any] = {}
+    for kernel in (kernel for lookup in _lookups(collection) for kernel in lookup._emb_modules):
+        tables = kernel.config.embedding_tables
+        if tables[0].name in shards and plan[tables[0].name].sharding_type != DATA_PARALLEL:
+            for table, weight in zip(tables, kernel.split_embedding_weights()):
+                shards[table.name].append(LocalShard.at(table.local_metadata.shard_offsets, weight))
+                kernels[table.name] = kernel
+    return [
+        ShardedTable(
+            name,
+            (config.num_embeddings, config.embedding_dim),
+            # The dense kernel keeps fp32, whatever the config says.
+            torch.float32 if plan[name].compute_kernel == DENSE else data_type_to_dtype(config.data_type),
+            plan[name],
+            collection._env,
+            shards[name],
+            *((kernels[name].flush, kernels[name].purge) if name in kernels else ()),
+        )
+        for name, config in collection._table_name_to_config.items()
+        if name in shards
+    ]
+
+
+def collision_modules(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """The key prefix, table name and module of each id map in a managed-collision collection, sharded or not."""
+    for name, child in getattr(module, "_managed_collision_modules", {}).items():
+        yield f"_managed_collision_modules.{name}.", name, child
+
+
+def collision_sharding(module: nn.Module, table: str) -> tuple[Any, Any] | None:
+    """The ParameterSharding and the ShardingEnv that an id map follows."""
+    if not isinstance(module, ShardedManagedCollisionCollection):
+        return None
+    return module._table_name_to_parameter_sharding[table], module._env
+
+
+def context_of(model: Any, path: str) -> Any:
+    """The group that a DMPCollection gives to the module at this path."""
+    return next((ctx for ctx in model._submodule_ctxs if path in ctx.plan.plan), model._default_ctx)
+
+
+def module_order(sharder: EmbeddingBagCollectionSharder) -> Any:
+    return sharder._sharded_module_order_overwrite
+
+
+def adopt_plumbing(outer: Any, collection: Any) -> None:
+    """2D `sync()` and the train pipelines look for these lists on a sharded module."""
+    outer._lookups, outer._input_dists = collection._lookups, collection._input_dists
+    outer._output_dists = collection._output_dists
+
+
+class BareShardedBags(ShardedEmbeddingBagCollection):
+    """TorchRec's sharded EmbeddingBagCollection with its parameters, but without its state-dict hooks."""
+
+    def _initialize_torch_state(self, skip_registering: bool = False) -> None:
+        if key_value_tables(self):  # only TorchRec's own hooks can take a snapshot of these
+            super()._initialize_torch_state(skip_registering)
+            return
+        weights = {name: weight for lookup in _lookups(self) for name, weight in lookup.named_parameters_by_table()}
+        self.embedding_bags = nn.ModuleDict({name: nn.Module() for name in self._table_names})
+        for name, holder in self.embedding_bags.items():
+            holder.register_parameter("weight", weights[name] if name in weights else self._placeholder(name))
+        self.reset_parameters()
+
+    def _placeholder(self, name: str) -> nn.Parameter:
+        """Gives a rank without a shard the same parameter names as the others."""
+        weight: Any = nn.Parameter(torch.empty(0))
+        if self.module_sharding_plan[name].compute_kernel != DENSE:
+            weight._in_backward_optimizers = [EmptyFusedOptimizer()]  # keeps it out of the dense optimizer
+        return weight  # type: ignore[no-any-return]
