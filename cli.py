@@ -14,6 +14,8 @@ from ckpt.core.text import format_shape, format_size
 from ckpt.core.topology import Topology
 from ckpt.engine.resources import Resources
 from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.lifecycle.detect import existing
+from ckpt.lifecycle.steps import Retention, list_steps, prune
 from ckpt.report import render
 from ckpt.report.comparison import compare
 from ckpt.report.inspection import inspect
@@ -205,3 +207,38 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
     with progress_bar("comparing") as progress:
         report = compare(_open(a, args), _open(b, args), Resources.of(args["memory"], args["workers"]), progress)
     _report(report, render.comparison_lines(report), as_json, report.equal)
+
+
+@main.command("ls")
+@options(click.argument("root", type=PATH), as_json)
+def ls_command(root: str, as_json: bool, **args: Any) -> None:
+    """List the step-N folders under ROOT, oldest first.
+
+    \b
+    Example:
+      ckpt ls runs/dlrm
+    """
+    steps = list_steps(locate(root))
+    rows = [
+        [f"step-{s.step}", format_size(s.bytes), "complete" if s.complete else f"incomplete: {s.problem}"]
+        for s in steps
+    ]
+    _report({"steps": steps}, render.columns(rows) if rows else [f"{root} has no step-N folders"], as_json)
+
+
+@main.command("prune")
+@click.argument("root", type=PATH)
+@click.option("--keep", type=int, required=True, metavar="N", help="How many of the newest complete steps stay.")
+@click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
+@click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
+@as_json
+def prune_command(root: str, keep: int, keep_every: int | None, dry_run: bool, as_json: bool, **args: Any) -> None:
+    """Remove old step-N folders under ROOT.
+
+    \b
+    Example:
+      ckpt prune runs/dlrm --keep 3 --keep-every 1000
+    """
+    removed = prune(existing(locate(root)), Retention(keep, keep_every), dry_run=dry_run)
+    lines = [f"{'would remove' if dry_run else 'removed'} {path}" for path in removed]
+    _report({"removed": removed, "dry_run": dry_run}, lines or ["nothing to remove"], as_json)

@@ -7,11 +7,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import offline
+from benchmarks import live, offline
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "reshard": offline.reshard,
+    "training": live.training,
 }
 
 

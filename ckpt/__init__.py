@@ -8,19 +8,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointError as CheckpointError
+    from ckpt.core.errors import CheckpointWarning as CheckpointWarning
     from ckpt.core.topology import Topology as Topology
     from ckpt.lifecycle.opened import open as open
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
+    from ckpt.training.live import PerRank as PerRank
+    from ckpt.training.loading import load as load
+    from ckpt.training.manager import CheckpointManager as CheckpointManager
+    from ckpt.training.pipelines import batches_in_flight as batches_in_flight
+    from ckpt.training.pipelines import detached as detached
+    from ckpt.training.saving import async_save as async_save
+    from ckpt.training.saving import save as save
 
 _HOMES = {
     "CheckpointError": "core.errors",
+    "CheckpointWarning": "core.errors",
     "Topology": "core.topology",
     "open": "lifecycle.opened",
     "state_dict": "state.models",
     "save_plan": "state.plans",
     "load_plan": "state.plans",
+    "save": "training.saving",
+    "async_save": "training.saving",
+    "load": "training.loading",
+    "PerRank": "training.live",
+    "CheckpointManager": "training.manager",
+    "detached": "training.pipelines",
+    "batches_in_flight": "training.pipelines",
 }
 _PACKAGES = ("modules", "state")
 

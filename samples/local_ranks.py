@@ -28,7 +28,8 @@ def run_ranks(
     """Returns what `work(*args)` returned on each rank. `node_size` makes TorchRec see several hosts."""
     with tempfile.TemporaryDirectory() as folder:
         setup = (world_size, node_size or world_size, folder, timeout)
-        ranks = [_CONTEXT.Process(target=_main, args=(rank, *setup, work, args)) for rank in range(world_size)]
+        call = pickle.dumps((work, args))  # multiprocessing would pass each tensor as a file descriptor
+        ranks = [_CONTEXT.Process(target=_main, args=(rank, *setup, call)) for rank in range(world_size)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + timeout
@@ -46,9 +47,7 @@ def run_ranks(
         return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(world_size)]
 
 
-def _main(
-    rank: int, world_size: int, node_size: int, folder: str, timeout: float, work: Callable[..., Any], args: Any
-) -> None:
+def _main(rank: int, world_size: int, node_size: int, folder: str, timeout: float, call: bytes) -> None:
     import torch
     import torch.distributed as dist
 
@@ -65,6 +64,7 @@ def _main(
     try:
         place = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": world_size}
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=timeout), **place)  # type: ignore[arg-type]
+        work, args = pickle.loads(call)
         Path(folder, f"result-{rank}").write_bytes(pickle.dumps(work(*args)))
         dist.barrier()
         code = 0

@@ -19,6 +19,25 @@ class Blob(Protocol):
     def open(self) -> Handle: ...
 
 
+class MemoryBlob:
+    def __init__(self, data: bytes, name: str) -> None:
+        self.data, self._name = data, name
+
+    def __str__(self) -> str:
+        return self._name
+
+    def open(self) -> Handle:
+        return self
+
+    def read_into(self, offset: int, out: Array) -> int:
+        part = memoryview(self.data)[offset : offset + len(out)]
+        out.data[: len(part)] = part
+        return len(part)
+
+    def close(self) -> None:
+        pass
+
+
 class Extent(NamedTuple):
     blob: Blob
     start: int

@@ -29,6 +29,10 @@ class ExistsError(StorageError):
     """The destination is taken."""
 
 
+class CheckpointWarning(UserWarning):
+    """A save or load went through, but not exactly as it might be assumed to."""
+
+
 @contextmanager
 def parsing(what: object) -> Iterator[None]:
     """Parsers assume well-formed input and let Python object; this names the input that was not."""

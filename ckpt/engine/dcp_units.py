@@ -31,10 +31,18 @@ class DcpPacker:
     def add_catalog(self, catalog: Catalog, world_size: int) -> None:
         for key, entry in catalog.entries.items():
             self.add(key, entry)
-        # Other tools read the world size off the file names.
-        if world_size - 1 not in self._file_counts:
+        self.mark_last_rank(world_size - 1)
+
+    def mark_last_rank(self, rank: int) -> None:
+        """Other tools read the world size off the file names."""
+        if rank not in self._file_counts:
             nothing = FileLayout([Section("", ArrayTensor.of_bytes(b""))])
-            self.units.append(WriteUnit.of_layout(self._new_file(world_size - 1), nothing))
+            self.units.append(WriteUnit.of_layout(self._new_file(rank), nothing))
+
+    def take_units(self) -> dict[int, WriteUnit]:
+        """Whatever is added afterwards goes to new ones."""
+        units, self.units = self.units, []
+        return dict(enumerate(units))
 
     def add(self, key: str, entry: Entry, shards: Sequence[Shard] | None = None, rank: int = 0) -> None:
         """A tensor's shards, by default all of them; or a value, on `rank`."""

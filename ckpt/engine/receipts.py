@@ -42,6 +42,12 @@ class Receipt(msgspec.Struct):
         self.tally = [(key, what, float(amount)) for (key, what), amount in reader.tally.items()]
 
 
+def in_order(shares: Iterable[dict[int, Receipt]]) -> list[Receipt]:
+    """The receipts of several workers, by the number of the unit."""
+    merged = {index: receipt for share in shares for index, receipt in share.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
 def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader: Reader) -> None:
     """Checks the CRC of each source payload that no single unit has read whole."""
     runs: dict[PayloadName, list[Run]] = {}

@@ -6,32 +6,60 @@ from typing import Any, TypeVar
 from ckpt.core.errors import CheckpointError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Team:
+    """A subclass provides `gather` and `scatter`. Everything goes through rank 0, so traffic grows linearly."""
+
     rank = 0
     size = 1
 
-    def exchange(self, item: Any) -> list[Any]:
-        """Every member's item, for every member."""
+    def gather(self, item: Any) -> list[Any]:
+        """Every member's item, on rank 0."""
         return [item]
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Everybody works and gets all results. A failure anywhere is raised everywhere, so that nobody waits."""
-        try:
-            result = work()
-        except Exception as error:
-            # Only the text travels: other exceptions may not survive pickling.
-            expected = isinstance(error, CheckpointError)
-            self.exchange((type(error), str(error)) if expected else (CheckpointError, repr(error)))
-            raise
-        outcomes = self.exchange((None, result))
-        for rank, (failure, message) in enumerate(outcomes):
-            if failure:
-                raise failure(f"Rank {rank} failed: {message}")
-        return [result for _, result in outcomes]
+    def scatter(self, items: list[Any]) -> Any:
+        """This member's element of rank 0's list."""
+        return items[0]
+
+    def ask(self, work: Callable[[], T], decide: Callable[[list[T]], list[U]]) -> U:
+        """Everybody works, and rank 0 makes an answer for each from all the results.
+
+        A failure anywhere is raised everywhere, with its cause, so that nobody is left waiting.
+        """
+        own, result = _attempt(work)
+        outcomes = self.gather((own and _describe(own, self.rank), result))
+        failure, answers = next((failure for failure, _ in outcomes if failure), None), [None] * self.size
+        if self.rank == 0 and not failure:
+            own, decided = _attempt(lambda: decide([result for _, result in outcomes]))
+            failure, answers = own and _describe(own, None), decided or answers
+        failure, answer = self.scatter([(failure, answer) for answer in answers])
+        if own:
+            raise own
+        if failure:
+            raise failure[0](failure[1])
+        return answer  # type: ignore[no-any-return]
+
+    def conclude(self, work: Callable[[], T], decide: Callable[[list[T]], U]) -> U:
+        """`ask`, with one answer for all."""
+        return self.ask(work, lambda results: [decide(results)] * self.size)
 
     def lead(self, work: Callable[[], T]) -> T:
         """Rank 0 works, and everybody gets its result or its failure."""
-        result: Any = self.together(work if self.rank == 0 else lambda: None)[0]
-        return result  # type: ignore[no-any-return]
+        return self.conclude(lambda: None, lambda _: work())
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Exception | None, Any]:
+    try:
+        return None, work()
+    except Exception as error:
+        return error, None
+
+
+def _describe(error: Exception, rank: int | None) -> tuple[type[CheckpointError], str]:
+    """Only the text travels, since other people's exceptions may not survive pickling."""
+    where = "" if rank is None else f"On rank {rank}: "
+    if isinstance(error, CheckpointError):
+        return type(error), f"{where}{error}"
+    return CheckpointError, f"{where}{type(error).__name__}: {error}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import msgspec
 
 from ckpt.core.errors import CheckpointError, parsing
@@ -28,6 +30,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     plan: Plan
     tables: dict[str, TableRecord] = {}  # by the weight's key
     sharded_dense: dict[str, int] = {}
+    optimizers: dict[str, dict[str, dict[str, Any]]] = {}  # see TableCatalog.settings
     files: dict[str, FileRecord] = {}
     side_files: list[str] = []
     parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint

@@ -1,14 +1,24 @@
 """Walks unpickled objects, which may be nested absurdly, shared exponentially, or circular."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckpt.core.catalog import KeyPath
+from ckpt.core.errors import UsageError
 from ckpt.formats.standins import NumpyValue
 
 MAX_DEPTH = 100
 MAX_NODES = 5_000_000
 _SEQUENCES = (list, tuple, set, frozenset)
+
+
+class IntKey(str):
+    """A dict's integer key within a path, where a bare integer means a list's index."""
+
+    @property
+    def number(self) -> int:
+        return int(self)
 
 
 def check_tree(root: Any) -> None:
@@ -39,3 +49,17 @@ def map_leaves(node: Any, convert: Callable[[Any], Any]) -> Any:
     if kind in (dict, collections.OrderedDict, collections.Counter):
         return kind({key: map_leaves(child, convert) for key, child in node.items()})
     return convert(node.array if kind is NumpyValue else node)
+
+
+def nest(leaves: Mapping[KeyPath, Any]) -> Any:
+    """The dicts and lists that these paths describe. A list with gaps, which edits may leave, becomes a dict."""
+    children: dict[str | int, dict[KeyPath, Any]] = {}
+    for path, leaf in leaves.items():
+        if not path:
+            if len(leaves) > 1:
+                raise UsageError("One key is both a value and the parent of other keys. Rename one of them.")
+            return leaf
+        children.setdefault(path[0], {})[path[1:]] = leaf
+    if children and set(children) == set(range(len(children))):
+        return [nest(children[index]) for index in range(len(children))]
+    return {step.number if isinstance(step, IntKey) else step: nest(below) for step, below in children.items()}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ckpt.core.arrays import BYTE
-from ckpt.core.blobs import Extent, Payload
+from ckpt.core.blobs import Extent, MemoryBlob, Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.checksums import mismatch
@@ -46,6 +46,10 @@ class PickledValue(Value):
 
     def __init__(self, key: str, stored: Extent, decompressed: Decompressed | None = None) -> None:
         self.key, self.stored, self._decompressed = key, stored, decompressed
+
+    @staticmethod
+    def of_bytes(key: str, data: bytes) -> "PickledValue":
+        return PickledValue(key, Extent(MemoryBlob(data, "memory"), 0, len(data)))
 
     def _zip(self) -> Extent:
         return self._decompressed.extent if self._decompressed else self.stored

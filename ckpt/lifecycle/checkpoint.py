@@ -34,7 +34,7 @@ class Checkpoint:
             catalog = recognize(self.source.catalog, manifest.topology, manifest.known_tables())
         tensors = catalog.tensors()
         dense = {k: dim for k, dim in manifest.sharded_dense.items() if k in tensors and dim < len(tensors[k].shape)}
-        return replace(catalog, topology=manifest.topology, sharded_dense=dense)
+        return replace(catalog, topology=manifest.topology, sharded_dense=dense, settings=manifest.optimizers)
 
     @property
     def history(self) -> list[Note]:

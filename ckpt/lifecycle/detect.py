@@ -15,13 +15,18 @@ class NotACheckpointError(CheckpointError):
     """The path exists, but holds no checkpoint, or several."""
 
 
-def read_source(location: Location) -> Source:
-    info = location.info()
-    if info is None:
+def existing(location: Location) -> Location:
+    if location.info() is None:
         nearby = suggestion(location.name, location.parent.children()) if location.store.is_local else ""
         raise MissingFileError(f"{location} does not exist.{nearby if 'mean' in nearby else ' Check the path.'}")
-    if info.is_folder:
-        return _read_folder(location, location.children())
+    return location
+
+
+def read_source(location: Location) -> Source:
+    if children := existing(location).children():
+        return _read_folder(location, children)
+    if (info := location.info()) and info.is_folder:
+        return _read_folder(location, {})
     if is_checkpoint_file(location.name):
         return read_source(location.parent)
     raise NotACheckpointError(f"{location} is not a checkpoint. Give the folder that holds `.metadata`.")

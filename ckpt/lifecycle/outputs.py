@@ -33,6 +33,7 @@ class Provenance:
             plan=catalog.plan(),
             tables={key: table.record for key, table in catalog.tables.items()},
             sharded_dense=catalog.sharded_dense,
+            optimizers=catalog.settings,
             side_files=self.side_files,
             notes=[*self.history, *catalog.notes],
         )

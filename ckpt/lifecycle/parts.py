@@ -46,9 +46,10 @@ def _check_parts(folder: Location, parts: Mapping[str, Source]) -> None:
 
 
 def _add_manifest(total: Manifest | None, part: Manifest, name: str, prefix: str) -> Manifest:
-    total = total or structs.replace(part, tables={}, sharded_dense={}, files={})
+    total = total or structs.replace(part, tables={}, sharded_dense={}, optimizers={}, files={})
     total.tables.update({prefix + key: record for key, record in part.tables.items()})
     total.sharded_dense.update({prefix + key: dim for key, dim in part.sharded_dense.items()})
+    total.optimizers.update({prefix + key: settings for key, settings in part.optimizers.items()})
     total.files.update({f"{name}/{file}": record for file, record in part.files.items()})
     for path, module in part.plan.modules.items():
         total.plan.modules.setdefault(path, module).tables.update(module.tables)
@@ -62,6 +63,8 @@ def split_parts(catalog: TableCatalog, parts: Mapping[str, tuple[str, ...]]) -> 
     result = {}
     for name, added in parts.items():
         part = result[f"{name}/"] = TableCatalog(notes=catalog.notes, topology=catalog.topology)
+        for key in (key for key in catalog.settings if key.startswith(f"{name}.")):
+            part.settings[key.split(".", len(added))[-1]] = catalog.settings[key]
         for key in (key for key in catalog.entries if key.startswith(f"{name}.")):
             own = part.add(catalog.paths[key][len(added) :], catalog.entries[key])
             if key in catalog.tables:

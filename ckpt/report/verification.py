@@ -12,7 +12,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
 from ckpt.core.text import MiB
 from ckpt.engine.pool import Advance, Progress, run_units
-from ckpt.engine.receipts import Finding, Receipt, total_tally
+from ckpt.engine.receipts import Finding, Receipt, in_order, total_tally
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import Team
 from ckpt.formats.manifest import FileRecord
@@ -39,8 +39,7 @@ def verify(
     team = team or Team()
     checks, problems = _file_checks(checkpoint)
     mine = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
-    shares = team.together(lambda: run_units(mine, resources, progress))
-    receipts = [receipt for _, receipt in sorted(pair for share in shares for pair in share.items())]
+    receipts = team.conclude(lambda: run_units(mine, resources, progress), in_order)
     problems += [finding for receipt in receipts for finding in receipt.findings]
     notes = list(checkpoint.source.catalog.notes)
     if unchecked := total_tally(receipts)["", "unchecked"]:

@@ -1,6 +1,6 @@
 """Every use of TorchRec's private attributes. When TorchRec changes, this is the file to read. Written for 1.8."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,8 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
 from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
+from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.modules.embedding_configs import data_type_to_dtype
 from torchrec.optim.fused import EmptyFusedOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, OptimizerWrapper
 
 from ckpt.state.shards import LocalShard, ShardedTable
 from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
@@ -108,3 +110,88 @@ class BareShardedBags(ShardedEmbeddingBagCollection):
         if self.module_sharding_plan[name].compute_kernel != DENSE:
             weight._in_backward_optimizers = [EmptyFusedOptimizer()]  # keeps it out of the dense optimizer
         return weight  # type: ignore[no-any-return]
+
+
+def optimizer_parts(optimizer: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A KeyedOptimizer and all that it combines or wraps, innermost first, each with the prefix of its names."""
+    if isinstance(optimizer, CombinedOptimizer):
+        for name, inner in optimizer.optimizers:
+            yield from optimizer_parts(inner, f"{prefix}{name}." if name else prefix)
+        return
+    if isinstance(optimizer, OptimizerWrapper):
+        yield from optimizer_parts(optimizer._optimizer, prefix)
+    yield prefix, optimizer
+
+
+def wrapped_optimizer(optimizer: Any) -> Any:
+    """The torch optimizer inside a KeyedOptimizerWrapper."""
+    return getattr(optimizer, "_optimizer", optimizer)
+
+
+def kernel_settings(optimizer: Any) -> dict[str, Any]:
+    """What a fused optimizer's kernel knows and no state dict holds. Adam's bias correction depends on the step."""
+    kernel = getattr(optimizer, "_emb_module", None)
+    if not hasattr(kernel, "iter_cpu"):
+        return {}
+    return {"lr": kernel.get_learning_rate(), "step": int(kernel.iter.item())}  # type: ignore[union-attr]
+
+
+def restore_kernel(optimizer: Any, settings: dict[str, Any]) -> None:
+    kernel: Any = getattr(optimizer, "_emb_module", None)
+    if hasattr(kernel, "iter_cpu"):
+        kernel.set_learning_rate(settings.get("lr", optimizer.param_groups[0]["lr"]))
+        if "step" in settings:  # `set_optimizer_step` misses the copy that a kernel computes with
+            kernel.iter.fill_(settings["step"])
+            kernel.iter_cpu.fill_(settings["step"])
+
+
+def queued_batches(pipeline: Any) -> int | None:
+    if hasattr(pipeline, "_stage_outputs"):
+        return sum(output is not None and output[0] is not None for output in pipeline._stage_outputs)
+    return len(pipeline.batches) if hasattr(pipeline, "batches") else None
+
+
+def attachments(pipeline: Any) -> list[Any]:
+    """Whatever has replaced the sharded modules' `forward`: the pipeline itself, or its stages' SparseDataDistUtil."""
+    stages = getattr(pipeline, "_pipeline_stages", None)
+    owners = [getattr(stage.runnable, "__self__", None) for stage in stages] if stages else [pipeline]
+    return [owner for owner in dict.fromkeys(owners) if hasattr(owner, "_pipelined_modules")]
+
+
+def detach(owner: Any) -> Callable[[], None]:
+    """Returns the function that puts back exactly what `owner.detach()` takes away.
+
+    TorchRec's own way back traces the model again and sends a batch again, and the util takes it only at its next
+    batch, which is too late for one that it has already handed out.
+    """
+    flag = "_model_attached" if hasattr(owner, "attach") else "initialized"
+    if not getattr(owner, flag):
+        return lambda: None
+    modules = list(owner._pipelined_modules)
+    input_dists = [d for module in modules for child in module.modules() for d in getattr(child, "_input_dists", ())]
+    forwards = [(item, item.forward) for item in (*modules, *(d._dist for d in input_dists if hasattr(d, "_dist")))]
+    hooks = owner.fwd_hook.hooks_dict_ref() if hasattr(owner, "fwd_hook") else {}
+    own_hook = {owner.fwd_hook.id: hooks[owner.fwd_hook.id]} if hooks else {}
+    model = owner.detach()
+    was_pipelined = [module.is_pipelined for module in modules]
+    for module in modules:  # feature processors would otherwise count on the pipeline to prepare their input
+        module.is_pipelined = False
+
+    def attach() -> None:
+        for item, forward in forwards:
+            item.forward = forward
+        for module, value in zip(modules, was_pipelined):
+            module.is_pipelined = value
+        for postproc in owner._pipelined_postprocs:
+            (model.module if isinstance(model, DistributedModelParallel) else model).set_submodule(
+                postproc.fqn, postproc
+            )
+        hooks.update(own_hook)
+        setattr(owner, flag, True)
+
+    return attach
+
+
+def sharding_strategy(module: nn.Module) -> Any:
+    env = getattr(getattr(module, "bags", module), "_env", None)
+    return getattr(env, "sharding_strategy", None)

@@ -141,7 +141,9 @@ class LocalStore(Store):
                 status = os.stat(path)
             except (FileNotFoundError, NotADirectoryError):
                 return None
-        return Info(True) if stat.S_ISDIR(status.st_mode) else Info(False, status.st_size, str(status.st_mtime_ns))
+        if stat.S_ISDIR(status.st_mode):
+            return Info(True)
+        return Info(False, status.st_size, str(status.st_mtime_ns), status.st_mtime)
 
     def list(self, path: str) -> dict[str, Info]:
         with _trying("list", path):
@@ -177,6 +179,9 @@ class LocalStore(Store):
                     raise FileExistsError(errno.EEXIST, "File exists") from None
                 os.replace(source, target)
         self.remove(source)
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
 
     def sync_folder(self, path: str) -> None:
         with _trying("flush", path):

@@ -92,6 +92,13 @@ class Location(NamedTuple):
     def remove(self) -> None:
         self.store.remove(self.path)
 
+    def remove_tree(self) -> None:
+        """A link is removed, not followed."""
+        if not self.store.is_link(self.path):
+            for name, info in self.children().items():
+                (self / name).remove_tree() if info.is_folder else (self / name).remove()
+        self.remove()
+
     def sync_folder(self) -> None:
         self.store.sync_folder(self.path)
 

@@ -15,6 +15,7 @@ class Info(NamedTuple):
     is_folder: bool
     size: int = 0
     stamp: str = ""  # changes when the content does: a modification time or an ETag
+    modified: float = 0  # seconds since 1970
 
 
 class Upload(ABC):
@@ -75,6 +76,9 @@ class Store(ABC):
 
     def sync_folder(self, path: str) -> None:  # noqa: B027
         """Makes the folder's names durable, where publishing has not."""
+
+    def is_link(self, path: str) -> bool:
+        return False
 
     def canonical(self, path: str) -> str:
         """Equal for two names of one place."""

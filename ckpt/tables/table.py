@@ -6,6 +6,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import msgspec
 
@@ -80,6 +81,8 @@ class TableCatalog(Catalog):
     topology: Topology = field(default_factory=lambda: Topology(1))
     tables: dict[str, Table] = field(default_factory=dict)  # by the weight's key
     sharded_dense: dict[str, int] = field(default_factory=dict)  # other sharded tensors (FSDP) -> the dimension cut
+    # The optimizer's key -> a parameter's name -> what its state dict leaves out, such as the learning rate.
+    settings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
 
     def copy(self) -> TableCatalog:
         return replace(

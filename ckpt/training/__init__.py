@@ -1,0 +1,1 @@
+"""The save and load paths of a training job."""

@@ -1,0 +1,31 @@
+"""Evaluating and checkpointing in the middle of a TorchRec train pipeline."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ckpt.core.errors import UsageError
+from ckpt.state import internals
+
+
+@contextmanager
+def detached(pipeline: Any) -> Iterator[None]:
+    """Lets the model be called directly, and attaches it again afterwards, also after an exception.
+
+    Takes a TrainPipelineSparseDist, a StagedTrainPipeline, or the latter's SparseDataDistUtil.
+    """
+    owners = internals.attachments(pipeline)
+    if not owners:
+        raise UsageError(f"This {type(pipeline).__name__} has nothing to detach. Give its SparseDataDistUtil, if any.")
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.callback(internals.detach(owner))
+        yield
+
+
+def batches_in_flight(pipeline: Any) -> int:
+    """The batches that it has pulled and not yet trained on. The position to save is the pulled count minus this."""
+    count = internals.queued_batches(pipeline)
+    if count is None:
+        raise UsageError(f"A {type(pipeline).__name__} holds no batches. Give the pipeline itself.")
+    return count

@@ -1,0 +1,43 @@
+"""Plain values between a live job and their stored form."""
+
+import io
+from typing import Any
+
+import torch
+
+from ckpt.core.catalog import Globals, Value
+from ckpt.core.errors import UsageError
+from ckpt.core.reader import Reader
+from ckpt.core.tensors import LazyTensor
+from ckpt.formats.standins import Device, Size, TorchDType
+from ckpt.formats.trees import map_leaves
+from ckpt.formats.values import PickledValue
+from ckpt.state.tensors import as_torch
+
+
+def encode(key: str, value: Any, allow: Globals) -> bytes:
+    """Reads the result back, so that a save never writes what a load would refuse."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+    except Exception as error:
+        raise UsageError(f"{key!r} cannot be saved: {error}. Give it a state_dict(), or leave it out.") from error
+    with Reader() as reader:
+        PickledValue.of_bytes(key, buffer.getvalue()).decode(reader, allow)
+    return buffer.getvalue()
+
+
+def decode(value: Value, allow: Globals) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, LazyTensor):
+            return as_torch(leaf.numpy(reader))
+        if isinstance(leaf, Device):
+            return torch.device(leaf.type) if leaf.number is None else torch.device(leaf.type, leaf.number)
+        if isinstance(leaf, TorchDType):
+            return getattr(torch, leaf.name)
+        return torch.Size(leaf) if isinstance(leaf, Size) else leaf
+
+    with Reader() as reader:
+        decoded = map_leaves(value.decode(reader, allow), convert)
+        reader.settle()
+    return decoded

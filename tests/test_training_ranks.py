@@ -1,0 +1,326 @@
+"""`save` and `load` on real ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed.train_pipeline import SparseDataDistUtil, StagedTrainPipeline
+from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage
+from torchrec.distributed.types import ShardingStrategy
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
+from torchrec.streamable import Pipelineable
+
+import ckpt
+from samples.local_ranks import RankError
+from samples.sharding_2d import rank_device
+from tests import jobs, stock, zoo
+from tests.jobs import Spec
+
+pytestmark = pytest.mark.slow
+KINDS = ("ebc", "pea", "vle")
+
+
+def equal(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@dataclass
+class Batch(Pipelineable):
+    features: object
+    label: torch.Tensor
+
+    def to(self, device, non_blocking=False):
+        return self
+
+    def record_stream(self, stream):
+        pass
+
+
+class WithLoss(jobs.Model):
+    def forward(self, batch):
+        loss = nn.functional.mse_loss(super().forward(batch.features), batch.label)
+        return loss, loss.detach()
+
+
+class Loop:
+    """A job with dense Adam and a schedule, driven plainly or by one of the two pipelines."""
+
+    def __init__(self, spec, driver, seed):
+        torch.manual_seed(seed)
+        self.model, self.optimizer = jobs.build(replace(spec, dense="adam"), seed, WithLoss(spec.module))
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.5)
+        self.state = {"model": self.model, "optim": self.optimizer, "schedule": self.schedule}
+        self.pulled, self.pipeline, self.driver = 0, None, driver
+        self.batches = iter(self.pull, None)
+        if driver == "sparse":
+            self.pipeline = TrainPipelineSparseDist(self.model, self.optimizer, rank_device())
+        if driver == "staged":
+            stream = torch.Stream(device=rank_device())
+            util = SparseDataDistUtil(self.model, stream)
+            copy = PipelineStage("copy", lambda batch: batch, stream)
+            start = PipelineStage("dist", util.start_sparse_data_dist, stream, util.wait_sdd_fill_callback)
+            util.data_dist_stream = stream if stream.device.type == "cuda" else None
+            self.pipeline = StagedTrainPipeline([copy, start], compute_stream=stream)
+
+    def pull(self):
+        self.pulled += 1
+        return Batch(*jobs.batch(self.pulled))
+
+    def train(self, steps):
+        for _ in range(steps):
+            if self.driver == "sparse":
+                self.pipeline.progress(self.batches)
+            else:
+                batch = self.pipeline.progress(self.batches) if self.pipeline else next(self.batches)
+                self.optimizer.zero_grad()
+                self.model(batch)[0].backward()
+                getattr(self.model, "sync", list)()
+                self.optimizer.step()
+            self.schedule.step()
+
+    def evaluate(self):
+        if self.pipeline:
+            with pytest.raises(ZeroDivisionError), ckpt.detached(self.pipeline), torch.no_grad():
+                assert self.model(Batch(*jobs.batch(99)))[0] > 0
+                raise ZeroDivisionError
+
+
+CASES = [(kind, "plain") for kind in KINDS] + [
+    ("pea", "sparse"),
+    ("vle", "staged"),
+    ("ebc", "sparse"),
+    ("ebc", "staged"),
+]
+
+
+def first_half(spec, path):
+    results = {}
+    for kind, driver in CASES:
+        loop = Loop(replace(spec, module=kind), driver, seed=0)
+        loop.train(2)
+        loop.evaluate()
+        loop.train(1)
+        position = loop.pulled - (ckpt.batches_in_flight(loop.pipeline) if loop.pipeline else 0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ckpt.CheckpointWarning)
+            future = ckpt.async_save(path / f"{kind}-{driver}", {**loop.state, "position": ckpt.PerRank(position)})
+            loop.train(3)
+            future.result()
+        results[kind, driver] = jobs.truth(loop.model, loop.optimizer)
+        equal(results[kind, driver], results[kind, "plain"])
+    return results
+
+
+def second_half(spec, path):
+    results = {}
+    for kind, driver in CASES:
+        loop, position = Loop(replace(spec, module=kind), driver, seed=1), ckpt.PerRank(None)
+        if kind == "pea":  # a load under a running pipeline
+            loop.train(1)
+        ckpt.load(path / f"{kind}-{driver}", {**loop.state, "position": position})
+        getattr(loop.pipeline, "reset", list)()
+        loop.pulled = position.value
+        loop.train(3)
+        results[kind, driver] = jobs.truth(loop.model, loop.optimizer)
+    return results
+
+
+@pytest.mark.parametrize("spec", [Spec(2), Spec(4, group=2)], ids=str)
+def test_a_resumed_run_equals_an_unbroken_one(spec, tmp_path):
+    equal(spec.run(first_half, tmp_path), spec.run(second_half, tmp_path))
+
+
+TOPOLOGIES = [Spec(1), Spec(2), Spec(3, dtensor=True), Spec(4), Spec(4, group=2), Spec(4, group=2, inter_host=True)]
+
+
+def save(spec, path):
+    model, optimizer = jobs.build(spec)
+    jobs.train(model, optimizer, range(2))
+    ckpt.save(path, {"model": model, "optim": optimizer})
+    want = jobs.truth(model, optimizer)
+    jobs.assert_follows(jobs.stock_load(spec, path), want)
+    return want
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("saved")
+    ours = {root / str(spec): spec.run(save, root / str(spec))[0] for spec in TOPOLOGIES}
+    return {**ours, root / "by-stock": Spec(4).run(jobs.stock_save, root / "by-stock")[0]}
+
+
+def load_each(spec, saved):
+    for path, want in saved.items():
+        model, optimizer = jobs.build(spec, seed=5)
+        report = ckpt.load(path, {"model": model, "optim": optimizer})
+        jobs.assert_follows(got := jobs.truth(model, optimizer), want)
+        assert bool(report.merged) != torch.equal(got["cw.block"], want["cw.block"])
+        assert not report.missing and not report.unused
+
+
+@pytest.mark.parametrize("target", TOPOLOGIES, ids=str)
+def test_every_topology_loads_every_other(saved, target):
+    target.run(load_each, saved)
+
+
+def test_the_plan_is_recorded_and_replicas_share_the_writing(saved, run):
+    path = list(saved)[5]
+    report = run("inspect", path, "--json")
+    assert report["topology"] == {"world_size": 4, "sharding_group_size": 2, "node_size": None, "inter_host": True}
+    assert report["layout"] == "dtensor" and not any(table["inferred"] for table in report["tables"])
+    assert min(report["bytes_per_rank"]) > report["bytes"] / 8 and sum(report["bytes_per_rank"]) == report["bytes"]
+    run("verify", path)
+
+
+def test_an_unsharded_model_loads_it(saved):
+    path, want = list(saved.items())[4]
+    ckpt.load(path, {"model": (model := jobs.Model(device="cpu"))})
+    assert torch.equal(model.sparse.embedding_bags["grid"].weight, want["grid.weight"])
+
+
+def load_other_plans(spec, path, want):
+    model, optimizer = jobs.build(replace(spec, sharding={"cw": (8, 24), "rw": "data_parallel", "dp": "row_wise"}))
+    ckpt.load(path, {"optim": optimizer})  # the blocks are known without the model
+    got = jobs.truth(model, optimizer)
+    equal(got["sparse.embedding_bags.rw.weight.sum"], want["rw.momentum1"])
+    assert got["sparse.embedding_bags.rw.weight.step"] == 2
+    torch.testing.assert_close(got["dp.momentum1"][:, 0], want["sparse.embedding_bags.dp.weight.sum"].mean(1))
+    jobs.assert_follows(*({key: side[key] for key in ("cw.block", "cw.momentum1")} for side in (got, want)))
+    for fused, message in (
+        ("sgd", "nothing here takes.*momentum1"),
+        ("adagrad", "41 in the checkpoint and 41x16 here"),
+    ):
+        with pytest.raises(ckpt.CheckpointError, match=message):
+            ckpt.load(path, {"optim": jobs.build(replace(spec, fused=fused))[1]})
+
+
+def test_other_plans_and_optimizers(saved):
+    Spec(2).run(load_other_plans, *list(saved.items())[1])
+
+
+def diverged(spec, path):
+    model, optimizer = jobs.build(spec)
+    jobs.train(model, optimizer, range(2), sync=False)
+    state, before = {"model": model, "optim": optimizer}, jobs.truth(model, optimizer)
+    with pytest.raises(ckpt.CheckpointError, match=r"replicas differ.*sync\(\)"):
+        ckpt.save(path / "raise", state, on_divergence="raise")
+    with pytest.warns(ckpt.CheckpointWarning, match="replica 0 is stored"):
+        ckpt.save(path / "first", state, on_divergence="first")
+    with pytest.warns(ckpt.CheckpointWarning, match="their mean is stored"):
+        ckpt.save(path / "mean", state)
+    ckpt.async_save(path / "async", state).result()
+    equal(jobs.truth(model, optimizer), before)
+    model.sync()
+    for name in ("mean", "async"):
+        equal(jobs.stock_load(spec, path / name), jobs.truth(model, optimizer))
+    first = jobs.stock_load(spec, path / "first")
+    assert torch.equal(first["rw.weight"], before["rw.weight"]) == (
+        0 in dist.get_process_group_ranks(jobs.sharding_group(model))
+    )
+    if dist.get_rank() == 0:
+        equal(first, before)
+
+    model, optimizer = zoo.build(spec)
+    ckpt.save(path / "zoo-agrees", {"model": model}, on_divergence="raise")
+    zoo.train(model, optimizer, range(2))
+    with pytest.warns(ckpt.CheckpointWarning) as caught:
+        ckpt.save(path / "zoo", {"model": model})
+    assert any("d.weight" in str(w.message) and "whole from replica 0" in str(w.message) for w in caught)
+    return jobs.gather(
+        {f"model.{k}": v for k, v in model.state_dict().items() if k.startswith("mc.")}, jobs.sharding_group(model)
+    )
+
+
+@pytest.mark.parametrize("spec", TOPOLOGIES[4:], ids=str)
+def test_diverged_replicas(spec, tmp_path):
+    replica_0 = spec.run(diverged, tmp_path)[0]
+    stock.assert_same({key: v for key, v in stock.read_dcp(tmp_path / "zoo").items() if key in replica_0}, replica_0)
+    (ids,) = (key for key in replica_0 if key.endswith("raw_ids"))  # a ShardedTensor among DTensors
+    assert len(stock.chunks_of(tmp_path / "zoo-agrees", ids)) == 2 and not (tmp_path / "raise" / ".metadata").exists()
+
+
+def other_state(spec, path):
+    """Dense-kernel tables, FSDP, a warm-up wrapper and per-rank values. The first call saves; later ones load."""
+    rank, is_first = dist.get_rank(), not (path / "a").exists()
+    model, inner = jobs.build(replace(spec, fused=None, dense="adam", sharding={"tiny": (8,)}), seed=spec.world)
+    optimizer = WarmupOptimizer(inner, [WarmupStage(WarmupPolicy.LINEAR, 10, 0.1)], lr=jobs.LR)
+    dense = fully_shard(nn.Linear(3, 7).to(rank_device()))
+    state = {"model": model, "optim": optimizer, "fsdp": dense, "adam": torch.optim.Adam(dense.parameters())}
+    state.update(position=ckpt.PerRank(rank if is_first else -1), noise=torch.tensor([rank]))
+    if is_first:
+        jobs.train(model, optimizer, range(2))
+        dense(torch.ones(2, 3, device=rank_device())).sum().backward()
+        state["adam"].step()
+        with pytest.warns(ckpt.CheckpointWarning, match=r"diverged: noise: .*PerRank"):
+            ckpt.save(path / "a", state)
+    else:
+        report = ckpt.load(path / "a", state)
+        assert (state["position"].value, report.skipped) == ((rank, []) if spec.world == 2 else (-1, ["position"]))
+        state["noise"].zero_()
+        ckpt.save(path / f"again-{spec.world}", {**state, "position": ckpt.PerRank(rank)})
+    moments = [v.sum() for s in inner.state.values() for name, v in s.items() if name == "exp_avg_sq"]
+    return {"moments": moments, "lr": optimizer.param_groups[0]["lr"], "fsdp": dense.weight.full_tensor().detach()}
+
+
+def test_state_that_stock_dcp_loses(tmp_path, run):
+    want = Spec(2).run(other_state, tmp_path)
+    equal(Spec(2).run(other_state, tmp_path), want)
+    Spec(3).run(other_state, tmp_path)
+    compared = run("diff", tmp_path / "a", tmp_path / "again-3", "--json", code=1)
+    assert (compared["differences"], compared["only_in_a"], compared["only_in_b"]) == ([], [], ["position.rank_2"])
+
+
+def failures(spec, path):
+    rank, (model, _) = dist.get_rank(), jobs.build(spec)
+    with pytest.raises(ckpt.CheckpointError, match="'bad' cannot be saved"):
+        ckpt.save(path / "a", {"model": model, "bad": (lambda: 0) if rank else 0})
+    ckpt.save(path / "a", {"model": model, "t": torch.ones(3)})
+    with pytest.raises(ckpt.CheckpointError, match="3 in the checkpoint and 4 here"):
+        ckpt.load(path / "a", state := {"model": model, "t": torch.zeros(3 + rank)})
+    assert not state["t"].any()
+    with pytest.raises(ckpt.CheckpointError, match="Every rank must save it"):
+        ckpt.save(path / "b", {"model": model} if rank else {})
+    model.module.sparse._env.sharding_strategy = ShardingStrategy.FULLY_SHARDED
+    with pytest.raises(ckpt.CheckpointError, match="FULLY_SHARDED"):
+        ckpt.save(path / "b", {"model": model})
+
+
+def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
+    Spec(2).run(failures, tmp_path)
+
+
+def die_while_saving(spec, path):
+    manager, (model, _) = ckpt.CheckpointManager(path, max_to_keep=1), jobs.build(spec)
+    manager.save(1, {"model": model, "step": 1})
+    if dist.get_rank() == 1:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    manager.save(2, {"model": model, "step": 2})
+
+
+def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path, run):
+    with pytest.raises(RankError, match="Another rank has died"):
+        Spec(2).run(die_while_saving, tmp_path)
+    with pytest.warns(ckpt.CheckpointWarning, match="Step 2"):
+        assert ckpt.CheckpointManager(tmp_path).load({"step": 0}) == 1
+    run("verify", tmp_path / "step-1")
+
+
+def test_the_sample_resumes_on_another_world_size(tmp_path):
+    def torchrun(ranks, steps):
+        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, *launch, "-m", "samples.train", tmp_path, f"--steps={steps}"]
+        done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert "after step 0 on 2 ranks" in torchrun(2, 20) and "after step 20 on 1 ranks" in torchrun(1, 30)
+    assert sorted(os.listdir(tmp_path)) == ["step-20", "step-30"]
