@@ -88,7 +88,7 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="torchrec-ckpt")
 def main() -> None:
-    """Reshard and check TorchRec checkpoints, with no cluster and in constant memory.
+    """Reshard, convert and check TorchRec checkpoints, with no cluster and in constant memory.
 
     \b
     Examples:
@@ -119,7 +119,7 @@ def _report(report: object, lines: Iterable[str], as_json: bool, ok: bool = True
 
 
 def _show_result(result: converters.Result, as_json: bool) -> None:
-    show(result.notes, err=True)
+    show(render.note_lines(result.notes), err=True)
     if as_json:
         show_json(result, exact=result.exact)
         return
@@ -148,6 +148,33 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("resharding") as progress:
         result = converters.reshard(src, dst, _topology(args), progress=progress, **args)
+    _show_result(result, as_json)
+
+
+@main.command("convert")
+@options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
+@click.option("--to", metavar="dcp|safetensors|torch", help="[default: by DST's suffix, else dcp]")
+@click.option("--max-shard-size", metavar="SIZE", help="Write a folder of safetensors shards, with an index.")
+@click.option("--include", multiple=True, metavar="GLOB", help="Keep only these keys. Repeatable.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these keys, and a table's state with it.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace whole segments of keys. NEW may be empty.")
+@click.option("--dtype", metavar="D", help="Cast floating-point weights, as to float16 or bfloat16.")
+@click.option("--resize", multiple=True, metavar="TABLE=ROWS", help="Keep the leading rows, and add random ones.")
+@click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize adds.")
+@options(writing, reading, as_json)
+def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
+    """Write SRC in another format, with edits.
+
+    Every edit names keys and tables as SRC does. A table's optimizer state follows it.
+
+    \b
+    Examples:
+      ckpt convert A model.safetensors --include 'model.*' --rename model=
+      ckpt convert A model.pt --dtype bfloat16
+      ckpt convert A B --resize user=2000000
+    """
+    with progress_bar("converting") as progress:
+        result = converters.convert(src, dst, progress=progress, **args)
     _show_result(result, as_json)
 
 

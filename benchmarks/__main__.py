@@ -12,6 +12,7 @@ from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "reshard": offline.reshard,
+    "convert": offline.convert,
     "training": live.training,
 }
 

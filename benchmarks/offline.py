@@ -28,3 +28,15 @@ def reshard(bench: Bench) -> None:
     bench.target("reshard, peak MiB", ours.peak_mib, at_most=256)
     (start,) = bench.race({"ckpt --help": ckpt("--help")})
     bench.target("ckpt --help, seconds", start.seconds, at_most=0.5)
+
+
+def convert(bench: Bench) -> None:
+    source, out = two_gib(bench), bench.folder / "out.pt"
+    commands = {
+        "convert: dcp_to_torch_save": script("stock", "consolidate", source, out),
+        "convert: ckpt": ckpt("convert", source, out),
+    }
+    stock, ours = bench.race(commands, out)
+    run(ckpt("diff", source, out))
+    bench.target("convert, times as fast as stock", stock.seconds / ours.seconds, at_least=4)
+    bench.target("convert, peak MiB", ours.peak_mib, at_most=256)

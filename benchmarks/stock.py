@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as torch_dcp
 from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardMetadata
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 dcp: Any = torch_dcp
 
@@ -71,6 +72,10 @@ def reshard(source: str, target: str) -> None:
         dcp.save(state, checkpoint_id=target)
 
     on_ranks(2, work)
+
+
+def consolidate(source: str, target: str) -> None:
+    dcp_to_torch_save(source, target)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The offline jobs. They need no torch, no GPU and no model code."""
 
+from converters.converting import convert
 from converters.resharding import reshard
 from converters.result import Result
 
-__all__ = ["Result", "reshard"]
+__all__ = ["Result", "convert", "reshard"]

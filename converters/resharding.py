@@ -54,6 +54,7 @@ def reshard(
     checkpoint = Checkpoint(locate(src, storage_options), allow)
     _refuse_dynamic_tables(checkpoint)
     catalog, tables = planned(checkpoint, topology, sharding, plan, storage_options)
+    catalog.notes += checkpoint.divergence(catalog.entries)
     catalog = recut(with_moved_state(catalog, tables, dense_optimizer))
     return write(
         checkpoint,

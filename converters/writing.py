@@ -1,15 +1,17 @@
 """The end that all offline jobs share: a transformed catalog goes to its destination."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ckpt.core.text import format_size
+from ckpt.engine.receipts import Receipt, total_tally
 from ckpt.lifecycle.checkpoint import Checkpoint, digest_of
 from ckpt.lifecycle.job import Job, JobOptions
 from ckpt.lifecycle.journal import Identity
 from ckpt.lifecycle.outputs import Output, Provenance
 from ckpt.lifecycle.side_files import WithSideFiles
 from ckpt.tables.table import Table, TableCatalog
+from ckpt.transforms.cast import overflow_notes
 from converters.result import Result, TableChange
 
 
@@ -39,7 +41,7 @@ def write(
     for place in [source.folder] if source.owns_folder else [source.folder / name for name in checkpoint.listing]:
         output.destination.refuse_overlap(place)
     checkpoint.check_files()
-    Job(output, identity, source.stored_tensors, options).run()
+    Job(output, identity, source.stored_tensors, options, lambda receipts: _note_tally(catalog, receipts)).run()
     return Result(
         source=str(checkpoint.location),
         destination=str(output.destination.location),
@@ -52,12 +54,19 @@ def write(
     )
 
 
+def _note_tally(catalog: TableCatalog, receipts: Sequence[Receipt]) -> None:
+    catalog.notes += overflow_notes(total_tally(receipts))
+
+
 def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatalog, provenance: Provenance) -> Output:
     files = checkpoint.side_files
     if not output.destination.owns_folder:
         for name in files:
             catalog.note("skipped", name, "it is not part of the checkpoint, and one file has no room for it")
         return output
+    for name in [name for name in files if "/" not in name and output.destination.claims(name)]:
+        catalog.note("skipped", name, "it is not part of the checkpoint, and would be taken for a part of the new one")
+        del files[name]
     for name, size in files.items():
         catalog.note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
     provenance.side_files = list(files)

@@ -2,12 +2,14 @@
 
 import io
 import pickle
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -66,6 +68,12 @@ def write_dcp(folder, state):
         (folder / name).write_bytes(file.getvalue())
     (folder / ".metadata").write_bytes(pickle.dumps(md.Metadata(entries, paths, storage)))
     return folder
+
+
+def fixture_copy(fixture, folder):
+    """The checkpoint without its `expected.safetensors`, and those values."""
+    shutil.copytree(fixture, folder, ignore=shutil.ignore_patterns("expected.safetensors"))
+    return folder / "ckpt" if (folder / "ckpt").exists() else folder, load_file(fixture / "expected.safetensors")
 
 
 def read_metadata(folder):

@@ -51,12 +51,22 @@ class WithLoss(jobs.Model):
         return loss, loss.detach()
 
 
+def mean_in_rank_order(_, bucket):
+    """DDP regroups its buckets after a process's first step, which changes the order of a sum over 3 or more ranks."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, bucket.buffer())
+    future = torch.futures.Future()
+    future.set_result(sum(parts) / len(parts))
+    return future
+
+
 class Loop:
     """A job with dense Adam and a schedule, driven plainly or by one of the two pipelines."""
 
     def __init__(self, spec, driver, seed):
         torch.manual_seed(seed)
         self.model, self.optimizer = jobs.build(replace(spec, dense="adam"), seed, WithLoss(spec.module))
+        self.model._dmp_wrapped_module.register_comm_hook(None, mean_in_rank_order)
         self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.5)
         self.state = {"model": self.model, "optim": self.optimizer, "schedule": self.schedule}
         self.pulled, self.pipeline, self.driver = 0, None, driver

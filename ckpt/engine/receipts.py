@@ -57,7 +57,7 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader:
     wanted = {(name.key, name.file) for name in runs}
     keys = {key for key, _ in wanted}
     for tensor in (tensor for tensor in sources if tensor.key in keys):
-        for chunk in tensor.chunks:
+        for chunk in tensor.all_chunks():
             if (tensor.key, str(chunk.extent.blob)) in wanted:
                 payload = chunk.elements(tensor, reader).payload
                 if (name := PayloadName.of(payload)) in runs:

@@ -134,7 +134,10 @@ class _Writer:
         return state
 
     def _publish(self, file: OutFile, state: _OpenFile) -> None:
-        if not file.shared:
+        if file.shared:  # how far it must reach, for a resumed job to trust this unit
+            reach = max(place.offset + piece.nbytes for piece, place in self._places.items())
+            self._records[file.name] = FileRecord(reach, 0)
+        else:
             if file.footer and (footer := file.footer(state.crcs)):
                 state.upload.write(file.size - len(footer), footer)
                 state.crc = crc32(footer, state.crc)

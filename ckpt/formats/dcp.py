@@ -10,14 +10,14 @@ from typing import Any
 from ckpt.core.arrays import DType
 from ckpt.core.blobs import Blob, Extent, Payload
 from ckpt.core.boxes import Box, Shape, row_major
-from ckpt.core.catalog import Catalog, KeyPath, key_of
+from ckpt.core.catalog import Catalog, KeyPath, Value, key_of
 from ckpt.core.errors import CheckpointError, DamagedError, parsing, some
 from ckpt.core.reader import Reader
 from ckpt.core.text import KiB, format_shape
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats import zstd
-from ckpt.formats.dcp_metadata import MANIFEST_ATTRIBUTE, METADATA, read_metadata
-from ckpt.formats.manifest import parse_manifest
+from ckpt.formats.dcp_metadata import METADATA, read_metadata
+from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest
 from ckpt.formats.safetensors_header import Header, read_header
 from ckpt.formats.source import Source
 from ckpt.formats.standins import VALUE_GLOBALS, Storage, View, checked_shape
@@ -49,7 +49,9 @@ def read_dcp(folder: Location, names: Collection[str]) -> Source:
     ranks = [int(match[1]) for name in (*names, *builder.sizes) if (match := DATA_FILE.fullmatch(name))]
     world_size = builder.manifest.topology.world_size if builder.manifest else max(ranks, default=0) + 1
     check_limit(folder, "ranks", world_size, MAX_WORLD_SIZE)
-    return Source("dcp", folder, catalog, markers, builder.sizes, world_size, builder.manifest)
+    return Source(
+        "dcp", folder, catalog, markers, builder.sizes, world_size, builder.manifest, value_replicas=builder.values
+    )
 
 
 def _markers(folder: Location, names: Collection[str]) -> list[str]:
@@ -78,7 +80,7 @@ class _Builder:
         self._files: dict[str, tuple[Location, int]] = {}
         self._paths: dict[str, KeyPath] = {}
         self._tensors: dict[str, tuple[DType, Shape, list[Chunk]]] = {}
-        self._values: dict[str, PickledValue] = {}
+        self.values: dict[str, list[Value]] = {}
 
     def add(self, metadata: Any, file: Location) -> None:
         if text := vars(metadata).get(MANIFEST_ATTRIBUTE):
@@ -89,7 +91,7 @@ class _Builder:
         for key, entry in metadata.state_dict_metadata.items():
             self._paths[key] = _checked_path(key, paths.get(key))
             if "chunks" not in vars(entry):
-                self._values.setdefault(key, self._value(key, stored[key, None]))
+                self.values.setdefault(key, []).append(self._value(key, stored[key, None]))
                 continue
             check_limit(file, "chunks", count := count + len(entry.chunks), MAX_CHUNKS)
             dtype, shape = entry.properties.dtype, checked_shape(entry.size)
@@ -110,7 +112,7 @@ class _Builder:
             if key in self._tensors:
                 catalog.entries[key] = StoredTensor(key, *self._tensors[key], banded=self.manifest is not None)
             else:
-                catalog.entries[key] = self._values[key]
+                catalog.entries[key] = self.values[key][0]
         return catalog
 
     def _extent(self, info: Any) -> tuple[Extent, int]:
@@ -127,7 +129,7 @@ class _Builder:
 
     def _chunk(self, box: Box, info: Any) -> Chunk:
         extent, rank = self._extent(info)
-        return (_CompressedItem if _is_compressed(info, extent) else _Item)(box, rank, extent)
+        return (_CompressedItem if _is_compressed(info, extent) else ZipItem)(box, rank, extent)
 
     def _value(self, key: str, info: Any) -> PickledValue:
         extent, _ = self._extent(info)
@@ -155,7 +157,7 @@ def _is_compressed(info: Any, extent: Extent) -> bool:
     return bool(transforms)
 
 
-class _Item(Chunk):
+class ZipItem(Chunk):
     __slots__ = ()
 
     def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
@@ -182,7 +184,7 @@ class _Item(Chunk):
             raise ValueError(f"it holds {format_shape(shape)} {dtype}, where the metadata says {wanted}")
 
 
-class _CompressedItem(_Item):
+class _CompressedItem(ZipItem):
     __slots__ = ()
 
     def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:

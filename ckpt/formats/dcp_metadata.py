@@ -12,13 +12,12 @@ from ckpt.core.checksums import crc32
 from ckpt.core.errors import DamagedError
 from ckpt.core.tensors import LazyTensor
 from ckpt.formats import pickling as p
-from ckpt.formats.manifest import Manifest
+from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest
 from ckpt.formats.standins import TorchDType
 from ckpt.formats.unpickle import MAX_PICKLE_BYTES, Record, record, unpickle
 from ckpt.storage.location import Location
 
 METADATA = ".metadata"
-MANIFEST_ATTRIBUTE = "ckpt_manifest"
 
 _DCP = "torch.distributed.checkpoint.metadata"
 _SHARD = "torch.distributed._shard.sharded_tensor.metadata"  # the names here load on every torch since 2.0

@@ -1,9 +1,10 @@
 """Where every byte of an output file goes, known before any tensor is read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckpt.core.boxes import boundaries
 from ckpt.core.tensors import LazyTensor
 
 
@@ -41,3 +42,16 @@ class FileLayout:
     @property
     def size(self) -> int:
         return sum(section.size for section in self.sections) + len(self.footer([0] * len(self.sections)))
+
+    def payload_starts(self) -> dict[LazyTensor, int]:
+        offsets = boundaries([section.size for section in self.sections])
+        return {section.tensor: offset + len(section.frame.head) for section, offset in zip(self.sections, offsets)}
+
+    def framing(self, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        """All but the payloads, each part with its offset."""
+        offset = 0
+        for section, crc in zip(self.sections, crcs, strict=True):
+            yield offset, section.frame.head
+            offset += section.size
+            yield offset - section.frame.tail_size, section.frame.tail(crc)
+        yield offset, self.footer(crcs)

@@ -13,6 +13,7 @@ from ckpt.tables.plan import Plan
 from ckpt.tables.table import Table, TableRecord
 
 FORMAT_VERSION = 1
+MANIFEST_ATTRIBUTE = "ckpt_manifest"
 READABLE_COPY = "ckpt.json"
 
 

@@ -10,7 +10,8 @@ from ckpt.core.blobs import Blob, Extent
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError, parsing
 from ckpt.core.reader import Reader
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors import ArrayTensor, LazyTensor
+from ckpt.formats.layout import FileLayout, Section
 from ckpt.formats.standins import checked_shape
 
 MAX_HEADER_BYTES = 100_000_000
@@ -63,7 +64,14 @@ def _described(key: str, entry: dict[str, Any], blob: Blob, base: int) -> Descri
     return Described(dtype, shape, Extent(blob, base + start, base + stop))
 
 
-def encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:
+def safetensors_layout(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> FileLayout:
+    """Wider dtypes come first, which aligns every tensor."""
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = Section("", ArrayTensor.of_bytes(_encode_header(ordered, metadata)))
+    return FileLayout([header, *(Section(key, tensor) for key, tensor in ordered.items())])
+
+
+def _encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:
     """For tensors that follow one another in the order given."""
     tree: dict[str, Any] = {METADATA: dict(metadata)}
     position = 0

@@ -1,12 +1,14 @@
 """What a format's reader returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ckpt.core.blobs import Extent
-from ckpt.core.catalog import Catalog
+from ckpt.core.catalog import Catalog, Value
 from ckpt.formats.manifest import Manifest
+from ckpt.formats.objects import ObjectValue
 from ckpt.formats.stored import StoredTensor
+from ckpt.formats.trees import map_leaves
 from ckpt.formats.values import PickledValue
 from ckpt.storage.location import Location
 
@@ -24,14 +26,27 @@ class Source:
     manifest: Manifest | None = None
     owns_folder: bool = True  # False for one file among unrelated others
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)  # subfolder -> what its paths got in front
+    value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)  # each rank's copy of a plain value
+    metadata: dict[str, str] = field(default_factory=dict)  # the user's own strings in a safetensors header
 
     def stored_tensors(self) -> Iterator[StoredTensor]:
-        return (entry for entry in self.catalog.entries.values() if isinstance(entry, StoredTensor))
+        return (tensor for _, tensor in self.keyed_tensors())
+
+    def keyed_tensors(self) -> list[tuple[str, StoredTensor]]:
+        """Also those inside a value that came decoded."""
+        found = [(key, entry) for key, entry in self.catalog.entries.items() if isinstance(entry, StoredTensor)]
+        for key, value in self.catalog.values().items():
+            for replica in self.value_replicas.get(key, [value]):
+                leaves: list[object] = []
+                map_leaves(replica.tree if isinstance(replica, ObjectValue) else None, leaves.append)
+                found += [(key, leaf) for leaf in leaves if isinstance(leaf, StoredTensor)]
+        return found
+
+    def pickled_values(self) -> list[tuple[str, PickledValue]]:
+        copies = ((key, self.value_replicas.get(key, [value])) for key, value in self.catalog.values().items())
+        return [(key, value) for key, values in copies for value in values if isinstance(value, PickledValue)]
 
     def extents(self) -> Iterator[tuple[str, Extent]]:
         """Where each key's bytes are."""
-        for key, entry in self.catalog.entries.items():
-            if isinstance(entry, StoredTensor):
-                yield from ((key, chunk.extent) for chunk in entry.all_chunks())
-            elif isinstance(entry, PickledValue):
-                yield key, entry.stored
+        yield from ((key, chunk.extent) for key, tensor in self.keyed_tensors() for chunk in tensor.all_chunks())
+        yield from ((key, value.stored) for key, value in self.pickled_values())

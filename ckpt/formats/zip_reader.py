@@ -4,6 +4,7 @@ The standard `zipfile` hides where a member's bytes start, and takes several tim
 thousand small zips in a DCP checkpoint.
 """
 
+import copy
 import struct
 from typing import NamedTuple
 
@@ -45,6 +46,20 @@ class Archive:
             raise ValueError(f"zip member {name} is not where the directory says")
         # torch writes zeros when its CRCs are switched off.
         return Payload(self.extent.blob, self.extent.start + start, size, crc or None, key or self._key)
+
+    def span(self, name: str) -> Extent:
+        """Holds the member with its header, and is known without reading that."""
+        header, size, _ = self.members[name]
+        if header + size > self._size:
+            raise ValueError(f"zip member {name} lies outside the zip")
+        start = self.extent.start + header
+        return Extent(self.extent.blob, start, min(start + _TAIL + size, self.extent.stop))
+
+    def using(self, reader: Reader) -> "Archive":
+        """For another thread."""
+        other = copy.copy(self)
+        other._reader = reader
+        return other
 
     def read(self, name: str, limit: int) -> bytes:
         payload = self.payload(name)

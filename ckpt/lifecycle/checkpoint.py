@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.topology import Topology
 from ckpt.formats.manifest import Manifest
+from ckpt.formats.replicas import divergence
 from ckpt.formats.unpickle import Allow, paused_gc, resolve
 from ckpt.lifecycle.detect import read_source
 from ckpt.lifecycle.names import is_checkpoint_file
@@ -22,7 +24,7 @@ from ckpt.tables.table import TableCatalog
 class Checkpoint:
     def __init__(self, location: Location, allow: Allow = ()) -> None:
         self.location, self.allow = location, resolve(allow)
-        self.source = read_source(location)
+        self.source = read_source(location, self.allow)
         self.manifest = self.source.manifest
 
     @functools.cached_property
@@ -40,6 +42,11 @@ class Checkpoint:
     def history(self) -> list[Note]:
         """The inexact steps that led to it."""
         return [note for note in self.manifest.notes if note.kind in INEXACT] if self.manifest else []
+
+    def divergence(self, keys: Iterable[str]) -> list[Note]:
+        """Names those of the keys that several ranks have stored with different values."""
+        self.check_files()
+        return divergence(self.source, [key for key in keys if key in self.source.catalog.entries])
 
     @functools.cached_property
     def listing(self) -> dict[str, Info]:
@@ -91,7 +98,7 @@ def digest_of(value: object) -> str:
 def committed_manifest(location: Location) -> Manifest | None:
     """Raises only if the store fails, since then nothing is known."""
     try:
-        return read_source(location).manifest
+        return read_source(location, {}).manifest
     except CheckpointError as error:
         if type(error) is StorageError:
             raise

@@ -18,8 +18,9 @@ from contextlib import suppress
 
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import CheckpointError, ExistsError, StorageError, UsageError, some
+from ckpt.formats.index import INDEX
 from ckpt.lifecycle.checkpoint import committed_manifest
-from ckpt.lifecycle.names import SCRATCH, is_checkpoint_file, is_leftover, is_marker
+from ckpt.lifecycle.names import SCRATCH, is_checkpoint_file, is_leftover, is_marker, is_safetensors_file
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
@@ -38,6 +39,10 @@ class Destination:
         self._claim = self.folder / f"{self.scratch}claim"
         self._base: list[Info | None] = []
         self._has_published = False
+
+    def claims(self, name: str) -> bool:
+        """Whether a file of this name would be taken for a part of the checkpoint here."""
+        return is_checkpoint_file(name) or (INDEX in self.markers and is_safetensors_file(name))
 
     def refuse_overlap(self, source: Location) -> None:
         if source.contains(self.location) or self.location.contains(source):
@@ -115,7 +120,7 @@ class Destination:
 
     def tidy(self, kept: Collection[str]) -> None:
         """Finishes the clean-up of a job that was killed just after its commit."""
-        self._remove([name for name in self._replaced(self.listing()) if name not in kept and is_checkpoint_file(name)])
+        self._remove([name for name in self._replaced(self.listing()) if name not in kept and self.claims(name)])
 
     def discard(self, save_id: str) -> None:
         """Removes a failed job's files, unless they may have become a checkpoint after all."""
@@ -154,8 +159,8 @@ class Destination:
         """The old checkpoint's files and all scratch, markers first. Files that are nobody's stay."""
         if not self.owns_folder:
             return [name for name in listing if name.startswith(self.scratch) and name != self._claim.name]
-        names = [name for name, info in listing.items() if is_checkpoint_file(name) and not info.is_folder]
-        if any(map(is_marker, names)) and (manifest := committed_manifest(self.location)):
+        names = [name for name, info in listing.items() if self.claims(name) and not info.is_folder]
+        if (any(self._base) or any(map(is_marker, names))) and (manifest := committed_manifest(self.location)):
             names += manifest.side_files
         return sorted(set(names) - {self._claim.name}, key=lambda name: not is_marker(name))
 

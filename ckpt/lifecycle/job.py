@@ -76,6 +76,8 @@ class Job:
             finished = self._output.finish(save_id, receipts)
         if finished:
             self._destination.commit(finished.data_files, finished.publish)
+        else:
+            self._destination.tidy(kept=())
 
     def _fail(self, error: BaseException, save_id: str) -> None:
         try:

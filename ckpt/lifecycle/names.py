@@ -6,10 +6,11 @@ import secrets
 
 from ckpt.formats.dcp import DATA_FILE, RANK_METADATA
 from ckpt.formats.dcp_metadata import METADATA
+from ckpt.formats.index import INDEX, SHARD_FILE
 from ckpt.formats.manifest import READABLE_COPY
 
 SCRATCH = ".ckpt-"  # a dotfile, so that no glob such as step-* takes it for a checkpoint
-_OWN_DATA_FILE = re.compile(r"__\d+_[1-9]\d{17,}\.distcp")
+_OWN_DATA_FILE = re.compile(r"__\d+_[1-9]\d{17,}\.distcp|model-\d+-of-\d+-[1-9]\d{14}\.safetensors")
 
 
 def new_save_id() -> str:
@@ -32,3 +33,8 @@ def is_leftover(path: str) -> bool:
 def is_checkpoint_file(path: str) -> bool:
     name = posixpath.basename(path)
     return is_marker(name) or is_leftover(name) or name == READABLE_COPY or bool(DATA_FILE.fullmatch(name))
+
+
+def is_safetensors_file(path: str) -> bool:
+    """Whether a reader of a Hugging Face folder would take it for the model."""
+    return path in (INDEX, "model.safetensors") or bool(SHARD_FILE.fullmatch(path))

@@ -25,13 +25,15 @@ class Provenance:
     side_files: list[str] = field(default_factory=list)
 
     def manifest(self, catalog: TableCatalog, save_id: str) -> Manifest:
+        # What was only guessed stays a guess: the next reader makes it again, and says so.
+        known = {key: table for key, table in catalog.tables.items() if not table.inferred}
         return Manifest(
             save_id=save_id,
             job=self.job,
             layout=self.layout,
             topology=catalog.topology,
-            plan=catalog.plan(),
-            tables={key: table.record for key, table in catalog.tables.items()},
+            plan=catalog.plan(known.values()),
+            tables={key: table.record for key, table in known.items()},
             sharded_dense=catalog.sharded_dense,
             optimizers=catalog.settings,
             side_files=self.side_files,

@@ -1,8 +1,9 @@
 """Reports as lines of plain text. Whoever prints them passes each through `printable`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt.core.errors import some
+from ckpt.core.notes import Note
 from ckpt.core.text import format_shape, format_size, printable
 from ckpt.report.comparison import Comparison
 from ckpt.report.inspection import Inspection, TableSummary
@@ -16,6 +17,16 @@ def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+
+
+def note_lines(notes: Iterable[Note]) -> Iterator[str]:
+    """One line for all the keys that share a message."""
+    keys: dict[tuple[str, str], list[str]] = {}
+    for note in notes:
+        keys.setdefault((note.kind, note.message), []).append(note.key)
+    for (kind, message), names in keys.items():
+        # What is lost is always named in full.
+        yield str(Note(kind, some(names, len(names) if kind == "dropped" else 20), message))
 
 
 def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
@@ -38,7 +49,7 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
     yield from _bars(report.bytes_per_rank)
     if report.side_files:
         yield f"side files: {some(report.side_files)}"
-    yield from map(str, report.notes)
+    yield from note_lines(report.notes)
 
 
 def _table_row(table: TableSummary) -> list[str]:

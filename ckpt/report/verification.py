@@ -41,7 +41,10 @@ def verify(
     mine = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
     receipts = team.conclude(lambda: run_units(mine, resources, progress), in_order)
     problems += [finding for receipt in receipts for finding in receipt.findings]
-    notes = list(checkpoint.source.catalog.notes)
+    notes = [
+        *checkpoint.source.catalog.notes,
+        *([] if problems else checkpoint.divergence(checkpoint.source.catalog.entries)),
+    ]
     if unchecked := total_tally(receipts)["", "unchecked"]:
         message = f"{unchecked:,.0f} stored chunks have no checksum, so for them it could check structure only"
         notes.append(Note("unchecked", "", message))
@@ -56,16 +59,15 @@ def _file_checks(checkpoint: Checkpoint) -> tuple[list[_FileCheck], list[Finding
     for name in dict.fromkeys([*source.data_files, *records]):
         info = checkpoint.listing.get(name)
         checks[source.folder / name] = _FileCheck(source.folder / name, info.size if info else None, records.get(name))
-    for key, entry in source.catalog.entries.items():
-        if isinstance(entry, StoredTensor):
-            try:
-                entry.check_coverage()
-            except DamagedError as error:
-                problems.append(Finding(str(source.folder / source.markers[0]), [key], str(error)))
-            for chunk in entry.all_chunks():
-                checks[chunk.extent.blob].items.append((key, chunk.extent, (entry, chunk)))
-        elif isinstance(entry, PickledValue):
-            checks[entry.stored.blob].items.append((key, entry.stored, entry))
+    for key, tensor in source.keyed_tensors():
+        try:
+            tensor.check_coverage()
+        except DamagedError as error:
+            problems.append(Finding(str(source.folder / source.markers[0]), [key], str(error)))
+        for chunk in tensor.all_chunks():
+            checks[chunk.extent.blob].items.append((key, chunk.extent, (tensor, chunk)))
+    for key, value in source.pickled_values():
+        checks[value.stored.blob].items.append((key, value.stored, value))
     return list(checks.values()), problems
 
 

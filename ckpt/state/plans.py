@@ -18,6 +18,7 @@ from ckpt.core.boxes import Shape, even_split
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.topology import Topology
 from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.lifecycle.detect import NotACheckpointError
 from ckpt.state import internals
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables import sharding as types
@@ -143,10 +144,13 @@ def load_plan(path: PathLike, *, device_type: str | None = None, storage_options
 
 def _read(location: Location) -> Plan:
     info = location.info()
-    if info and not info.is_folder and location.name not in (".metadata", "ckpt.json"):
-        return read_plan(location)
-    manifest = Checkpoint(location).manifest
-    if manifest is None:
+    try:
+        manifest = Checkpoint(location).manifest
+    except NotACheckpointError:
+        if info and not info.is_folder:
+            return read_plan(location)
+        raise
+    if manifest is None or not manifest.tables:
         raise CheckpointError(f"{location} records no plan. Make one with `ckpt plan`, or run `ckpt reshard` first.")
     return manifest.plan
 

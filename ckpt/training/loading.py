@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ckpt.core.catalog import Entry
 from ckpt.core.errors import CheckpointError, some, suggestion
 from ckpt.core.notes import INEXACT
 from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import Receipt, settle, total_tally
 from ckpt.engine.resources import Resources
+from ckpt.formats.objects import ObjectValue
 from ckpt.formats.unpickle import Allow
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -76,7 +78,7 @@ class _Load:
         saved, used = self._checkpoint.catalog.entries, set().union(*(outcome.used for outcome in outcomes))
         missing = list(dict.fromkeys(key for outcome in outcomes for key in outcome.missing))
         problems = list(dict.fromkeys(problem for outcome in outcomes for problem in outcome.problems))
-        unused = [key for key in saved if key not in used]
+        unused = [key for key in saved if key not in used and not _is_empty_dict(saved[key])]
         if self._strict:
             ours = {key for name in self._state for key in self._matcher.index.below(str(name))}
             if missing:
@@ -90,6 +92,7 @@ class _Load:
         if problems:
             raise CheckpointError(f"Cannot load {where}, and nothing was changed: {'; '.join(problems[:10])}.")
         notes = list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes))
+        notes += self._checkpoint.divergence(key for key in saved if key in used)
         return Report(str(where), notes, missing, unused)
 
     def fill(self) -> list[Receipt]:
@@ -116,3 +119,8 @@ class _Load:
         for step in self._live.on_loaded:
             step()
         synchronize()
+
+
+def _is_empty_dict(entry: Entry) -> bool:
+    """A `torch.save` file keeps these, where DCP has no key."""
+    return isinstance(entry, ObjectValue) and isinstance(entry.tree, dict) and not entry.tree

@@ -29,13 +29,13 @@ class Cast(DerivedTensor):
             np.copyto(out, wide, casting="unsafe")
             if is_float(self.dtype) and not np.abs(wide).max() <= _largest(self.dtype):
                 reader.tally[self._key, OVERFLOW] += int((np.isfinite(values) & ~np.isfinite(out)).sum())
+                if self.dtype.name == "float8_e4m3fn":  # the one dtype for which torch saturates
+                    np.copyto(out, np.clip(wide, -_largest(self.dtype), _largest(self.dtype)), casting="unsafe")
 
 
 def overflow_notes(tally: Mapping[tuple[str, str], float]) -> list[Note]:
     counts = {key: count for (key, what), count in tally.items() if what == OVERFLOW and count}
-    return [
-        Note("cast", key, f"{count:,.0f} values overflow and are no longer finite") for key, count in counts.items()
-    ]
+    return [Note("cast", key, f"{count:,.0f} values overflow the new dtype") for key, count in counts.items()]
 
 
 def _largest(dtype: DType) -> float:

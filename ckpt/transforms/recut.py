@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, Shard, boundaries, even_split
@@ -28,8 +28,11 @@ class Recut(DerivedTensor):
         return self.source.view(box)
 
 
-def recut(catalog: TableCatalog) -> TableCatalog:
-    """Cuts tables by their plans and FSDP tensors over the world, and deals out what is stored whole."""
+def recut(catalog: TableCatalog, only: Collection[str] | None = None) -> TableCatalog:
+    """Cuts tables by their plans and FSDP tensors over the world, and deals out what is stored whole.
+
+    With `only`, all but the tables of these keys keep their shards.
+    """
     result, world_size = catalog.copy(), catalog.topology.world_size
     cuts: dict[str, Callable[[], Iterator[Shard]]] = {}
     for turn, table in enumerate(catalog.tables.values()):
@@ -40,7 +43,9 @@ def recut(catalog: TableCatalog) -> TableCatalog:
     for key, dim in catalog.sharded_dense.items():
         cuts[key] = functools.partial(_even_shards, catalog.tensor(key).shape, dim, world_size)
     loads = [(0, rank) for rank in range(world_size)]
-    for key, tensor in catalog.tensors().items():
+    tensors = catalog.tensors()
+    for key in tensors if only is None else (key for table in only for key in catalog.keys_of(catalog.tables[table])):
+        tensor = tensors[key]
         if key not in cuts:
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + tensor.nbytes, rank))

@@ -1,0 +1,80 @@
+"""`convert`: a checkpoint in another format, edited on the way."""
+
+from collections.abc import Iterable
+
+from ckpt.core.topology import Topology
+from ckpt.engine.pool import Progress
+from ckpt.engine.resources import Resources
+from ckpt.formats.unpickle import Allow
+from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.lifecycle.job import JobOptions
+from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.tables.table import TableCatalog
+from ckpt.transforms.optimizer_state import check_movable
+from ckpt.transforms.recut import recut
+from converters import casting, formats, renaming, resizing
+from converters.optimizers import with_moved_state
+from converters.planner import Overrides, choose_plan
+from converters.result import Result
+from converters.selecting import select
+from converters.writing import write
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    to: str | None = None,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    rename: renaming.Renames = (),
+    dtype: object = None,
+    resize: Overrides = (),
+    seed: int = 0,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    allow: Allow = (),
+    storage_options: StorageOptions = None,
+) -> Result:
+    """Writes SRC as "dcp", "safetensors" or "torch"; by default as DST's suffix says.
+
+    The edits take what the command line takes, or a mapping in place of `A=B` strings. All of them name keys and
+    tables as the source does, since renaming comes last. DCP keeps the source's ranks; the others are for one process.
+    """
+    options = JobOptions(overwrite, dry_run, Resources.of(memory, workers), progress)
+    location = locate(dst, storage_options)
+    name, shard_bytes = formats.choose_format(dst, location, to, max_shard_size)
+    checkpoint = Checkpoint(locate(src, storage_options), allow)
+    catalog = select(checkpoint.catalog, include, exclude)
+    catalog.notes += checkpoint.divergence(catalog.entries)
+    rows = resizing.new_rows(catalog, resize)
+    catalog = resizing.resize(catalog, rows, seed)
+    catalog = recut(catalog, only=rows) if name == "dcp" else _for_one_process(catalog)
+    if dtype is not None:
+        catalog = casting.cast(catalog, dtype)
+    catalog, new_keys = renaming.rename(catalog, rename)
+    return write(
+        checkpoint,
+        catalog,
+        formats.prepare(name, shard_bytes, checkpoint, catalog, location),
+        options,
+        format=name,
+        layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
+        origins={new_keys[key]: table for key, table in checkpoint.catalog.tables.items() if key in new_keys},
+        settings=[new_keys, seed, shard_bytes],
+    )
+
+
+def _for_one_process(catalog: TableCatalog) -> TableCatalog:
+    """Tables keep their type and column blocks, so a later `reshard` gives them back as they were."""
+    for table in catalog.tables.values():
+        if catalog.topology.world_size > 1:
+            check_movable(table)
+    if catalog.topology.world_size > 1:
+        catalog.topology = Topology(1)
+        catalog = with_moved_state(catalog, choose_plan(catalog, catalog.topology, (), None), None)
+    return catalog

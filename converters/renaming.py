@@ -1,0 +1,142 @@
+"""`--rename OLD=NEW`."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from ckpt.core.catalog import KeyPath, key_of
+from ckpt.core.errors import UsageError, suggestion
+from ckpt.tables.recognize import record_for, unwrapped
+from ckpt.tables.table import State, Table, TableCatalog
+from converters.selecting import listed
+
+Renames = Mapping[str, str] | Iterable[str]
+Rule = tuple[list[str], list[str]]
+
+
+class _Segment(NamedTuple):
+    """A key's text between two dots, and the level of the state dict that it belongs to."""
+
+    text: str
+    level: int
+
+
+def rename(catalog: TableCatalog, renames: Renames) -> tuple[TableCatalog, dict[str, str]]:
+    """Each rule sees the result of the one before. Also returns each new key by the old one."""
+    keys = {key: key for key in catalog.entries}
+    for rule in map(_parse, map("=".join, renames.items()) if isinstance(renames, Mapping) else listed(renames)):
+        catalog, step = _apply(catalog, rule)
+        keys = {first: step[key] for first, key in keys.items()}
+    return catalog, keys
+
+
+def _parse(text: str) -> Rule:
+    old, equals, new = (part.strip().strip(".") for part in text.partition("="))
+    if not old or not equals:
+        raise UsageError(f"Write the rename {text!r} as OLD=NEW, or as OLD= to remove OLD.")
+    return old.split("."), new.split(".") if new else []
+
+
+def _apply(catalog: TableCatalog, rule: Rule) -> tuple[TableCatalog, dict[str, str]]:
+    old = ".".join(rule[0])
+    if not any(f".{old}." in f".{key}." for key in catalog.entries):
+        segments = (segment for key in catalog.entries for segment in key.split("."))
+        raise UsageError(f"No key has the whole segments {old!r}.{suggestion(old, segments)}")
+    paths = {key: _path(_replaced(_segments(path), rule), path) for key, path in catalog.paths.items()}
+    parameters: dict[str, str] = {}
+    for table in (table for table in catalog.tables.values() if key_of(paths[table.key]) != table.key):
+        paths.update({s.key: _followed(catalog.paths[s.key], s, table, rule, parameters) for s in table.states})
+    keys = _checked_keys(paths, old)
+    result = TableCatalog(notes=catalog.notes, topology=catalog.topology)
+    for key, entry in catalog.entries.items():
+        result.add(paths[key], entry)
+    result.sharded_dense = {keys[key]: dim for key, dim in catalog.sharded_dense.items()}
+    result.tables = _distinct({keys[key]: _table(table, keys, paths[key]) for key, table in catalog.tables.items()})
+    result.settings = {
+        _text(name, rule): {parameters.get(own) or _text(own, rule): values for own, values in settings.items()}
+        for name, settings in catalog.settings.items()
+    }
+    return result, keys
+
+
+def _checked_keys(paths: Mapping[str, KeyPath], old: str) -> dict[str, str]:
+    origins: dict[str, str] = {}
+    for key, path in paths.items():
+        if not path:
+            raise UsageError(f"Removing {old!r} leaves {key!r} without a name. Give it a new one.")
+        if (other := origins.setdefault(key_of(path), key)) != key:
+            raise UsageError(f"{other!r} and {key!r} collide: both would become {key_of(path)!r}. Change --rename.")
+    return {key: new for new, key in origins.items()}
+
+
+def _segments(path: KeyPath) -> list[_Segment]:
+    return [_Segment(text, level) for level, step in enumerate(path) for text in str(step).split(".")]
+
+
+def _path(segments: list[_Segment], old: KeyPath) -> KeyPath:
+    """A level that is unchanged keeps its type: it may be a list's index."""
+    levels = {level: ".".join(s.text for s in group) for level, group in itertools.groupby(segments, lambda s: s.level)}
+    return tuple(old[level] if text == str(old[level]) else text for level, text in levels.items())
+
+
+def _text(name: str, rule: Rule) -> str:
+    return ".".join(segment.text for segment in _replaced(_segments((name,)), rule))
+
+
+def _shared(a: list[str], b: list[str]) -> int:
+    """How many segments both start with."""
+    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
+def _replaced(segments: list[_Segment], rule: Rule) -> list[_Segment]:
+    (old, new), result, index = rule, [], 0
+    # New segments stay on the levels of those that they stand in for. Any others go to the deepest.
+    aligned = len(old) if len(old) == len(new) else _shared(old, new)
+    while index < len(segments):
+        found = segments[index : index + len(old)]
+        if [segment.text for segment in found] == old:
+            result += [_Segment(text, found[n if n < aligned else -1].level) for n, text in enumerate(new)]
+            index += len(old)
+        else:
+            result.append(segments[index])
+            index += 1
+    return result
+
+
+def _followed(path: KeyPath, state: State, table: Table, rule: Rule, parameters: dict[str, str]) -> KeyPath:
+    """The optimizer knows the parameter by the end of its key, which a rule such as `model.a=model.b` misses."""
+    weight, owner, segments = table.key.split("."), state.owner.split("."), _segments(path)
+    shared = _shared(weight[::-1], owner[::-1])
+    renamed = _replaced(
+        _segments((".".join(weight[:-shared]), ".".join(weight[-shared:])))[shared == len(weight) :], rule
+    )
+    parameter = [_Segment(s.text, segments[len(owner) - 1].level) for s in renamed if s.level == 1]
+    parameters[".".join(weight[-shared:])] = ".".join(segment.text for segment in parameter)
+    name = [_Segment(s.text, segments[len(owner)].level) for s in renamed[-2:-1] if state.fused]
+    return _path([*_replaced(segments[: len(owner) - shared], rule), *parameter, *name, segments[-1]], path)
+
+
+def _table(table: Table, keys: Mapping[str, str], path: KeyPath) -> Table:
+    key, record = keys[table.key], table.record
+    states = [replace(s, key=keys[s.key], owner=keys[s.key].rsplit(".", 1 + s.fused)[0]) for s in table.states]
+    if "." in key and key != table.key:
+        named = record_for(key, unwrapped(str(path[-1])))
+        # A flat key does not show where the model's own prefix ends.
+        stays = len(path) == 1 and f".{named.module}".endswith(f".{record.module}")
+        record = structs.replace(record, name=named.name, module=record.module if stays else named.module)
+    return replace(table, key=key, record=record, states=tuple(states))
+
+
+def _distinct(tables: dict[str, Table]) -> dict[str, Table]:
+    """A plan knows a table by its module and name, so two may not share them."""
+    counts = Counter(table.full_name for table in tables.values())
+    return {
+        key: replace(table, record=structs.replace(table.record, module=key.rsplit(".", 2)[0]))
+        if counts[table.full_name] > 1
+        else table
+        for key, table in tables.items()
+    }

@@ -1,0 +1,157 @@
+"""What `convert` changes on the way."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
+import ckpt
+import converters
+from ckpt.modules import PooledEmbeddingArch
+from tests import stock
+from tests.stock import FIXTURES, MOMENTUM, WEIGHT, assert_same, cut, rand, write_dcp
+
+TABLE, STATE = rand(10, 32), rand(20, seed=1)
+DENSE = {
+    "model.mlp.weight": rand(3, 4),
+    "optim.state.mlp.weight.sum": rand(3, 4, seed=2),
+    "model.seen": torch.arange(3),
+}
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Two column blocks with row-wise state."""
+    state = stock.one_table(cut(TABLE, 1, [8, 24]), cut(STATE, 0, [10, 10]), step=3)
+    state["model"] |= {"mlp.weight": DENSE["model.mlp.weight"], "seen": DENSE["model.seen"]}
+    state["optim"]["state"]["mlp.weight"] = {"sum": DENSE["optim.state.mlp.weight.sum"]}
+    return write_dcp(tmp_path / "in", state)
+
+
+@pytest.fixture
+def convert(source, tmp_path):
+    def call(**options):
+        converters.convert(source, tmp_path / "out", overwrite=True, **options)
+        return stock.read_dcp(tmp_path / "out")
+
+    return call
+
+
+def test_what_is_left_out_is_never_read(source, convert):
+    stock.flip(source / "__1_0.distcp", stock.bits(STATE[10:])[2])
+    assert_same(convert(include=["model.*"]), {WEIGHT: TABLE, **{k: v for k, v in DENSE.items() if "optim" not in k}})
+    for pattern in (WEIGHT, "t", "model.ebc"):
+        assert_same(convert(exclude=[pattern]), {**DENSE, "step": 3})
+    with pytest.raises(ckpt.CheckpointError, match="corrupt"):
+        convert()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--include", "modle.*"], "No key matches 'modle.*'"),
+        (["--exclude", "*"], "leave nothing"),
+        (["--rename", "mod=x"], "No key has the whole segments 'mod'"),
+        (["--rename", "seen=mlp.weight"], "collide"),
+        (["--rename", "step="], "without a name"),
+        (["--rename", "model"], "OLD=NEW"),
+        (["--dtype", "int8"], "--quantize"),
+        (["--resize", "t=0"], "at least one row"),
+        (["--resize", "u=5"], "No table matches 'u'"),
+        (["--to", "onnx"], "not a format"),
+        (["--to", "torch", "--max-shard-size", "1G"], "--to safetensors"),
+    ],
+    ids=str,
+)
+def test_wrong_usage_writes_nothing(source, tmp_path, run, flags, message):
+    assert message in run("convert", source, tmp_path / "out", *flags, code=2).stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("rule", "parameter", "prefix", "table"),
+    [
+        ("t=user", "ebc.embedding_bags.user.weight", "model.", "ebc.user"),
+        ("embedding_bags.t=embedding_tables.u", "ebc.embedding_tables.u.weight", "model.", "ebc.u"),
+        ("model.ebc=model.sparse.bags", "sparse.bags.embedding_bags.t.weight", "model.", "sparse.bags.t"),
+        ("model=", "ebc.embedding_bags.t.weight", "", "ebc.t"),
+        ("model=net", "ebc.embedding_bags.t.weight", "net.", "ebc.t"),
+    ],
+)
+def test_state_follows_a_rename(convert, tmp_path, run, rule, parameter, prefix, table):
+    got, key = convert(rename=[rule]), f"optim.state.{parameter}.{table.split('.')[-1]}.momentum1"
+    assert torch.equal(got[prefix + parameter], TABLE) and torch.equal(got[key], STATE) and len(got) == 6
+    (summary,) = run("inspect", tmp_path / "out", "--json")["tables"]
+    assert (summary["table"], summary["column_blocks"], summary["optimizer_state"][0]["key"]) == (table, [8, 24], key)
+
+
+def test_rank_files_become_a_dict_that_an_unsharded_model_loads(tmp_path):
+    source, want = stock.fixture_copy(FIXTURES / "ranks_torchrec-torch2.13", tmp_path / "in")
+    prefix = next(iter(want)).partition(".embedding_bags")[0]
+    tables = [EmbeddingBagConfig(*weight.shape, key.split(".")[-2]) for key, weight in want.items()]
+    converters.convert(source, tmp_path / "ebc.pt", rename={prefix: ""})
+    (model := EmbeddingBagCollection(tables)).load_state_dict(torch.load(tmp_path / "ebc.pt"))
+    assert_same({f"{prefix}.{key}": value for key, value in model.state_dict().items()}, want)
+    converters.convert(tmp_path / "ebc.pt", tmp_path / "pea.safetensors", rename=["embedding_bags=embedding_modules"])
+    pea = PooledEmbeddingArch(tables, groups={table.name: [table.name] for table in tables})
+    assert not any(pea.load_state_dict(load_file(tmp_path / "pea.safetensors")))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float64"])
+@pytest.mark.parametrize("start", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_casts_round_as_torch_does(tmp_path, dtype, start):
+    patterns = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16).double()
+    values = torch.cat([patterns * factor for factor in (1, 1 + 2**-11, 1 + 2**-11 + 2**-30, 1 + 2**-8, 1e20)])
+    values = values[~values.isnan()].to(start)
+    result = converters.convert(write_dcp(tmp_path / "a", {"w": values}), tmp_path / "b.pt", dtype=dtype)
+    got, want = torch.load(tmp_path / "b.pt")["w"], values.to(getattr(torch, dtype))
+    assert got.dtype == want.dtype
+    torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=0, equal_nan=True)
+    assert any("overflow" in note.message for note in result.notes) == (dtype not in ("bfloat16", "float64"))
+
+
+def test_a_cast_leaves_integers_and_optimizer_state(convert):
+    halves = {WEIGHT: TABLE.half(), "model.mlp.weight": DENSE["model.mlp.weight"].half()}
+    assert_same(convert(dtype="fp16"), {**DENSE, **halves, MOMENTUM: STATE, "step": 3})
+
+
+def test_resize(convert, tmp_path):
+    small = convert(resize={"t": 6})
+    assert torch.equal(small[WEIGHT], TABLE[:6]) and torch.equal(small[MOMENTUM].view(2, 6), STATE.view(2, 10)[:, :6])
+    large = convert(resize=["t=40_000"], seed=1)
+    new, state = large[WEIGHT][10:] * 200, large[MOMENTUM].view(2, -1)
+    assert (
+        torch.equal(large[WEIGHT][:10], TABLE)
+        and torch.equal(state[:, :10], STATE.view(2, 10))
+        and not state[:, 10:].any()
+    )
+    assert 0.999 < new.abs().max() <= 1 and abs(new.mean()) < 0.01 and abs(new.std() - 3**-0.5) < 0.01
+    assert len(new.unique(dim=0)) == len(new)
+    assert_same(convert(resize=["t=40000"], seed=1, workers=7, memory="1MiB"), large)
+    assert not torch.equal(convert(resize=["t=40000"], seed=2)[WEIGHT], large[WEIGHT])
+
+
+def test_edits_compose_and_are_remembered(source, tmp_path, run):
+    edits = ["--resize", "t=12", "--dtype", "bf16", "--rename", "t=u", "--exclude", "*mlp*"]
+    run("convert", source, tmp_path / "a.safetensors", *edits)
+    run("reshard", tmp_path / "a.safetensors", tmp_path / "b", "--world-size", 2)
+    got, weight = stock.read_dcp(tmp_path / "b"), WEIGHT.replace(".t.", ".u.")
+    assert torch.equal(got[weight][:10], TABLE.bfloat16()) and len(got) == 3
+    assert [sizes for _, sizes, _ in stock.chunks_of(tmp_path / "b", weight)] == [(12, 8), (12, 24)]
+    assert {n["kind"] for n in run("inspect", tmp_path / "b", "--json")["notes"]} == {"resized", "cast", "dropped"}
+
+
+@pytest.mark.slow
+def test_memory_does_not_depend_on_the_tables_size(source, tmp_path):
+    def peak_mib(*args):
+        code = "import atexit, cli; atexit.register(lambda: print(open('/proc/self/status').read())); cli.main()"
+        command = [sys.executable, "-c", code, "convert", *args, "--memory", "128MiB"]
+        return int(subprocess.check_output(command, text=True).split("VmHWM:")[1].split()[0]) / 1024
+
+    peak_mib(source, tmp_path / "large", "--resize", f"t={1 << 23}")
+    assert peak_mib(tmp_path / "large", tmp_path / "a.safetensors") < 128
+    assert (tmp_path / "a.safetensors").stat().st_size > 1 << 30
+    (tmp_path / "a.safetensors").unlink()
