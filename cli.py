@@ -1,6 +1,7 @@
 """The `ckpt` command. Each subcommand parses, calls one function, and prints."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable
@@ -10,16 +11,18 @@ import click
 
 import converters
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.text import format_shape, format_size
+from ckpt.core.text import format_shape, format_size, normal_name, parse_options
 from ckpt.core.topology import Topology
+from ckpt.engine.launch import team_of
 from ckpt.engine.resources import Resources
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.lifecycle.detect import existing
 from ckpt.lifecycle.steps import Retention, list_steps, prune
+from ckpt.lifecycle.syncing import sync
 from ckpt.report import render
 from ckpt.report.comparison import compare
 from ckpt.report.inspection import inspect
-from ckpt.report.terminal import WarningPrinter, progress_bar, show, show_json
+from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
 from ckpt.report.verification import verify
 from ckpt.storage.location import locate
 from converters.resharding import planned
@@ -38,16 +41,32 @@ def options(*decorators: Decorator) -> Decorator:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+storing = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda _ctx, _param, texts: parse_options(texts),
+    help="For fsspec, as endpoint_url=URL. Dots nest, and s3.KEY applies to one protocol. Repeatable.",
+)
+spreading = click.option(
+    "--engine", default="threads", metavar="threads|torchrun", help="torchrun: work as one of that launcher's workers."
+)
 reading = options(
+    storing,
     click.option("--allow", multiple=True, metavar="MODULE.NAME", help="Trust, import and call this name in pickles."),
 )
 working = options(
     click.option("--memory", metavar="SIZE", help="Budget for buffers, such as 512MiB.  [default: 256MiB]"),
-    click.option("--workers", type=int, metavar="N", help="Threads.  [default: twice the cores, at most 16]"),
+    click.option(
+        "--workers", type=int, metavar="N", help="Threads.  [default: twice the cores, at most 16; 16 for a URL]"
+    ),
 )
 writing = options(
     click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing."),
     click.option("--overwrite", is_flag=True, help="Replace the checkpoint at DST, once the new one is whole."),
+    click.option("--resume", is_flag=True, help="Go on from the finished work of the same command."),
+    spreading,
     working,
 )
 planning = options(
@@ -68,8 +87,9 @@ planning = options(
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        logger, printer = logging.getLogger("ckpt"), WarningPrinter()
+        logger, printer = logging.getLogger("ckpt"), LogPrinter()
         logger.addHandler(printer)
+        logger.setLevel(logging.INFO)
         # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
@@ -88,7 +108,7 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="torchrec-ckpt")
 def main() -> None:
-    """Reshard, convert and check TorchRec checkpoints, with no cluster and in constant memory.
+    """Reshard, convert, sync and check TorchRec checkpoints, with no cluster and in constant memory.
 
     \b
     Examples:
@@ -101,7 +121,7 @@ def main() -> None:
 
 
 def _open(path: str, args: dict[str, Any]) -> Checkpoint:
-    return Checkpoint(locate(path), args["allow"])
+    return Checkpoint(locate(path, args["storage_options"]), args["allow"])
 
 
 def _topology(args: dict[str, Any]) -> Topology:
@@ -109,7 +129,15 @@ def _topology(args: dict[str, Any]) -> Topology:
     return Topology(args.pop("world_size"), **{name: args.pop(name) for name in names})
 
 
+def _is_speaker() -> bool:
+    """Under torchrun every worker has the result, and one prints it."""
+    engine = click.get_current_context().params.get("engine", "")
+    return normal_name(engine) != "torchrun" or os.environ.get("RANK", "0") == "0"
+
+
 def _report(report: object, lines: Iterable[str], as_json: bool, ok: bool = True) -> None:
+    if not _is_speaker():
+        return
     if as_json:
         show_json(report)
     else:
@@ -119,6 +147,8 @@ def _report(report: object, lines: Iterable[str], as_json: bool, ok: bool = True
 
 
 def _show_result(result: converters.Result, as_json: bool) -> None:
+    if not _is_speaker():
+        return
     show(render.note_lines(result.notes), err=True)
     if as_json:
         show_json(result, exact=result.exact)
@@ -188,7 +218,9 @@ def plan_command(src: str, **args: Any) -> None:
     Example:
       ckpt plan A --world-size 8 > plan.json
     """
-    catalog, tables = planned(_open(src, args), _topology(args), args["sharding"], args["plan"], None)
+    catalog, tables = planned(
+        _open(src, args), _topology(args), args["sharding"], args["plan"], args["storage_options"]
+    )
     show(catalog.notes, err=True)
     click.echo(catalog.plan(tables.values()).to_json(), nl=False)
 
@@ -209,7 +241,7 @@ def inspect_command(src: str, keys: bool, as_json: bool, **args: Any) -> None:
 
 
 @main.command("verify")
-@options(click.argument("src", type=PATH), working, reading, as_json)
+@options(click.argument("src", type=PATH), spreading, working, reading, as_json)
 def verify_command(src: str, as_json: bool, **args: Any) -> None:
     """Read every byte, and check structure, coverage and checksums.
 
@@ -218,7 +250,9 @@ def verify_command(src: str, as_json: bool, **args: Any) -> None:
       ckpt verify A
     """
     with progress_bar("verifying") as progress:
-        report = verify(_open(src, args), Resources.of(args["memory"], args["workers"]), progress)
+        report = verify(
+            _open(src, args), Resources.of(args["memory"], args["workers"]), progress, team_of(args["engine"])
+        )
     _report(report, render.verification_lines(report), as_json, report.ok)
 
 
@@ -236,8 +270,31 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
     _report(report, render.comparison_lines(report), as_json, report.equal)
 
 
+@main.command("sync")
+@options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
+@click.option("--keep", type=int, metavar="N", help="Then prune DST to its newest N complete steps.")
+@click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
+@click.option("--watch", is_flag=True, help="Follow a running job, until interrupted.")
+@click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="Between two looks.")
+@options(writing, reading, as_json)
+def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
+    """Copy a checkpoint, or a root of step-N folders, between any two stores.
+
+    Only complete checkpoints are copied, and of them only the files that DST lacks.
+
+    \b
+    Examples:
+      ckpt sync runs/dlrm/step-100 s3://bucket/dlrm/step-100
+      ckpt sync runs/dlrm s3://bucket/dlrm --watch --keep 3
+    """
+    with progress_bar("copying") as progress:
+        result = sync(src, dst, progress=progress, **args)
+    show(render.note_lines(result.notes if _is_speaker() else []), err=True)
+    _report(result, render.sync_lines(result), as_json)
+
+
 @main.command("ls")
-@options(click.argument("root", type=PATH), as_json)
+@options(click.argument("root", type=PATH), storing, as_json)
 def ls_command(root: str, as_json: bool, **args: Any) -> None:
     """List the step-N folders under ROOT, oldest first.
 
@@ -245,12 +302,12 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
     Example:
       ckpt ls runs/dlrm
     """
-    steps = list_steps(locate(root))
+    steps = list_steps(locate(root, args["storage_options"]))
     rows = [
         [f"step-{s.step}", format_size(s.bytes), "complete" if s.complete else f"incomplete: {s.problem}"]
         for s in steps
     ]
-    _report({"steps": steps}, render.columns(rows) if rows else [f"{root} has no step-N folders"], as_json)
+    _report({"steps": steps}, render.columns(rows) if rows else ["there are no step-N folders"], as_json)
 
 
 @main.command("prune")
@@ -258,7 +315,7 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
 @click.option("--keep", type=int, required=True, metavar="N", help="How many of the newest complete steps stay.")
 @click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
-@as_json
+@options(storing, as_json)
 def prune_command(root: str, keep: int, keep_every: int | None, dry_run: bool, as_json: bool, **args: Any) -> None:
     """Remove old step-N folders under ROOT.
 
@@ -266,6 +323,6 @@ def prune_command(root: str, keep: int, keep_every: int | None, dry_run: bool, a
     Example:
       ckpt prune runs/dlrm --keep 3 --keep-every 1000
     """
-    removed = prune(existing(locate(root)), Retention(keep, keep_every), dry_run=dry_run)
+    removed = prune(existing(locate(root, args["storage_options"])), Retention(keep, keep_every), dry_run=dry_run)
     lines = [f"{'would remove' if dry_run else 'removed'} {path}" for path in removed]
     _report({"removed": removed, "dry_run": dry_run}, lines or ["nothing to remove"], as_json)

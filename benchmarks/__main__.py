@@ -7,12 +7,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import live, offline
+from benchmarks import buckets, live, offline
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "reshard": offline.reshard,
     "convert": offline.convert,
+    "s3": buckets.s3,
+    "latency": buckets.latency,
     "training": live.training,
 }
 

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,13 +61,20 @@ class Bench:
     figures: dict[str, dict[str, float]] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
 
-    def race(self, commands: dict[str, Command], *outputs: Path, repeats: int | None = None) -> list[Measurement]:
+    def race(
+        self,
+        commands: dict[str, Command],
+        *outputs: Path,
+        repeats: int | None = None,
+        before: Callable[[], object] = list,
+    ) -> list[Measurement]:
         """Takes turns, so that a slow moment hits all alike. Gives the median time and the largest peak of each."""
         runs: dict[str, list[Measurement]] = {name: [] for name in commands}
         for _ in range(repeats or self.repeats):
             for name, command in commands.items():
                 for output in outputs:
                     remove(output)
+                before()
                 runs[name].append(run(command))
         results = []
         for name, all_runs in runs.items():

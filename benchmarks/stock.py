@@ -59,6 +59,20 @@ def make(path: str, rows: str, dim: str = "128", cut: str = "0", count: str = "4
     on_ranks(min(4, int(count)), work)
 
 
+def many(path: str, tables: str, shards: str, rows: str, with_state: str = "") -> None:
+    """Row-wise tables of 64 columns, with `rows` in each shard."""
+
+    def work() -> None:
+        state, height = {}, int(shards) * int(rows)
+        for name in (f"t{number}" for number in range(int(tables))):
+            weight = f"ebc.embedding_bags.{name}.weight"
+            for key in [f"model.{weight}", *[f"optim.state.{weight}.{name}.momentum1"] * bool(with_state)]:
+                state[key] = sharded((height, 64), 0, int(shards), torch.float32, fill=True)
+        dcp.save(state, checkpoint_id=path)
+
+    on_ranks(2, work)
+
+
 def column_state(path: str) -> dict[str, Any]:
     """Every table of a checkpoint in two column shards, and whatever has one dimension in two halves."""
     described: Any = (FsspecReader if "://" in path else dcp.FileSystemReader)(path).read_metadata().state_dict_metadata

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointWarning as CheckpointWarning
     from ckpt.core.topology import Topology as Topology
     from ckpt.lifecycle.opened import open as open
+    from ckpt.lifecycle.syncing import sync as sync
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
@@ -27,6 +28,7 @@ _HOMES = {
     "CheckpointWarning": "core.errors",
     "Topology": "core.topology",
     "open": "lifecycle.opened",
+    "sync": "lifecycle.syncing",
     "state_dict": "state.models",
     "save_plan": "state.plans",
     "load_plan": "state.plans",

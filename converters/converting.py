@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ckpt.core.topology import Topology
+from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
 from ckpt.formats.unpickle import Allow
@@ -34,6 +35,8 @@ def convert(
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    resume: bool = False,
+    engine: str = "threads",
     memory: int | str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -45,7 +48,7 @@ def convert(
     The edits take what the command line takes, or a mapping in place of `A=B` strings. All of them name keys and
     tables as the source does, since renaming comes last. DCP keeps the source's ranks; the others are for one process.
     """
-    options = JobOptions(overwrite, dry_run, Resources.of(memory, workers), progress)
+    options = JobOptions(overwrite, dry_run, resume, Resources.of(memory, workers), progress, team_of(engine))
     location = locate(dst, storage_options)
     name, shard_bytes = formats.choose_format(dst, location, to, max_shard_size)
     checkpoint = Checkpoint(locate(src, storage_options), allow)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.text import normal_name
 from ckpt.core.topology import Topology
+from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
 from ckpt.formats.unpickle import Allow
@@ -38,6 +39,8 @@ def reshard(
     dense_optimizer: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    resume: bool = False,
+    engine: str = "threads",
     memory: int | str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -49,7 +52,7 @@ def reshard(
     `sharding` holds `[TABLE=]TYPE[:BLOCKS]` strings, or maps TABLE to `TYPE[:BLOCKS]`; it overrides the file `plan`.
     `progress` is called with the bytes done and the bytes in all.
     """
-    options = JobOptions(overwrite, dry_run, Resources.of(memory, workers), progress)
+    options = JobOptions(overwrite, dry_run, resume, Resources.of(memory, workers), progress, team_of(engine))
     layout, folder = _layout(layout, topology), locate(dst, storage_options)
     checkpoint = Checkpoint(locate(src, storage_options), allow)
     _refuse_dynamic_tables(checkpoint)

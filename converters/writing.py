@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from ckpt.core.errors import UsageError
 from ckpt.core.text import format_size
 from ckpt.engine.receipts import Receipt, total_tally
 from ckpt.lifecycle.checkpoint import Checkpoint, digest_of
@@ -35,12 +37,17 @@ def write(
     """`origins` has each table as it was, by its new key. `settings` is whatever else decides the output's values."""
     started, source = time.monotonic(), checkpoint.source
     shapes = [(key, tensor.shape, tensor.dtype.name) for key, tensor in catalog.tensors().items()]
-    identity = Identity(checkpoint.digest(), digest_of([format, layout, settings, shapes, catalog.plan()]))
+    identity = Identity(
+        checkpoint.digest(), digest_of([format, layout, settings, shapes, list(catalog.entries), catalog.plan()])
+    )
     provenance = Provenance(layout, identity.job, checkpoint.history)
     output = _with_side_files(make_output(provenance), checkpoint, catalog, provenance)
     for place in [source.folder] if source.owns_folder else [source.folder / name for name in checkpoint.listing]:
         output.destination.refuse_overlap(place)
+    if options.team.size > 1 and not output.destination.owns_folder:
+        raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
     checkpoint.check_files()
+    options = replace(options, resources=options.resources.between(source.folder, output.destination.folder))
     Job(output, identity, source.stored_tensors, options, lambda receipts: _note_tally(catalog, receipts)).run()
     return Result(
         source=str(checkpoint.location),

@@ -16,4 +16,9 @@ else
 fi
 install tensordict torchmetrics==1.0.3 tqdm pyre-extensions
 install --no-deps torchrec==1.8.0
+# The tests' S3 server, and the peer of the sync benchmark. Without them the tests that need a server say so and skip.
+if [ ! -x .tools/bin/weed ] && command -v micromamba >/dev/null; then
+  micromamba create --yes --quiet --prefix "$PWD/.tools" --override-channels -c conda-forge seaweedfs rclone ||
+    echo "SeaweedFS could not be installed, so the S3 tests will be skipped." >&2
+fi
 "$python" -m compileall -q ckpt converters cli.py  # an editable install has no bytecode of its own

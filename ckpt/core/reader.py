@@ -16,6 +16,7 @@ from ckpt.core.blobs import Blob, Extent, Handle, Payload
 from ckpt.core.boxes import Shape
 from ckpt.core.checksums import Ledger, crc32
 from ckpt.core.errors import DamagedError
+from ckpt.core.prefetch import Prefetcher
 from ckpt.core.text import MiB
 
 T = TypeVar("T")
@@ -25,7 +26,8 @@ _MAX_HANDLES = 128
 class Reader:
     """Belongs to one thread. Everything that it allocates is about `block_bytes` large, and is reused."""
 
-    def __init__(self, block_bytes: int = MiB) -> None:
+    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0) -> None:
+        self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
         self.block_bytes = block_bytes
         self.ledger = Ledger()
         self.tally: Counter[tuple[str, str]] = Counter()  # (key, what) -> an amount that a transform has met
@@ -50,7 +52,8 @@ class Reader:
         self._spare.append(memory)
 
     def read_into(self, blob: Blob, start: int, out: Array) -> None:
-        if len(out) and self._handle(blob).read_into(start, out) < len(out):
+        done = self._prefetcher.read_into(blob, start, out) if self._prefetcher else 0
+        if done < len(out) and done + self._handle(blob).read_into(start + done, out[done:]) < len(out):
             raise DamagedError(
                 f"{blob} is cut short: it ends before byte {start + len(out)}. Restore it from another copy."
             )
@@ -80,8 +83,8 @@ class Reader:
             self.ledger.settle(payload, functools.partial(self._crc_within, payload))
 
     def ahead(self, work: Iterable[T], extents: Callable[[T], Iterable[Extent]]) -> Iterator[T]:
-        """Yields `work`. A reader for slow stores uses `extents` to fetch what each item needs before its turn."""
-        return iter(work)
+        """Yields `work`. From a remote store, what `extents` says that an item needs is fetched before its turn."""
+        return self._prefetcher.ahead(work, extents) if self._prefetcher else iter(work)
 
     def _crc_within(self, payload: Payload, start: int, stop: int) -> int:
         return self.crc(payload.blob, payload.start + start, payload.start + stop)

@@ -1,6 +1,9 @@
 """Text as people type it and read it."""
 
+import json
 import re
+from collections.abc import Iterable
+from typing import Any
 
 from ckpt.core.errors import UsageError
 
@@ -39,3 +42,25 @@ def printable(text: str) -> str:
 def normal_name(name: str) -> str:
     """`ROW_WISE` and `row-wise` are both `row_wise`."""
     return name.strip().lower().replace("-", "_")
+
+
+def parse_options(texts: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts, where dots in KEY nest. No error shows a value, since it may be a secret."""
+    options: dict[str, Any] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        *parents, name = key.strip().split(".")
+        level = options
+        for parent in parents:
+            level = level.setdefault(parent, {}) if isinstance(level, dict) else level
+        if not equals or not name or not isinstance(level, dict):
+            raise UsageError("Write each --storage-option as KEY=VALUE, and give each key once.")
+        level[name] = value if re.search("key|secret|token|password|name", name) else _typed(value)
+    return options
+
+
+def _typed(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text

@@ -24,7 +24,7 @@ class DcpPacker:
         self.units: list[WriteUnit] = []
         self.items: list[Item] = []
         self._folder, self._prefix, self._save_id, self._unit_bytes = folder, prefix, save_id, unit_bytes
-        self._resources = resources
+        self._max_memory = resources.upload_bytes if folder.is_remote else unit_bytes
         self._files: dict[tuple[int, int], OutFile] = {}
         self._file_counts: Counter[int] = Counter()
 
@@ -56,13 +56,16 @@ class DcpPacker:
         if isinstance(entry, Value):
             data = entry.encoded()
             return iter([Step([Piece(key, data, Box.whole(data.shape), rank)])])
-        return cut_steps(key, entry, entry.shards if shards is None else shards, self._unit_bytes)
+        return cut_steps(
+            key, entry, entry.shards if shards is None else shards, min(self._unit_bytes, self._max_memory)
+        )
 
     def _is_full(self, unit: WriteUnit, step: Step) -> bool:
-        return unit.nbytes > 0 and unit.nbytes + step.nbytes > self._unit_bytes
+        memory = unit.memory + sum(self._folder.store.upload_memory(piece.nbytes) for piece in step.pieces)
+        return unit.nbytes > 0 and (unit.nbytes + step.nbytes > self._unit_bytes or memory > self._max_memory)
 
     def _place(self, step: Step, is_value: bool) -> None:
-        unit, places = self.units[-1], []
+        unit, places, upload_memory = self.units[-1], [], self._folder.store.upload_memory
         lanes: dict[int, int] = {}  # a step's pieces grow side by side, so two on one rank need a file each
         for piece in step.pieces:
             lane = lanes[piece.rank] = lanes.get(piece.rank, -1) + 1
@@ -74,6 +77,7 @@ class DcpPacker:
             places.append(Place(file, file.size, frame))
             name = file.name.removeprefix(self._prefix)
             self.items.append(Item(piece.key, None if is_value else piece.box, name, file.size, length))
+            unit.memory += upload_memory(file.size + length) - upload_memory(file.size)
             file.size += length
         unit.add(step, places)
 

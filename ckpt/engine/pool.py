@@ -32,9 +32,9 @@ def run_units(
     on_done: Callable[[int, Receipt], None] = lambda index, receipt: None,
 ) -> dict[int, Receipt]:
     """Raises the first failure, once every worker has stopped and cleaned up."""
-    needed = resources.reader_memory + max((unit.memory for unit in units.values()), default=0)
+    needed = max((resources.reader_memory(unit.nbytes) + unit.memory for unit in units.values()), default=0)
     if needed > resources.memory:
-        raise UsageError(f"This job needs a memory budget of at least {format_size(needed)}. Raise --memory.")
+        raise UsageError(f"This job needs a memory budget of about {format_size(needed * 1.4)}. Raise --memory.")
     return _Pool(units, resources, progress, on_done).run()
 
 
@@ -73,7 +73,7 @@ class _Pool:
             self._changed.wait_for(lambda: not self._running and (self._failure or not self._waiting))
 
     def _cost(self, unit: Unit) -> int:
-        return self._resources.reader_memory + unit.memory
+        return self._resources.reader_memory(unit.nbytes) + unit.memory
 
     def _work(self) -> None:
         while taken := self._take():

@@ -59,7 +59,7 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader:
     for tensor in (tensor for tensor in sources if tensor.key in keys):
         for chunk in tensor.all_chunks():
             if (tensor.key, str(chunk.extent.blob)) in wanted:
-                payload = chunk.elements(tensor, reader).payload
+                payload = tensor.payload(chunk, reader)
                 if (name := PayloadName.of(payload)) in runs:
                     reader.ledger.absorb(payload, runs.pop(name))
     if runs:

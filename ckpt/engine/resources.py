@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.text import GiB, KiB, MiB, format_size, parse_size
+from ckpt.storage.location import Location
 
 DEFAULT_MEMORY = 256 * MiB
 BAND_BYTES = 64 * MiB  # stock DCP reads a stored chunk whole, so this bounds its memory too
 _BLOCK_BYTES = MiB  # stays in the processor's cache between read, copy, CRC and write
+_PREFETCH_BYTES = 32 * MiB
 _BUFFERS = 8  # a generous count of the blocks that a chain of transforms holds at once
 
 
@@ -19,6 +21,8 @@ _BUFFERS = 8  # a generous count of the blocks that a chain of transforms holds 
 class Resources:
     memory: int = DEFAULT_MEMORY
     workers: int | None = None
+    reads_remote: bool = False
+    writes_remote: bool = False
 
     @staticmethod
     def of(memory: int | str | None = None, workers: int | None = None) -> Resources:
@@ -29,21 +33,34 @@ class Resources:
             raise UsageError(f"There must be at least one worker, not {workers}.")
         return Resources(budget, workers)
 
+    def between(self, source: Location | None, destination: Location | None = None) -> Resources:
+        reads, writes = (bool(place and place.is_remote) for place in (source, destination))
+        return replace(self, reads_remote=self.reads_remote or reads, writes_remote=writes)
+
     @property
     def threads(self) -> int:
-        """Twice the cores, since a thread that waits for the disk leaves its core idle."""
-        return self.workers or min(16, 2 * (os.cpu_count() or 1))
+        """More than the cores, since a thread that waits for a disk or a store leaves its core idle."""
+        return self.workers or (16 if self.reads_remote or self.writes_remote else min(16, 2 * (os.cpu_count() or 1)))
 
     @property
     def block_bytes(self) -> int:
         return max(64 * KiB, min(_BLOCK_BYTES, self.memory // _BUFFERS // self.threads))
 
     @property
-    def reader_memory(self) -> int:
-        return _BUFFERS * self.block_bytes
+    def prefetch_bytes(self) -> int:
+        return min(_PREFETCH_BYTES, self.memory // 8) if self.reads_remote else 0
+
+    @property
+    def upload_bytes(self) -> int:
+        """What the open files of one unit may hold. An object store takes a small file only in one piece."""
+        return self.memory // 3
+
+    def reader_memory(self, nbytes: int) -> int:
+        """For a unit that delivers this much. It may have to read several times as much."""
+        return _BUFFERS * self.block_bytes + min(self.prefetch_bytes, 8 * nbytes)
 
     def reader(self) -> Reader:
-        return Reader(self.block_bytes)
+        return Reader(self.block_bytes, self.prefetch_bytes)
 
 
 def unit_bytes(total: int, ranks: int = 1) -> int:

@@ -53,18 +53,16 @@ class Step:
             yield Block(tensor, box, self.pieces)
 
 
-def cut_steps(
-    key: str, tensor: LazyTensor, shards: Sequence[Shard], max_bytes: int, fan_out: int = 1 << 30
-) -> Iterator[Step]:
-    """The shards need not cover the tensor. A step writes to at most `fan_out` of them at once."""
+def cut_steps(key: str, tensor: LazyTensor, shards: Sequence[Shard], max_bytes: int) -> Iterator[Step]:
+    """The shards need not cover the tensor."""
     filled = [shard for shard in shards if 0 not in shard.box.sizes]
-    for group in _column_groups(tensor, filled, fan_out):
+    for group in _column_groups(tensor, filled):
         small: list[Piece] = []
         size = 0
         for band in _bands(group, tensor.dtype.itemsize, max_bytes):
             pieces = [Piece(key, tensor, box, rank) for box, rank in band]
             nbytes = sum(piece.nbytes for piece in pieces)
-            if small and (size + nbytes > _SMALL_STEP or not _follows(small[-1], pieces[0]) or len(small) >= fan_out):
+            if small and (size + nbytes > _SMALL_STEP or not _follows(small[-1], pieces[0])):
                 yield Step(small)
                 small, size = [], 0
             small += pieces
@@ -83,7 +81,7 @@ def _follows(earlier: Piece, later: Piece) -> bool:
     return earlier.box.rows.stop == later.box.rows.start
 
 
-def _column_groups(tensor: LazyTensor, shards: list[Shard], fan_out: int) -> Iterator[list[Shard]]:
+def _column_groups(tensor: LazyTensor, shards: list[Shard]) -> Iterator[list[Shard]]:
     """Shards whose columns come from different source chunks have no reason to be read together."""
     if len(tensor.shape) < 2 or len(shards) < 2:
         yield from [shards] * bool(shards)
@@ -92,13 +90,13 @@ def _column_groups(tensor: LazyTensor, shards: list[Shard], fan_out: int) -> Ite
     for shard in shards:
         by_columns.setdefault((shard.box.offsets[1], shard.box.sizes[1]), []).append(shard)
     group: list[Shard] = []
-    reach = count = 0
+    reach = 0
     for (start, width), members in sorted(by_columns.items()):
-        if group and start >= reach and (count >= fan_out or tensor.has_seam(start) or tensor.has_seam(reach)):
+        if group and start >= reach and (tensor.has_seam(start) or tensor.has_seam(reach)):
             yield group
-            group, count = [], 0
+            group = []
         group += members
-        reach, count = max(reach, start + width), count + 1
+        reach = max(reach, start + width)
     yield group
 
 

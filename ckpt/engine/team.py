@@ -9,11 +9,17 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
+class RankLostError(CheckpointError):
+    """Another process has died. Trying again may work."""
+
+
 class Team:
     """A subclass provides `gather` and `scatter`. Everything goes through rank 0, so traffic grows linearly."""
 
     rank = 0
     size = 1
+    resumes = False  # whether a launcher may start it again, so that it looks for its own unfinished work
+    is_restart = False
 
     def gather(self, item: Any) -> list[Any]:
         """Every member's item, on rank 0."""
@@ -44,6 +50,12 @@ class Team:
     def conclude(self, work: Callable[[], T], decide: Callable[[list[T]], U]) -> U:
         """`ask`, with one answer for all."""
         return self.ask(work, lambda results: [decide(results)] * self.size)
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Everybody works and keeps its own result, unless anybody has failed."""
+        results: list[T] = []
+        self.conclude(lambda: results.append(work()), lambda _: None)
+        return results[0]
 
     def lead(self, work: Callable[[], T]) -> T:
         """Rank 0 works, and everybody gets its result or its failure."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckpt.core import background
 from ckpt.core.arrays import Array, copy_into, raw_bytes
 from ckpt.core.boxes import Box
 from ckpt.core.checksums import crc32, crc32_combine
@@ -70,9 +73,6 @@ class WriteUnit:
         self.places.update(zip(step.pieces, places))
         self.nbytes += step.nbytes
 
-    def files(self) -> list[OutFile]:
-        return list(dict.fromkeys(place.file for place in self.places.values()))
-
     def run(self, reader: Reader, advance: Advance) -> Receipt:
         writer = _Writer(self.places, reader)
         try:
@@ -98,6 +98,7 @@ class _Writer:
             self._counts[place.file] = self._counts.get(place.file, 0) + 1
         self._open: dict[OutFile, _OpenFile] = {}
         self._written: dict[Piece, tuple[int, int]] = {}  # bytes so far, and their CRC
+        self._publishing: deque[Future[None]] = deque()
         self._records: dict[str, FileRecord] = {}
 
     def deliver(self, piece: Piece, _: Box, values: Array) -> None:
@@ -145,14 +146,25 @@ class _Writer:
         if file.before_publish:
             self._reader.settle()
             file.before_publish()
-        state.upload.publish()
+        if not file.folder.is_remote:
+            self._end(file)
+            return
+        if len(self._publishing) >= background.MAX_REQUESTS:
+            self._publishing.popleft().result()
+        self._publishing.append(background.start(self._end, file))
+
+    def _end(self, file: OutFile) -> None:
+        self._open[file].upload.publish()
         del self._open[file]
 
     def finish(self) -> Receipt:
+        for future in self._publishing:
+            future.result()
         assert not self._open, "a step left a piece unfinished"
         return Receipt([self._written[piece][1] for piece in self._places], self._records)
 
     def abort(self) -> None:
+        wait(self._publishing)
         for state in self._open.values():
             with suppress(StorageError):
                 state.upload.abort()

@@ -50,7 +50,15 @@ def read_dcp(folder: Location, names: Collection[str]) -> Source:
     world_size = builder.manifest.topology.world_size if builder.manifest else max(ranks, default=0) + 1
     check_limit(folder, "ranks", world_size, MAX_WORLD_SIZE)
     return Source(
-        "dcp", folder, catalog, markers, builder.sizes, world_size, builder.manifest, value_replicas=builder.values
+        "dcp",
+        folder,
+        catalog,
+        markers,
+        builder.sizes,
+        world_size,
+        builder.manifest,
+        value_replicas=builder.values,
+        stock_save_id=builder.save_id,
     )
 
 
@@ -76,6 +84,7 @@ class _Builder:
     def __init__(self, folder: Location) -> None:
         self.sizes: dict[str, int] = {}
         self.manifest: Any = None
+        self.save_id = ""
         self._folder = folder
         self._files: dict[str, tuple[Location, int]] = {}
         self._paths: dict[str, KeyPath] = {}
@@ -85,6 +94,7 @@ class _Builder:
     def add(self, metadata: Any, file: Location) -> None:
         if text := vars(metadata).get(MANIFEST_ATTRIBUTE):
             self.manifest = parse_manifest(text, file)
+        self.save_id += str(getattr(vars(metadata).get("storage_meta"), "save_id", None) or "")
         stored = {(i.fqn, i.__dict__.get("offset")): info for i, info in metadata.storage_data.items()}
         paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         count = 0

@@ -1,13 +1,14 @@
 """What a format's reader returns."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ckpt.core.blobs import Extent
+from ckpt.core.blobs import Blob, Extent
 from ckpt.core.catalog import Catalog, Value
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.objects import ObjectValue
-from ckpt.formats.stored import StoredTensor
+from ckpt.formats.stored import Chunk, StoredTensor
 from ckpt.formats.trees import map_leaves
 from ckpt.formats.values import PickledValue
 from ckpt.storage.location import Location
@@ -28,6 +29,22 @@ class Source:
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)  # subfolder -> what its paths got in front
     value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)  # each rank's copy of a plain value
     metadata: dict[str, str] = field(default_factory=dict)  # the user's own strings in a safetensors header
+    stock_save_id: str = ""
+
+    @property
+    def save_id(self) -> str:
+        """Equal only for copies of one save. Empty where the format records none."""
+        return self.manifest.save_id if self.manifest else self.stock_save_id
+
+    @functools.cached_property
+    def items_by_file(self) -> dict[Blob, list[tuple[StoredTensor, Chunk]]]:
+        """Every chunk, and every value that is stored apart, in the order of its file."""
+        values = (value.encoded() for _, value in self.pickled_values())
+        items: dict[Blob, list[tuple[StoredTensor, Chunk]]] = {}
+        for tensor in (*self.stored_tensors(), *values):
+            for chunk in tensor.all_chunks():
+                items.setdefault(chunk.extent.blob, []).append((tensor, chunk))
+        return {blob: sorted(own, key=lambda item: item[1].extent.start) for blob, own in items.items()}
 
     def stored_tensors(self) -> Iterator[StoredTensor]:
         return (tensor for _, tensor in self.keyed_tensors())

@@ -19,6 +19,7 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import KiB, format_shape
 
 _SMALL_CHUNK = 512 * KiB  # fetched whole, with its headers and its neighbours
+_FRAMING = 4 * KiB
 _WORTH_SKIPPING = 32 * KiB  # a smaller gap is cheaper to read than to seek over
 
 
@@ -51,6 +52,12 @@ class Chunk:
             self._elements = self._parse(tensor, reader)
         return self._elements
 
+    def framing(self) -> list[Extent]:
+        """Where its headers are likely to be, if they are still to be read."""
+        blob, start, stop = self.extent
+        ends = [Extent(blob, start, min(start + _FRAMING, stop)), Extent(blob, max(stop - _FRAMING, start), stop)]
+        return ends * (self._elements is None)
+
     def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
         raise NotImplementedError
 
@@ -77,6 +84,9 @@ class StoredTensor(LazyTensor):
         starts = [0, *itertools.accumulate(payload.size for payload in payloads)]
         chunks = (Chunk.plain(Box((start,), (p.size,)), 0, p) for start, p in zip(starts, payloads))
         return StoredTensor(key, BYTE, (starts[-1],), chunks)
+
+    def payload(self, chunk: Chunk, reader: Reader) -> Payload:
+        return chunk.elements(self, reader).payload
 
     def all_chunks(self) -> list[Chunk]:
         return [*self.chunks, *self._empty, *(replica for _, replica in self.replicas)]
@@ -142,10 +152,15 @@ class StoredTensor(LazyTensor):
             if chunk.extent.stop - chunk.extent.start <= _SMALL_CHUNK:
                 yield chunk.extent
                 continue
-            elements = chunk.elements(self, reader)
+            (blob, first, last), size = chunk.extent, chunk.box.numel * self.dtype.itemsize
+            if (framing := chunk.framing()) and 0 <= (slack := last - first - size) <= _FRAMING:
+                yield from framing  # and a guess, since reading them now would wait for the store
+                elements = Elements(Payload(blob, first, size, None, self.key), row_major(chunk.box.sizes))
+            else:
+                elements, slack = chunk.elements(self, reader), 0
             blob, base = elements.payload.blob, elements.payload.start
             for _, start, stop, _ in self._spans(chunk, elements, part, reader.block_bytes):
-                yield Extent(blob, base + start, base + stop)
+                yield Extent(blob, base + start, base + stop + slack)
 
     def _spans(self, chunk: Chunk, at: Elements, part: Box, limit: int) -> Iterator[tuple[Box, int, int, int]]:
         """Cuts a part into runs of bytes: (box, start, stop, position of the box's first element)."""

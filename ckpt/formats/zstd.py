@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt.core.arrays import BYTE, Array
-from ckpt.core.blobs import Extent
+from ckpt.core.blobs import Extent, Handle
 from ckpt.core.errors import CheckpointError, parsing
 from ckpt.core.reader import Reader
 from ckpt.core.text import MiB
@@ -19,6 +19,7 @@ DESCRIPTOR = "stream.zstd/1"
 @dataclass(frozen=True)
 class Decompressed:
     frame: Extent
+    is_remote = False  # it can only be read in order
 
     def __str__(self) -> str:
         return str(self.frame.blob)
@@ -38,7 +39,7 @@ class Decompressed:
         return Extent(self, 0, size)
 
 
-class _Stream:
+class _Stream(Handle):
     """Seeks forward by decompressing, and backward by starting again."""
 
     def __init__(self, frame: Extent) -> None:
@@ -51,7 +52,7 @@ class _Stream:
         except ImportError:
             raise CheckpointError(f"{self._frame.blob} is compressed. Install torchrec-ckpt[zstd].") from None
         self._position = self._frame.start
-        self._stream = zstandard.ZstdDecompressor().stream_reader(self)  # type: ignore[arg-type]
+        self._stream = zstandard.ZstdDecompressor().stream_reader(self, read_size=MiB)  # type: ignore[arg-type]
 
     def read(self, size: int) -> bytes:
         """Feeds the decompressor."""

@@ -10,8 +10,8 @@ from dataclasses import replace
 from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.topology import Topology
-from ckpt.formats.manifest import Manifest
 from ckpt.formats.replicas import divergence
+from ckpt.formats.source import Source
 from ckpt.formats.unpickle import Allow, paused_gc, resolve
 from ckpt.lifecycle.detect import read_source
 from ckpt.lifecycle.names import is_checkpoint_file
@@ -95,10 +95,10 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
-def committed_manifest(location: Location) -> Manifest | None:
+def committed(location: Location) -> Source | None:
     """Raises only if the store fails, since then nothing is known."""
     try:
-        return read_source(location, {}).manifest
+        return read_source(location, {})
     except CheckpointError as error:
         if type(error) is StorageError:
             raise

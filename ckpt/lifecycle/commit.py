@@ -13,13 +13,16 @@ from __future__ import annotations
 
 import logging
 import posixpath
-from collections.abc import Callable, Collection, Mapping
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
+from ckpt.core.background import overlapped
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import CheckpointError, ExistsError, StorageError, UsageError, some
 from ckpt.formats.index import INDEX
-from ckpt.lifecycle.checkpoint import committed_manifest
+from ckpt.formats.manifest import READABLE_COPY
+from ckpt.lifecycle.checkpoint import committed
 from ckpt.lifecycle.names import SCRATCH, is_checkpoint_file, is_leftover, is_marker, is_safetensors_file
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
@@ -30,13 +33,14 @@ _log = logging.getLogger("ckpt")
 class Destination:
     """A folder with these markers, or with none given, a single file."""
 
-    def __init__(self, location: Location, markers: Collection[str] = ()) -> None:
+    def __init__(self, location: Location, markers: Collection[str] = (), subfolders: Iterable[str] = ()) -> None:
         self.location, self.owns_folder = location, bool(markers)
         self.folder = location if markers else location.parent
         self.markers = list(markers) or [location.name]
         # Jobs that write single files share a folder, so their scratch files say whose they are.
         self.scratch = SCRATCH if markers else f"{SCRATCH}{crc32(ascii(location.name).encode()):08x}-"
         self._claim = self.folder / f"{self.scratch}claim"
+        self._subfolders = {"", *subfolders, *map(posixpath.dirname, self.markers)}
         self._base: list[Info | None] = []
         self._has_published = False
 
@@ -60,9 +64,9 @@ class Destination:
         self._base = self._marker_infos()
 
     def listing(self) -> dict[str, Info]:
-        """The files beside the markers, and in the top folder."""
+        """The files beside the markers, in the top folder, and in the subfolders that were named."""
         files = {}
-        for subfolder in {"", *map(posixpath.dirname, self.markers)}:
+        for subfolder in self._subfolders:
             children = (self.folder / subfolder).children()
             files.update({posixpath.join(subfolder, name): info for name, info in children.items()})
         return files
@@ -72,14 +76,20 @@ class Destination:
         listing = self.listing() if self.owns_folder else {}
         ours = {*self.markers, *map(posixpath.dirname, self.markers)}
         others = [name for name in listing if name not in ours and not is_leftover(name)]
-        unfinished = any(name.startswith(self.scratch) for name in listing)
         if all(self._base) or any(map(is_marker, others)):
             raise ExistsError(f"{self.location} already exists. Choose another destination, or give --overwrite.")
-        if (others or any(self._base)) and not (others_allowed or unfinished):
+        if (others or any(self._base)) and not (others_allowed or self.is_unfinished()):
             raise ExistsError(
                 f"{self.location} already exists and is not empty: it holds {some(others or listing, 3)}. "
                 "Choose another destination, or give --overwrite to write beside these."
             )
+
+    @property
+    def has_markers(self) -> bool:
+        return any(self._base)
+
+    def is_unfinished(self) -> bool:
+        return any(name.startswith(self.scratch) for name in self.folder.children())
 
     def begin(self) -> None:
         """A claim is held for moments, so one that is here at the start belongs to a job that died."""
@@ -90,10 +100,15 @@ class Destination:
         if self._marker_infos() != self._base:
             raise self._lost()
 
+    def admit_upload(self) -> None:
+        """For one file in an object store, whose upload is its commit."""
+        self.check_unchanged()
+        self._has_published = True
+
     def commit(self, data_files: Mapping[str, int], publish: Callable[[], Collection[str]]) -> None:
         """`publish` writes the markers last, and returns the other names that it has written."""
         try:
-            self._claim.write_bytes(b"claimed\n", exclusive=True)
+            self._claim.write_bytes(secrets.token_hex(8).encode(), exclusive=True)
         except ExistsError:
             raise self._lost() from None
         try:
@@ -104,6 +119,7 @@ class Destination:
             old = self._replaced(listing)
             for subfolder in set(map(posixpath.dirname, data_files)):
                 (self.folder / subfolder).sync_folder()
+            self._abort_uploads()
             self._has_published = True
             kept = {*publish(), *self.markers, *data_files}
             self._remove([name for name in old if name not in kept])
@@ -120,13 +136,25 @@ class Destination:
 
     def tidy(self, kept: Collection[str]) -> None:
         """Finishes the clean-up of a job that was killed just after its commit."""
-        self._remove([name for name in self._replaced(self.listing()) if name not in kept and self.claims(name)])
+        self._abort_uploads()
+        names = [name for name in self._replaced(self.listing()) if name not in kept and self.claims(name)]
+        self._remove([name for name in names if posixpath.basename(name) != READABLE_COPY] + [self._claim.name])
+
+    def _abort_uploads(self) -> None:
+        with suppress(StorageError):  # which needs a permission that a job may lack
+            self.folder.store.abort_uploads(
+                self.folder.path,
+                lambda name: (
+                    name in self.markers
+                    or (self.owns_folder and posixpath.dirname(name) in self._subfolders and self.claims(name))
+                ),
+            )
 
     def discard(self, save_id: str) -> None:
         """Removes a failed job's files, unless they may have become a checkpoint after all."""
         with suppress(CheckpointError):
-            manifest = committed_manifest(self.location)
-            if not self._has_published and not self._claim.info() and not (manifest and manifest.save_id == save_id):
+            source = committed(self.location)
+            if not self._has_published and not self._claim.info() and not (source and source.save_id == save_id):
                 self._remove([name for name in self.listing() if save_id in name])
 
     def explain(self, error: BaseException) -> None:
@@ -160,13 +188,12 @@ class Destination:
         if not self.owns_folder:
             return [name for name in listing if name.startswith(self.scratch) and name != self._claim.name]
         names = [name for name, info in listing.items() if self.claims(name) and not info.is_folder]
-        if (any(self._base) or any(map(is_marker, names))) and (manifest := committed_manifest(self.location)):
-            names += manifest.side_files
+        if (any(self._base) or any(map(is_marker, names))) and (source := committed(self.location)):
+            names += source.manifest.side_files if source.manifest else []
         return sorted(set(names) - {self._claim.name}, key=lambda name: not is_marker(name))
 
     def _remove(self, names: Collection[str]) -> None:
         try:
-            for name in names:
-                (self.folder / name).remove()
+            overlapped(Location.remove, [self.folder / name for name in names], self.folder.requests)
         except CheckpointError as error:
             _log.warning("Old files are left in %s, which do no harm: %s", self.folder, error)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from ckpt.core.background import overlapped
 from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, DamagedError, MissingFileError, some, suggestion
 from ckpt.core.reader import Reader
@@ -88,8 +89,12 @@ def _read_torch(first: TorchFile, allow: Globals, with_other_ranks: bool) -> Sou
     folder, files = first.file.parent, [first]
     if first.is_sharded and with_other_ranks:
         children = folder.children()
-        files = [TorchFile(folder / name, children[name].size, allow) for name in rank_files.siblings(first, children)]
+        files = _torch_files(folder, children, rank_files.siblings(first, children), allow)
     return rank_files.read_torch_files(folder, files)
+
+
+def _torch_files(folder: Location, infos: Mapping[str, Info], names: list[str], allow: Globals) -> list[TorchFile]:
+    return overlapped(lambda name: TorchFile(folder / name, infos[name].size, allow), names, folder.requests)
 
 
 def _read_folder(folder: Location, allow: Globals) -> Source:
@@ -132,7 +137,7 @@ def _read_loose_files(folder: Location, files: Mapping[str, Info], allow: Global
     if not sets and (
         ranked := _rank_groups(folder, files, [g for g in groups.values() if is_torch(heads[g[0]])], allow)
     ):
-        return rank_files.read_torch_files(folder, [TorchFile(folder / n, files[n].size, allow) for n in ranked])
+        return rank_files.read_torch_files(folder, _torch_files(folder, files, ranked, allow))
     if not sets and any(map(SHARD_FILE.fullmatch, found)):
         raise DamagedError(f"{folder} is incomplete: it has shards but no {INDEX}. Restore it, or write them again.")
     names = sets or [name for first in found for name in groups[rank_files.name_pattern(first)]]

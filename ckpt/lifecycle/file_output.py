@@ -25,6 +25,8 @@ def file_output(file: Location, lay_out: LayOut) -> Output:
 class _Upload(Output):
     """An object store takes a file in order and shows it only when it is whole, so one unit is also the commit."""
 
+    is_resumable = False
+
     def __init__(self, destination: Destination, lay_out: LayOut) -> None:
         super().__init__(destination)
         self._lay_out = lay_out
@@ -32,7 +34,7 @@ class _Upload(Output):
     def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
         destination, name = self.destination, self.destination.location.name
         file = OutFile(
-            destination.folder, name, exclusive=destination.is_new(name), before_publish=destination.check_unchanged
+            destination.folder, name, exclusive=destination.is_new(name), before_publish=destination.admit_upload
         )
         return [WriteUnit.of_layout(file, self._lay_out(save_id))]
 

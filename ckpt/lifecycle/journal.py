@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError
 from ckpt.core.text import GiB
 from ckpt.engine.receipts import Receipt
@@ -19,7 +20,6 @@ class Identity(msgspec.Struct, frozen=True):
 
     source: str
     options: str
-    run: str = ""  # a launcher's id for the job, the same across its restarts
 
     @property
     def job(self) -> str:
@@ -27,8 +27,9 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Journal:
-    def __init__(self, destination: Destination, save_id: str) -> None:
-        self.save_id, self._destination = save_id, destination
+    def __init__(self, destination: Destination, save_id: str, cut: str = "") -> None:
+        """`cut` is a digest of the units, so that a job that is cut another way takes no old receipt for its own."""
+        self._destination, self._unit = destination, f"unit-{cut}-"
         self._prefix = f"{destination.scratch}{save_id}-"
 
     @staticmethod
@@ -47,21 +48,25 @@ class Journal:
     def start(self, identity: Identity) -> None:
         self._file("job").write_bytes(msgspec.json.encode(identity))
 
-    def is_open(self) -> bool:
-        return self._file("job").info() is not None
+    def record(self, unit: int, receipt: Receipt) -> None:
+        self._file(f"{self._unit}{unit}").write_bytes(msgspec.msgpack.encode(receipt))
 
-    def record(self, unit: str, receipt: Receipt) -> None:
-        self._file(f"unit-{unit}").write_bytes(msgspec.msgpack.encode(receipt))
+    def receipts(self) -> dict[int, Receipt]:
+        """Of the units whose files are still there. The others are removed, since their units will run again."""
+        folder, listing, prefix = self._destination.folder, self._destination.listing(), self._prefix + self._unit
 
-    def receipts(self) -> dict[str, Receipt]:
-        """Of the units whose files are still there."""
-        listing, prefix, receipts = self._destination.listing(), f"{self._prefix}unit-", {}
-        for name in (name for name in listing if name.startswith(prefix)):
+        def read(name: str) -> Receipt | None:
             with suppress(msgspec.DecodeError):
-                receipt = msgspec.msgpack.decode((self._destination.folder / name).read_bytes(GiB), type=Receipt)
-                if all(file in listing and listing[file].size == f.size for file, f in receipt.files.items()):
-                    receipts[name.removeprefix(prefix)] = receipt
-        return receipts
+                receipt = msgspec.msgpack.decode((folder / name).read_bytes(GiB), type=Receipt)
+                is_there = all(file in listing and listing[file].size >= f.size for file, f in receipt.files.items())
+                if is_there and name.startswith(prefix):
+                    return receipt
+            (folder / name).remove()
+            return None
+
+        names = [name for name in listing if name.startswith(f"{self._prefix}unit-")]
+        found = zip(names, overlapped(read, names, folder.requests))
+        return {int(name.removeprefix(prefix)): receipt for name, receipt in found if receipt}
 
 
 def mismatch(destination: Destination, identity: Identity, started: list[Identity]) -> CheckpointError:

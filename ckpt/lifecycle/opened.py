@@ -17,6 +17,7 @@ from ckpt.core.errors import CheckpointError, suggestion
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import MiB, format_shape, format_size
+from ckpt.engine.resources import Resources
 from ckpt.formats.standins import TorchDType
 from ckpt.formats.trees import map_leaves
 from ckpt.formats.unpickle import Allow
@@ -34,7 +35,8 @@ class UnknownKeyError(CheckpointError, KeyError):
 class Tensor:
     """Reads only what is asked for: `tensor[1000:1010]`, `tensor[3, :8]`, `tensor[[5, 2]]`, `np.asarray(tensor)`."""
 
-    def __init__(self, lazy: LazyTensor) -> None:
+    def __init__(self, lazy: LazyTensor, resources: Resources | None = None) -> None:
+        self._resources = resources or Resources()
         self._lazy, self.shape, self.dtype = lazy, lazy.shape, lazy.dtype
         self._checked: set[Payload] = set()
 
@@ -50,7 +52,7 @@ class Tensor:
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        with Reader() as reader:
+        with self._resources.reader() as reader:
             reader.ledger.checked = self._checked
             values = self._read(index if isinstance(index, tuple) else (index,), reader)
             for payload in reader.ledger.unsettled():
@@ -96,7 +98,7 @@ class OpenCheckpoint(Mapping[str, Any]):
             raise UnknownKeyError(f"{where} has no key {key!r}.{suggestion(str(key), self._entries)}")
         if isinstance(entry, Value):
             return decode_to_numpy(entry, self._checkpoint.allow)
-        return self._tensors.setdefault(key, Tensor(entry))
+        return self._tensors.setdefault(key, Tensor(entry, Resources().between(self._checkpoint.location)))
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries

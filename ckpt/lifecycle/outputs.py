@@ -50,8 +50,16 @@ class Finished:
 
 
 class Output(ABC):
+    is_resumable = True  # whether a unit's receipt can be trusted in a later attempt
+
     def __init__(self, destination: Destination) -> None:
         self.destination = destination
+
+    def admit(self, overwrite: bool) -> bool:
+        """Refuses a destination that is taken. False if it is already as it should be."""
+        if not overwrite:
+            self.destination.refuse_existing()
+        return True
 
     @abstractmethod
     def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:

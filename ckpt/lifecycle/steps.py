@@ -13,6 +13,7 @@ from ckpt.storage.location import Location
 
 _STEP = re.compile(r"step-([0-9]+)")
 _REMOVING = f"{SCRATCH}removing"
+_NOTE = b"being removed\n"
 _ABANDONED_SECONDS = 6 * 3600  # no save goes this long without finishing a file
 
 
@@ -108,13 +109,15 @@ def _may_remove(folder: Location, own_only: bool) -> bool:
     seen = examine(folder)
     if isinstance(seen, str):
         return bool(files) and all(map(is_leftover, files)) and not is_recent
-    being_written = is_recent and any(is_leftover(name) and name not in seen.source.data_files for name in files)
+    # The size tells another job's work from the note of a prune that failed before the note had its name.
+    others = (name for name, info in files.items() if name not in seen.source.data_files and info.size > len(_NOTE))
+    being_written = is_recent and any(map(is_leftover, others))
     return not being_written and (seen.manifest is not None or not own_only)
 
 
 def _remove(folder: Location) -> None:
     """The markers go first, so it never looks complete with files gone. A note says that the rest may follow."""
-    (folder / _REMOVING).write_bytes(b"being removed\n")
+    (folder / _REMOVING).write_bytes(_NOTE)
     for name in filter(is_marker, folder.walk()):
         if not (folder / name).parent.store.is_link((folder / name).parent.path):
             (folder / name).remove()

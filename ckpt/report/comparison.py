@@ -53,6 +53,7 @@ class _Pair:
 
 
 def compare(a: Checkpoint, b: Checkpoint, resources: Resources, progress: Progress | None = None) -> Comparison:
+    resources = resources.between(a.location).between(b.location)
     a.check_files()
     b.check_files()
     left, right = a.catalog.entries, b.catalog.entries

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ckpt.core.errors import some
 from ckpt.core.notes import Note
 from ckpt.core.text import format_shape, format_size, printable
+from ckpt.lifecycle.syncing import SyncResult
 from ckpt.report.comparison import Comparison
 from ckpt.report.inspection import Inspection, TableSummary
 from ckpt.report.verification import Verification
@@ -84,3 +85,10 @@ def comparison_lines(report: Comparison) -> Iterator[str]:
     yield from (f"{key}: only in B" for key in report.only_in_b)
     yield from (f"{difference.key}: {difference.message}" for difference in report.differences)
     yield f"{report.keys - len(report.differences)} of {report.keys} shared keys are equal"
+
+
+def sync_lines(result: SyncResult) -> Iterator[str]:
+    copy, remove = ("would copy", "would remove") if result.dry_run else ("copied", "removed")
+    yield from (f"{remove} {path}" for path in result.removed)
+    amounts = f"{result.files:,} files, {format_size(result.bytes)}"
+    yield f"{copy} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"

@@ -27,9 +27,9 @@ def show_json(report: object, **extra: Any) -> None:
     click.echo(json.dumps({**tree, **extra} if extra else tree, indent=2))
 
 
-class WarningPrinter(logging.Handler):
+class LogPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        show([f"warning: {record.getMessage()}"], err=True)
+        show([f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}"], err=True)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class Verification:
 def verify(
     checkpoint: Checkpoint, resources: Resources, progress: Progress | None = None, team: Team | None = None
 ) -> Verification:
-    team = team or Team()
+    team, resources = team or Team(), resources.between(checkpoint.location)
     checks, problems = _file_checks(checkpoint)
     mine = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
     receipts = team.conclude(lambda: run_units(mine, resources, progress), in_order)
@@ -71,6 +71,11 @@ def _file_checks(checkpoint: Checkpoint) -> tuple[list[_FileCheck], list[Finding
     return list(checks.values()), problems
 
 
+def _first_needs(item: tuple[str, Extent, tuple[StoredTensor, Chunk] | PickledValue]) -> list[Extent]:
+    _, extent, what = item
+    return what[1].framing() if isinstance(what, tuple) and extent.stop - extent.start > 4 * MiB else [extent]
+
+
 class _FileCheck:
     memory = 0
 
@@ -85,7 +90,7 @@ class _FileCheck:
         self.items.sort(key=lambda item: item[1].start)
         if self._size is None:
             problems["is missing"] = []
-        for key, extent, item in reader.ahead(self.items, lambda i: [i[1]] * (i[1].stop - i[1].start <= MiB)):
+        for key, extent, item in reader.ahead(self.items, _first_needs):
             if problem := self._check(extent, item, reader, advance):
                 problems.setdefault(problem, []).append(key)
         if not problems and self._record and FileRecord(self.nbytes, self._file_crc(reader)) != self._record:

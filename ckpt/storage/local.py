@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckpt.core.arrays import Array
+from ckpt.core.blobs import Handle
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
-from ckpt.storage.store import Info, Store, Upload
-
-TEMPORARY = ".ckpt-tmp-"
+from ckpt.storage.store import TEMPORARY, Info, Store, Upload
 
 _ADVICE = {
     errno.ENOSPC: "Free some space or choose another destination.",
@@ -66,7 +65,7 @@ class _File:
             os.close(descriptor)
 
 
-class _Handle(_File):
+class _Handle(_File, Handle):
     def read_into(self, offset: int, out: Array) -> int:
         try:
             descriptor, done = self._acquire(), 0

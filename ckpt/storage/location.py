@@ -7,8 +7,9 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckpt.core.background import MAX_REQUESTS, overlapped
 from ckpt.core.blobs import Handle
-from ckpt.core.errors import DamagedError, MissingFileError, UsageError
+from ckpt.core.errors import DamagedError, ExistsError, MissingFileError, UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.text import format_size
 from ckpt.storage.local import LOCAL
@@ -35,6 +36,15 @@ class Location(NamedTuple):
     @property
     def name(self) -> str:
         return posixpath.basename(self.path)
+
+    @property
+    def is_remote(self) -> bool:
+        return not self.store.is_local
+
+    @property
+    def requests(self) -> int:
+        """How many small operations are worth having under way at once."""
+        return MAX_REQUESTS if self.is_remote else 1
 
     @property
     def parent(self) -> Location:
@@ -83,8 +93,13 @@ class Location(NamedTuple):
         return self.store.create(self.path, size, exclusive)
 
     def write_bytes(self, data: bytes, *, exclusive: bool = False) -> None:
-        with self.create(len(data), exclusive=exclusive).published() as upload:
-            upload.write(0, data)
+        try:
+            with self.create(len(data), exclusive=exclusive).published() as upload:
+                upload.write(0, data)
+        except ExistsError:
+            # A request that was repeated because its answer was lost finds its own file.
+            if not self.is_remote or self.size() != len(data) or self.read_bytes(len(data)) != data:
+                raise
 
     def move_to(self, target: Location, *, exclusive: bool = False) -> None:
         self.store.move(self.path, target.path, exclusive)
@@ -95,9 +110,11 @@ class Location(NamedTuple):
     def remove_tree(self) -> None:
         """A link is removed, not followed."""
         if not self.store.is_link(self.path):
-            for name, info in self.children().items():
-                (self / name).remove_tree() if info.is_folder else (self / name).remove()
-        self.remove()
+            children = self.children()
+            overlapped(Location.remove, [self / n for n, info in children.items() if not info.is_folder], self.requests)
+            for name in (name for name, info in children.items() if info.is_folder):
+                (self / name).remove_tree()
+        self.store.remove_folder(self.path)
 
     def sync_folder(self) -> None:
         self.store.sync_folder(self.path)
@@ -111,5 +128,7 @@ def locate(path: PathLike | Location, storage_options: StorageOptions = None) ->
     if not text:
         raise UsageError("The path is empty. Name a file or a folder.")
     if "://" in text:
-        raise UsageError(f"{text} is a URL. Give a local path.")
+        from ckpt.storage.urls import open_url  # fsspec takes a while to import
+
+        return Location(*open_url(text, storage_options or {}))
     return Location(LOCAL, os.path.abspath(os.path.expanduser(text)))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import StorageError
+
+TEMPORARY = ".ckpt-tmp-"
+U = TypeVar("U", bound="Upload")
 
 
 class Info(NamedTuple):
@@ -33,7 +36,7 @@ class Upload(ABC):
     def abort(self) -> None: ...
 
     @contextmanager
-    def published(self) -> Iterator[Upload]:
+    def published(self: U) -> Iterator[U]:
         """Publishes at the end of the block, or leaves nothing behind."""
         try:
             yield self
@@ -48,6 +51,7 @@ class Store(ABC):
     """Paths are literal, never globs. Failures are StorageErrors. Answers are never cached."""
 
     is_local = False
+    copies = False  # whether `copy` works
 
     @abstractmethod
     def url(self, path: str) -> str:
@@ -68,7 +72,18 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """Removes a file or an empty folder. One that is already gone is no error."""
+        """A file that is already gone is no error."""
+
+    def remove_folder(self, path: str) -> None:
+        """Removes an empty folder, or a file."""
+        self.remove(path)
+
+    def copy(self, source: str, target: str, size: int, exclusive: bool) -> int | None:
+        """Copies on the server, and returns the CRC32 if that reports one."""
+        raise NotImplementedError
+
+    def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:  # noqa: B027
+        """Ends what killed jobs have left open, where the store would keep and bill it."""
 
     @abstractmethod
     def move(self, source: str, target: str, exclusive: bool) -> None:

@@ -41,8 +41,9 @@ def load(
     team, job = team_for("load", collective), _Load(state, strict)
 
     def match() -> Outcome:
-        job.resources = Resources.of(memory, workers)
-        return job.match(Checkpoint(locate(path, storage_options), allow), team.rank, team.size)
+        location = locate(path, storage_options)
+        job.resources = Resources.of(memory, workers).between(location)
+        return job.match(Checkpoint(location, allow), team.rank, team.size)
 
     report = team.conclude(match, job.judge)
     try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpt.core import background
 from ckpt.core.arrays import raw_bytes
 from ckpt.core.boxes import Box, Shard
 from ckpt.core.checksums import crc32
@@ -96,12 +96,8 @@ class _Background:
         self._last: Future[Report] | None = None
 
     def submit(self, work: Callable[[], Report]) -> Future[Report]:
-        executor = ThreadPoolExecutor(1, "ckpt-save")  # which the interpreter waits for before it exits
-        self._last = future = executor.submit(work)
-        executor.shutdown(wait=False)
-        while not (future.running() or future.done()):  # from here on, no rank can cancel and leave the others waiting
-            time.sleep(0)
-        return future
+        self._last = background.start(work)  # no rank can cancel it, and the interpreter waits for it before it exits
+        return self._last
 
     def wait(self) -> None:
         last, self._last = self._last, None
@@ -130,8 +126,8 @@ class _Save:
         options, rank = self._options, self._team.rank
         if options.on_divergence not in POLICIES:
             raise UsageError(f"on_divergence must be one of {', '.join(POLICIES)}, not {options.on_divergence!r}.")
-        self._resources = Resources.of(options.memory, options.workers)
         self._destination = Destination(locate(path, options.storage_options), [METADATA])
+        self._resources = Resources.of(options.memory, options.workers).between(None, self._destination.folder)
         live = LiveState(state)
         synchronize()
         values, paths = {key: slot.value for key, slot in live.values.items()}, dict(live.paths)
@@ -175,8 +171,9 @@ class _Save:
     def _checksums(self) -> dict[PieceId, int]:
         if self._staging_failure:
             raise self._staging_failure
-        with ThreadPoolExecutor(self._resources.threads) as pool:
-            return dict(zip(self._replicated, pool.map(self._checksum, self._replicated)))
+        return dict(
+            zip(self._replicated, background.overlapped(self._checksum, self._replicated, self._resources.threads))
+        )
 
     def _checksum(self, piece: PieceId) -> int:
         key, box = piece

@@ -1,0 +1,45 @@
+"""Overlaps calls that mostly wait, such as requests to an object store.
+
+Each gets a thread of its own. A shared pool could deadlock when one call waits for another, and takes no more work
+once the interpreter starts to exit, which is when the last background save of a job still runs.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+MAX_REQUESTS = 32  # that one caller has under way
+
+
+def start(call: Callable[..., T], *args: Any) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="ckpt-background").start()
+    return future
+
+
+def overlapped(call: Callable[[T], U], items: Iterable[T], width: int = MAX_REQUESTS) -> list[U]:
+    """`map`, with up to `width` calls under way. None is left running when it raises."""
+    if width == 1:
+        return list(map(call, items))
+    running: deque[Future[U]] = deque()
+    results = []
+    try:
+        for item in items:
+            if len(running) >= width:
+                results.append(running.popleft().result())
+            running.append(start(call, item))
+        return [*results, *(future.result() for future in running)]
+    finally:
+        wait(running)

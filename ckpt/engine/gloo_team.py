@@ -1,0 +1,81 @@
+"""Teams of several processes. This is the one module below the training layer that needs torch."""
+
+import os
+import secrets
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ckpt.core.errors import UsageError
+from ckpt.engine.team import RankLostError, Team
+
+TIMEOUT = timedelta(hours=12)  # one rank may work for far longer than the others; a dead one is noticed at once
+_JOIN_SECONDS = 900
+
+
+class GlooTeam(Team):
+    """Has a group of its own, so it never queues between a model's collectives and takes no GPU memory."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group: Any = dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+    def gather(self, item: Any) -> list[Any]:
+        items: list[Any] = [None] * self.size if self.rank == 0 else []
+        self._call(dist.gather_object, item, items or None)
+        return items
+
+    def scatter(self, items: list[Any]) -> Any:
+        mine = [None]
+        self._call(dist.scatter_object_list, mine, items if self.rank == 0 else None)
+        return mine[0]
+
+    def _call(self, collective: Any, *args: Any) -> None:
+        try:
+            collective(*args, group=self._group)
+        except RuntimeError as error:
+            message = f"Another rank has died or did not make this call ({error}). The last checkpoint is unharmed."
+            raise RankLostError(message) from error
+
+
+def torchrun_team() -> Team:
+    if not dist.is_initialized():
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
+            raise UsageError("--engine torchrun needs its launcher: torchrun --nnodes N ... -m ckpt COMMAND ...")
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        try:
+            dist.init_process_group("gloo", store=_fresh_store(rank, size), rank=rank, world_size=size)
+        except RuntimeError as error:
+            raise RankLostError(
+                f"The workers could not meet ({error}). Check that they can reach each other."
+            ) from error
+    team = GlooTeam()
+    team.resumes = True
+    team.is_restart = team.conclude(lambda: os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0", any)
+    return team
+
+
+def _fresh_store(rank: int, size: int) -> Any:
+    """The launcher's store keeps the keys of earlier attempts, and its agents do not count attempts alike.
+
+    So each worker shows a new token, and rank 0 answers every token with a new prefix until all have taken it.
+    """
+    is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    address, timeout = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timedelta(seconds=_JOIN_SECONDS)
+    store = dist.TCPStore(*address, size, is_host, timeout, wait_for_workers=False, multi_tenant=True)
+    token, deadline = f"ckpt/{secrets.token_hex(8)}", time.monotonic() + _JOIN_SECONDS
+    if rank:
+        store.set(f"ckpt/hello/{rank}", token)
+        prefix = store.get(token).decode()
+        store.set(f"{prefix}/joined/{rank}", "")
+        return dist.PrefixStore(prefix, store)
+    waiting = list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"{token}/joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"rank {waiting[0]} did not come")
+        for other in waiting:
+            store.set(store.get(f"ckpt/hello/{other}").decode(), token)
+        time.sleep(0.05)
+    return dist.PrefixStore(token, store)

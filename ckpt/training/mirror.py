@@ -1,0 +1,53 @@
+"""Uploads a manager's steps in the background. It lives on rank 0."""
+
+import threading
+import warnings
+from concurrent.futures import Future
+
+from ckpt.core import background
+from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.lifecycle.job import JobOptions
+from ckpt.lifecycle.steps import Retention, examine, prune, step_folders
+from ckpt.lifecycle.syncing import Syncer, SyncResult
+from ckpt.storage.location import Location
+
+
+class Mirror:
+    def __init__(self, root: Location, mirror: Location, retention: Retention, options: JobOptions) -> None:
+        self._root, self._mirror, self._retention = root, mirror, retention
+        self._syncer, self._turn = Syncer(root, mirror, options), threading.Lock()
+        self._last: Future[None] | None = None
+
+    def update(self, step: int) -> None:
+        self._last = background.start(self._run, step)
+
+    def wait(self) -> None:
+        """Each run does all that is left, so only the last one's failure counts."""
+        last, self._last = self._last, None
+        if last:
+            last.result()
+        with self._turn:
+            pass
+
+    def _run(self, saved: int) -> None:
+        with self._turn:
+            try:
+                self._upload_and_prune(saved)
+            except CheckpointError as error:
+                message = f"The mirror is behind, and no step is pruned until it has caught up: {error}"
+                warnings.warn(message, CheckpointWarning, stacklevel=1)
+                raise
+
+    def _upload_and_prune(self, saved: int) -> None:
+        result = SyncResult(str(self._root), str(self._mirror), dry_run=False)
+        for _, folder in reversed(step_folders(self._root)):
+            if self._syncer.has_copied(folder) or not isinstance(examine(folder), str):
+                self._syncer.copy(folder.name, result)
+        # A step may have been saved in the meantime.
+        waiting = [
+            step
+            for step, folder in step_folders(self._root)
+            if not self._syncer.has_copied(folder) and not isinstance(examine(folder), str)
+        ]
+        prune(self._root, self._retention, own_only=True, protected=[saved, *waiting])
+        prune(self._mirror, self._retention, own_only=True, protected=[saved])
