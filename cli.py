@@ -83,6 +83,15 @@ planning = options(
     ),
     click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
 )
+routing = options(
+    click.option(
+        "--input-hash-size",
+        multiple=True,
+        metavar="[TABLE=]N",
+        help="Of a managed-collision module, where ckpt.save has not recorded it. Repeatable.",
+    ),
+    click.option("--drop-overflow", is_flag=True, help="Drop the ids that do not fit their new shard."),
+)
 
 
 class Commands(click.Group):
@@ -164,7 +173,7 @@ def _show_result(result: converters.Result, as_json: bool) -> None:
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH), planning)
 @click.option("--layout", metavar="sharded|dtensor", help="Recorded for the target job; either loads the result.")
 @click.option("--dense-optimizer", metavar="NAME", help="adagrad, rowwise_adagrad, adam, adamw or sgd.")
-@options(writing, reading, as_json)
+@options(routing, writing, reading, as_json)
 def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC again for another number of ranks, 1D or 2D.
 
@@ -191,7 +200,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @click.option("--dtype", metavar="D", help="Cast floating-point weights, as to float16 or bfloat16.")
 @click.option("--resize", multiple=True, metavar="TABLE=ROWS", help="Keep the leading rows, and add random ones.")
 @click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize adds.")
-@options(writing, reading, as_json)
+@options(routing, writing, reading, as_json)
 def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC in another format, with edits.
 

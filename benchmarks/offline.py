@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.harness import Bench, GiB, ckpt, durable_copy, run, script
+from benchmarks.harness import Bench, GiB, MiB, ckpt, durable_copy, remove, run, script
 
 TO_COLUMNS = ("--world-size", 2, "--sharding", "column_wise:2")
 
@@ -40,3 +40,23 @@ def convert(bench: Bench) -> None:
     run(ckpt("diff", source, out))
     bench.target("convert, times as fast as stock", stock.seconds / ours.seconds, at_least=4)
     bench.target("convert, peak MiB", ours.peak_mib, at_most=256)
+
+
+def collisions(bench: Bench) -> None:
+    """10 million slots from 4 ranks to 8. The index is the same work at any width, so a narrow table is the worse case."""
+    slots, (mapped, plain, out) = 10_000_000, (bench.folder / name for name in ("mapped", "plain", "out"))
+    for dim in (64, 16):
+        run(script("stock", "collisions", mapped, slots, dim))
+        run(script("stock", "make", plain, slots * (4 * dim + 24) // (4 * dim), dim))
+        commands = {
+            f"{dim} columns: a plain table of the same bytes": ckpt("reshard", plain, out, "--world-size", 8),
+            f"{dim} columns: managed collision": ckpt(
+                "reshard", mapped, out, "--world-size", 8, "--input-hash-size", 2**40
+            ),
+        }
+        peer, ours = bench.race(commands, out)
+        run(ckpt("diff", mapped, out))
+        bench.target(f"{dim} columns, times the plain table's time", ours.seconds / peer.seconds, at_most=3)
+        bench.target(f"{dim} columns, bytes for each slot", (ours.peak_mib - peer.peak_mib) * MiB / slots, at_most=80)
+        remove(mapped)
+        remove(plain)

@@ -73,6 +73,29 @@ def many(path: str, tables: str, shards: str, rows: str, with_state: str = "") -
     on_ranks(2, work)
 
 
+def collisions(path: str, slots: str, dim: str) -> None:
+    """An LFU table on 4 ranks, 90% full of ids below 2**40, with its rows in random order as after long training."""
+
+    def work() -> None:
+        rank, height = dist.get_rank(), int(slots) // 4
+        names = ("sorted_raw_ids", "remapped_ids_mapping", "counts")
+        buffers = {name: sharded((int(slots),), 0, 4, torch.int64) for name in names}
+        ids, mapping, counts = (buffer.local_tensor() for buffer in buffers.values())
+        known = torch.randint(rank << 38, (rank + 1) << 38, (height * 9 // 10,)).unique()
+        ids.fill_(2**63 - 1)[: len(known)] = known
+        mapping.copy_(torch.cat([torch.randperm(height - 1), torch.tensor([height - 1])]) + rank * height)
+        counts.random_(1000)
+        state = {
+            f"mc._managed_collision_collection._managed_collision_modules.t._mch_{n}": b for n, b in buffers.items()
+        }
+        state["mc._embedding_module.embedding_bags.t.weight"] = sharded(
+            (int(slots), int(dim)), 0, 4, torch.float32, True
+        )
+        dcp.save({"model": state}, checkpoint_id=path)
+
+    on_ranks(4, work)
+
+
 def column_state(path: str) -> dict[str, Any]:
     """Every table of a checkpoint in two column shards, and whatever has one dimension in two halves."""
     described: Any = (FsspecReader if "://" in path else dcp.FileSystemReader)(path).read_metadata().state_dict_metadata

@@ -14,6 +14,7 @@ from ckpt.tables.table import TableCatalog
 from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
 from converters import casting, formats, renaming, resizing
+from converters.id_maps import HashSizes, IdMover
 from converters.optimizers import with_moved_state
 from converters.planner import Overrides, choose_plan
 from converters.result import Result
@@ -32,6 +33,8 @@ def convert(
     dtype: object = None,
     resize: Overrides = (),
     seed: int = 0,
+    input_hash_size: HashSizes = (),
+    drop_overflow: bool = False,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -54,9 +57,10 @@ def convert(
     checkpoint = Checkpoint(locate(src, storage_options), allow)
     catalog = select(checkpoint.catalog, include, exclude)
     catalog.notes += checkpoint.divergence(catalog.entries)
+    mover = IdMover(catalog, input_hash_size, drop_overflow, options.resources.between(checkpoint.location))
     rows = resizing.new_rows(catalog, resize)
-    catalog = resizing.resize(catalog, rows, seed)
-    catalog = recut(catalog, only=rows) if name == "dcp" else _for_one_process(catalog)
+    catalog = _as_it_is(catalog, mover) if name == "dcp" else _for_one_process(catalog, mover)
+    catalog = recut(resizing.resize(catalog, rows, seed, mover), only=rows)
     if dtype is not None:
         catalog = casting.cast(catalog, dtype)
     catalog, new_keys = renaming.rename(catalog, rename)
@@ -68,16 +72,23 @@ def convert(
         format=name,
         layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
         origins={new_keys[key]: table for key, table in checkpoint.catalog.tables.items() if key in new_keys},
-        settings=[new_keys, seed, shard_bytes],
+        settings=[new_keys, seed, shard_bytes, drop_overflow],
     )
 
 
-def _for_one_process(catalog: TableCatalog) -> TableCatalog:
-    """Tables keep their type and column blocks, so a later `reshard` gives them back as they were."""
-    for table in catalog.tables.values():
-        if catalog.topology.world_size > 1:
-            check_movable(table)
-    if catalog.topology.world_size > 1:
-        catalog.topology = Topology(1)
-        catalog = with_moved_state(catalog, choose_plan(catalog, catalog.topology, (), None), None)
+def _as_it_is(catalog: TableCatalog, mover: IdMover) -> TableCatalog:
+    """Nothing moves, but an input hash size is checked and recorded."""
+    catalog.tables = mover.move_all(catalog, catalog.tables, only_named=True)
     return catalog
+
+
+def _for_one_process(catalog: TableCatalog, mover: IdMover) -> TableCatalog:
+    """Tables keep their type and column blocks, so a later `reshard` gives them back as they were."""
+    if catalog.topology.world_size == 1:
+        catalog.tables = mover.move_all(catalog, catalog.tables)
+        return catalog
+    for table in catalog.tables.values():
+        check_movable(table)
+    tables = mover.move_all(catalog, choose_plan(catalog, Topology(1), (), None))
+    catalog.topology = Topology(1)
+    return with_moved_state(catalog, tables, None)

@@ -16,7 +16,7 @@ from ckpt.tables.plan import ModulePlan, Plan
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableCatalog
 
-Overrides = Mapping[str, str] | Iterable[str]
+Overrides = Mapping[str, object] | Iterable[str]
 
 
 def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
@@ -94,6 +94,9 @@ def _kept(table: Table, target: Topology, catalog: TableCatalog) -> TableShardin
         message = "a grid needs a node for each column block, so it becomes column_wise with the same blocks"
         catalog.note("changed", table.full_name, message)
         kind = types.COLUMN_WISE
+    if table.id_map:  # uneven buckets must stay as they are
+        heights = table.sharding.row_blocks
+        return TableSharding(types.ROW_WISE, row_blocks=heights if len(heights) == target.group_size else ())
     return TableSharding(kind, column_blocks=table.sharding.widths if kind in types.CUTS_COLUMNS else ())
 
 
@@ -103,6 +106,11 @@ def _completed(new: Table, old: Table) -> TableSharding:
     if wish.shape not in ((), shape):
         sizes = f"{format_shape(wish.shape)} in the plan and {format_shape(shape)} in the checkpoint"
         raise UsageError(f"Table {old.name!r} is {sizes}. `ckpt convert --resize` changes the rows.")
+    if old.id_map and kind != types.ROW_WISE:
+        raise UsageError(
+            f"Table {old.name!r} is a managed-collision table, which TorchRec shards only by rows. "
+            f"Add --sharding {old.name}=row_wise."
+        )
     widths = wish.column_blocks
     if not widths and kind in types.CUTS_COLUMNS:
         count = len(wish.ranks) // (new.topology.ranks_per_node if kind == types.GRID_SHARD else 1)

@@ -11,7 +11,7 @@ from msgspec import structs
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.tables.recognize import record_for, unwrapped
-from ckpt.tables.table import State, Table, TableCatalog
+from ckpt.tables.table import IdMap, State, Table, TableCatalog
 from converters.selecting import listed
 
 Renames = Mapping[str, str] | Iterable[str]
@@ -128,7 +128,8 @@ def _table(table: Table, keys: Mapping[str, str], path: KeyPath) -> Table:
         # A flat key does not show where the model's own prefix ends.
         stays = len(path) == 1 and f".{named.module}".endswith(f".{record.module}")
         record = structs.replace(record, name=named.name, module=record.module if stays else named.module)
-    return replace(table, key=key, record=record, states=tuple(states))
+    id_map = table.id_map and IdMap({name: keys[own] for name, own in table.id_map.keys.items()})
+    return replace(table, key=key, record=record, states=tuple(states), id_map=id_map)
 
 
 def _distinct(tables: dict[str, Table]) -> dict[str, Table]:

@@ -19,6 +19,7 @@ from ckpt.tables.recognize import FUSED_STATE
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
+from converters.id_maps import HashSizes, IdMover, refuse_strays
 from converters.optimizers import with_moved_state
 from converters.planner import Overrides, choose_plan
 from converters.result import Result
@@ -37,6 +38,8 @@ def reshard(
     plan: PathLike | None = None,
     layout: str | None = None,
     dense_optimizer: str | None = None,
+    input_hash_size: HashSizes = (),
+    drop_overflow: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     resume: bool = False,
@@ -50,6 +53,7 @@ def reshard(
     """Writes SRC again as a DCP checkpoint for `topology`.
 
     `sharding` holds `[TABLE=]TYPE[:BLOCKS]` strings, or maps TABLE to `TYPE[:BLOCKS]`; it overrides the file `plan`.
+    `input_hash_size` is one number for all managed-collision tables, `TABLE=N` strings, or a mapping.
     `progress` is called with the bytes done and the bytes in all.
     """
     options = JobOptions(overwrite, dry_run, resume, Resources.of(memory, workers), progress, team_of(engine))
@@ -58,6 +62,8 @@ def reshard(
     _refuse_dynamic_tables(checkpoint)
     catalog, tables = planned(checkpoint, topology, sharding, plan, storage_options)
     catalog.notes += checkpoint.divergence(catalog.entries)
+    mover = IdMover(catalog, input_hash_size, drop_overflow, options.resources.between(checkpoint.location))
+    tables = mover.move_all(catalog, tables)
     catalog = recut(with_moved_state(catalog, tables, dense_optimizer))
     return write(
         checkpoint,
@@ -67,7 +73,7 @@ def reshard(
         format="dcp",
         layout=layout,
         origins=checkpoint.catalog.tables,
-        settings=[topology, dense_optimizer],
+        settings=[topology, dense_optimizer, drop_overflow],
     )
 
 
@@ -82,6 +88,7 @@ def planned(
     catalog = checkpoint.catalog.copy()
     for table in catalog.tables.values():
         check_movable(table)
+    refuse_strays(catalog)
     _check_strays(catalog)
     note_inferences(catalog)
     plan = read_plan(locate(plan_file, storage_options)) if plan_file else None

@@ -1,7 +1,7 @@
 """`--resize TABLE=ROWS`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +16,10 @@ from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.formats.standins import MAX_TENSOR_BYTES
 from ckpt.tables.table import Form, Table, TableCatalog
+from ckpt.transforms.gather import Fill, zeros
 from ckpt.transforms.optimizer_state import COUNTERS, check_movable
+from converters.id_maps import IdMover
 from converters.planner import Overrides, pairs
-
-Fill = Callable[[Box, Array, Reader], None]
 
 
 def new_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
@@ -36,31 +36,31 @@ def new_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
     return {key: count for key, count in rows.items() if count != catalog.tables[key].rows}
 
 
-def resize(catalog: TableCatalog, rows: dict[str, int], seed: int) -> TableCatalog:
+def resize(catalog: TableCatalog, rows: dict[str, int], seed: int, mover: IdMover) -> TableCatalog:
     result = catalog.copy()
     for key, count in rows.items():
-        table, weight = catalog.tables[key], catalog.tensor(key)
+        table = catalog.tables[key]
         check_movable(table)
-        if not is_float(weight.dtype):
+        if not is_float(catalog.tensor(key).dtype):
             raise UsageError(f"Table {table.full_name!r} is quantized. Resize the checkpoint that it came from.")
-        result.entries[key] = _Resized(weight, table.rows, count, uniform(table, count, seed))
-        for state in (state for state in table.states if state.form not in COUNTERS):
-            blocks = len(table.sharding.widths) if state.form is Form.ROW_WISE else 1
-            result.entries[state.key] = _Resized(catalog.tensor(state.key), table.rows, count, zeros, blocks)
-        result.tables[key] = replace(
-            table, sharding=structs.replace(table.sharding, shape=(count, table.dim), row_blocks=())
-        )
-        how = (
-            f"new rows are random from seed {seed}, with fresh optimizer state"
-            if count > table.rows
-            else "the last are gone"
-        )
+        sharding = structs.replace(table.sharding, shape=(count, table.dim), row_blocks=())
+        how = f"new rows are random from seed {seed}, with fresh optimizer state"
+        if table.id_map:
+            table = mover.move(result, table, sharding.heights(table.topology), uniform(table, count, seed))
+            how = f"ids keep their vectors, and unused rows are random from seed {seed}"
+        else:
+            _resize_rows(result, table, count, uniform(table, count, seed))
+            how = how if count > table.rows else "the last are gone"
+        result.tables[key] = replace(table, sharding=sharding)
         result.note("resized", key, f"from {table.rows:,} to {count:,} rows; {how}")
     return result
 
 
-def zeros(box: Box, out: Array, reader: Reader) -> None:
-    out[...] = 0
+def _resize_rows(catalog: TableCatalog, table: Table, count: int, fill: Fill) -> None:
+    catalog.entries[table.key] = _Resized(catalog.tensor(table.key), table.rows, count, fill)
+    for state in (state for state in table.states if state.form not in COUNTERS):
+        blocks = len(table.sharding.widths) if state.form is Form.ROW_WISE else 1
+        catalog.entries[state.key] = _Resized(catalog.tensor(state.key), table.rows, count, zeros, blocks)
 
 
 def uniform(table: Table, rows: int, seed: int) -> Fill:

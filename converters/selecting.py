@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckpt.core.errors import UsageError, suggestion
-from ckpt.tables.table import TableCatalog
+from ckpt.tables.table import IdMap, Table, TableCatalog
 
 
 def listed(values: Iterable[str]) -> list[str]:
@@ -27,14 +27,17 @@ def only(catalog: TableCatalog, kept: set[str]) -> TableCatalog:
     for key in catalog.entries.keys() - kept:
         result.remove(key)
     result.sharded_dense = {key: dim for key, dim in catalog.sharded_dense.items() if key in kept}
-    result.tables = {
-        key: replace(table, states=tuple(state for state in table.states if state.key in kept))
-        for key, table in catalog.tables.items()
-        if key in kept
-    }
+    result.tables = {key: _table(table, kept) for key, table in catalog.tables.items() if key in kept}
     emptied = {name for name in catalog.settings if _below(name, catalog.entries) and not _below(name, kept)}
     result.settings = {name: settings for name, settings in catalog.settings.items() if name not in emptied}
     return result
+
+
+def _table(table: Table, kept: set[str]) -> Table:
+    """Without its id map, a managed-collision table is just rows, and they stay where they are."""
+    id_map = IdMap({name: key for name, key in table.id_map.keys.items() if key in kept} if table.id_map else {})
+    states = tuple(state for state in table.states if state.key in kept)
+    return replace(table, states=states, id_map=id_map if id_map.is_sorted or id_map.is_hashed else None)
 
 
 def _below(prefix: str, keys: Iterable[str]) -> list[str]:

@@ -37,8 +37,9 @@ def write(
     """`origins` has each table as it was, by its new key. `settings` is whatever else decides the output's values."""
     started, source = time.monotonic(), checkpoint.source
     shapes = [(key, tensor.shape, tensor.dtype.name) for key, tensor in catalog.tensors().items()]
+    tables = [catalog.plan(), [table.record for table in catalog.tables.values()]]
     identity = Identity(
-        checkpoint.digest(), digest_of([format, layout, settings, shapes, list(catalog.entries), catalog.plan()])
+        checkpoint.digest(), digest_of([format, layout, settings, shapes, list(catalog.entries), tables])
     )
     provenance = Provenance(layout, identity.job, checkpoint.history)
     output = _with_side_files(make_output(provenance), checkpoint, catalog, provenance)
@@ -46,7 +47,6 @@ def write(
         output.destination.refuse_overlap(place)
     if options.team.size > 1 and not output.destination.owns_folder:
         raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
-    checkpoint.check_files()
     options = replace(options, resources=options.resources.between(source.folder, output.destination.folder))
     Job(output, identity, source.stored_tensors, options, lambda receipts: _note_tally(catalog, receipts)).run()
     return Result(

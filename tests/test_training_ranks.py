@@ -334,3 +334,16 @@ def test_the_sample_resumes_on_another_world_size(tmp_path):
 
     assert "after step 0 on 2 ranks" in torchrun(2, 20) and "after step 20 on 1 ranks" in torchrun(1, 30)
     assert sorted(os.listdir(tmp_path)) == ["step-20", "step-30"]
+
+
+def _zoo_round(spec, path, saves):
+    model, optimizer = zoo.build(spec, seed=saves)
+    if saves:
+        zoo.train(model, optimizer, range(3))
+    (ckpt.save if saves else ckpt.load)(path, {"model": model, "optim": optimizer})
+    return model.eval()(zoo.batch(0)).detach()
+
+
+def test_every_stock_module_loads_under_another_world_size(tmp_path):
+    before = Spec(2).run(_zoo_round, tmp_path / "zoo", True)[0]
+    torch.testing.assert_close(Spec(3).run(_zoo_round, tmp_path / "zoo", False)[0], before, rtol=0, atol=1e-6)

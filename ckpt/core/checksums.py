@@ -41,16 +41,19 @@ class Ledger:
             return
         runs = self._open.setdefault(payload, {})
         first, crc = runs.pop(start, (start, 0))
-        runs[start + len(data)] = first, crc32(data.data, crc)
         if first == 0 and start + len(data) == payload.size:
-            self._close(payload, runs[payload.size][1])
+            self._close(payload, crc32(data.data, crc))
+        else:
+            self.absorb(payload, [(first, start + len(data), crc32(data.data, crc))])
 
     def unsettled(self) -> dict[Payload, list[Run]]:
         return {p: [(start, stop, crc) for stop, (start, crc) in runs.items()] for p, runs in self._open.items()}
 
     def absorb(self, payload: Payload, runs: Iterable[Run]) -> None:
-        """Takes over what another worker has read."""
-        self._open.setdefault(payload, {}).update({stop: (start, crc) for start, stop, crc in runs})
+        """Takes over what has been read, here or by another worker. Of two runs with one end, the longer stays."""
+        known = self._open.setdefault(payload, {})
+        for start, stop, crc in runs:
+            known[stop] = min(known.get(stop, (start, crc)), (start, crc))
 
     def settle(self, payload: Payload, crc_of: Callable[[int, int], int]) -> None:
         """Checks a payload from its runs, and from `crc_of(start, stop)` for what nobody has read."""

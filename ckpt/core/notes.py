@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # These kinds change or lose information, so the manifest passes them on from one checkpoint to the next.
-INEXACT = frozenset({"merged", "split", "invented", "dropped", "cast", "resized", "quantized", "diverged"})
+INEXACT = frozenset({"merged", "split", "invented", "dropped", "cast", "resized", "rerouted", "quantized", "diverged"})
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ckpt.core.reader import Reader
 
 
 class LazyTensor(ABC):
+    origin: Origin | None = None  # set if its rows are best made in the order of another tensor's
+
     def __init__(self, dtype: DType, shape: Shape) -> None:
         self.dtype = dtype
         self.shape = shape
@@ -82,7 +85,7 @@ class DerivedTensor(LazyTensor):
 
     def __init__(self, source: LazyTensor) -> None:
         super().__init__(source.dtype, source.shape)
-        self.source = source
+        self.source, self.origin = source, source.origin
 
     @property
     def shards(self) -> Sequence[Shard]:
@@ -96,3 +99,47 @@ class DerivedTensor(LazyTensor):
 
     def has_seam(self, column: int) -> bool:
         return self.source.has_seam(column)
+
+
+class Origin:
+    """A source whose rows each feed several shards or tensors. The engine reads a block once, for all of them.
+
+    In this base class a row is made from the source's row of the same number.
+    """
+
+    def __init__(self, source: LazyTensor) -> None:
+        self.source = source
+
+    def parts(self, box: Box, rows: range) -> Iterable[Box]:
+        """What of a box is made from these rows of the source."""
+        return filter(None, [box.intersect(box.along(0, rows.start, rows.stop))])
+
+    def rest(self, box: Box) -> list[Box]:
+        """What of a box `parts` never gives."""
+        return []
+
+    def box(self, rows: range) -> Box:
+        return Box.whole(self.source.shape).along(0, rows.start, rows.stop)
+
+    def height(self, nbytes: int) -> int:
+        return max(1, nbytes * self.source.shape[0] // self.source.nbytes)
+
+    @contextmanager
+    def values(self, rows: range, reader: Reader) -> Iterator[Array]:
+        """Whole rows of the source, which are read only if they are not held."""
+        origin, held, values = reader.memo.get(Origin, (None, None, None))
+        if origin is self and held.start <= rows.start and rows.stop <= held.stop:
+            yield values[rows.start - held.start : rows.stop - held.start]
+            return
+        with reader.buffer(self.box(rows).sizes, self.source.dtype) as values:
+            self.source.read(self.box(rows), values, reader)
+            yield values
+
+    @contextmanager
+    def held(self, rows: range, reader: Reader) -> Iterator[None]:
+        with self.values(rows, reader) as values:
+            reader.memo[Origin] = self, rows, values
+            try:
+                yield
+            finally:
+                del reader.memo[Origin]

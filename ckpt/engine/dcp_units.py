@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
-from ckpt.core.boxes import Box, Shard
-from ckpt.core.catalog import Catalog, Entry, Value
+from ckpt.core.boxes import Box
+from ckpt.core.catalog import Catalog, Value
 from ckpt.core.tensors import ArrayTensor
+from ckpt.engine.cutting import Wanted, cut_steps
 from ckpt.engine.resources import Resources
-from ckpt.engine.steps import Piece, Step, cut_steps
+from ckpt.engine.steps import Piece, Step
 from ckpt.engine.writing import OutFile, Place, WriteUnit
 from ckpt.formats.dcp_metadata import Item
 from ckpt.formats.layout import FileLayout, Frame, Section
@@ -29,8 +30,9 @@ class DcpPacker:
         self._file_counts: Counter[int] = Counter()
 
     def add_catalog(self, catalog: Catalog, world_size: int) -> None:
-        for key, entry in catalog.entries.items():
-            self.add(key, entry)
+        self.add_tensors(Wanted(key, tensor, tensor.shards) for key, tensor in catalog.tensors().items())
+        for key, value in catalog.values().items():
+            self.add_value(key, value)
         self.mark_last_rank(world_size - 1)
 
     def mark_last_rank(self, rank: int) -> None:
@@ -44,27 +46,22 @@ class DcpPacker:
         units, self.units = self.units, []
         return dict(enumerate(units))
 
-    def add(self, key: str, entry: Entry, shards: Sequence[Shard] | None = None, rank: int = 0) -> None:
-        """A tensor's shards, by default all of them; or a value, on `rank`."""
-        for step in self._steps(key, entry, shards, rank):
-            if not self.units or self._is_full(self.units[-1], step):
-                self.units.append(WriteUnit())
-                self._files = {}
-            self._place(step, is_value=isinstance(entry, Value))
+    def add_tensors(self, wanted: Iterable[Wanted]) -> None:
+        for step in cut_steps(wanted, min(self._unit_bytes, self._max_memory)):
+            self._place(step, is_value=False)
 
-    def _steps(self, key: str, entry: Entry, shards: Sequence[Shard] | None, rank: int) -> Iterator[Step]:
-        if isinstance(entry, Value):
-            data = entry.encoded()
-            return iter([Step([Piece(key, data, Box.whole(data.shape), rank)])])
-        return cut_steps(
-            key, entry, entry.shards if shards is None else shards, min(self._unit_bytes, self._max_memory)
-        )
+    def add_value(self, key: str, value: Value, rank: int = 0) -> None:
+        data = value.encoded()
+        self._place(Step([Piece(key, data, Box.whole(data.shape), rank)]), is_value=True)
 
     def _is_full(self, unit: WriteUnit, step: Step) -> bool:
         memory = unit.memory + sum(self._folder.store.upload_memory(piece.nbytes) for piece in step.pieces)
         return unit.nbytes > 0 and (unit.nbytes + step.nbytes > self._unit_bytes or memory > self._max_memory)
 
     def _place(self, step: Step, is_value: bool) -> None:
+        if not self.units or self._is_full(self.units[-1], step):
+            self.units.append(WriteUnit())
+            self._files = {}
         unit, places, upload_memory = self.units[-1], [], self._folder.store.upload_memory
         lanes: dict[int, int] = {}  # a step's pieces grow side by side, so two on one rank need a file each
         for piece in step.pieces:

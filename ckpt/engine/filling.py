@@ -1,16 +1,17 @@
 """The unit that streams steps into memory that somebody else owns, such as a model's."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shard
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
+from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import unit_bytes
-from ckpt.engine.steps import Piece, Step, cut_steps, stream
+from ckpt.engine.steps import Piece, Step, stream
 
 
 class Target(Protocol):
@@ -26,28 +27,29 @@ class Target(Protocol):
 class FillUnit:
     memory = 0
 
-    def __init__(self, targets: dict[str, Target]) -> None:
-        self.steps: list[Step] = []
-        self.nbytes = 0
-        self._targets = targets
+    def __init__(self, steps: list[Step], targets: dict[str, Target]) -> None:
+        self.steps, self._targets = steps, targets
+        self.nbytes = sum(step.nbytes for step in steps)
 
     def run(self, reader: Reader, advance: Advance) -> Receipt:
-        def deliver(piece: Piece, box: Box, values: Array) -> None:
-            self._targets[piece.key].write(box, values, reader)
-
-        stream(self.steps, reader, deliver, advance, lambda piece, box: self._targets[piece.key].view(box))
+        stream(self.steps, reader, _Filler(self._targets, reader), advance)
         return Receipt()
+
+
+class _Filler(NamedTuple):
+    targets: dict[str, Target]
+    reader: Reader
+
+    def window(self, piece: Piece, box: Box) -> Array | None:
+        return self.targets[piece.key].view(box)
+
+    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+        self.targets[piece.key].write(box, values, self.reader)
 
 
 def fill_units(pairs: Iterable[tuple[str, LazyTensor, Target]]) -> dict[int, FillUnit]:
     listed = list(pairs)
     targets = {key: target for key, _, target in listed}
     size = unit_bytes(sum(box.numel * source.dtype.itemsize for _, source, target in listed for box in target.boxes))
-    units = [FillUnit(targets)]
-    for key, source, target in listed:
-        for step in cut_steps(key, source, [Shard(box, 0) for box in target.boxes if box.numel], size):
-            if units[-1].nbytes >= size:
-                units.append(FillUnit(targets))
-            units[-1].steps.append(step)
-            units[-1].nbytes += step.nbytes
-    return dict(enumerate(units))
+    wanted = (Wanted(key, source, [Shard(b, 0) for b in target.boxes if b.numel]) for key, source, target in listed)
+    return {n: FillUnit(steps, targets) for n, steps in enumerate(in_units(cut_steps(wanted, size), size))}

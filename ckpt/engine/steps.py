@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.boxes import Box, Shard
+from ckpt.core.boxes import Box
 from ckpt.core.reader import Reader
-from ckpt.core.tensors import LazyTensor
-from ckpt.core.text import KiB
-from ckpt.engine.resources import BAND_BYTES
+from ckpt.core.tensors import LazyTensor, Origin
 
-_SMALL_STEP = 256 * KiB
 _PIECES_PER_BLOCK = 16  # beyond this many, blocks grow so that each write stays worth a system call
 
 
@@ -35,9 +31,12 @@ class Piece:
 
 
 class Block(NamedTuple):
+    """A box that is read in one go, and the part of each piece that comes from it."""
+
     tensor: LazyTensor
     box: Box
-    pieces: list[Piece]
+    parts: list[tuple[Piece, Box]]
+    origin: Origin | None = None  # set if the pieces are not cut from the box, but made from it
 
 
 class Step:
@@ -45,105 +44,68 @@ class Step:
         self.pieces = pieces
         self.nbytes = sum(piece.nbytes for piece in pieces)
 
+    def _budget(self, block_bytes: int) -> int:
+        return block_bytes * min(3, -(-len(self.pieces) // _PIECES_PER_BLOCK))
+
     def blocks(self, block_bytes: int) -> Iterator[Block]:
         """In an order that gives each piece its elements in row-major order."""
-        tensor = self.pieces[0].tensor
-        budget = block_bytes * min(3, -(-len(self.pieces) // _PIECES_PER_BLOCK))
-        for box in Box.around([piece.box for piece in self.pieces]).blocks(budget // tensor.dtype.itemsize):
-            yield Block(tensor, box, self.pieces)
+        tensor, around = self.pieces[0].tensor, Box.around([piece.box for piece in self.pieces])
+        for box in around.blocks(self._budget(block_bytes) // tensor.dtype.itemsize):
+            if len(self.pieces) == 1:
+                yield Block(tensor, box, [(self.pieces[0], box)])
+            else:
+                parts = [(p, part) for p in self.pieces if (part := p.box if box is around else p.box.intersect(box))]
+                yield Block(tensor, box, parts)
 
 
-def cut_steps(key: str, tensor: LazyTensor, shards: Sequence[Shard], max_bytes: int) -> Iterator[Step]:
-    """The shards need not cover the tensor."""
-    filled = [shard for shard in shards if 0 not in shard.box.sizes]
-    for group in _column_groups(tensor, filled):
-        small: list[Piece] = []
-        size = 0
-        for band in _bands(group, tensor.dtype.itemsize, max_bytes):
-            pieces = [Piece(key, tensor, box, rank) for box, rank in band]
-            nbytes = sum(piece.nbytes for piece in pieces)
-            if small and (size + nbytes > _SMALL_STEP or not _follows(small[-1], pieces[0])):
-                yield Step(small)
-                small, size = [], 0
-            small += pieces
-            size += nbytes
-        yield Step(small)
-    if len(filled) < len(shards):
-        # DCP finds a chunk by its offsets, so empty shards at one place can be stored only once.
-        taken = {shard.box.offsets for shard in filled}
-        for box, rank in shards:
-            if box.offsets not in taken:
-                taken.add(box.offsets)
-                yield Step([Piece(key, tensor, box, rank)])
+class SharedStep(Step):
+    """Its pieces are made from one band of their origin: gathered rows, or quantized rows with their scales."""
+
+    def __init__(self, pieces: list[Piece], origin: Origin, rows: range) -> None:
+        super().__init__(pieces)
+        self._origin, self._rows = origin, rows
+
+    def blocks(self, block_bytes: int) -> Iterator[Block]:
+        origin, height = self._origin, self._origin.height(self._budget(block_bytes))
+        for rows in (self._rows[low : low + height] for low in range(0, len(self._rows), height)):
+            if parts := [(piece, part) for piece in self.pieces for part in origin.parts(piece.box, rows)]:
+                yield Block(origin.source, origin.box(rows), parts, origin)
 
 
-def _follows(earlier: Piece, later: Piece) -> bool:
-    return earlier.box.rows.stop == later.box.rows.start
+class Sink(Protocol):
+    def window(self, piece: Piece, box: Box) -> Array | None:
+        """Memory that the values can be read straight into."""
+
+    def deliver(self, piece: Piece, box: Box, values: Array) -> None: ...
 
 
-def _column_groups(tensor: LazyTensor, shards: list[Shard]) -> Iterator[list[Shard]]:
-    """Shards whose columns come from different source chunks have no reason to be read together."""
-    if len(tensor.shape) < 2 or len(shards) < 2:
-        yield from [shards] * bool(shards)
-        return
-    by_columns: dict[tuple[int, int], list[Shard]] = {}
-    for shard in shards:
-        by_columns.setdefault((shard.box.offsets[1], shard.box.sizes[1]), []).append(shard)
-    group: list[Shard] = []
-    reach = 0
-    for (start, width), members in sorted(by_columns.items()):
-        if group and start >= reach and (tensor.has_seam(start) or tensor.has_seam(reach)):
-            yield group
-            group = []
-        group += members
-        reach = max(reach, start + width)
-    yield group
-
-
-def _bands(shards: list[Shard], itemsize: int, max_bytes: int) -> Iterator[list[Shard]]:
-    spans = [shard.box.rows for shard in shards]
-    edges = sorted({edge for rows in spans for edge in (rows.start, rows.stop)})
-    covering: list[list[Shard]] = [[] for _ in edges[1:]]
-    for shard, rows in zip(shards, spans):
-        for index in range(bisect.bisect_left(edges, rows.start), bisect.bisect_left(edges, rows.stop)):
-            covering[index].append(shard)
-    for start, stop, members in zip(edges, edges[1:], covering):
-        if members:
-            row_bytes = [box.numel // len(box.rows) * itemsize for box, _ in members]
-            limit = max(1, min(BAND_BYTES // max(row_bytes), max_bytes // sum(row_bytes)))
-            height = -((start - stop) // -((start - stop) // limit))  # equal bands, not full ones and a sliver
-            for low in range(start, stop, height):
-                yield [Shard(box.along(0, low, min(low + height, stop)), rank) for box, rank in members]
-
-
-def stream(
-    steps: Iterable[Step],
-    reader: Reader,
-    deliver: Callable[[Piece, Box, Array], None],
-    advance: Callable[[int], None],
-    window: Callable[[Piece, Box], Array | None] = lambda piece, box: None,
-) -> None:
-    """Hands each piece its values, block by block. Where `window` gives its memory, they are read straight into it."""
+def stream(steps: Iterable[Step], reader: Reader, sink: Sink, advance: Callable[[int], None]) -> None:
+    """Hands each piece its values, block by block."""
     blocks = (block for step in steps for block in step.blocks(reader.block_bytes))
-    for tensor, box, pieces in reader.ahead(blocks, lambda b: b.tensor.extents(b.box, reader) if b.box.numel else ()):
-        if not box.numel:
-            deliver(pieces[0], box, np.empty(box.sizes, tensor.dtype))
-        elif len(pieces) == 1 and (target := window(pieces[0], box)) is not None:
-            tensor.read(box, target, reader)
-            advance(target.nbytes)
-        elif (data := tensor.view(box)) is not None:
-            advance(_scatter(data, box, pieces, deliver))
+    for block in reader.ahead(blocks, lambda b: b.tensor.extents(b.box, reader) if b.box.numel else ()):
+        if block.origin:
+            with block.origin.held(block.box.rows, reader):
+                for piece, part in block.parts:
+                    _pass_on(Block(piece.tensor, part, [(piece, part)]), reader, sink)
         else:
-            with reader.buffer(box.sizes, tensor.dtype) as data:
-                tensor.read(box, data, reader)
-                advance(_scatter(data, box, pieces, deliver))
+            _pass_on(block, reader, sink)
+        advance(sum(part.numel * piece.tensor.dtype.itemsize for piece, part in block.parts))
 
 
-def _scatter(data: Array, box: Box, pieces: list[Piece], deliver: Callable[[Piece, Box, Array], None]) -> int:
-    delivered = 0
-    for piece in pieces:
-        if part := piece.box.intersect(box):
-            values = data[part.within(box)]
-            deliver(piece, part, values)
-            delivered += values.nbytes
-    return delivered
+def _pass_on(block: Block, reader: Reader, sink: Sink) -> None:
+    tensor, box, parts, _ = block
+    if not box.numel:
+        _scatter(np.empty(box.sizes, tensor.dtype), block, sink)
+    elif len(parts) == 1 and parts[0][1] == box and (target := sink.window(*parts[0])) is not None:
+        tensor.read(box, target, reader)
+    elif (data := tensor.view(box)) is not None:
+        _scatter(data, block, sink)
+    else:
+        with reader.buffer(box.sizes, tensor.dtype) as data:
+            tensor.read(box, data, reader)
+            _scatter(data, block, sink)
+
+
+def _scatter(data: Array, block: Block, sink: Sink) -> None:
+    for piece, part in block.parts:
+        sink.deliver(piece, part, data if part is block.box else data[part.within(block.box)])

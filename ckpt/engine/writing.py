@@ -76,7 +76,7 @@ class WriteUnit:
     def run(self, reader: Reader, advance: Advance) -> Receipt:
         writer = _Writer(self.places, reader)
         try:
-            stream(self.steps, reader, writer.deliver, advance)
+            stream(self.steps, reader, writer, advance)
             return writer.finish()
         finally:
             writer.abort()
@@ -101,7 +101,10 @@ class _Writer:
         self._publishing: deque[Future[None]] = deque()
         self._records: dict[str, FileRecord] = {}
 
-    def deliver(self, piece: Piece, _: Box, values: Array) -> None:
+    def window(self, piece: Piece, box: Box) -> None:
+        return None
+
+    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
         if values.flags.c_contiguous:
             self._write(piece, raw_bytes(values).data)
             return

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from ckpt.core.boxes import Box, Shard
 from ckpt.core.checksums import crc32_combine
+from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources, unit_bytes
-from ckpt.engine.steps import cut_steps
 from ckpt.engine.writing import OutFile, Place, WriteUnit
 from ckpt.formats.layout import FileLayout, Frame
 from ckpt.lifecycle.commit import Destination
@@ -55,20 +54,20 @@ class _LocalFile(Output):
             self.destination.folder, f"{self.destination.scratch}{save_id}-file", layout.size, shared=True
         )
         size, starts = unit_bytes(file.size), layout.payload_starts()
-        self._units = [WriteUnit()]
-        for key, tensor, _ in (section for section in layout.sections if section.tensor.nbytes):
-            for step in cut_steps(key, tensor, [Shard(Box.whole(tensor.shape), 0)], size):
-                if self._units[-1].nbytes >= size:
-                    self._units.append(WriteUnit())
+        wanted = (Wanted.whole(key, tensor) for key, tensor, _ in layout.sections)
+        self._units: list[WriteUnit] = []
+        for steps in in_units(cut_steps(wanted, size), size):
+            self._units.append(unit := WriteUnit())
+            for step in steps:
                 offsets = [starts[p.tensor] + p.box.rows.start * (p.nbytes // len(p.box.rows)) for p in step.pieces]
-                self._units[-1].add(step, [Place(file, offset, Frame()) for offset in offsets])
+                unit.add(step, [Place(file, offset, Frame()) for offset in offsets])
         return self._units
 
     def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
         crcs = dict.fromkeys((section.tensor for section in self._layout.sections), 0)
-        for unit, receipt in zip(self._units, receipts, strict=True):
-            for piece, crc in zip(unit.places, receipt.crcs, strict=True):
-                crcs[piece.tensor] = crc32_combine(crcs[piece.tensor], crc, piece.nbytes)
+        written = [pair for unit, own in zip(self._units, receipts, strict=True) for pair in zip(unit.places, own.crcs)]
+        for piece, crc in sorted(written, key=lambda pair: pair[0].box):
+            crcs[piece.tensor] = crc32_combine(crcs[piece.tensor], crc, piece.nbytes)
         staged, target = self._file.location, self.destination.location
         with InPlace(staged.path, str(target)).published() as upload:
             for offset, data in self._layout.framing(list(crcs.values())):

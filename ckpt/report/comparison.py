@@ -10,18 +10,19 @@ import numpy as np
 
 from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.blobs import Extent
-from ckpt.core.boxes import Box, Shard, boundaries
+from ckpt.core.boxes import Box, boundaries
 from ckpt.core.catalog import Value
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_shape
+from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance, Progress, run_units
 from ckpt.engine.receipts import Receipt, settle, total_tally
 from ckpt.engine.resources import Resources, unit_bytes
-from ckpt.engine.steps import cut_steps
 from ckpt.formats.unpickle import ForbiddenGlobalError
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.lifecycle.opened import decode_to_numpy
+from ckpt.report.id_maps import compare_by_id
 from ckpt.tables.sharding import format_blocks
 from ckpt.tables.table import Form
 from ckpt.transforms.regroup import Blocks, Regrouped
@@ -58,8 +59,11 @@ def compare(a: Checkpoint, b: Checkpoint, resources: Resources, progress: Progre
     b.check_files()
     left, right = a.catalog.entries, b.catalog.entries
     blocks_a, blocks_b = _row_wise_states(a), _row_wise_states(b)
-    pairs, differences = {}, []
-    for key in filter(right.__contains__, left):
+    pairs = {}
+    with resources.reader() as reader:
+        by_id = compare_by_id(a.catalog, b.catalog, reader)
+    differences = [Difference(key, message) for key, message in by_id.items() if message]
+    for key in (key for key in left if key in right and key not in by_id):
         x, y = left[key], right[key]
         if isinstance(x, Value) or isinstance(y, Value):
             if not (isinstance(x, Value) and isinstance(y, Value) and _equal_values(x, a, y, b)):
@@ -121,22 +125,17 @@ def _difference(key: str, pair: _Pair, rows: int, largest: float) -> Difference 
 
 def _units(pairs: dict[str, _Pair]) -> dict[int, _CompareUnit]:
     size = unit_bytes(sum(pair.a.nbytes for pair in pairs.values()))
-    units = [_CompareUnit()]
-    for key, pair in pairs.items():
-        for step in cut_steps(key, pair.a, [Shard(Box.whole(pair.a.shape), 0)] * bool(pair.a.nbytes), size):
-            if units[-1].nbytes >= size:
-                units.append(_CompareUnit())
-            units[-1].bands += [(key, pair, piece.box) for piece in step.pieces]
-            units[-1].nbytes += step.nbytes
-    return dict(enumerate(units))
+    steps = cut_steps((Wanted.whole(key, pair.a) for key, pair in pairs.items()), size)
+    bands = ([(p.key, pairs[p.key], p.box) for step in unit for p in step.pieces] for unit in in_units(steps, size))
+    return dict(enumerate(map(_CompareUnit, bands)))
 
 
 class _CompareUnit:
     memory = 0
 
-    def __init__(self) -> None:
-        self.bands: list[tuple[str, _Pair, Box]] = []
-        self.nbytes = 0
+    def __init__(self, bands: list[tuple[str, _Pair, Box]]) -> None:
+        self.bands = bands
+        self.nbytes = sum(box.numel * pair.a.dtype.itemsize for _, pair, box in bands)
 
     def run(self, reader: Reader, advance: Advance) -> Receipt:
         def extents(block: tuple[str, _Pair, Box]) -> list[Extent]:

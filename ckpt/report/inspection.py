@@ -1,12 +1,15 @@
-"""What a checkpoint holds, from its metadata alone."""
+"""What a checkpoint holds, from its metadata and the ids of managed-collision tables."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from ckpt.core.notes import Note
+from ckpt.core.reader import Reader
 from ckpt.core.topology import Topology
+from ckpt.engine.resources import Resources
 from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.report.id_maps import Fullness, fullness
 from ckpt.tables.table import Table, TableCatalog
 
 
@@ -31,6 +34,8 @@ class TableSummary:
     empty_shards: int
     description: str
     optimizer_state: list[StateSummary]
+    id_shards: list[Fullness] | None  # of a managed-collision table
+    input_hash_size: int | None
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
         for box, rank in tensor.shards:
             per_rank[min(rank, len(per_rank) - 1)] += box.numel * tensor.dtype.itemsize
     damage = [(name, checkpoint.file_problem(name)) for name in checkpoint.source.data_files]
+    with Resources().between(checkpoint.location).reader() as reader:
+        tables = [_summary(table, catalog, reader) for table in catalog.tables.values()]
     return Inspection(
         path=str(checkpoint.location),
         format=checkpoint.source.format,
@@ -71,7 +78,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
         topology=catalog.topology,
         bytes=sum(tensor.nbytes for tensor in tensors.values()),
         bytes_per_rank=per_rank,
-        tables=[_summary(table, catalog) for table in catalog.tables.values()],
+        tables=tables,
         other_keys={
             key: KeySummary(tensors[key].shape, tensors[key].dtype.name) if key in tensors else KeySummary(None, None)
             for key in catalog.entries
@@ -87,7 +94,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
     )
 
 
-def _summary(table: Table, catalog: TableCatalog) -> TableSummary:
+def _summary(table: Table, catalog: TableCatalog, reader: Reader) -> TableSummary:
     weight, sharding = catalog.tensor(table.key), table.sharding
     heights = np.array(sharding.heights(table.topology))
     return TableSummary(
@@ -103,4 +110,6 @@ def _summary(table: Table, catalog: TableCatalog) -> TableSummary:
         empty_shards=int((heights == 0).sum()) * len(sharding.widths),
         description=table.describe(),
         optimizer_state=[StateSummary(state.key, state.name, state.form.value) for state in table.states],
+        id_shards=fullness(catalog, table, reader),
+        input_hash_size=table.record.input_hash_size,
     )

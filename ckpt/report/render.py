@@ -39,6 +39,8 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
         yield from columns([header, *map(_table_row, report.tables)])
         if any(table.inferred for table in report.tables):
             yield "* inferred from keys and chunks"
+    for table in report.tables:
+        yield from _id_lines(table)
     if others := list(report.other_keys.items()):
         shown = others if all_keys else others[:_MAX_OTHER_KEYS]
         rows = [[key, "value" if e.shape is None else format_shape(e.shape), e.dtype or ""] for key, e in shown]
@@ -57,6 +59,19 @@ def _table_row(table: TableSummary) -> list[str]:
     sharding = table.description + f" ({table.empty_shards} empty)" * bool(table.empty_shards) + " *" * table.inferred
     states = ", ".join(f"{state.name} ({state.form})" for state in table.optimizer_state)
     return [table.table, format_shape(table.shape), table.dtype, format_size(table.bytes), sharding, states or "none"]
+
+
+def _id_lines(table: TableSummary) -> Iterator[str]:
+    if table.id_shards:
+        size = "not recorded" if table.input_hash_size is None else table.input_hash_size
+        yield ""
+        yield f"{table.table}: {sum(shard.ids for shard in table.id_shards):,} ids, input hash size {size}"
+        shares = [shard.ids / max(shard.room, 1) for shard in table.id_shards]
+        shown = sorted(sorted(range(len(shares)), key=lambda n: -shares[n])[:_MAX_BARS])
+        counts = [f"{shard.ids:,} of {shard.room:,}" for shard in table.id_shards]
+        yield from columns([[f"  shard {n}", counts[n], f"{shares[n]:.0%} full"] for n in shown])
+        if len(shown) < len(shares):
+            yield f"  and {len(shares) - len(shown):,} emptier ones; --json lists all"
 
 
 def _bars(per_rank: list[int]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from ckpt.formats.manifest import FileRecord
 from ckpt.formats.stored import Chunk, StoredTensor
 from ckpt.formats.values import PickledValue
 from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.report.id_maps import id_problems
 
 _STRIDE = 64 * MiB  # between reports of progress
 
@@ -41,6 +42,8 @@ def verify(
     mine = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
     receipts = team.conclude(lambda: run_units(mine, resources, progress), in_order)
     problems += [finding for receipt in receipts for finding in receipt.findings]
+    if not problems:  # otherwise the ids may not be readable
+        problems = team.lead(lambda: _id_findings(checkpoint, resources))
     notes = [
         *checkpoint.source.catalog.notes,
         *([] if problems else checkpoint.divergence(checkpoint.source.catalog.entries)),
@@ -50,6 +53,12 @@ def verify(
         notes.append(Note("unchecked", "", message))
     size = sum(check.nbytes for check in checks)
     return Verification(str(checkpoint.location), not problems, len(checks), size, problems, notes)
+
+
+def _id_findings(checkpoint: Checkpoint, resources: Resources) -> list[Finding]:
+    with resources.reader() as reader:
+        found = id_problems(checkpoint.catalog, reader)
+        return [Finding(str(checkpoint.location), [key], problem) for key, problem in found]
 
 
 def _file_checks(checkpoint: Checkpoint) -> tuple[list[_FileCheck], list[Finding]]:

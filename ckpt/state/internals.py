@@ -1,7 +1,8 @@
 """Every use of TorchRec's private attributes. When TorchRec changes, this is the file to read. Written for 1.8."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, Sha
 from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.modules.embedding_configs import data_type_to_dtype
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from torchrec.optim.fused import EmptyFusedOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, OptimizerWrapper
 
@@ -63,6 +65,19 @@ def tables_of(collection: Any) -> list[ShardedTable]:
     ]
 
 
+def load_without_tables(model: nn.Module, collections: Iterable[nn.Module], state: Mapping[str, Any]) -> None:
+    """For tables that were filled in place. EmbeddingCollection's own hook would insist on finding each of them."""
+    own_hooks = [(collection, collection._load_state_dict_pre_hooks) for collection in collections]
+    for collection, hooks in own_hooks:
+        kept = (item for item in hooks.items() if getattr(item[1], "__name__", "") != "_pre_load_state_dict_hook")
+        collection._load_state_dict_pre_hooks = OrderedDict(kept)
+    try:
+        model.load_state_dict(state, strict=False)
+    finally:
+        for collection, hooks in own_hooks:
+            collection._load_state_dict_pre_hooks = hooks
+
+
 def collision_modules(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
     """The key prefix, table name and module of each id map in a managed-collision collection, sharded or not."""
     for name, child in getattr(module, "_managed_collision_modules", {}).items():
@@ -74,6 +89,26 @@ def collision_sharding(module: nn.Module, table: str) -> tuple[Any, Any] | None:
     if not isinstance(module, ShardedManagedCollisionCollection):
         return None
     return module._table_name_to_parameter_sharding[table], module._env
+
+
+class Routing(NamedTuple):
+    """What decides where an id goes and when it is evicted. No state dict holds it."""
+
+    input_hash_size: int
+    decay_exponent: float
+    buckets: int
+
+
+def routing_of(id_map: Any) -> Routing:
+    exponent = getattr(getattr(id_map, "_eviction_policy", None), "_decay_exponent", 1.0)
+    return Routing(int(id_map.input_size()), float(exponent), int(id_map.buckets()))
+
+
+def forget_history(id_map: Any) -> None:
+    """TorchRec's load keeps the step count and the ids seen since the last eviction, which belong to another past."""
+    if isinstance(id_map, MCHManagedCollisionModule):
+        id_map._current_iter = id_map._last_eviction_iter = id_map._input_history_buffer_size = -1
+        id_map._current_history_buffer_offset, id_map._evicted = 0, False
 
 
 def context_of(model: Any, path: str) -> Any:

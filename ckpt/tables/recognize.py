@@ -9,9 +9,11 @@ from msgspec import structs
 
 from ckpt.core.boxes import Shape, cut_dims
 from ckpt.core.catalog import Catalog
+from ckpt.core.errors import some
 from ckpt.core.text import format_shape
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
+from ckpt.tables.id_maps import with_id_maps
 from ckpt.tables.infer import infer_shardings
 from ckpt.tables.table import Form, State, Table, TableCatalog, TableRecord
 
@@ -21,11 +23,6 @@ _DENSE_STATE = re.compile(r"(?s)(.*\.weight)\.([^.]+)$")
 # Feature-processed and managed-collision modules hold their tables in a child, but are planned as a whole.
 _INNER_COLLECTION = re.compile(r"(^|\.)_embedding_(module|bag_collection|collection)$")
 WRAPPERS = frozenset({"module", "_orig_mod", *(f"_{kind}_wrapped_module" for kind in ("dmp", "fsdp", "checkpoint"))})
-
-_ID_MAPS = {
-    "_managed_collision_modules": "a managed-collision table",
-    "_itep_module": "a pruned (ITEP) table",
-}
 
 
 def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] | None = None) -> TableCatalog:
@@ -44,10 +41,10 @@ def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] |
         tables[key] = Table(key, record, shardings[key], seen, inferred=True)
     result = TableCatalog(dict(catalog.entries), dict(catalog.paths), list(catalog.notes), topology if known else seen)
     states = _states_by_table(tensors, tables)
-    id_maps = [key for key in tensors if any(part in key for part in _ID_MAPS)]
-    for key in filter(tables.__contains__, tensors):
-        table = _with_states(tables[key], states.get(key, []), result)
-        result.tables[key] = replace(table, obstacle=_obstacle(table, result, id_maps))
+    pruning = [key for key in tensors if "_itep_module" in key]
+    found = (_with_states(tables[key], states.get(key, []), result) for key in tensors if key in tables)
+    for table in with_id_maps(found, tensors):
+        result.tables[table.key] = replace(table, obstacle=table.obstacle or _obstacle(table, result, pruning))
     owned = {key for table in result.tables.values() for key in result.keys_of(table)}
     for key, tensor in tensors.items():
         if key not in owned and len(tensor.shards) > 1:
@@ -135,16 +132,17 @@ def form_of(state: State, shape: Shape, table: Table) -> Form:
     return Form.SCALAR if shape == () or (shape == (1,) and not state.fused) else Form.UNKNOWN
 
 
-def _obstacle(table: Table, catalog: TableCatalog, id_maps: list[str]) -> str:
+def _obstacle(table: Table, catalog: TableCatalog, pruning: list[str]) -> str:
     if f"{table.key}_id" in catalog.entries or f"{table.key.removesuffix('weight')}bucket" in catalog.entries:
         return "it is a virtual table, whose rows are found through stored ids and buckets"
     if table.sharding.kernel in types.UNMOVABLE_KERNELS:
         return f"it runs on the {table.sharding.kernel} kernel (an SSD, virtual or dynamic table)"
+    if table.id_map and not (table.id_map.is_sorted or table.id_map.is_hashed):
+        return f"its managed-collision module is of an unknown kind, with the buffers {some(table.id_map.keys)}"
     module = ".".join(table.key.split(".")[:-4])
-    for key in id_maps:
+    for key in pruning:
         if key.startswith(module) and table.name in key.split(".") and "._embedding_" in f".{table.key}":
-            kind = next(kind for part, kind in _ID_MAPS.items() if part in key)
-            return f"it is {kind}, whose rows are found through {key!r}"
+            return f"it is a pruned (ITEP) table, whose rows are found through {key!r}"
     for state in table.states:
         if state.form is Form.UNKNOWN:
             return (

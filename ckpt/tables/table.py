@@ -44,6 +44,35 @@ class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
     module: str
     name: str
+    input_hash_size: int | None = None  # of a managed-collision table
+    decay_exponent: float = 1.0  # of its eviction policy
+
+
+IDS, MAPPING, SEGMENTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor"
+IDENTITIES, BUCKETS = "_hash_zch_identities", "_hash_zch_bucket"
+
+
+@dataclass(frozen=True)
+class IdMap:
+    """The buffers of a table's managed-collision module."""
+
+    keys: dict[str, str]  # by the buffer's name
+
+    @property
+    def is_sorted(self) -> bool:
+        """MCHManagedCollisionModule."""
+        return IDS in self.keys and MAPPING in self.keys
+
+    @property
+    def is_hashed(self) -> bool:
+        """HashZchManagedCollisionModule."""
+        return IDENTITIES in self.keys
+
+    @property
+    def per_slot(self) -> dict[str, str]:
+        """Those that TorchRec cuts as it cuts the table."""
+        whole = (SEGMENTS, BUCKETS, "_current_iter_tensor", "_scalar_logger._scalar_logger_steps")
+        return {name: key for name, key in self.keys.items() if name not in whole}
 
 
 @dataclass(frozen=True)
@@ -54,7 +83,8 @@ class Table:
     topology: Topology
     inferred: bool = False
     states: tuple[State, ...] = ()
-    obstacle: str = ""  # why slicing cannot move it
+    id_map: IdMap | None = None
+    obstacle: str = ""  # why it cannot be moved
 
     @property
     def name(self) -> str:
@@ -99,7 +129,11 @@ class TableCatalog(Catalog):
         return Plan.of(self.topology.world_size, ((t.record.module, t.name, t.sharding, t.topology) for t in chosen))
 
     def keys_of(self, table: Table) -> list[str]:
-        return [table.key, *(state.key for state in table.states)]
+        return [
+            table.key,
+            *(state.key for state in table.states),
+            *(table.id_map.keys.values() if table.id_map else ()),
+        ]
 
     def state_bytes(self, table: Table) -> int:
         return sum(self.tensor(state.key).nbytes for state in table.states)

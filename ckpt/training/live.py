@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -70,7 +71,7 @@ class LiveState:
         self.tables: dict[str, Table] = {}
         self.optimizers: dict[str, LiveOptimizer] = {}
         self.schedulers: dict[str, tuple[Any, dict[str, Any]]] = {}
-        self.id_maps: dict[str, Any] = {}  # the prefix of a managed-collision module's keys -> the module
+        self.routings: dict[str, internals.Routing] = {}  # by the prefix of a managed-collision module's keys
         self.layout = "sharded"
         self.on_loaded: list[Callable[[], object]] = []
         self._by_weight: dict[int, tuple[ShardedTable, Table]] = {}
@@ -140,13 +141,15 @@ class LiveState:
                 if (name := keys.get(unwrapped(prefix + own), "")) in tables
             )
             for own_prefix, _, id_map in internals.collision_modules(module):
-                self.id_maps[unwrapped(key_of((*path, prefix + own_prefix)))] = id_map
+                self.routings[unwrapped(key_of((*path, prefix + own_prefix)))] = internals.routing_of(id_map)
+                self.on_loaded.append(functools.partial(internals.forget_history, id_map))
         # The kernels are filled in place. TorchRec's own load would copy each table once more, if it did not fail.
         rest = copy.copy(state)
         for name in (name for name, table in tables.items() if not table.is_data_parallel):
             del rest[name]
         self._visit_children(path, rest)
-        self.on_loaded.append(lambda: model.load_state_dict(rest, strict=False))
+        collections = [module for _, module in walk(model) if internals.is_collection(module)]
+        self.on_loaded.append(lambda: internals.load_without_tables(model, collections, rest))
         self.on_loaded += [table.purge for table in tables.values()]
 
     def _add_table(self, path: KeyPath, live: ShardedTable) -> None:

@@ -10,6 +10,7 @@ from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import Receipt, settle, total_tally
 from ckpt.engine.resources import Resources
+from ckpt.engine.team import Team
 from ckpt.formats.objects import ObjectValue
 from ckpt.formats.unpickle import Allow
 from ckpt.lifecycle.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ def load(
     state: Mapping[str, Any],
     *,
     strict: bool = True,
+    drop_overflow: bool = False,
     allow: Allow = (),
     memory: int | str | None = None,
     workers: int | None = None,
@@ -37,13 +39,14 @@ def load(
 
     Keys and shapes are checked on all ranks before anything changes. With `strict`, a missing key is an error, and so
     is an unused one under a name that `state` has; other top-level names in the checkpoint are only reported.
+    `drop_overflow` lets a managed-collision table lose the ids that do not fit their new shard.
     """
     team, job = team_for("load", collective), _Load(state, strict)
 
     def match() -> Outcome:
         location = locate(path, storage_options)
         job.resources = Resources.of(memory, workers).between(location)
-        return job.match(Checkpoint(location, allow), team.rank, team.size)
+        return job.match(Checkpoint(location, allow), team, drop_overflow)
 
     report = team.conclude(match, job.judge)
     try:
@@ -61,11 +64,11 @@ class _Load:
     def __init__(self, state: Mapping[str, Any], strict: bool) -> None:
         self._state, self._strict = state, strict
 
-    def match(self, checkpoint: Checkpoint, rank: int, world_size: int) -> Outcome:
-        if rank == 0:
+    def match(self, checkpoint: Checkpoint, team: Team, drop_overflow: bool) -> Outcome:
+        if team.rank == 0:
             checkpoint.check_files()
         self._checkpoint, self._live = checkpoint, LiveState(self._state)
-        self._matcher = Matcher(checkpoint, self._live, rank, world_size)
+        self._matcher = Matcher(checkpoint, self._live, team, drop_overflow, self.resources)
         self._units = fill_units(
             (key, source, self._live.tensors[key]) for key, source in self._matcher.tensors.items()
         )

@@ -11,9 +11,12 @@ from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_shape
+from ckpt.engine.resources import Resources
+from ckpt.engine.team import Team
 from ckpt.formats.trees import nest
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.state.tensors import as_torch
+from ckpt.training.id_maps import follow_ids
 from ckpt.training.keys import KeyIndex
 from ckpt.training.live import LiveState, Slot, per_rank_key
 from ckpt.training.optimizer_matching import OptimizerMatcher
@@ -32,7 +35,9 @@ class Outcome:
 
 
 class Matcher:
-    def __init__(self, checkpoint: Checkpoint, live: LiveState, rank: int, world_size: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, live: LiveState, team: Team, drop_overflow: bool, resources: Resources
+    ) -> None:
         self.catalog = replace(checkpoint.catalog.copy(), notes=list(checkpoint.source.catalog.notes))
         self.outcome = Outcome(set(), [], [], self.catalog.notes)
         self.tensors: dict[str, LazyTensor] = {}
@@ -41,14 +46,14 @@ class Matcher:
         self._allow, self._live = checkpoint.allow, live
         self.index = KeyIndex(self.catalog.entries, live.paths)
         self.optimizers = OptimizerMatcher(self.catalog, self.index, live)
-        self._match_tables()
+        self.outcome.problems += follow_ids(self.catalog, self.index, live, drop_overflow, resources)
         converted = self.optimizers.match(self.outcome.used)
         for key in live.tensors:
             self._match_tensor(key, converted.get(key) or self._take(key))
         for key, slot in {**live.values, **live.empty}.items():
             self._match_value(key, slot)
         for key in live.per_rank:
-            self._match_per_rank(key, rank, world_size)
+            self._match_per_rank(key, team.rank, team.size)
 
     def _take(self, key: str) -> Entry | None:
         saved = self.index.find(key)
@@ -56,14 +61,6 @@ class Matcher:
             return None
         self.outcome.used.add(saved)
         return self.catalog.entries[saved]
-
-    def _match_tables(self) -> None:
-        for key, table in self.catalog.tables.items():
-            if table.obstacle and (wanted := self.index.wanted_as(key)):
-                live = self._live.tables.get(wanted)
-                boxes = list(live.sharding.boxes(live.topology)) if live else [self._live.tensors[wanted].boxes[0]]
-                if boxes != list(table.sharding.boxes(table.topology)):
-                    self.outcome.problems.append(f"{wanted!r} cannot be moved to other shards: {table.obstacle}")
 
     def _match_tensor(self, key: str, source: Entry | None) -> None:
         target, problems = self._live.tensors[key], self.outcome.problems

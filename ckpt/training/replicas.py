@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import structs
+
 from ckpt.core.arrays import dtype_named, is_float
 from ckpt.core.boxes import Box, Shape, cut_dims, tiles_exactly
 from ckpt.core.catalog import Catalog, KeyPath
@@ -12,9 +14,12 @@ from ckpt.core.errors import CheckpointError, UsageError, some
 from ckpt.core.tensors import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.values import PickledValue
+from ckpt.state.internals import Routing
+from ckpt.tables.id_maps import follows_ids, is_id_map_key
 from ckpt.tables.recognize import recognize
 from ckpt.tables.sharding import DATA_PARALLEL
 from ckpt.tables.table import Table, TableCatalog
+from ckpt.training.id_maps import id_map_prefix
 
 PieceId = tuple[str, Box | None]  # a plain value has no box
 POLICIES = ("mean", "first", "raise")
@@ -38,6 +43,7 @@ class Holdings:
     settings: dict[str, dict[str, dict[str, Any]]]
     tables: dict[str, Table]  # from rank 0 only, since all ranks have the same
     uncompared: list[str]
+    routings: dict[str, Routing]
 
 
 @dataclass
@@ -89,6 +95,12 @@ class Census:
         topology = next(spanning, Topology(self._size))
         tables = {key: replace(t, topology=within(t.topology, self._size)) for key, t in tables.items()}
         catalog = replace(recognize(plain, topology, tables), topology=topology)
+        for key, table in catalog.tables.items():
+            if routing := holdings[0].routings.get(id_map_prefix(table)):
+                record = structs.replace(
+                    table.record, input_hash_size=routing.input_hash_size, decay_exponent=routing.decay_exponent
+                )
+                catalog.tables[key] = replace(table, record=record, inferred=False)
         owned = {key for table in catalog.tables.values() for key in catalog.keys_of(table)}
         for key, boxes in self._boxes.items():
             if len(boxes) > 1 and key not in owned:
@@ -130,22 +142,18 @@ class Census:
         outcomes: dict[str, tuple[str, Table | None]] = {}
         for key in filter(keys.__contains__, catalog.entries):
             table = tables.get(key)
-            if replicated and "._managed_collision_modules." in f".{key}":
+            if replicated and is_id_map_key(key):
                 outcomes[key] = "whole", None
             elif table is None:
                 outcomes[key] = "plain", None
             else:
-                averages = is_float(catalog.tensor(key).dtype) and not _has_id_map(table)
+                averages = is_float(catalog.tensor(key).dtype) and not follows_ids(table.key)
                 outcomes[key] = policy if averages else "whole", table
         if policy == "raise" and (refused := [key for key, (outcome, _) in outcomes.items() if outcome != "plain"]):
             raise CheckpointError(f"The 2D replicas differ in {some(refused)}. Call sync() before saving.")
         for key, (outcome, _) in outcomes.items():
             catalog.note("diverged", key, _OUTCOMES[outcome])
         return outcomes
-
-
-def _has_id_map(table: Table) -> bool:
-    return "._embedding_module." in f".{table.key}"
 
 
 def within(topology: Topology, world_size: int) -> Topology:

@@ -15,6 +15,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
+from ckpt.engine.cutting import Wanted
 from ckpt.engine.dcp_units import DcpPacker
 from ckpt.engine.pool import run_units
 from ckpt.engine.resources import Resources, unit_bytes
@@ -139,7 +140,8 @@ class _Save:
         self._tensors, self._tables, self._layout = live.tensors, list(live.tables.values()), live.layout
         tensors = {key: (tensor.dtype.name, tensor.shape, tensor.boxes) for key, tensor in live.tensors.items()}
         settings = {key: optimizer.settings() for key, optimizer in live.optimizers.items()}
-        return Holdings(paths, tensors, list(values), settings, live.tables if rank == 0 else {}, list(live.schedulers))
+        tables = live.tables if rank == 0 else {}
+        return Holdings(paths, tensors, list(values), settings, tables, list(live.schedulers), live.routings)
 
     def _begin(self, holdings: list[Holdings]) -> list[tuple[str, list[PieceId]]]:
         self._census = Census(holdings)
@@ -186,7 +188,9 @@ class _Save:
         try:
             packer = self._packer(assignment.writes)
             for key, box in (piece for piece in averaged if piece in mine):
-                packer.add(key, Mean(key, self._tensors[key], averager), [Shard(box, self._team.rank)])
+                packer.add_tensors(
+                    [Wanted(key, Mean(key, self._tensors[key], averager), [Shard(box, self._team.rank)])]
+                )
             in_step = packer.take_units()
             receipts = list(run_units(in_step, replace(self._resources, workers=1)).values())
         finally:
@@ -203,11 +207,10 @@ class _Save:
         shards: dict[str, list[Shard]] = {}
         for key, box in pieces:
             if box is None:
-                packer.add(key, PickledValue.of_bytes(key, self._values[key]), rank=self._team.rank)
+                packer.add_value(key, PickledValue.of_bytes(key, self._values[key]), rank=self._team.rank)
             else:
                 shards.setdefault(key, []).append(Shard(box, self._team.rank))
-        for key, own in shards.items():
-            packer.add(key, self._tensors[key], own)
+        packer.add_tensors(Wanted(key, self._tensors[key], own) for key, own in shards.items())
         if self._team.rank == self._team.size - 1:
             packer.mark_last_rank(self._team.rank)
 

@@ -40,6 +40,8 @@ def recut(catalog: TableCatalog, only: Collection[str] | None = None) -> TableCa
             forms = {table.key: Form.ELEMENT_WISE, **{state.key: state.form for state in table.states}}
             sharded = {key: form for key, form in forms.items() if form not in (Form.SCALAR, Form.COLUMN)}
             cuts.update({key: functools.partial(table_shards, table, form, turn) for key, form in sharded.items()})
+            for key in table.id_map.per_slot.values() if table.id_map else ():
+                cuts[key] = functools.partial(_slot_shards, table, catalog.tensor(key).shape, turn)
     for key, dim in catalog.sharded_dense.items():
         cuts[key] = functools.partial(_even_shards, catalog.tensor(key).shape, dim, world_size)
     loads = [(0, rank) for rank in range(world_size)]
@@ -64,6 +66,11 @@ def table_shards(table: Table, form: Form, turn: int) -> Iterator[Shard]:
         elif form is Form.PER_SHARD:
             box = Box((index,), (1,))
         yield Shard(box, topology.global_rank(rank, (turn + index) % topology.replicas))
+
+
+def _slot_shards(table: Table, shape: Shape, turn: int) -> Iterator[Shard]:
+    for box, rank in table_shards(table, Form.ELEMENT_WISE, turn):
+        yield Shard(Box.whole(shape).along(0, box.rows.start, box.rows.stop), rank)
 
 
 def _even_shards(shape: Shape, dim: int, world_size: int) -> Iterator[Shard]:

@@ -1,0 +1,86 @@
+"""The id map of an `MCHManagedCollisionModule` as it was saved, shard by shard.
+
+A shard holds its ids sorted, then EMPTY in the unused slots. The slot of an id has its row and its eviction counters.
+The shard's last row stands for every id that it does not know.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckpt.core.arrays import Array
+from ckpt.core.boxes import Box, boundaries
+from ckpt.core.reader import Reader
+from ckpt.tables.table import IDS, MAPPING, SEGMENTS, Table, TableCatalog
+
+EMPTY = np.iinfo(np.int64).max
+
+
+def receivers(ids: Array, input_hash_size: int, shards: int) -> Array:
+    """The shard to which TorchRec's input distribution sends each id. FBGEMM reads ids as unsigned."""
+    unsigned, block = ids.view(np.uint64), -(-input_hash_size // shards)
+    result = unsigned // np.uint64(block) if block else np.full(len(ids), shards, np.uint64)
+    beyond = result >= shards
+    result[beyond] = unsigned[beyond] % np.uint64(shards)
+    return result.astype(np.uint16)
+
+
+class SavedIds:
+    def __init__(self, catalog: TableCatalog, table: Table, reader: Reader) -> None:
+        assert table.id_map
+        self.table, self._reader = table, reader
+        self._tensors = {name: catalog.tensor(key) for name, key in table.id_map.keys.items()}
+        self.counters = [name for name in table.id_map.per_slot if name not in (IDS, MAPPING)]
+
+    def read(self, name: str, slots: range | None = None) -> Array:
+        tensor = self._tensors[name]
+        box = Box.whole(tensor.shape)
+        return tensor.numpy(self._reader, box if slots is None else box.along(0, slots.start, slots.stop))
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """Chunks are trusted before the stored segments, which a stock load under another world size leaves stale."""
+        edges = boundaries(self.table.sharding.heights(self.table.topology))
+        if len(edges) > 2 or not self.has(SEGMENTS):
+            return edges
+        segments = [edge for edge in self.read(SEGMENTS).tolist() if edge >= 0]
+        if len(segments) <= 2 or segments != sorted({*edges, *segments}) or segments[-1] != edges[-1]:
+            return edges
+        ids = self.read(IDS)  # one chunk with several segments: shards that were joined end to end, unless it is sorted
+        return edges if (ids[1:] >= ids[:-1]).all() else segments
+
+    @property
+    def shards(self) -> list[range]:
+        return [range(start, stop) for start, stop in zip(self.edges, self.edges[1:])]
+
+    def problems(self, shard: int, ids: Array, mapping: Array | None) -> Iterator[tuple[str, str]]:
+        """The name of each buffer that TorchRec would misread, and why."""
+        slots, used = range(*self.edges[shard : shard + 2]), int(np.count_nonzero(ids != EMPTY))
+        if (ids[1:] < ids[:-1]).any():
+            yield IDS, f"the ids of shard {shard} are not sorted"
+        elif (ids[:used][1:] == ids[:used][:-1]).any():
+            yield IDS, f"the ids of shard {shard} are not unique"
+        if mapping is None or not slots:
+            return
+        if mapping.min() < slots.start or mapping.max() >= slots.stop:
+            yield MAPPING, f"shard {shard} maps ids to rows outside its own, {slots.start:,} to {slots.stop - 1:,}"
+            return
+        taken = np.zeros(len(slots), bool)
+        taken[mapping - slots.start] = True
+        if not taken.all():
+            yield MAPPING, f"shard {shard} maps several slots to one row"
+
+    def strangers(self, shard: int, ids: Array, input_hash_size: int) -> str:
+        """Says so if the shard has ids that would never be sent to it."""
+        ids, count = ids[ids != EMPTY], len(self.edges) - 1
+        homes = receivers(ids, input_hash_size, count)
+        if not len(wrong := np.flatnonzero(homes != shard)):
+            return ""
+        return (
+            f"under an input hash size of {input_hash_size}, {len(wrong):,} of the {len(ids):,} ids in shard {shard} "
+            f"of {count} belong elsewhere, such as {ids[wrong[0]]} in shard {homes[wrong[0]]}"
+        )
