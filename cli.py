@@ -162,8 +162,13 @@ def _show_result(result: converters.Result, as_json: bool) -> None:
     if as_json:
         show_json(result, exact=result.exact)
         return
-    rows = [[t.table, format_shape(t.shape), format_size(t.bytes), t.before, t.after] for t in result.tables]
-    show(render.columns([["table", "shape", "size", "before", "after"], *rows]) if rows else [])
+    errors = ["" if t.max_error is None else f"{t.max_error:.3g}" for t in result.tables]
+    header = ["table", "shape", "size", "before", "after", "largest error" * any(errors)]
+    rows = [
+        [t.table, format_shape(t.shape), format_size(t.bytes), t.before, t.after, e]
+        for t, e in zip(result.tables, errors)
+    ]
+    show(render.columns([header, *rows]) if rows else [])
     what = f"{format_size(result.bytes)} to {result.destination}"
     done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
     show([f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"])
@@ -198,6 +203,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these keys, and a table's state with it.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace whole segments of keys. NEW may be empty.")
 @click.option("--dtype", metavar="D", help="Cast floating-point weights, as to float16 or bfloat16.")
+@click.option("--quantize", multiple=True, metavar="[TABLE=]int8|int4", help="Quantize tables row by row. Repeatable.")
 @click.option("--resize", multiple=True, metavar="TABLE=ROWS", help="Keep the leading rows, and add random ones.")
 @click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize adds.")
 @options(routing, writing, reading, as_json)
@@ -211,6 +217,7 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
       ckpt convert A model.safetensors --include 'model.*' --rename model=
       ckpt convert A model.pt --dtype bfloat16
       ckpt convert A B --resize user=2000000
+      ckpt convert A export.safetensors --quantize int8 --quantize user=int4
     """
     with progress_bar("converting") as progress:
         result = converters.convert(src, dst, progress=progress, **args)

@@ -13,6 +13,7 @@ from benchmarks.harness import Bench
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "reshard": offline.reshard,
     "convert": offline.convert,
+    "export": offline.export,
     "collisions": offline.collisions,
     "s3": buckets.s3,
     "latency": buckets.latency,

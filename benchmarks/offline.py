@@ -43,7 +43,7 @@ def convert(bench: Bench) -> None:
 
 
 def collisions(bench: Bench) -> None:
-    """10 million slots from 4 ranks to 8. The index is the same work at any width, so a narrow table is the worse case."""
+    """10 million slots from 4 ranks to 8. The index is the same work at any width."""
     slots, (mapped, plain, out) = 10_000_000, (bench.folder / name for name in ("mapped", "plain", "out"))
     for dim in (64, 16):
         run(script("stock", "collisions", mapped, slots, dim))
@@ -60,3 +60,15 @@ def collisions(bench: Bench) -> None:
         bench.target(f"{dim} columns, bytes for each slot", (ours.peak_mib - peer.peak_mib) * MiB / slots, at_most=80)
         remove(mapped)
         remove(plain)
+
+
+def export(bench: Bench) -> None:
+    source, theirs, out = two_gib(bench), bench.folder / "stock.pt", bench.folder / "out.pt"
+    commands = {
+        "export: consolidate, load, quantize, save": script("stock", "export", source, theirs),
+        "export: ckpt": ckpt("convert", source, out, "--quantize", "int8"),
+    }
+    stock, ours = bench.race(commands, out)
+    run(ckpt("diff", theirs, out))
+    bench.target("export, times as fast as stock", stock.seconds / ours.seconds, at_least=3)
+    bench.target("export, peak MiB", ours.peak_mib, at_most=256)

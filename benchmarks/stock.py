@@ -1,5 +1,6 @@
 """The stock routes, on gloo ranks: `python -m benchmarks.stock JOB ARGUMENTS...`."""
 
+import importlib
 import os
 import sys
 import tempfile
@@ -113,6 +114,18 @@ def reshard(source: str, target: str) -> None:
 
 def consolidate(source: str, target: str) -> None:
     dcp_to_torch_save(source, target)
+
+
+def export(source: str, target: str) -> None:
+    """Consolidate, load, quantize, save. It calls FBGEMM's quantizer directly, which spares it building a model."""
+    importlib.import_module("fbgemm_gpu")
+    dcp_to_torch_save(source, target)
+    state = {}
+    for key, weight in torch.load(target)["model"].items():
+        fused = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(weight, 8)
+        scale, bias = fused[:, -4:].contiguous().view(torch.float16).split(1, dim=1)
+        state.update({key: fused[:, :-4].clone(), f"{key}_qscale": scale.clone(), f"{key}_qbias": bias.clone()})
+    torch.save({"model": state}, target)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ _HOMES = {
     "detached": "training.pipelines",
     "batches_in_flight": "training.pipelines",
 }
-_PACKAGES = ("modules", "state")
+_PACKAGES = ("modules", "serving", "state")
 
 __all__ = list(_HOMES)
 

@@ -6,7 +6,7 @@ from ckpt.core.arrays import DTYPE_NAMES, dtype_named, is_float
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.text import normal_name
 from ckpt.tables.recognize import FUSED_STATE
-from ckpt.tables.table import TableCatalog
+from ckpt.tables.table import QBIAS, QSCALE, TableCatalog
 from ckpt.transforms.cast import Cast
 
 _FLOATS = [name for name in DTYPE_NAMES if "float" in name and "e8m0" not in name]
@@ -28,7 +28,7 @@ def cast(catalog: TableCatalog, dtype: object) -> TableCatalog:
             is_float(tensor.dtype)
             and tensor.dtype != target
             and key not in states
-            and not key.endswith(("_qscale", "_qbias"))
+            and not key.endswith((QSCALE, QBIAS))
         ):
             result.entries[key] = Cast(key, tensor, target)
             is_exact = target.itemsize >= 4 and target.itemsize > tensor.dtype.itemsize

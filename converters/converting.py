@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ckpt.core.text import Overrides
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
@@ -11,12 +12,13 @@ from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.lifecycle.job import JobOptions
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import TableCatalog
+from ckpt.transforms import quantize as quantization
 from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
 from converters import casting, formats, renaming, resizing
 from converters.id_maps import HashSizes, IdMover
 from converters.optimizers import with_moved_state
-from converters.planner import Overrides, choose_plan
+from converters.planner import choose_plan
 from converters.result import Result
 from converters.selecting import select
 from converters.writing import write
@@ -31,6 +33,7 @@ def convert(
     exclude: Iterable[str] = (),
     rename: renaming.Renames = (),
     dtype: object = None,
+    quantize: Overrides | None = None,
     resize: Overrides = (),
     seed: int = 0,
     input_hash_size: HashSizes = (),
@@ -60,7 +63,9 @@ def convert(
     mover = IdMover(catalog, input_hash_size, drop_overflow, options.resources.between(checkpoint.location))
     rows = resizing.new_rows(catalog, resize)
     catalog = _as_it_is(catalog, mover) if name == "dcp" else _for_one_process(catalog, mover)
-    catalog = recut(resizing.resize(catalog, rows, seed, mover), only=rows)
+    bits = quantization.chosen_bits(catalog, quantize or ())
+    catalog = quantization.quantize(resizing.resize(catalog, rows, seed, mover), bits)
+    catalog = recut(catalog, only=[*rows, *bits])
     if dtype is not None:
         catalog = casting.cast(catalog, dtype)
     catalog, new_keys = renaming.rename(catalog, rename)

@@ -6,12 +6,12 @@ from msgspec import structs
 
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.text import Overrides, pairs
 from ckpt.engine.resources import Resources
 from ckpt.tables.id_maps import follows_ids
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.collisions import Move, move_ids
 from ckpt.transforms.gather import Fill, zeros
-from converters.planner import Overrides, pairs
 
 HashSizes = Overrides | int
 

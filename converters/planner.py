@@ -1,6 +1,5 @@
 """Chooses each table's sharding: as the user says, else as it was, on the ranks that hold the fewest bytes."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,22 +8,12 @@ from msgspec import structs
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import UsageError, suggestion
-from ckpt.core.text import format_shape
+from ckpt.core.text import Overrides, format_shape, pairs
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.plan import ModulePlan, Plan
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableCatalog
-
-Overrides = Mapping[str, object] | Iterable[str]
-
-
-def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
-    """`[TABLE=]VALUE` strings, or a mapping, as (table pattern, value)."""
-    if isinstance(options, Mapping):
-        return [(table, str(value)) for table, value in options.items()]
-    split = (str(option).rpartition("=") for option in ([options] if isinstance(options, str) else options))
-    return [(table.strip() or default, value.strip()) for table, _, value in split]
 
 
 def choose_plan(catalog: TableCatalog, target: Topology, overrides: Overrides, plan: Plan | None) -> dict[str, Table]:
@@ -134,7 +123,7 @@ def _completed(new: Table, old: Table) -> TableSharding:
 
 def _placed(tables: dict[str, Table], catalog: TableCatalog) -> dict[str, Table]:
     """Largest shards first, each on the emptiest ranks. Tables whose place is given count before all others."""
-    sizes = {key: catalog.tensor(key).nbytes + catalog.state_bytes(table) for key, table in tables.items()}
+    sizes = {key: catalog.bytes_of(table) for key, table in tables.items()}
     free = {key for key, table in tables.items() if _needs_ranks(table.sharding)}
     loads: dict[int, Array] = {}
     for key in sorted(tables, key=lambda key: (key in free, -sizes[key] / len(tables[key].sharding.widths))):

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.text import normal_name
+from ckpt.core.text import Overrides, normal_name
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
@@ -21,7 +21,7 @@ from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
 from converters.id_maps import HashSizes, IdMover, refuse_strays
 from converters.optimizers import with_moved_state
-from converters.planner import Overrides, choose_plan
+from converters.planner import choose_plan
 from converters.result import Result
 from converters.writing import note_inferences, write
 

@@ -14,12 +14,12 @@ from ckpt.core.checksums import crc32
 from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
+from ckpt.core.text import Overrides, pairs
 from ckpt.formats.standins import MAX_TENSOR_BYTES
 from ckpt.tables.table import Form, Table, TableCatalog
 from ckpt.transforms.gather import Fill, zeros
 from ckpt.transforms.optimizer_state import COUNTERS, check_movable
 from converters.id_maps import IdMover
-from converters.planner import Overrides, pairs
 
 
 def new_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:

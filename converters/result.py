@@ -12,6 +12,8 @@ class TableChange:
     bytes: int  # with its optimizer state
     before: str
     after: str
+    max_error: float | None = None  # absolute, of a table that this job has quantized
+    rms_error: float | None = None
 
 
 @dataclass(frozen=True)

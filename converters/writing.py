@@ -14,6 +14,7 @@ from ckpt.lifecycle.outputs import Output, Provenance
 from ckpt.lifecycle.side_files import WithSideFiles
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
+from ckpt.transforms.quantize import Loss, loss_notes, losses
 from converters.result import Result, TableChange
 
 
@@ -48,7 +49,13 @@ def write(
     if options.team.size > 1 and not output.destination.owns_folder:
         raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
     options = replace(options, resources=options.resources.between(source.folder, output.destination.folder))
-    Job(output, identity, source.stored_tensors, options, lambda receipts: _note_tally(catalog, receipts)).run()
+    lost: dict[str, Loss] = {}
+
+    def note_tally(receipts: Sequence[Receipt]) -> None:
+        lost.update(losses(tally := total_tally(receipts)))
+        catalog.notes += [*overflow_notes(tally), *loss_notes(lost)]
+
+    Job(output, identity, source.stored_tensors, options, note_tally).run()
     return Result(
         source=str(checkpoint.location),
         destination=str(output.destination.location),
@@ -56,13 +63,11 @@ def write(
         dry_run=options.dry_run,
         bytes=sum(tensor.nbytes for tensor in catalog.tensors().values()),
         seconds=round(time.monotonic() - started, 3),
-        tables=[_change(origins[key], table, catalog) for key, table in catalog.tables.items()],
+        tables=[
+            _change(origins[key], table, catalog, lost.get(origins[key].key)) for key, table in catalog.tables.items()
+        ],
         notes=catalog.notes,
     )
-
-
-def _note_tally(catalog: TableCatalog, receipts: Sequence[Receipt]) -> None:
-    catalog.notes += overflow_notes(total_tally(receipts))
 
 
 def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatalog, provenance: Provenance) -> Output:
@@ -80,6 +85,6 @@ def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatal
     return WithSideFiles(output, checkpoint.source.folder, files)
 
 
-def _change(old: Table, new: Table, catalog: TableCatalog) -> TableChange:
-    size = catalog.tensor(new.key).nbytes + catalog.state_bytes(new)
-    return TableChange(new.full_name, new.sharding.shape, size, old.describe(), new.describe())
+def _change(old: Table, new: Table, catalog: TableCatalog, loss: Loss | None) -> TableChange:
+    size = catalog.bytes_of(new)
+    return TableChange(new.full_name, new.sharding.shape, size, old.describe(), new.describe(), *(loss or ()))

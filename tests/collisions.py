@@ -20,7 +20,7 @@ from tests import jobs
 TABLES = {
     "lfu": (203, 1001, mc.LFU_EvictionPolicy),
     "lru": (187, 0, mc.LRU_EvictionPolicy),
-    "seq": (217, 2**63 - 1, mc.DistanceLFU_EvictionPolicy),
+    "seq": (307, 2**63 - 1, mc.DistanceLFU_EvictionPolicy),
 }
 HASH_SIZES = {name: size for name, (_, size, _) in TABLES.items()}
 HASHED_ROWS, BUCKETS, DIM = 240, 12, 8

@@ -45,7 +45,7 @@ def _load_each(spec, loads):
         else:
             ckpt.load(path, {"model": model, "optim": optimizer})
         before = job.vectors(model), job.by_id(job.full_state(model, optimizer))
-        job.train(model, optimizer, range(4, 8), torch.cat([job.IDS, torch.arange(5000, 5004)]))
+        job.train(model, optimizer, range(4, 8), torch.cat([job.IDS, torch.arange(5000, 5010)]))
         results.append((*before, job.by_id(job.full_state(model, optimizer))))
     return results
 
@@ -65,7 +65,7 @@ def test_every_id_keeps_its_vector(saved, spec, tmp_path, run):
             assert torch.equal(vectors, old_vectors)
             assert by_id == old_by_id
             for name, ids in later.items():  # training has admitted the new ids, and kept and trained the old
-                assert set(ids) == {*by_id[name], *range(5000, 5004)}
+                assert set(ids) == {*by_id[name], *range(5000, 5010)}
                 assert all(ids[raw][0] != values[0] for raw, values in by_id[name].items())
 
 
@@ -105,7 +105,7 @@ def _loads_in_parts(spec, folder):
     ckpt.load(folder / "ours", {"model": used[0]})
     ckpt.load(folder / "ours", {"optim": used[1]})
     for pair in (fresh, used):
-        job.train(*pair, range(4, 9), torch.cat([job.IDS, torch.arange(5000, 5004)]))
+        job.train(*pair, range(4, 9), torch.cat([job.IDS, torch.arange(5000, 5010)]))
     with pytest.raises(ckpt.CheckpointError, match="managed-collision"):
         ckpt.load(folder / "optim", {"optim": used[1]})
     with pytest.raises(ckpt.CheckpointError, match="contradict"):

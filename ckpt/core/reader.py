@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -30,7 +30,9 @@ class Reader:
         self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
         self.block_bytes = block_bytes
         self.ledger = Ledger()
-        self.tally: Counter[tuple[str, str]] = Counter()  # (key, what) -> an amount that a transform has met
+        self.tally: dict[tuple[str, str], float] = defaultdict(
+            float
+        )  # (key, what) -> an amount that a transform has met
         self.memo: dict[type, Any] = {}  # a transform's last block, for the other tensors that come from it
         self._handles: dict[Blob, Handle] = {}
         self._spare: list[Array] = []

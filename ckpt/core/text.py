@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckpt.core.errors import UsageError
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 _PREFIXES = "KMGT"
+
+Overrides = Mapping[str, object] | Iterable[str]
 
 
 def parse_size(size: int | str) -> int:
@@ -64,3 +66,11 @@ def _typed(text: str) -> Any:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:
         return text
+
+
+def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
+    """`[TABLE=]VALUE` strings, or a mapping, as (table pattern, value)."""
+    if isinstance(options, Mapping):
+        return [(table, str(value)) for table, value in options.items()]
+    split = (str(option).rpartition("=") for option in ([options] if isinstance(options, str) else options))
+    return [(table.strip() or default, value.strip()) for table, _, value in split]

@@ -1,6 +1,6 @@
 """What a finished unit leaves behind. It is plain data, so it can cross processes and outlive a kill."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
@@ -70,7 +70,7 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader:
 
 def total_tally(receipts: Iterable[Receipt]) -> dict[tuple[str, str], float]:
     """Amounts whose name starts with `max` keep the largest, and the others add up."""
-    total: dict[tuple[str, str], float] = Counter()  # type: ignore[assignment]
+    total: dict[tuple[str, str], float] = defaultdict(float)
     for key, what, amount in (entry for receipt in receipts for entry in receipt.tally):
         total[key, what] = max(total[key, what], amount) if what.startswith("max") else total[key, what] + amount
     return total

@@ -102,7 +102,7 @@ def _summary(table: Table, catalog: TableCatalog, reader: Reader) -> TableSummar
         key=table.key,
         shape=sharding.shape,
         dtype=weight.dtype.name,
-        bytes=weight.nbytes + catalog.state_bytes(table),
+        bytes=catalog.bytes_of(table),
         sharding_type=sharding.sharding_type,
         inferred=table.inferred,
         column_blocks=sharding.widths,

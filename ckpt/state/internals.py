@@ -230,3 +230,25 @@ def detach(owner: Any) -> Callable[[], None]:
 def sharding_strategy(module: nn.Module) -> Any:
     env = getattr(getattr(module, "bags", module), "_env", None)
     return getattr(env, "sharding_strategy", None)
+
+
+def tables_and_processors(module: Any) -> tuple[Any, Any]:
+    """The plain collection that is, or lies inside, an unsharded module; and its feature processors, if any."""
+    if hasattr(module, "_feature_processors"):
+        return module._embedding_bag_collection, module._feature_processors
+    return getattr(module, "bags", module), None
+
+
+def materialize(model: nn.Module, device: torch.device) -> None:
+    """`to_empty` for what is on the meta device, and `to` for the rest."""
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+
+def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[torch.Tensor, ...]]]:
+    """Each shard's table, its first row and column, and the kernel's own memory for its bytes, scales and biases."""
+    is_sharded = hasattr(module, "tbes_configs")
+    for kernel in module.tbes_configs() if is_sharded else module._emb_modules:
+        for index, parts in enumerate(kernel.split_embedding_weights_with_scale_bias(split_scale_bias_mode=2)):
+            table = module.tbes_configs()[kernel].embedding_tables[index] if is_sharded else None
+            row, column = table.local_metadata.shard_offsets if table else (0, 0)
+            yield kernel.embedding_specs[index][0], (row, column), parts

@@ -46,8 +46,10 @@ class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     input_hash_size: int | None = None  # of a managed-collision table
     decay_exponent: float = 1.0  # of its eviction policy
+    bits: int | None = None  # of a quantized table, whose shape alone does not tell int4 from int8
 
 
+QSCALE, QBIAS = "_qscale", "_qbias"  # what a quantized table's key gets for its two other tensors
 IDS, MAPPING, SEGMENTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor"
 IDENTITIES, BUCKETS = "_hash_zch_identities", "_hash_zch_bucket"
 
@@ -129,14 +131,16 @@ class TableCatalog(Catalog):
         return Plan.of(self.topology.world_size, ((t.record.module, t.name, t.sharding, t.topology) for t in chosen))
 
     def keys_of(self, table: Table) -> list[str]:
+        scales = [key for key in (table.key + QSCALE, table.key + QBIAS) if key in self.entries]
         return [
             table.key,
+            *scales,
             *(state.key for state in table.states),
             *(table.id_map.keys.values() if table.id_map else ()),
         ]
 
-    def state_bytes(self, table: Table) -> int:
-        return sum(self.tensor(state.key).nbytes for state in table.states)
+    def bytes_of(self, table: Table) -> int:
+        return sum(self.tensor(key).nbytes for key in self.keys_of(table))
 
     def match(self, pattern: str) -> list[Table]:
         """Tables by name, by name with module path, by key, or by glob. A name is tried as plain text first."""

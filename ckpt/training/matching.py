@@ -16,11 +16,11 @@ from ckpt.engine.team import Team
 from ckpt.formats.trees import nest
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.state.tensors import as_torch
+from ckpt.state.values import decode
+from ckpt.tables.keys import KeyIndex
 from ckpt.training.id_maps import follow_ids
-from ckpt.training.keys import KeyIndex
 from ckpt.training.live import LiveState, Slot, per_rank_key
 from ckpt.training.optimizer_matching import OptimizerMatcher
-from ckpt.training.values import decode
 from ckpt.transforms.cast import Cast
 
 

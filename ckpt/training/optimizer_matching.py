@@ -13,9 +13,9 @@ from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.state import internals
 from ckpt.state.tensors import torch_dtype
 from ckpt.tables import sharding as types
+from ckpt.tables.keys import KeyIndex
 from ckpt.tables.recognize import form_of, unwrapped
 from ckpt.tables.table import Form, State, Table, TableCatalog
-from ckpt.training.keys import KeyIndex
 from ckpt.training.live import LiveState
 from ckpt.training.optimizers import LiveParameter
 from ckpt.transforms.optimizer_state import COUNTERS, carried, counterpart

@@ -27,6 +27,7 @@ from ckpt.lifecycle.commit import Destination
 from ckpt.lifecycle.dcp_output import finish_dcp
 from ckpt.lifecycle.names import new_save_id
 from ckpt.lifecycle.outputs import Provenance
+from ckpt.state.values import encode
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.averaging import Averager, Mean
 from ckpt.training.live import LiveState, is_stateful, per_rank_key
@@ -34,7 +35,6 @@ from ckpt.training.replicas import POLICIES, Assignment, Census, Holdings, Piece
 from ckpt.training.report import Report, warn
 from ckpt.training.staging import Staging, synchronize
 from ckpt.training.team import RankTeam, team_for
-from ckpt.training.values import encode
 
 Written = tuple[list[Item], dict[str, FileRecord]]
 

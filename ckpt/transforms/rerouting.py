@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from ckpt.core.arrays import Array
+from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError, DamagedError, some
 from ckpt.tables.table import IDS, MAPPING
 from ckpt.transforms.gather import RowOrder
 from ckpt.transforms.saved_ids import EMPTY, SavedIds, receivers
 
 COUNTS, LAST_ACCESS, ITERATION = "_mch_counts", "_mch_last_access_iter", "_current_iter_tensor"
+
+_SORTERS = 2  # each holds a shard several times over
 
 Slots = dict[str, Array]  # a buffer's name -> its values for some ids
 
@@ -64,8 +67,10 @@ class Rerouting:
         """What does not fit is left out."""
         buffers = {name: np.zeros(self._edges[-1], np.int64) for name in (IDS, MAPPING, *self._saved.counters)}
         order = RowOrder(self._edges, np.minimum(self.counts, self.room).tolist(), np.zeros(self._edges[-1], np.int64))
-        for shard in list(self._arrivals):
-            self._place(shard, buffers, order.sources)
+        shards = list(self._arrivals)
+        for shard in shards:
+            self._copy_fallback(shard, buffers, order.sources)
+        overlapped(lambda shard: self._place(shard, buffers, order.sources), shards, _SORTERS)
         return buffers, order
 
     def _place(self, shard: int, buffers: Slots, sources: Array) -> None:
@@ -79,6 +84,9 @@ class Rerouting:
                 buffers[MAPPING][start:stop][by_row] = np.arange(start, start + len(values))
             else:
                 buffers[name][start : start + len(values)] = values
+
+    def _copy_fallback(self, shard: int, buffers: Slots, sources: Array) -> None:
+        stop = self._edges[shard + 1]
         last = self._saved.shards[shard * len(self._saved.shards) // len(self.counts)][-1]
         sources[stop - 1] = last
         for name in self._saved.counters:

@@ -53,7 +53,7 @@ class SavedIds:
         ids = self.read(IDS)  # one chunk with several segments: shards that were joined end to end, unless it is sorted
         return edges if (ids[1:] >= ids[:-1]).all() else segments
 
-    @property
+    @functools.cached_property
     def shards(self) -> list[range]:
         return [range(start, stop) for start, stop in zip(self.edges, self.edges[1:])]
 

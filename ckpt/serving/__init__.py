@@ -1,0 +1,5 @@
+"""From a checkpoint to TorchRec's quantized, sharded inference model."""
+
+from ckpt.serving.loading import load_model
+
+__all__ = ["load_model"]

@@ -1,0 +1,123 @@
+"""Makes a plan fit TorchRec's quantized modules, or refuses it. Left alone, several misfits give wrong outputs."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torchrec.distributed import global_settings, sharding_plan
+from torchrec.distributed.fused_params import FUSED_PARAM_BOUNDS_CHECK_MODE
+from torchrec.distributed.types import ParameterSharding, ShardingEnv
+from torchrec.inference.modules import DEFAULT_FUSED_PARAMS, DEFAULT_SHARDERS
+
+from ckpt.core.boxes import Box, tiles_exactly
+from ckpt.core.errors import UsageError, suggestion
+from ckpt.modules.quant_fp import QuantFeatureProcessedEmbeddingBagCollectionSharder, device_types
+from ckpt.serving.collections import Collection
+from ckpt.tables.sharding import COLUMN_WISE, ROW_WISE, TABLE_WISE
+
+ModulePlan = dict[str, Any]  # a table's name -> its ParameterSharding
+_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
+# TorchRec's defaults, but with FBGEMM's own check of the ids, without which a bad one reads foreign memory.
+_FUSED_PARAMS = {name: value for name, value in DEFAULT_FUSED_PARAMS.items() if name != FUSED_PARAM_BOUNDS_CHECK_MODE}
+
+
+class Placement:
+    def __init__(self, collections: Sequence[Collection], plan: Any, env: Any, device: torch.device | str | None):
+        given = _table_wise(collections, env) if plan is None else plan.plan
+        by_path = {collection.path: collection for collection in collections}
+        for path in given.keys() - by_path.keys():
+            raise UsageError(f"The plan has a module {path!r}; the model has not.{suggestion(path, by_path)}")
+        self._plans = {path: _fitted(by_path[path], tables) for path, tables in given.items()}
+        shardings = [item for tables in self._plans.values() for item in tables.items()]
+        self._env = env or ShardingEnv.from_local(1 + max((max(s.ranks) for _, s in shardings), default=0), 0)
+        on_gpu = torch.cuda.is_available() and any("cuda" in device_types(sharding) for _, sharding in shardings)
+        self.device = torch.device(device or ("cuda:0" if on_gpu else "cpu"))
+        if self.device.type not in ("cpu", "cuda"):
+            raise UsageError(f"A model on {self.device} cannot hold values. Use cpu or cuda.")
+        for name, sharding in shardings:
+            self._check_ranks(name, sharding)
+            if self.device.type == "cuda" and "cpu" in device_types(sharding):
+                sharding.compute_kernel = "quant_uvm"  # TorchRec builds every kernel on one device type
+
+    def _check_ranks(self, name: str, sharding: Any) -> None:
+        kind = device_types(sharding)[0]
+        if isinstance(self._env, Mapping) and (missing := set(device_types(sharding)) - set(self._env)):
+            raise UsageError(f"Table {name!r} is placed on {missing.pop()}, for which env has no entry. Add one.")
+        size = (self._env[kind] if isinstance(self._env, Mapping) else self._env).world_size
+        if max(sharding.ranks) >= size or (sharding.sharding_type == ROW_WISE and len(sharding.ranks) != size):
+            raise UsageError(
+                f"Table {name!r} is {sharding.sharding_type} on the ranks {sharding.ranks}, but its environment has "
+                f"{size}. Make the plan and the environment for one world size."
+            )
+        if self.device.type == "cuda" and size > torch.cuda.device_count():
+            raise UsageError(f"The environment of table {name!r} has {size} ranks, and each needs a GPU. Use fewer.")
+
+    def build(self, collection: Collection, bits: Mapping[str, int], sharders: Sequence[Any]) -> Any:
+        """Its quantized module, with memory for the tables and nothing in it."""
+        if collection.path not in self._plans:
+            return collection.quantized(bits, self.device)
+        if self.device.type == "cpu":
+            global_settings.set_propogate_device(True)  # for good, since TorchRec looks again at the first batch
+        module = collection.quantized(bits, torch.device("meta"))
+        own = QuantFeatureProcessedEmbeddingBagCollectionSharder(_FUSED_PARAMS)
+        stock = (type(sharder)(_FUSED_PARAMS) for sharder in DEFAULT_SHARDERS)
+        sharder = {sharder.module_type: sharder for sharder in (*stock, own, *sharders)}[type(module)]
+        return sharder.shard(module, self._plans[collection.path], self._env, self.device, collection.path)
+
+
+def _table_wise(collections: Sequence[Collection], env: Any) -> dict[str, ModulePlan]:
+    """Without a plan: unsharded, or with an environment, the largest table first on its emptiest rank."""
+    if isinstance(env, Mapping):
+        raise UsageError("With one environment for each device type, give a plan that says which table goes where.")
+    plan: dict[str, ModulePlan] = {}
+    loads, kind = [0] * (env.world_size if env else 0), "cuda" if torch.cuda.is_available() else "cpu"
+    shapes = [(t.num_embeddings, t.embedding_dim, c.path, t.name) for c in collections for t in c.configs.values()]
+    for rows, dim, path, name in sorted(shapes if env else [], key=lambda shape: -shape[0] * shape[1]):
+        rank = loads.index(min(loads))
+        loads[rank] += rows * dim
+        place = sharding_plan.table_wise(rank, compute_kernel=_KERNELS[0])
+        plan.setdefault(path, {})[name] = place(
+            torch.empty(rows, dim, device="meta"), len(loads), len(loads), kind, None
+        )
+    return plan
+
+
+def _fitted(collection: Collection, tables: Mapping[str, Any]) -> ModulePlan:
+    for name in collection.configs.keys() ^ tables.keys():
+        lacking = "the plan" if name in collection.configs else "the model"
+        raise UsageError(f"Table {name!r} of module {collection.path!r} is missing from {lacking}.")
+    for name, sharding in tables.items():
+        if (kind := sharding.sharding_type) not in (TABLE_WISE, ROW_WISE, COLUMN_WISE):
+            raise UsageError(f"Table {name!r} is {kind}, but TorchRec serves only table-, row- and column-wise tables.")
+        devices = set(device_types(sharding))
+        if (len(devices) > 1 and kind != ROW_WISE) or (kind, devices, collection.is_pooled) == (
+            COLUMN_WISE,
+            {"cpu"},
+            False,
+        ):
+            rule = "a feature-processed table must all be on the GPU" if collection.processors else "place it on cuda"
+            raise UsageError(
+                f"TorchRec cannot serve table {name!r} as {kind} on {' and '.join(sorted(devices))}: {rule}."
+            )
+    return {name: _fitted_table(collection.configs[name], sharding) for name, sharding in tables.items()}
+
+
+def _fitted_table(config: Any, given: Any) -> Any:
+    """A plan for the float module has another kernel, and one for a quantized module may count padded bytes."""
+    kernel = given.compute_kernel if given.compute_kernel in _KERNELS else _KERNELS[0]
+    spec, dim = copy.deepcopy(given.sharding_spec), config.embedding_dim
+    count = len(spec.shards) if given.sharding_type == COLUMN_WISE else 1
+    if len(widths := {shard.shard_sizes[1] for shard in spec.shards}) == 1 and dim % count == 0:
+        for shard in spec.shards:
+            shard.shard_offsets[1], shard.shard_sizes[1] = (
+                shard.shard_offsets[1] // min(widths) * dim // count,
+                dim // count,
+            )
+    boxes = [Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes)) for shard in spec.shards]
+    if not tiles_exactly([box for box in boxes if box.numel], (config.num_embeddings, dim)):
+        raise UsageError(
+            f"The plan's shards of table {config.name!r} do not add up to its {config.num_embeddings}x{dim} values. "
+            "Make the plan for this model."
+        )
+    return ParameterSharding(given.sharding_type, kernel, list(given.ranks), spec, given.cache_params)

@@ -1,0 +1,188 @@
+"""`load_model`, against TorchRec's own quantization of the unsharded float model."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import sharding_plan as sp
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
+from torchrec.inference.modules import DEFAULT_SHARDERS, quantize_inference_model
+from torchrec.modules.feature_processor_ import PositionWeightedModule
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+import ckpt
+import converters
+from ckpt.state import internals
+from tests import jobs, zoo
+from tests.jobs import Spec
+
+pytestmark = pytest.mark.slow
+DTYPES = {8: torch.int8, 4: torch.quint4x2}
+MODULES = {"ebc": "a", "ec": "b", "fp": "c"}
+TWO, BOTH = ShardingEnv.from_local(2, 0), {"cpu": ShardingEnv.from_local(2, 0), "cuda": ShardingEnv.from_local(2, 0)}
+ON_GPU = sp.column_wise([0, 1], device_types=["cuda", "cuda"])
+PLANS = {  # the sharding of each module's table, and the environment
+    "table-wise": (sp.table_wise(1), sp.table_wise(0), sp.table_wise(1), TWO),
+    "column-wise": (sp.column_wise([1, 0, 1, 0]), ON_GPU, sp.column_wise([0, 1]), TWO),
+    "row-wise": (sp.row_wise(), sp.row_wise(), sp.table_wise(0), TWO),
+    "mixed": (sp.table_wise(0, "cpu"), sp.table_wise(1, "cuda"), ON_GPU, BOTH),
+    "rows on both": (sp.row_wise(([15, 6], ["cpu", "cuda"])), sp.row_wise(), sp.table_wise(1, "cuda"), BOTH),
+}
+
+
+class Served(nn.Module):
+    """One level down, since TorchRec cannot quantize a feature-processed module at the top."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.zoo = zoo.Zoo(torch.device(device), collisions=False)
+
+    def forward(self, features):
+        parts = self.zoo.ebc(features)["a"], self.zoo.ec(features)["b"].values(), self.zoo.fp(features)["c"]
+        return *parts, self.zoo(features)
+
+
+def _train(spec, path):
+    model, optimizer = zoo.build(spec, collisions=False)
+    for step in range(3):
+        zoo.train(model, optimizer, [step])
+        model.sync()
+    ckpt.save(path, {"model": {"zoo": model}, "optim": optimizer})
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serving")
+    Spec(4, group=2).run(_train, folder / "float")
+    references = {}
+    for bits, dtype in DTYPES.items():
+        converters.convert(folder / "float", folder / f"{bits}.safetensors", quantize=f"int{bits}")
+        ckpt.load(folder / "float", {"model": (model := Served("cpu"))})
+        assert not model.zoo.fp._feature_processors.position_weights["c"].eq(1).all()
+        references[bits] = quantize_inference_model(model, quantization_dtype=dtype, fp_weight_dtype=dtype).eval()
+    return folder, references
+
+
+def meta_model():
+    with torch.device("meta"):
+        return Served("meta")
+
+
+def plan_of(model, *shardings):
+    sharders = {**sp.get_module_to_default_sharders(), **{sharder.module_type: sharder for sharder in DEFAULT_SHARDERS}}
+    plans = {}
+    for (path, table), how in zip(MODULES.items(), shardings):
+        module = getattr(model.zoo, path)
+        plans[f"zoo.{path}"] = sp.construct_module_sharding_plan(
+            module, {table: how}, sharders[type(module)], 2, 2, "cpu"
+        )
+    return ShardingPlan(plans)
+
+
+def assert_serves(model, reference, exact=True):
+    for got, want in zip(model(zoo.batch(1)), reference(zoo.batch(1)), strict=True):
+        torch.testing.assert_close(got, want, rtol=0, atol=0 if exact else 1e-6)
+        assert want.abs().sum() > 0
+
+
+@pytest.mark.parametrize("bits", DTYPES)
+@pytest.mark.parametrize("name", PLANS)
+def test_outputs_equal_torchrecs_own(trained, name, bits):
+    (folder, references), (*shardings, env), model = trained, PLANS[name], meta_model()
+    for path, options in ((f"{bits}.safetensors", {}), ("float", {"quantize": f"int{bits}"})):
+        served = ckpt.serving.load_model(model, folder / path, plan=plan_of(model, *shardings), env=env, **options)
+        assert_serves(served, references[bits], exact="row" not in name)
+        assert type(served.zoo.fp).__name__ == "ShardedQuantFeatureProcessedEmbeddingBagCollection"
+        whole = references[bits].zoo.ebc._emb_modules[0].split_embedding_weights_with_scale_bias(2)[0]
+        for _, (row, column), parts in internals.quantized_shards(served.zoo.ebc):
+            for part, own, first in zip(parts, whole, (column * bits // 8, 0, 0)):
+                assert torch.equal(part, own[row : row + len(part), first : first + part.shape[1]])
+
+
+@pytest.mark.parametrize("env", [None, TWO], ids=["unsharded", "no plan"])
+def test_the_defaults(trained, env):
+    assert_serves(ckpt.serving.load_model(meta_model(), trained[0] / "float", env=env), trained[1][8])
+
+
+def test_a_plan_in_padded_bytes_is_put_right(trained):
+    plan = plan_of(trained[1][8], sp.column_wise([0, 1]), sp.row_wise(), sp.table_wise(0))
+    assert plan.plan["zoo.ebc"]["a"].sharding_spec.shards[0].shard_sizes[1] != 16
+    assert_serves(ckpt.serving.load_model(meta_model(), trained[0] / "8.safetensors", plan=plan), trained[1][8])
+
+
+@pytest.mark.parametrize(
+    ("shardings", "env", "words"),
+    [
+        ((sp.table_wise(0), sp.table_wise(0), sp.table_wise(0, "cpu")), BOTH, "'c'.*must all be on the GPU"),
+        ((sp.table_wise(0), sp.table_wise(0), sp.column_wise([0, 1], device_types=["cpu", "cuda"])), BOTH, "'c'.*GPU"),
+        ((sp.table_wise(0), sp.table_wise(0), sp.row_wise()), TWO, "'c'.*only as"),
+        ((sp.table_wise(0), sp.column_wise([0, 1])), TWO, "'b'.*cuda"),
+        ((sp.data_parallel(),), TWO, "'a' is data_parallel"),
+        ((sp.table_wise(0, "cuda"),), {"cpu": TWO}, "'a'.*no entry"),
+        ((sp.row_wise(),), ShardingEnv.from_local(3, 0), "'a'.*one world size"),
+    ],
+)
+def test_a_plan_that_cannot_run_is_refused(trained, shardings, env, words):
+    with pytest.raises(ckpt.CheckpointError, match=words):
+        ckpt.serving.load_model(meta_model(), trained[0] / "float", plan=plan_of(meta_model(), *shardings), env=env)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda zoo: setattr(zoo, "extra", nn.Linear(2, 2)), "lacks model.zoo.extra.weight"),
+        (lambda zoo: setattr(zoo, "head", nn.Linear(32, 1, bias=False)), "takes model.zoo.head.bias"),
+        (lambda zoo: setattr(zoo, "head", nn.Linear(32, 2)), "1x32 float32 in the checkpoint"),
+        (lambda zoo: zoo.register_buffer("mask", torch.ones(2), persistent=False), "'zoo.mask' is on the meta"),
+        (lambda zoo: setattr(zoo, "ebc", EmbeddingBagCollection([EmbeddingBagConfig(21, 64, "a")])), "21x64"),
+        (lambda zoo_: setattr(zoo_, "mc", zoo.Zoo().mc), "zoo.mc is a ManagedCollision"),
+    ],
+)
+@pytest.mark.parametrize("path", ["float", "8.safetensors"])
+def test_nothing_is_left_unloaded_in_silence(trained, path, change, words):
+    with torch.device("meta"):
+        change((model := Served("meta")).zoo)
+    with pytest.raises(ckpt.CheckpointError, match=words):
+        ckpt.serving.load_model(model, trained[0] / path)
+
+
+def test_other_bits_than_the_exports_are_refused(trained):
+    with pytest.raises(ckpt.CheckpointError, match="int4"):
+        ckpt.serving.load_model(meta_model(), trained[0] / "8.safetensors", quantize="int4")
+
+
+def _with_processor_dict(device):
+    tables = [EmbeddingBagConfig(9, 8, name, feature_names=[name]) for name in "ab"]
+    bags = EmbeddingBagCollection(tables, is_weighted=True, device=torch.device(device))
+    return FeatureProcessedEmbeddingBagCollection(bags, {name: PositionWeightedModule(3, device) for name in "ab"})
+
+
+@pytest.mark.parametrize("env", [None, ShardingEnv.from_local(3, 0)], ids=["unsharded", "sharded"])
+def test_a_collection_at_the_top_with_a_processor_for_each_feature(tmp_path, env):
+    model, features = (
+        _with_processor_dict("cpu"),
+        KeyedJaggedTensor(["a", "b"], torch.arange(6), lengths=torch.tensor([3, 3])),
+    )
+    nn.init.uniform_(model._feature_processors["b"].position_weight, 2, 3)
+    ckpt.save(tmp_path / "a", {"live": model, "average": _with_processor_dict("cpu")})
+    with pytest.raises(ckpt.CheckpointError, match="prefix="):
+        ckpt.serving.load_model(_with_processor_dict("meta"), tmp_path / "a")
+    served = ckpt.serving.load_model(_with_processor_dict("meta"), tmp_path / "a", env=env, prefix="live")
+    for name in "ab":
+        torch.testing.assert_close(served(features)[name], model(features)[name], rtol=0, atol=0.012)
+
+
+@pytest.mark.parametrize("kind", ["pea", "vle"])
+def test_pea_and_vle_serve_as_their_tables_do(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(jobs, "rank_device", lambda: "cpu")
+    ckpt.save(tmp_path / "a", {"model": (model := jobs.Model(kind, "cpu"))})
+    served, features = ckpt.serving.load_model(jobs.Model(kind), tmp_path / "a", env=TWO), jobs.batch(0, rank=0)[0]
+    torch.testing.assert_close(served(features), model(features), rtol=0, atol=0.005)
+
+
+def test_the_sample():
+    output = subprocess.run([sys.executable, "-m", "samples.serve"], capture_output=True, text=True, check=True).stdout
+    assert output.endswith("float model: 0\n")
