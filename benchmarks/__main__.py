@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import buckets, live, offline
+from benchmarks import buckets, live, offline, scale
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
@@ -15,6 +15,12 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "convert": offline.convert,
     "export": offline.export,
     "collisions": offline.collisions,
+    "tables": scale.tables,
+    "plans": scale.plans,
+    "ranks": scale.ranks,
+    "size": scale.size,
+    "shapes": scale.shapes,
+    "startup": scale.startup,
     "s3": buckets.s3,
     "latency": buckets.latency,
     "training": live.training,

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 MiB, GiB = 1 << 20, 1 << 30
@@ -19,6 +19,7 @@ class Measurement:
     seconds: float
     peak_mib: float
     output: str = ""
+    read_mib: float = 0
 
     def __str__(self) -> str:
         return f"{self.seconds:6.2f} s {self.peak_mib:6.0f} MiB"
@@ -42,10 +43,16 @@ def run(command: Command) -> Measurement:
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert process.stdout
     output = process.stdout.read()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters go when it is reaped
+    seconds, read = time.perf_counter() - started, bytes_read(process.pid)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
-    return Measurement(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
+    return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB)
+
+
+def bytes_read(process: int | str = "self") -> int:
+    return int(Path(f"/proc/{process}/io").read_text().split()[1])
 
 
 def remove(path: Path) -> None:
@@ -58,7 +65,7 @@ def remove(path: Path) -> None:
 class Bench:
     folder: Path
     repeats: int
-    figures: dict[str, dict[str, float]] = field(default_factory=dict)
+    figures: dict[str, dict[str, object]] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
 
     def race(
@@ -79,7 +86,7 @@ class Bench:
         results = []
         for name, all_runs in runs.items():
             seconds, peak = statistics.median(r.seconds for r in all_runs), max(r.peak_mib for r in all_runs)
-            results.append(self.record(name, Measurement(seconds, peak, all_runs[-1].output)))
+            results.append(self.record(name, replace(all_runs[-1], seconds=seconds, peak_mib=peak)))
         return results
 
     def record(self, name: str, measurement: Measurement) -> Measurement:
@@ -87,8 +94,12 @@ class Bench:
         print(f"  {name:<62}{measurement}", flush=True)
         return measurement
 
+    def note(self, name: str, value: float) -> None:
+        self.figures[name] = {"value": round(value, 3)}
+        print(f"         {name}: {value:.2f}", flush=True)
+
     def target(self, name: str, value: float, *, at_least: float = 0, at_most: float = float("inf")) -> None:
         met, goal = at_least <= value <= at_most, f">= {at_least:g}" if at_least else f"<= {at_most:g}"
-        self.figures[name] = {"value": round(value, 3)}
+        self.figures[name] = {"value": round(value, 3), "target": goal, "met": met}
         self.missed += [name] * (not met)
         print(f"  {'met   ' if met else 'MISSED'} {name}: {value:.2f} (target {goal})", flush=True)

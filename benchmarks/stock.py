@@ -1,9 +1,11 @@
 """The stock routes, on gloo ranks: `python -m benchmarks.stock JOB ARGUMENTS...`."""
 
 import importlib
+import json
 import os
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,8 @@ import torch.distributed.checkpoint as torch_dcp
 from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardMetadata
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from benchmarks.harness import bytes_read
 
 dcp: Any = torch_dcp
 
@@ -60,15 +64,15 @@ def make(path: str, rows: str, dim: str = "128", cut: str = "0", count: str = "4
     on_ranks(min(4, int(count)), work)
 
 
-def many(path: str, tables: str, shards: str, rows: str, with_state: str = "") -> None:
-    """Row-wise tables of 64 columns, with `rows` in each shard."""
+def many(path: str, tables: str, shards: str, rows: str, dim: str = "64", with_state: str = "") -> None:
+    """Row-wise tables, with `rows` in each shard."""
 
     def work() -> None:
         state, height = {}, int(shards) * int(rows)
         for name in (f"t{number}" for number in range(int(tables))):
             weight = f"ebc.embedding_bags.{name}.weight"
             for key in [f"model.{weight}", *[f"optim.state.{weight}.{name}.momentum1"] * bool(with_state)]:
-                state[key] = sharded((height, 64), 0, int(shards), torch.float32, fill=True)
+                state[key] = sharded((height, int(dim)), 0, int(shards), torch.float32, fill=True)
         dcp.save(state, checkpoint_id=path)
 
     on_ranks(2, work)
@@ -97,6 +101,28 @@ def collisions(path: str, slots: str, dim: str) -> None:
     on_ranks(4, work)
 
 
+def _numbered(rows: int) -> torch.Tensor:
+    """Each value shows its place, so a result can be checked without a copy of the source."""
+    table = torch.arange(rows * 128, dtype=torch.int32).view(rows, 128)
+    return table.view(torch.float32)
+
+
+def four_items(path: str, rows: str) -> None:
+    table = _numbered(int(rows))
+    state = {f"ebc.embedding_bags.t{number}.weight": table for number in range(4)}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(path, single_file_per_rank=False), no_dist=True)
+
+
+def check_four_items(path: str) -> None:
+    described = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    want = _numbered(next(iter(described.values())).size[0]).view(torch.int32)
+    got = torch.empty(want.shape)
+    for key in described:
+        dcp.load({key: got.zero_()}, checkpoint_id=path, no_dist=True)
+        if not torch.equal(got.view(torch.int32), want):
+            sys.exit(f"{key} differs")
+
+
 def column_state(path: str) -> dict[str, Any]:
     """Every table of a checkpoint in two column shards, and whatever has one dimension in two halves."""
     described: Any = (FsspecReader if "://" in path else dcp.FileSystemReader)(path).read_metadata().state_dict_metadata
@@ -108,6 +134,19 @@ def reshard(source: str, target: str) -> None:
         state = column_state(source)
         dcp.load(state, checkpoint_id=source)
         dcp.save(state, checkpoint_id=target)
+
+    on_ranks(2, work)
+
+
+def load(source: str) -> None:
+    def work() -> None:
+        state = column_state(source)
+        dist.barrier()
+        started, before = time.perf_counter(), bytes_read()
+        dcp.load(state, checkpoint_id=source)
+        dist.all_reduce(total := torch.tensor(bytes_read() - before))
+        if dist.get_rank() == 0:
+            print(json.dumps([time.perf_counter() - started, total.item()]))
 
     on_ranks(2, work)
 

@@ -43,3 +43,18 @@ def test_a_resumed_gpu_run_equals_an_unbroken_one(tmp_path, kernel, fused):
     from tests.jobs import Spec
 
     Spec(min(2, torch.cuda.device_count()), module="ebc", fused=fused).run(resumes, kernel, tmp_path)
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_model_is_served_on_the_gpu(tmp_path, place):
+    from torchrec.distributed import sharding_plan as sp
+    from torchrec.distributed.types import ShardingEnv
+
+    from samples import serve
+
+    ckpt.save(tmp_path / "a", {"model": serve.Model("cpu")})
+    plan = serve.plan_for(serve.Model(), "cuda", user=sp.table_wise(0, place), item=sp.table_wise(0, "cuda"))
+    env = {kind: ShardingEnv.from_local(1, 0) for kind in ("cpu", "cuda")}
+    served = ckpt.serving.load_model(serve.Model(), tmp_path / "a", plan=plan, env=env)
+    reference = ckpt.serving.load_model(serve.Model(), tmp_path / "a", device="cpu")
+    torch.testing.assert_close(served(serve.batch(0, "cuda")).cpu(), reference(serve.batch(0, "cpu")))

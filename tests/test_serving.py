@@ -1,5 +1,6 @@
 """`load_model`, against TorchRec's own quantization of the unsharded float model."""
 
+import functools
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ from tests import jobs, zoo
 from tests.jobs import Spec
 
 pytestmark = pytest.mark.slow
+load_model = functools.partial(ckpt.serving.load_model, device="cpu")  # as the reference is
 DTYPES = {8: torch.int8, 4: torch.quint4x2}
 MODULES = {"ebc": "a", "ec": "b", "fp": "c"}
 TWO, BOTH = ShardingEnv.from_local(2, 0), {"cpu": ShardingEnv.from_local(2, 0), "cuda": ShardingEnv.from_local(2, 0)}
@@ -93,7 +95,7 @@ def assert_serves(model, reference, exact=True):
 def test_outputs_equal_torchrecs_own(trained, name, bits):
     (folder, references), (*shardings, env), model = trained, PLANS[name], meta_model()
     for path, options in ((f"{bits}.safetensors", {}), ("float", {"quantize": f"int{bits}"})):
-        served = ckpt.serving.load_model(model, folder / path, plan=plan_of(model, *shardings), env=env, **options)
+        served = load_model(model, folder / path, plan=plan_of(model, *shardings), env=env, **options)
         assert_serves(served, references[bits], exact="row" not in name)
         assert type(served.zoo.fp).__name__ == "ShardedQuantFeatureProcessedEmbeddingBagCollection"
         whole = references[bits].zoo.ebc._emb_modules[0].split_embedding_weights_with_scale_bias(2)[0]
@@ -104,13 +106,13 @@ def test_outputs_equal_torchrecs_own(trained, name, bits):
 
 @pytest.mark.parametrize("env", [None, TWO], ids=["unsharded", "no plan"])
 def test_the_defaults(trained, env):
-    assert_serves(ckpt.serving.load_model(meta_model(), trained[0] / "float", env=env), trained[1][8])
+    assert_serves(load_model(meta_model(), trained[0] / "float", env=env), trained[1][8])
 
 
 def test_a_plan_in_padded_bytes_is_put_right(trained):
     plan = plan_of(trained[1][8], sp.column_wise([0, 1]), sp.row_wise(), sp.table_wise(0))
     assert plan.plan["zoo.ebc"]["a"].sharding_spec.shards[0].shard_sizes[1] != 16
-    assert_serves(ckpt.serving.load_model(meta_model(), trained[0] / "8.safetensors", plan=plan), trained[1][8])
+    assert_serves(load_model(meta_model(), trained[0] / "8.safetensors", plan=plan), trained[1][8])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,7 @@ def test_a_plan_in_padded_bytes_is_put_right(trained):
 )
 def test_a_plan_that_cannot_run_is_refused(trained, shardings, env, words):
     with pytest.raises(ckpt.CheckpointError, match=words):
-        ckpt.serving.load_model(meta_model(), trained[0] / "float", plan=plan_of(meta_model(), *shardings), env=env)
+        load_model(meta_model(), trained[0] / "float", plan=plan_of(meta_model(), *shardings), env=env)
 
 
 @pytest.mark.parametrize(
@@ -146,12 +148,12 @@ def test_nothing_is_left_unloaded_in_silence(trained, path, change, words):
     with torch.device("meta"):
         change((model := Served("meta")).zoo)
     with pytest.raises(ckpt.CheckpointError, match=words):
-        ckpt.serving.load_model(model, trained[0] / path)
+        load_model(model, trained[0] / path)
 
 
 def test_other_bits_than_the_exports_are_refused(trained):
     with pytest.raises(ckpt.CheckpointError, match="int4"):
-        ckpt.serving.load_model(meta_model(), trained[0] / "8.safetensors", quantize="int4")
+        load_model(meta_model(), trained[0] / "8.safetensors", quantize="int4")
 
 
 def _with_processor_dict(device):
@@ -169,8 +171,8 @@ def test_a_collection_at_the_top_with_a_processor_for_each_feature(tmp_path, env
     nn.init.uniform_(model._feature_processors["b"].position_weight, 2, 3)
     ckpt.save(tmp_path / "a", {"live": model, "average": _with_processor_dict("cpu")})
     with pytest.raises(ckpt.CheckpointError, match="prefix="):
-        ckpt.serving.load_model(_with_processor_dict("meta"), tmp_path / "a")
-    served = ckpt.serving.load_model(_with_processor_dict("meta"), tmp_path / "a", env=env, prefix="live")
+        load_model(_with_processor_dict("meta"), tmp_path / "a")
+    served = load_model(_with_processor_dict("meta"), tmp_path / "a", env=env, prefix="live")
     for name in "ab":
         torch.testing.assert_close(served(features)[name], model(features)[name], rtol=0, atol=0.012)
 
@@ -179,7 +181,7 @@ def test_a_collection_at_the_top_with_a_processor_for_each_feature(tmp_path, env
 def test_pea_and_vle_serve_as_their_tables_do(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(jobs, "rank_device", lambda: "cpu")
     ckpt.save(tmp_path / "a", {"model": (model := jobs.Model(kind, "cpu"))})
-    served, features = ckpt.serving.load_model(jobs.Model(kind), tmp_path / "a", env=TWO), jobs.batch(0, rank=0)[0]
+    served, features = load_model(jobs.Model(kind), tmp_path / "a", env=TWO), jobs.batch(0, rank=0)[0]
     torch.testing.assert_close(served(features), model(features), rtol=0, atol=0.005)
 
 
