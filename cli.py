@@ -11,7 +11,8 @@ import click
 
 import converters
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.text import format_shape, format_size, normal_name, parse_options
+from ckpt.core.notes import Note, note_lines
+from ckpt.core.text import normal_name, parse_options
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.resources import Resources
@@ -25,7 +26,11 @@ from ckpt.report.inspection import inspect
 from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
 from ckpt.report.verification import verify
 from ckpt.storage.location import locate
-from converters.resharding import planned
+from ckpt.tables.sharding import SHARDING_TYPES
+from converters.formats import FORMATS
+from converters.optimizers import DENSE_OPTIMIZERS
+from converters.resharding import LAYOUTS, planned
+from converters.result import result_lines
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(readable=False)  # for shell completion only: URLs pass too
@@ -40,6 +45,11 @@ def options(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def offering(*values: str) -> Callable[..., list[str]]:
+    """For shell completion only. The library checks the value, and takes other spellings too."""
+    return lambda _ctx, _param, typed: [value for value in values if value.startswith(typed)]
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 storing = click.option(
     "--storage-option",
@@ -50,7 +60,11 @@ storing = click.option(
     help="For fsspec, as endpoint_url=URL. Dots nest, and s3.KEY applies to one protocol. Repeatable.",
 )
 spreading = click.option(
-    "--engine", default="threads", metavar="threads|torchrun", help="torchrun: work as one of that launcher's workers."
+    "--engine",
+    default="threads",
+    metavar="threads|torchrun",
+    shell_complete=offering("threads", "torchrun"),
+    help="torchrun: work as one of that launcher's workers.",
 )
 reading = options(
     storing,
@@ -78,6 +92,7 @@ planning = options(
         "--sharding",
         multiple=True,
         metavar="[TABLE=]TYPE[:BLOCKS]",
+        shell_complete=offering(*SHARDING_TYPES),
         help="A TorchRec sharding type, with a count (2) or widths (8+24) of column blocks. TABLE is a name, a name "
         "with its module path, or a glob. Repeatable; the last match wins.",
     ),
@@ -144,40 +159,34 @@ def _is_speaker() -> bool:
     return normal_name(engine) != "torchrun" or os.environ.get("RANK", "0") == "0"
 
 
-def _report(report: object, lines: Iterable[str], as_json: bool, ok: bool = True) -> None:
+def _report(
+    report: object, lines: Iterable[str], as_json: bool, *, ok: bool = True, notes: Iterable[Note] = (), **extra: Any
+) -> None:
     if not _is_speaker():
         return
+    show(note_lines(notes), err=True)
     if as_json:
-        show_json(report)
+        show_json(report, **extra)
     else:
         show(lines)
     if not ok:
         sys.exit(1)
 
 
-def _show_result(result: converters.Result, as_json: bool) -> None:
-    if not _is_speaker():
-        return
-    show(render.note_lines(result.notes), err=True)
-    if as_json:
-        show_json(result, exact=result.exact)
-        return
-    errors = ["" if t.max_error is None else f"{t.max_error:.3g}" for t in result.tables]
-    header = ["table", "shape", "size", "before", "after", "largest error" * any(errors)]
-    rows = [
-        [t.table, format_shape(t.shape), format_size(t.bytes), t.before, t.after, e]
-        for t, e in zip(result.tables, errors)
-    ]
-    show(render.columns([header, *rows]) if rows else [])
-    what = f"{format_size(result.bytes)} to {result.destination}"
-    done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
-    show([f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"])
-
-
 @main.command("reshard")
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH), planning)
-@click.option("--layout", metavar="sharded|dtensor", help="Recorded for the target job; either loads the result.")
-@click.option("--dense-optimizer", metavar="NAME", help="adagrad, rowwise_adagrad, adam, adamw or sgd.")
+@click.option(
+    "--layout",
+    metavar="sharded|dtensor",
+    shell_complete=offering(*LAYOUTS),
+    help="Recorded for the target job; either loads the result.",
+)
+@click.option(
+    "--dense-optimizer",
+    metavar="NAME",
+    shell_complete=offering(*DENSE_OPTIMIZERS),
+    help=f"One of {', '.join(DENSE_OPTIMIZERS)}.",
+)
 @options(routing, writing, reading, as_json)
 def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC again for another number of ranks, 1D or 2D.
@@ -192,12 +201,14 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("resharding") as progress:
         result = converters.reshard(src, dst, _topology(args), progress=progress, **args)
-    _show_result(result, as_json)
+    _report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
 
 
 @main.command("convert")
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
-@click.option("--to", metavar="dcp|safetensors|torch", help="[default: by DST's suffix, else dcp]")
+@click.option(
+    "--to", metavar="|".join(FORMATS), shell_complete=offering(*FORMATS), help="[default: by DST's suffix, else dcp]"
+)
 @click.option("--max-shard-size", metavar="SIZE", help="Write a folder of safetensors shards, with an index.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only these keys. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these keys, and a table's state with it.")
@@ -221,7 +232,7 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("converting") as progress:
         result = converters.convert(src, dst, progress=progress, **args)
-    _show_result(result, as_json)
+    _report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
 
 
 @main.command("plan")
@@ -237,7 +248,7 @@ def plan_command(src: str, **args: Any) -> None:
     catalog, tables = planned(
         _open(src, args), _topology(args), args["sharding"], args["plan"], args["storage_options"]
     )
-    show(catalog.notes, err=True)
+    show(note_lines(catalog.notes), err=True)
     click.echo(catalog.plan(tables.values()).to_json(), nl=False)
 
 
@@ -269,7 +280,7 @@ def verify_command(src: str, as_json: bool, **args: Any) -> None:
         report = verify(
             _open(src, args), Resources.of(args["memory"], args["workers"]), progress, team_of(args["engine"])
         )
-    _report(report, render.verification_lines(report), as_json, report.ok)
+    _report(report, render.verification_lines(report), as_json, ok=report.ok)
 
 
 @main.command("diff")
@@ -283,7 +294,7 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("comparing") as progress:
         report = compare(_open(a, args), _open(b, args), Resources.of(args["memory"], args["workers"]), progress)
-    _report(report, render.comparison_lines(report), as_json, report.equal)
+    _report(report, render.comparison_lines(report), as_json, ok=report.equal)
 
 
 @main.command("sync")
@@ -305,8 +316,7 @@ def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("copying") as progress:
         result = sync(src, dst, progress=progress, **args)
-    show(render.note_lines(result.notes if _is_speaker() else []), err=True)
-    _report(result, render.sync_lines(result), as_json)
+    _report(result, render.sync_lines(result), as_json, notes=result.notes)
 
 
 @main.command("ls")
@@ -319,11 +329,7 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
       ckpt ls runs/dlrm
     """
     steps = list_steps(locate(root, args["storage_options"]))
-    rows = [
-        [f"step-{s.step}", format_size(s.bytes), "complete" if s.complete else f"incomplete: {s.problem}"]
-        for s in steps
-    ]
-    _report({"steps": steps}, render.columns(rows) if rows else ["there are no step-N folders"], as_json)
+    _report({"steps": steps}, render.step_lines(steps), as_json)
 
 
 @main.command("prune")

@@ -8,10 +8,10 @@ import numpy as np
 
 from ckpt.core.arrays import DTYPE_NAMES
 from ckpt.core.catalog import Globals, Value
-from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
+from ckpt.core.errors import CheckpointError, UsageError, some
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor
-from ckpt.core.text import normal_name, parse_size
+from ckpt.core.text import one_of, parse_size
 from ckpt.formats.layout import FileLayout
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, READABLE_COPY
 from ckpt.formats.objects import Pickler, in_memory, torch_layout
@@ -36,21 +36,20 @@ def choose_format(
 ) -> tuple[str, int | None]:
     """The format, and the size of its shards if it is to be sharded safetensors."""
     implied = _SUFFIXES.get(os.path.splitext(location.name)[1].lower())
-    name = normal_name(to) if to else implied or ("dcp" if max_shard_size is None else "safetensors")
-    if name not in FORMATS:
-        raise UsageError(f"{to!r} is not a format that can be written.{suggestion(name, FORMATS)}")
+    default = implied or ("dcp" if max_shard_size is None else "safetensors")
+    name = one_of(to or default, FORMATS, "a format that can be written")
     if max_shard_size is None:
-        is_folder = (
-            name == "safetensors"
-            and not implied
-            and (os.fspath(dst).endswith("/") or getattr(location.info(), "is_folder", False))
-        )
-        return name, _DEFAULT_SHARD_BYTES if is_folder else None
+        is_sharded = name == "safetensors" and not implied and _is_folder(dst, location)
+        return name, _DEFAULT_SHARD_BYTES if is_sharded else None
     if name != "safetensors" or implied:
         raise UsageError("--max-shard-size writes a folder of safetensors files. Name a folder, with --to safetensors.")
     if (size := parse_size(max_shard_size)) < 1:
         raise UsageError("--max-shard-size must be above zero.")
     return name, size
+
+
+def _is_folder(typed: PathLike, location: Location) -> bool:
+    return os.fspath(typed).endswith("/") or bool((info := location.info()) and info.is_folder)
 
 
 def prepare(

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.text import Overrides, pairs
+from ckpt.core.text import Overrides, pairs, parse_count
 from ckpt.engine.resources import Resources
 from ckpt.tables.id_maps import follows_ids
 from ckpt.tables.table import Table, TableCatalog
@@ -40,13 +40,12 @@ class IdMover:
 def _sizes(catalog: TableCatalog, sizes: HashSizes) -> dict[str, int]:
     result = {}
     for pattern, text in pairs([str(sizes)] if isinstance(sizes, int) else sizes):
-        digits = text.replace("_", "").replace(",", "")
-        if not digits.isdecimal() or len(digits) > 19 or int(digits) >= 1 << 63:
+        if (size := parse_count(text)) is None:
             raise UsageError(f"An input hash size is a whole number from 0 to {2**63 - 1}, not {text!r}.")
         tables = [table for table in catalog.match(pattern) if table.id_map]
         if not tables:
             raise UsageError(f"No managed-collision table matches {pattern!r}. Leave out its --input-hash-size.")
-        result.update(dict.fromkeys((table.key for table in tables), int(digits)))
+        result.update(dict.fromkeys((table.key for table in tables), size))
     return result
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ckpt.core.arrays import dtype_named
 from ckpt.core.catalog import KeyPath, key_of
-from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.errors import UsageError
 from ckpt.core.tensors import ArrayTensor, LazyTensor
-from ckpt.core.text import normal_name
+from ckpt.core.text import one_of
 from ckpt.tables.sharding import DENSE
 from ckpt.tables.table import Form, State, Table, TableCatalog
 from ckpt.transforms.optimizer_state import COUNTERS, carried, counterpart, role, state_shape
@@ -36,9 +36,7 @@ class _Example(NamedTuple):
 
 def with_moved_state(catalog: TableCatalog, tables: dict[str, Table], dense_optimizer: str | None) -> TableCatalog:
     """The catalog with these tables in place of its own, and their state converted to suit."""
-    name = dense_optimizer and normal_name(dense_optimizer)
-    if name and name not in DENSE_OPTIMIZERS:
-        raise UsageError(f"{dense_optimizer!r} is not a known dense optimizer.{suggestion(name, DENSE_OPTIMIZERS)}")
+    name = dense_optimizer and one_of(dense_optimizer, DENSE_OPTIMIZERS, "a known dense optimizer")
     result = catalog.copy()
     examples = {True: _example(catalog, fused=True), False: _example(catalog, fused=False) or _dense_example(catalog)}
     for key, new in tables.items():

@@ -11,7 +11,7 @@ from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.text import Overrides, format_shape, pairs
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
-from ckpt.tables.plan import ModulePlan, Plan
+from ckpt.tables.plan import Plan
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableCatalog
 
@@ -49,9 +49,9 @@ def _from_plan(catalog: TableCatalog, plan: Plan, target: Topology) -> dict[str,
     by_name: dict[str, list[Table]] = {}
     for table in catalog.tables.values():
         by_name.setdefault(table.name, []).append(table)
-    tables = {}
+    tables, groups = {}, {module.topology(plan.world_size).group_size for module in plan.modules.values()}
     for path, module in plan.modules.items():
-        topology = _module_topology(path, module, plan, target)
+        topology = _module_topology(path, module.topology(plan.world_size), groups, target)
         for name, sharding in module.tables.items():
             named = by_name.get(name, [])
             found = [t for t in named if t.record.module == path]
@@ -63,14 +63,13 @@ def _from_plan(catalog: TableCatalog, plan: Plan, target: Topology) -> dict[str,
     return tables
 
 
-def _module_topology(path: str, module: ModulePlan, plan: Plan, target: Topology) -> Topology:
-    own = module.topology(plan.world_size)
-    groups = {other.topology(plan.world_size).group_size for other in plan.modules.values()}
+def _module_topology(path: str, own: Topology, groups: set[int], target: Topology) -> Topology:
+    """`groups` has the group sizes of all the plan's modules."""
     if own.group_size == target.group_size:  # ranks count within the group, so the number of groups is free
         is_2d = target.sharding_group_size is not None and own.sharding_group_size is not None
         inter_host = target.inter_host or (is_2d and own.inter_host)
         return replace(target, node_size=target.node_size or own.node_size, inter_host=inter_host)
-    if plan.world_size == target.world_size and target.group_size in groups:
+    if own.world_size == target.world_size and target.group_size in groups:
         return own
     raise UsageError(
         f"The plan places module {path!r} on {own}, but the target is {target}. Make a plan for the target."

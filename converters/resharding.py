@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.text import Overrides, normal_name
+from ckpt.core.errors import CheckpointError
+from ckpt.core.text import Overrides, one_of
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
@@ -112,10 +112,7 @@ def _filled_in(target: Topology, catalog: TableCatalog, plan: Plan | None) -> To
 
 def _layout(layout: str | None, topology: Topology) -> str:
     """Both layouts store the same bytes. The manifest records which the job is meant to use."""
-    name = normal_name(layout) if layout else LAYOUTS[topology.sharding_group_size is not None]
-    if name not in LAYOUTS:
-        raise UsageError(f"{layout!r} is not a layout. Use {' or '.join(LAYOUTS)}.")
-    return name
+    return one_of(layout or LAYOUTS[topology.sharding_group_size is not None], LAYOUTS, "a layout")
 
 
 def _check_strays(catalog: TableCatalog) -> None:

@@ -14,7 +14,7 @@ from ckpt.core.checksums import crc32
 from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
-from ckpt.core.text import Overrides, pairs
+from ckpt.core.text import Overrides, pairs, parse_count
 from ckpt.formats.standins import MAX_TENSOR_BYTES
 from ckpt.tables.table import Form, Table, TableCatalog
 from ckpt.transforms.gather import Fill, zeros
@@ -26,13 +26,12 @@ def new_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
     """By the weight's key."""
     rows = {}
     for pattern, text in pairs(sizes, default=""):
-        digits = text.replace("_", "").replace(",", "")
-        if not pattern or not digits.isdecimal() or int(digits) < 1:
+        if not pattern or not (count := parse_count(text)):
             raise UsageError(f"Write --resize as TABLE=ROWS with at least one row, not {pattern}={text}.")
         for table in catalog.match(pattern):
-            if int(digits) * table.dim > MAX_TENSOR_BYTES:
+            if count * table.dim > MAX_TENSOR_BYTES:
                 raise UsageError(f"With {text} rows, {table.full_name!r} would be past the limit of 2**50 elements.")
-            rows[table.key] = int(digits)
+            rows[table.key] = count
     return {key: count for key, count in rows.items() if count != catalog.tables[key].rows}
 
 

@@ -1,8 +1,11 @@
 """What a job has done, or in a dry run would do."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckpt.core.notes import INEXACT, Note
+from ckpt.core.text import format_shape, format_size
+from ckpt.report.render import columns
 
 
 @dataclass(frozen=True)
@@ -31,3 +34,18 @@ class Result:
     def exact(self) -> bool:
         """Whether every value was copied as it was."""
         return not any(note.kind in INEXACT for note in self.notes)
+
+
+def result_lines(result: Result) -> Iterator[str]:
+    if result.tables:
+        is_quantized = any(table.max_error is not None for table in result.tables)
+        header = ["table", "shape", "size", "before", "after", "largest error" * is_quantized]
+        yield from columns([header, *map(_row, result.tables)])
+    what = f"{format_size(result.bytes)} to {result.destination}"
+    done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
+    yield f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"
+
+
+def _row(table: TableChange) -> list[str]:
+    error = "" if table.max_error is None else f"{table.max_error:.3g}"
+    return [table.table, format_shape(table.shape), format_size(table.bytes), table.before, table.after, error]

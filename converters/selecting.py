@@ -19,10 +19,10 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
         kept.difference_update(catalog.keys_of(catalog.tables[key]) if key in catalog.tables else [key])
     if catalog.entries and not kept:
         raise UsageError("--include and --exclude leave nothing to write. `ckpt inspect --keys` lists the keys.")
-    return only(catalog, kept)
+    return _only(catalog, kept)
 
 
-def only(catalog: TableCatalog, kept: set[str]) -> TableCatalog:
+def _only(catalog: TableCatalog, kept: set[str]) -> TableCatalog:
     result = catalog.copy()
     for key in catalog.entries.keys() - kept:
         result.remove(key)

@@ -1,6 +1,9 @@
 """What a job tells its user beside the result."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+
+from ckpt.core.errors import some
 
 # These kinds change or lose information, so the manifest passes them on from one checkpoint to the next.
 INEXACT = frozenset({"merged", "split", "invented", "dropped", "cast", "resized", "rerouted", "quantized", "diverged"})
@@ -16,3 +19,12 @@ class Note:
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.key}: {self.message}" if self.key else f"{self.kind}: {self.message}"
+
+
+def note_lines(notes: Iterable[Note]) -> Iterator[str]:
+    """One line for all the keys that share a message. What is lost is always named in full."""
+    keys: dict[tuple[str, str], list[str]] = {}
+    for note in notes:
+        keys.setdefault((note.kind, note.message), []).append(note.key)
+    for (kind, message), names in keys.items():
+        yield str(Note(kind, some(names, len(names) if kind == "dropped" else 20), message))

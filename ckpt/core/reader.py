@@ -30,9 +30,8 @@ class Reader:
         self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
         self.block_bytes = block_bytes
         self.ledger = Ledger()
-        self.tally: dict[tuple[str, str], float] = defaultdict(
-            float
-        )  # (key, what) -> an amount that a transform has met
+        # (key, what) -> an amount that a transform has met
+        self.tally: dict[tuple[str, str], float] = defaultdict(float)
         self.memo: dict[type, Any] = {}  # a transform's last block, for the other tensors that come from it
         self._handles: dict[Blob, Handle] = {}
         self._spare: list[Array] = []

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from ckpt.core.errors import UsageError
+from ckpt.core.errors import UsageError, suggestion
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 _PREFIXES = "KMGT"
@@ -44,6 +44,18 @@ def printable(text: str) -> str:
 def normal_name(name: str) -> str:
     """`ROW_WISE` and `row-wise` are both `row_wise`."""
     return name.strip().lower().replace("-", "_")
+
+
+def one_of(text: str, known: Collection[str], kind: str) -> str:
+    if (name := normal_name(text)) not in known:
+        raise UsageError(f"{text!r} is not {kind}.{suggestion(name, known)}")
+    return name
+
+
+def parse_count(text: str) -> int | None:
+    """`1_000_000` or `1,000,000`, up to the largest int64. None for anything else."""
+    digits = text.replace("_", "").replace(",", "")
+    return int(digits) if digits.isdecimal() and len(digits) <= 19 and int(digits) < 1 << 63 else None
 
 
 def parse_options(texts: Iterable[str]) -> dict[str, Any]:

@@ -48,6 +48,10 @@ def in_order(shares: Iterable[dict[int, Receipt]]) -> list[Receipt]:
     return [merged[index] for index in sorted(merged)]
 
 
+def files_of(receipts: Iterable[Receipt]) -> dict[str, FileRecord]:
+    return {name: record for receipt in receipts for name, record in receipt.files.items()}
+
+
 def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader: Reader) -> None:
     """Checks the CRC of each source payload that no single unit has read whole."""
     runs: dict[PayloadName, list[Run]] = {}

@@ -26,8 +26,11 @@ def siblings(file: TorchFile, names: Collection[str]) -> list[str]:
     """The files of the other ranks and its own: those whose names differ from its own in the rank's number."""
     own, rank = _NUMBER.split(file.file.name), _recorded(file.leaves())[0]
     place = _rank_place([own], rank)
-    split = {name: _NUMBER.split(name) for name in names}
-    return [n for n, parts in split.items() if (parts[:place], parts[place + 1 :]) == (own[:place], own[place + 1 :])]
+    return [name for name in names if _without(_NUMBER.split(name), place) == _without(own, place)]
+
+
+def _without(name: list[str], place: int) -> list[str]:
+    return name[:place] + name[place + 1 :]
 
 
 def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
@@ -75,10 +78,7 @@ def _ranks(folder: Location, contents: dict[TorchFile, Leaves]) -> tuple[dict[in
     ranks: dict[int, TorchFile] = {}
     for file, (rank, _) in recorded.items():
         other = ranks.setdefault(numbers[file] if rank is None else rank, file)
-        if other is not file or (names[file][:place], names[file][place + 1 :]) != (
-            names[first][:place],
-            names[first][place + 1 :],
-        ):
+        if other is not file or _without(names[file], place) != _without(names[first], place):
             clash = first if other is file else other
             raise CheckpointError(
                 f"{folder} holds several checkpoints: {clash.file.name} and {file.file.name} come from different "

@@ -104,10 +104,8 @@ class _Builder:
 
     def _extent(self, entry: Tree, size: int | None = None) -> Extent:
         name, info = entry["location"], self._listing.get(entry["location"])
-        start, stop = checked_shape(entry.get("byte_range") or ()) or (
-            0,
-            (info.size if info else 0) if size is None else size,
-        )
+        whole = (info.size if info else 0) if size is None else size
+        start, stop = checked_shape(entry.get("byte_range") or (0, whole))
         if start > stop or size not in (None, stop - start):
             raise ValueError(f"an entry of {name} does not have the size of its shape")
         self.sizes[name] = max(self.sizes.get(name, 0), stop)

@@ -83,9 +83,8 @@ class CopyOutput(Output):
 
     def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
         for marker in self._source.markers:
-            if (now := (self._source.folder / marker).info()) is None or now[:3] != self._checkpoint.listing[marker][
-                :3
-            ]:
+            before, now = self._checkpoint.listing[marker], (self._source.folder / marker).info()
+            if now is None or (now.size, now.stamp) != (before.size, before.stamp):
                 raise CheckpointError(f"{self._checkpoint.location} changed while it was copied. Run it again.")
         folder, placed = self.destination.folder, [next(iter(receipt.files.items())) for receipt in receipts]
         moves = {own: self._targets[name] for name, (own, _) in zip(self._names, placed) if own != self._targets[name]}

@@ -11,7 +11,7 @@ from ckpt.core.catalog import Catalog
 from ckpt.core.errors import StorageError
 from ckpt.engine.dcp_units import DcpPacker
 from ckpt.engine.pool import Unit
-from ckpt.engine.receipts import Receipt
+from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources, unit_bytes
 from ckpt.formats.dcp_metadata import METADATA, Item, encode_metadata
 from ckpt.formats.manifest import READABLE_COPY, Manifest
@@ -44,7 +44,7 @@ class DcpOutput(Output):
         return units
 
     def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
-        files = {name: record for receipt in receipts for name, record in receipt.files.items()}
+        files = files_of(receipts)
         contents = {}
         for prefix, part in self._parts.items():
             manifest = self._provenance.manifest(part, save_id)

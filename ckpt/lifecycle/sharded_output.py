@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ckpt.core.tensors import LazyTensor
 from ckpt.engine.pool import Unit
-from ckpt.engine.receipts import Receipt
+from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile, WriteUnit
 from ckpt.formats.index import INDEX, encode_index
@@ -49,10 +49,7 @@ class ShardedOutput(Output):
         ]
 
     def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
-        folder, written = (
-            self.destination.folder,
-            {name: f for receipt in receipts for name, f in receipt.files.items()},
-        )
+        folder, written = self.destination.folder, files_of(receipts)
         names = self._names("") if folder.store.is_local and self.destination.is_new(INDEX) else list(written)
         manifest = self._provenance.manifest(self._catalog, save_id)
         manifest.files = dict(zip(names, written.values()))

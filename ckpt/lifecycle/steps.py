@@ -66,17 +66,12 @@ def examine(folder: Location) -> Checkpoint | str:
 
 
 def list_steps(root: Location) -> list[StepFolder]:
-    found = [(step, folder, examine(folder)) for step, folder in step_folders(existing(root))]
-    return [
-        StepFolder(
-            step,
-            str(folder),
-            not isinstance(seen, str),
-            sum(i.size for i in folder.walk().values()),
-            seen if isinstance(seen, str) else "",
-        )
-        for step, folder, seen in found
-    ]
+    return [_described(step, folder) for step, folder in step_folders(existing(root))]
+
+
+def _described(step: int, folder: Location) -> StepFolder:
+    problem = seen if isinstance(seen := examine(folder), str) else ""
+    return StepFolder(step, str(folder), not problem, sum(info.size for info in folder.walk().values()), problem)
 
 
 def prune(

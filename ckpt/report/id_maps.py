@@ -82,13 +82,11 @@ def _digests(tensor: LazyTensor, reader: Reader) -> Array:
     """64 bits for each row, so that rows in different orders can be compared without holding them."""
     row_bytes = tensor.nbytes // tensor.shape[0]
     word = np.dtype(f"u{np.gcd(row_bytes, 4)}")
-    factors = np.random.default_rng(0).integers(1 << 64, size=row_bytes // word.itemsize, dtype=np.uint64) | np.uint64(
-        1
-    )
+    factors = np.random.default_rng(0).integers(1 << 64, size=row_bytes // word.itemsize, dtype=np.uint64)
+    factors |= np.uint64(1)  # odd, so that no change to one word goes unseen
     result, height = np.empty(tensor.shape[0], np.uint64), max(1, reader.block_bytes // row_bytes)
     for start in range(0, len(result), height):
         box = Box.whole(tensor.shape).along(0, start, min(start + height, len(result)))
-        result[start : start + height] = (
-            raw_bytes(tensor.numpy(reader, box)).view(word).reshape(-1, len(factors)) @ factors
-        )
+        words = raw_bytes(tensor.numpy(reader, box)).view(word).reshape(-1, len(factors))
+        result[start : start + height] = words @ factors
     return result

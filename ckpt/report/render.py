@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt.core.errors import some
-from ckpt.core.notes import Note
+from ckpt.core.notes import note_lines
 from ckpt.core.text import format_shape, format_size, printable
+from ckpt.lifecycle.steps import StepFolder
 from ckpt.lifecycle.syncing import SyncResult
 from ckpt.report.comparison import Comparison
 from ckpt.report.inspection import Inspection, TableSummary
@@ -18,16 +19,6 @@ def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
-
-
-def note_lines(notes: Iterable[Note]) -> Iterator[str]:
-    """One line for all the keys that share a message."""
-    keys: dict[tuple[str, str], list[str]] = {}
-    for note in notes:
-        keys.setdefault((note.kind, note.message), []).append(note.key)
-    for (kind, message), names in keys.items():
-        # What is lost is always named in full.
-        yield str(Note(kind, some(names, len(names) if kind == "dropped" else 20), message))
 
 
 def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
@@ -107,3 +98,9 @@ def sync_lines(result: SyncResult) -> Iterator[str]:
     yield from (f"{remove} {path}" for path in result.removed)
     amounts = f"{result.files:,} files, {format_size(result.bytes)}"
     yield f"{copy} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"
+
+
+def step_lines(steps: Sequence[StepFolder]) -> Iterable[str]:
+    states = ["complete" if folder.complete else f"incomplete: {folder.problem}" for folder in steps]
+    rows = [[f"step-{folder.step}", format_size(folder.bytes), state] for folder, state in zip(steps, states)]
+    return columns(rows) if rows else ["there are no step-N folders"]

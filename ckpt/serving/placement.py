@@ -91,11 +91,8 @@ def _fitted(collection: Collection, tables: Mapping[str, Any]) -> ModulePlan:
         if (kind := sharding.sharding_type) not in (TABLE_WISE, ROW_WISE, COLUMN_WISE):
             raise UsageError(f"Table {name!r} is {kind}, but TorchRec serves only table-, row- and column-wise tables.")
         devices = set(device_types(sharding))
-        if (len(devices) > 1 and kind != ROW_WISE) or (kind, devices, collection.is_pooled) == (
-            COLUMN_WISE,
-            {"cpu"},
-            False,
-        ):
+        cuts_a_sequence_on_cpu = kind == COLUMN_WISE and devices == {"cpu"} and not collection.is_pooled
+        if (len(devices) > 1 and kind != ROW_WISE) or cuts_a_sequence_on_cpu:
             rule = "a feature-processed table must all be on the GPU" if collection.processors else "place it on cuda"
             raise UsageError(
                 f"TorchRec cannot serve table {name!r} as {kind} on {' and '.join(sorted(devices))}: {rule}."
@@ -110,10 +107,8 @@ def _fitted_table(config: Any, given: Any) -> Any:
     count = len(spec.shards) if given.sharding_type == COLUMN_WISE else 1
     if len(widths := {shard.shard_sizes[1] for shard in spec.shards}) == 1 and dim % count == 0:
         for shard in spec.shards:
-            shard.shard_offsets[1], shard.shard_sizes[1] = (
-                shard.shard_offsets[1] // min(widths) * dim // count,
-                dim // count,
-            )
+            shard.shard_offsets[1] = shard.shard_offsets[1] // min(widths) * dim // count
+            shard.shard_sizes[1] = dim // count
     boxes = [Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes)) for shard in spec.shards]
     if not tiles_exactly([box for box in boxes if box.numel], (config.num_embeddings, dim)):
         raise UsageError(

@@ -67,9 +67,8 @@ class Sources:
                 self.bits[key] = bits
                 self.entries.update({key + suffix: part for suffix, part in parts.items() if part})
                 return
-        shapes = ", ".join(f"{format_shape(shape)} {dtype}" for shape, dtype in found) + f" (int{recorded})" * bool(
-            recorded
-        )
+        shapes = ", ".join(f"{format_shape(shape)} {dtype}" for shape, dtype in found)
+        shapes += f" (int{recorded})" * bool(recorded)
         wanted = f"{rows}x{dim} values" + f" of int{asked}" * bool(asked)
         self.problems.append(f"{saved!r} with its {QSCALE} and {QBIAS} is {shapes}, and the model needs {wanted}")
 

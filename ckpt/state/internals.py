@@ -217,10 +217,9 @@ def detach(owner: Any) -> Callable[[], None]:
             item.forward = forward
         for module, value in zip(modules, was_pipelined):
             module.is_pipelined = value
+        inner = model.module if isinstance(model, DistributedModelParallel) else model
         for postproc in owner._pipelined_postprocs:
-            (model.module if isinstance(model, DistributedModelParallel) else model).set_submodule(
-                postproc.fqn, postproc
-            )
+            inner.set_submodule(postproc.fqn, postproc)
         hooks.update(own_hook)
         setattr(owner, flag, True)
 

@@ -9,8 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 
 from ckpt.core.boxes import Box, cut_dims, row_major
-from ckpt.core.errors import UsageError
-from ckpt.core.text import normal_name
+from ckpt.core.text import one_of
 from ckpt.state.shards import ShardedTable, sharding_group
 
 
@@ -59,9 +58,7 @@ def layout_name(name: str | None, table: ShardedTable) -> str:
     """By default TorchRec's choice: `output_dtensor`, which is always set in 2D."""
     if name is None:
         return "dtensor" if table.env.output_dtensor else "sharded"
-    if normal_name(name) not in LAYOUTS:
-        raise UsageError(f"{name!r} is not a layout. Use {' or '.join(LAYOUTS)}.")
-    return normal_name(name)
+    return one_of(name, LAYOUTS, "a layout")
 
 
 def emit(table: ShardedTable, layout: str | None) -> torch.Tensor:

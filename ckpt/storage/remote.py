@@ -138,12 +138,9 @@ def _info(entry: dict[str, Any]) -> Info:
     when = next((entry[n] for n in ("mtime", "LastModified", "last_modified", "created") if entry.get(n)), None)
     seconds = when.timestamp() if isinstance(when, datetime.datetime) else when
     stamp = next((entry[name] for name in ("generation", "etag", "ETag") if entry.get(name)), when)
-    return Info(
-        False,
-        int(entry["size"]),
-        str(stamp),
-        seconds if isinstance(seconds, (int, float)) else time.time() // 3600 * 3600,
-    )
+    if not isinstance(seconds, (int, float)):
+        seconds = time.time() // 3600 * 3600  # recent, so that nothing prunes it, and the same from look to look
+    return Info(False, int(entry["size"]), str(stamp), seconds)
 
 
 class _Ranges(Handle):

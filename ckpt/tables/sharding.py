@@ -10,8 +10,8 @@ import numpy as np
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, boundaries, even_split
-from ckpt.core.errors import UsageError, suggestion
-from ckpt.core.text import normal_name
+from ckpt.core.errors import UsageError
+from ckpt.core.text import one_of
 from ckpt.core.topology import Topology
 
 DATA_PARALLEL, TABLE_WISE, ROW_WISE, COLUMN_WISE = "data_parallel", "table_wise", "row_wise", "column_wise"
@@ -86,10 +86,7 @@ def format_blocks(widths: Shape) -> str:
 
 
 def sharding_type(name: str) -> str:
-    normal = normal_name(name)
-    if normal not in SHARDING_TYPES:
-        raise UsageError(f"{name!r} is not a sharding type.{suggestion(normal, SHARDING_TYPES)}")
-    return normal
+    return one_of(name, SHARDING_TYPES, "a sharding type")
 
 
 def default_blocks(dim: int) -> Shape:

@@ -16,7 +16,8 @@ from ckpt.storage.location import PathLike, locate
 from ckpt.training.loading import load
 from ckpt.training.mirror import Mirror
 from ckpt.training.report import Report
-from ckpt.training.saving import SaveOptions, async_save_then, save_then, wait_for_background_save
+from ckpt.training.save_job import SaveOptions
+from ckpt.training.saving import async_save_then, save_then, wait_for_background_save
 from ckpt.training.team import team_for
 
 

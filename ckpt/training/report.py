@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ckpt.core.errors import CheckpointWarning, some
-from ckpt.core.notes import Note
+from ckpt.core.notes import Note, note_lines
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,5 @@ class Report:
 
 
 def warn(notes: Iterable[Note]) -> None:
-    """One warning for all the keys that share a message."""
-    keys: dict[tuple[str, str], list[str]] = {}
-    for note in notes:
-        keys.setdefault((note.kind, note.message), []).append(note.key)
-    for (kind, message), names in keys.items():
-        warnings.warn(f"{kind}: {some(names, 20)}: {message}", CheckpointWarning, stacklevel=3)
+    for line in note_lines(notes):
+        warnings.warn(line, CheckpointWarning, stacklevel=3)

@@ -1,0 +1,73 @@
+"""Writes the checkpoints that the docs work on, with TorchRec and stock DCP: `python -m samples.checkpoints FOLDER`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import sharding_plan as sp
+from torchrec.distributed.types import ShardingPlan
+from torchrec.modules import mc_modules as mc
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.optim import RowWiseAdagrad
+
+from samples import serve
+from samples.local_ranks import run_ranks
+from samples.sharding_2d import rank_device
+
+
+def _save(model: Any, path: Path) -> None:
+    dcp.save({"model": model.state_dict(), "optim": model.fused_optimizer.state_dict()}, checkpoint_id=path)
+
+
+def plain(path: Path) -> None:
+    """`user` in two column blocks and `item` by rows, with row-wise Adagrad."""
+    model, device = serve.Model(), rank_device()
+    _apply_optimizer_in_backward(RowWiseAdagrad, list(model.ebc.parameters()), {"lr": 0.05})
+    plan = serve.plan_for(model, device.type, user=sp.column_wise(ranks=[0, 1]), item=sp.row_wise())
+    sharded = DistributedModelParallel(model, device=device, plan=plan)
+    for step in range(100):
+        (sharded(serve.batch(step, device)) - 1).square().mean().backward()
+    _save(sharded, path)
+
+
+def managed_collision(path: Path) -> None:
+    """400 slots, with ids so uneven that they overflow on 8 ranks."""
+    tables, meta, device = (
+        [EmbeddingBagConfig(400, 16, "user", feature_names=["user"])],
+        torch.device("meta"),
+        rank_device(),
+    )
+    id_map = mc.MCHManagedCollisionModule(400, meta, mc.LFU_EvictionPolicy(), eviction_interval=1, input_hash_size=1000)
+    bags = EmbeddingBagCollection(tables, device=meta)
+    module = ManagedCollisionEmbeddingBagCollection(bags, mc.ManagedCollisionCollection({"user": id_map}, tables))
+    _apply_optimizer_in_backward(torch.optim.Adagrad, bags.parameters(), {"lr": 0.05})
+    plan = sp.construct_module_sharding_plan(module, {"user": sp.row_wise()}, device_type=device.type)
+    sharded = DistributedModelParallel(nn.ModuleDict({"ebc": module}), device=device, plan=ShardingPlan({"ebc": plan}))
+    ids = torch.tensor([*range(60), *range(600, 620)], device=device)
+    for _ in range(3):
+        pooled, _ = sharded.module["ebc"](KeyedJaggedTensor(["user"], ids, lengths=torch.ones_like(ids)))
+        pooled.values().sum().backward()
+    _save(sharded, path)
+
+
+def job(folder: Path) -> None:
+    plain(folder / "step-100")
+    managed_collision(folder / "zch")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    run_ranks(2, job, folder.resolve())
+    print(f"wrote step-100 and zch in {folder}")
+
+
+if __name__ == "__main__":
+    main()
