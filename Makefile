@@ -17,7 +17,7 @@ test: setup
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-fast: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .

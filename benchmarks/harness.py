@@ -51,6 +51,12 @@ def run(command: Command) -> Measurement:
     return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB)
 
 
+def warm_memory() -> None:
+    """A virtual machine hands idle pages back to its host, and whoever touches them next runs up to 5 times as long."""
+    touch = f"import mmap; mmap.mmap(-1, {6 * GiB}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
+    run([sys.executable, "-S", "-c", touch])
+
+
 def bytes_read(process: int | str = "self") -> int:
     return int(Path(f"/proc/{process}/io").read_text().split()[1])
 
@@ -82,6 +88,8 @@ class Bench:
                 for output in outputs:
                     remove(output)
                 before()
+                if outputs:
+                    warm_memory()
                 runs[name].append(run(command))
         results = []
         for name, all_runs in runs.items():

@@ -72,6 +72,18 @@ def test_any_tiling_to_any_other(before, after):
         assert torch.equal(read_dcp(Path(folder, "b"))["t"], table)
 
 
+@pytest.mark.parametrize("memory", ["1MiB", "256MiB"])
+@pytest.mark.parametrize(
+    ("before", "after"), [([4] * 16, "row_wise"), ([64], "column_wise:16"), ([8] * 8, "column_wise:4+8+4+8+8+8+8+16")]
+)
+def test_many_column_blocks(tmp_path, before, after, memory):
+    table = rand(9001, 64).half()
+    source = write_dcp(tmp_path / "a", one_table(cut(table, 1, before)))
+    converters.reshard(source, tmp_path / "b", ckpt.Topology(3), sharding=[after], memory=memory)
+    stock.assert_same(read_dcp(tmp_path / "b"), {WEIGHT: table})
+    assert stock.bits(ckpt.open(source)[WEIGHT][5:900, 4:60]) == stock.bits(table[5:900, 4:60])
+
+
 def test_empty_shards(tmp_path, run):
     state = one_table(cut(rand(3, 8), 0, [2, 1]), cut(rand(3), 0, [2, 1]))
     run("reshard", write_dcp(tmp_path / "a", state), tmp_path / "b", "--world-size", 4)

@@ -24,11 +24,14 @@ _MAX_HANDLES = 128
 
 
 class Reader:
-    """Belongs to one thread. Everything that it allocates is about `block_bytes` large, and is reused."""
+    """Belongs to one thread. Everything that it allocates is about `block_bytes` large, and is reused.
 
-    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0) -> None:
+    A block that lies in many narrow shards may grow by up to `max_growth`, so that each part is worth its system call.
+    """
+
+    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0, max_growth: int = 1) -> None:
         self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
-        self.block_bytes = block_bytes
+        self.block_bytes, self.max_growth = block_bytes, max_growth
         self.ledger = Ledger()
         # (key, what) -> an amount that a transform has met
         self.tally: dict[tuple[str, str], float] = defaultdict(float)

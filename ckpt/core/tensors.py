@@ -47,6 +47,11 @@ class LazyTensor(ABC):
         """Whether the two sides of this column can be read apart without reading any byte twice."""
         return True
 
+    @property
+    def column_blocks(self) -> int:
+        """From how many places a whole row is read."""
+        return 1
+
     def numpy(self, reader: Reader, box: Box | None = None) -> Array:
         box = box or Box.whole(self.shape)
         out = np.empty(box.sizes, self.dtype)
@@ -99,6 +104,10 @@ class DerivedTensor(LazyTensor):
 
     def has_seam(self, column: int) -> bool:
         return self.source.has_seam(column)
+
+    @property
+    def column_blocks(self) -> int:
+        return self.source.column_blocks
 
 
 class Origin:

@@ -15,6 +15,7 @@ BAND_BYTES = 64 * MiB  # stock DCP reads a stored chunk whole, so this bounds it
 _BLOCK_BYTES = MiB  # stays in the processor's cache between read, copy, CRC and write
 _PREFETCH_BYTES = 32 * MiB
 _BUFFERS = 8  # a generous count of the blocks that a chain of transforms holds at once
+_MAX_GROWTH, _GROWN_BUFFERS = 8, 3  # a grown block is held whole and by columns, and the rest counts as a third
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ class Resources:
         return max(64 * KiB, min(_BLOCK_BYTES, self.memory // _BUFFERS // self.threads))
 
     @property
+    def max_growth(self) -> int:
+        """With a store, the budget is better spent on requests."""
+        blocks = (
+            _BUFFERS if self.reads_remote or self.writes_remote else self.memory // self.threads // self.block_bytes
+        )
+        return min(_MAX_GROWTH, max(blocks, _BUFFERS) // _GROWN_BUFFERS)
+
+    @property
     def prefetch_bytes(self) -> int:
         return min(_PREFETCH_BYTES, self.memory // 8) if self.reads_remote else 0
 
@@ -57,10 +66,11 @@ class Resources:
 
     def reader_memory(self, nbytes: int) -> int:
         """For a unit that delivers this much. It may have to read several times as much."""
-        return _BUFFERS * self.block_bytes + min(self.prefetch_bytes, 8 * nbytes)
+        buffers = max(_BUFFERS, _GROWN_BUFFERS * self.max_growth)
+        return buffers * self.block_bytes + min(self.prefetch_bytes, 8 * nbytes)
 
     def reader(self) -> Reader:
-        return Reader(self.block_bytes, self.prefetch_bytes)
+        return Reader(self.block_bytes, self.prefetch_bytes, self.max_growth)
 
 
 def unit_bytes(total: int, ranks: int = 1) -> int:

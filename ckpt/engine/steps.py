@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ckpt.core import columns
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor, Origin
 
-_PIECES_PER_BLOCK = 16  # beyond this many, blocks grow so that each write stays worth a system call
+_PARTS_PER_BLOCK = 4  # beyond this many reads or writes, a block grows
 
 
 @dataclass(slots=True, eq=False)
@@ -44,13 +46,14 @@ class Step:
         self.pieces = pieces
         self.nbytes = sum(piece.nbytes for piece in pieces)
 
-    def _budget(self, block_bytes: int) -> int:
-        return block_bytes * min(3, -(-len(self.pieces) // _PIECES_PER_BLOCK))
+    def _budget(self, reader: Reader, parts: int) -> int:
+        return reader.block_bytes * min(reader.max_growth, -(-parts // _PARTS_PER_BLOCK))
 
-    def blocks(self, block_bytes: int) -> Iterator[Block]:
+    def blocks(self, reader: Reader) -> Iterator[Block]:
         """In an order that gives each piece its elements in row-major order."""
         tensor, around = self.pieces[0].tensor, Box.around([piece.box for piece in self.pieces])
-        for box in around.blocks(self._budget(block_bytes) // tensor.dtype.itemsize):
+        reads = tensor.column_blocks * math.prod(around.sizes[1:]) // max(1, math.prod(tensor.shape[1:]))
+        for box in around.blocks(self._budget(reader, max(reads, len(self.pieces))) // tensor.dtype.itemsize):
             if len(self.pieces) == 1:
                 yield Block(tensor, box, [(self.pieces[0], box)])
             else:
@@ -65,8 +68,8 @@ class SharedStep(Step):
         super().__init__(pieces)
         self._origin, self._rows = origin, rows
 
-    def blocks(self, block_bytes: int) -> Iterator[Block]:
-        origin, height = self._origin, self._origin.height(self._budget(block_bytes))
+    def blocks(self, reader: Reader) -> Iterator[Block]:
+        origin, height = self._origin, self._origin.height(self._budget(reader, len(self.pieces)))
         for rows in (self._rows[low : low + height] for low in range(0, len(self._rows), height)):
             if parts := [(piece, part) for piece in self.pieces for part in origin.parts(piece.box, rows)]:
                 yield Block(origin.source, origin.box(rows), parts, origin)
@@ -81,7 +84,7 @@ class Sink(Protocol):
 
 def stream(steps: Iterable[Step], reader: Reader, sink: Sink, advance: Callable[[int], None]) -> None:
     """Hands each piece its values, block by block."""
-    blocks = (block for step in steps for block in step.blocks(reader.block_bytes))
+    blocks = (block for step in steps for block in step.blocks(reader))
     for block in reader.ahead(blocks, lambda b: b.tensor.extents(b.box, reader) if b.box.numel else ()):
         if block.origin:
             with block.origin.held(block.box.rows, reader):
@@ -95,17 +98,23 @@ def stream(steps: Iterable[Step], reader: Reader, sink: Sink, advance: Callable[
 def _pass_on(block: Block, reader: Reader, sink: Sink) -> None:
     tensor, box, parts, _ = block
     if not box.numel:
-        _scatter(np.empty(box.sizes, tensor.dtype), block, sink)
+        _scatter(np.empty(box.sizes, tensor.dtype), block, reader, sink)
     elif len(parts) == 1 and parts[0][1] == box and (target := sink.window(*parts[0])) is not None:
         tensor.read(box, target, reader)
     elif (data := tensor.view(box)) is not None:
-        _scatter(data, block, sink)
+        _scatter(data, block, reader, sink)
     else:
         with reader.buffer(box.sizes, tensor.dtype) as data:
             tensor.read(box, data, reader)
-            _scatter(data, block, sink)
+            _scatter(data, block, reader, sink)
 
 
-def _scatter(data: Array, block: Block, sink: Sink) -> None:
+def _scatter(data: Array, block: Block, reader: Reader, sink: Sink) -> None:
+    if columns.are_many_columns([part for _, part in block.parts], block.box, data):
+        with columns.blocks_of(data, len(block.parts), reader) as blocks:
+            columns.split(data, blocks)
+            for (piece, part), values in zip(block.parts, blocks):
+                sink.deliver(piece, part, values)
+        return
     for piece, part in block.parts:
         sink.deliver(piece, part, data if part is block.box else data[part.within(block.box)])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt.core import columns
 from ckpt.core.arrays import BYTE, Array, DType, copy_into, raw_bytes
 from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box, Shape, Shard, row_major, tiles_exactly
@@ -126,8 +127,19 @@ class StoredTensor(LazyTensor):
     def has_seam(self, column: int) -> bool:
         return not any(start < column < stop for start, stop in self._column_ranges)
 
+    @property
+    def column_blocks(self) -> int:
+        return len(self._column_ranges) if len(self.shape) > 1 else 1
+
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        for chunk, part in self._under(box):
+        under = list(self._under(box))
+        if len(under) > 1 and columns.are_many_columns([part for _, part in under], box, out):
+            with columns.blocks_of(out, len(under), reader) as blocks:
+                for (chunk, part), block in zip(under, blocks):
+                    self.read_chunk(chunk, part, block, reader)
+                columns.join(out, blocks)
+            return
+        for chunk, part in under:
             self.read_chunk(chunk, part, out if part == box else out[part.within(box)], reader)
 
     def read_chunk(self, chunk: Chunk, part: Box, out: Array, reader: Reader) -> None:

@@ -21,6 +21,10 @@ class Cast(DerivedTensor):
         self.dtype, self._key = dtype, key
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
+        for part in box.blocks(reader.block_bytes // self.dtype.itemsize):  # it makes several copies
+            self._read_block(part, out[part.within(box)], reader)
+
+    def _read_block(self, box: Box, out: Array, reader: Reader) -> None:
         with reader.buffer(box.sizes, self.source.dtype) as values, np.errstate(all="ignore"):
             self.source.read(box, values, reader)
             # torch takes every narrow float by way of float32, and rounding twice can differ from rounding once.
