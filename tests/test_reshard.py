@@ -203,7 +203,7 @@ def test_fsdp_tensors_are_recut_even_by_way_of_one_rank(tmp_path):
 
 
 def test_large_shards_are_stored_as_bands(tmp_path, monkeypatch, run):
-    monkeypatch.setattr("ckpt.engine.steps.BAND_BYTES", 1000)
+    monkeypatch.setattr("ckpt.engine.cutting.BAND_BYTES", 1000)
     state = one_table(rand(100, 8), dense=rand(100, 8))
     converters.reshard(write_dcp(tmp_path / "a", state), tmp_path / "b", ckpt.Topology(2), sharding="column_wise:2")
     assert [sizes for _, sizes, _ in chunks_of(tmp_path / "b", WEIGHT)] == [(50, 4)] * 4

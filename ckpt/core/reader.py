@@ -38,6 +38,7 @@ class Reader:
         self.memo: dict[type, Any] = {}  # a transform's last block, for the other tensors that come from it
         self._handles: dict[Blob, Handle] = {}
         self._spare: list[Array] = []
+        self._held: tuple[Blob | None, int, bytes] = None, 0, b""
 
     def __enter__(self) -> Reader:
         return self
@@ -55,7 +56,19 @@ class Reader:
         yield np.ndarray(shape, dtype, memory)
         self._spare.append(memory)
 
+    def hold(self, extent: Extent) -> None:
+        """Reads it in one call, for the several small reads that follow. Each call would hand the GIL on."""
+        self._held = extent.blob, extent.start, self.read(extent.blob, extent.start, extent.stop - extent.start)
+
+    def _from_held(self, blob: Blob, start: int, size: int) -> bytes | None:
+        held, base, data = self._held
+        is_inside = held is blob and base <= start <= base + len(data) - size
+        return data[start - base : start - base + size] if is_inside else None
+
     def read_into(self, blob: Blob, start: int, out: Array) -> None:
+        if data := self._from_held(blob, start, len(out)):
+            out.data[:] = data
+            return
         done = self._prefetcher.read_into(blob, start, out) if self._prefetcher else 0
         if done < len(out) and done + self._handle(blob).read_into(start + done, out[done:]) < len(out):
             raise DamagedError(
@@ -63,6 +76,8 @@ class Reader:
             )
 
     def read(self, blob: Blob, start: int, size: int) -> bytes:
+        if data := self._from_held(blob, start, size):
+            return data
         out = np.empty(size, BYTE)
         self.read_into(blob, start, out)
         return out.tobytes()

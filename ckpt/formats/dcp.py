@@ -31,6 +31,7 @@ from ckpt.storage.location import Location
 DATA_FILE = re.compile(r"__(\d{1,6})_\d+\.distcp")
 RANK_METADATA = re.compile(r"__(\d{1,6})\.metadata")
 MAX_CHUNKS = 20_000_000
+_TINY_ITEM = 16 * KiB
 
 
 def is_dcp(names: Collection[str]) -> bool:
@@ -178,6 +179,8 @@ class ZipItem(Chunk):
                 dtype, shape, (_, start, stop) = _safetensors_header(blob, start, reader).tensors[tensor.key]
                 self._check(tensor, dtype, shape)
                 return Elements(Payload(blob, start, stop - start, None, tensor.key), row_major(shape))
+            if stop - start <= _TINY_ITEM:
+                reader.hold(self.extent)
             return self._parse_zip(self.extent, tensor, reader)
 
     def _parse_zip(self, extent: Extent, tensor: StoredTensor, reader: Reader) -> Elements:
