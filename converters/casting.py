@@ -5,7 +5,7 @@ import re
 from ckpt.core.arrays import DTYPE_NAMES, dtype_named, is_float
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.text import normal_name
-from ckpt.tables.recognize import FUSED_STATE
+from ckpt.tables.owners import FUSED_STATE
 from ckpt.tables.table import QBIAS, QSCALE, TableCatalog
 from ckpt.transforms.cast import Cast
 
@@ -40,6 +40,6 @@ def _optimizer_keys(catalog: TableCatalog) -> set[str]:
     groups = {f".{key}.".partition(".param_groups.")[0] for key in catalog.entries if ".param_groups." in f".{key}."}
     prefixes = (*(f"{name}.state." for name in groups), *(f".{name}." for name in catalog.settings))
     known = {state.key for table in catalog.tables.values() for state in table.states}
-    return known | {
-        k for k in catalog.entries if f".{k}".startswith(prefixes) or _OPTIMIZER.search(k) or FUSED_STATE.match(k)
-    }
+    # A parameter's own key never names state, whatever its module or table is called.
+    others = (key for key in catalog.entries if not key.endswith((".weight", ".bias")))
+    return known | {k for k in others if f".{k}".startswith(prefixes) or _OPTIMIZER.search(k) or FUSED_STATE.match(k)}

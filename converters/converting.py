@@ -16,7 +16,7 @@ from ckpt.transforms import quantize as quantization
 from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
 from converters import casting, formats, renaming, resizing
-from converters.id_maps import HashSizes, IdMover
+from converters.id_maps import IdMover, refuse_strays
 from converters.optimizers import with_moved_state
 from converters.planner import choose_plan
 from converters.result import Result
@@ -36,7 +36,7 @@ def convert(
     quantize: Overrides | None = None,
     resize: Overrides = (),
     seed: int = 0,
-    input_hash_size: HashSizes = (),
+    input_hash_size: Overrides = (),
     drop_overflow: bool = False,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
@@ -94,6 +94,7 @@ def _for_one_process(catalog: TableCatalog, mover: IdMover) -> TableCatalog:
         return catalog
     for table in catalog.tables.values():
         check_movable(table)
+    refuse_strays(catalog, sharded_only=True)
     tables = mover.move_all(catalog, choose_plan(catalog, Topology(1), (), None))
     catalog.topology = Topology(1)
     return with_moved_state(catalog, tables, None)

@@ -13,11 +13,9 @@ from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.collisions import Move, move_ids
 from ckpt.transforms.gather import Fill, zeros
 
-HashSizes = Overrides | int
-
 
 class IdMover:
-    def __init__(self, catalog: TableCatalog, sizes: HashSizes, drop_overflow: bool, resources: Resources) -> None:
+    def __init__(self, catalog: TableCatalog, sizes: Overrides, drop_overflow: bool, resources: Resources) -> None:
         self._sizes, self.drop_overflow, self._resources = _sizes(catalog, sizes), drop_overflow, resources
 
     def move(self, catalog: TableCatalog, table: Table, heights: Shape, fill: Fill = zeros) -> Table:
@@ -37,9 +35,9 @@ class IdMover:
         return moved
 
 
-def _sizes(catalog: TableCatalog, sizes: HashSizes) -> dict[str, int]:
+def _sizes(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
     result = {}
-    for pattern, text in pairs([str(sizes)] if isinstance(sizes, int) else sizes):
+    for pattern, text in pairs(sizes):
         if (size := parse_count(text)) is None:
             raise UsageError(f"An input hash size is a whole number from 0 to {2**63 - 1}, not {text!r}.")
         tables = [table for table in catalog.match(pattern) if table.id_map]
@@ -49,12 +47,12 @@ def _sizes(catalog: TableCatalog, sizes: HashSizes) -> dict[str, int]:
     return result
 
 
-def refuse_strays(catalog: TableCatalog) -> None:
+def refuse_strays(catalog: TableCatalog, sharded_only: bool = False) -> None:
     """Ids, rows and optimizer state can only move together."""
     owned = {key for table in catalog.tables.values() if table.id_map for key in catalog.keys_of(table)}
     for key, tensor in catalog.tensors().items():
-        if key not in owned and follows_ids(key) and tensor.shape:
+        if key not in owned and follows_ids(key) and tensor.shape and (len(tensor.shards) > 1 or not sharded_only):
             raise CheckpointError(
                 f"{key!r} belongs to a managed-collision table, whose ids and rows are not both in the checkpoint, "
-                "so it cannot be moved. Give the folder that holds them all, or leave it out with `ckpt convert`."
+                "so it cannot be moved. Give or --include them all, or leave it out with `ckpt convert --exclude`."
             )

@@ -1,6 +1,7 @@
 """Offline there is no optimizer to ask, so the state that a moved table needs is worked out from its neighbours."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from ckpt.core.errors import UsageError
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.core.text import one_of
 from ckpt.tables.sharding import DENSE
-from ckpt.tables.table import Form, State, Table, TableCatalog
-from ckpt.transforms.optimizer_state import COUNTERS, carried, counterpart, role, state_shape
+from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
+from ckpt.transforms.optimizer_state import carried, counterpart, role, state_shape
 
 _ADAM = {"exp_avg": Form.ELEMENT_WISE, "exp_avg_sq": Form.ELEMENT_WISE, "step": Form.SCALAR}
 DENSE_OPTIMIZERS = {
@@ -42,11 +43,20 @@ def with_moved_state(catalog: TableCatalog, tables: dict[str, Table], dense_opti
     for key, new in tables.items():
         old, fused = catalog.tables[key], new.sharding.kernel != DENSE
         paths = {state: catalog.paths[state.key] for state in old.states}
-        if fused != (old.sharding.kernel != DENSE):
+        if fused != (old.sharding.kernel != DENSE) and not catalog.scales_of(old):
             paths = _wanted(catalog, old, fused, examples[fused], name)
         new = result.tables[key] = replace(new, states=tuple(paths))
         _move(result, old, new, paths, examples[fused])
     return result
+
+
+def note_unnamed_state(catalog: TableCatalog, changed: Iterable[Table]) -> None:
+    """A plain torch optimizer numbers its parameters, so its state cannot follow a table."""
+    shapes = {table.sharding.shape: table for table in changed}
+    for key, tensor in catalog.tensors().items():
+        if re.search(r"(^|\.)state\.\d+\.[^.]+$", key) and tensor.shape in shapes:
+            message = f"it may belong to {shapes[tensor.shape].full_name}, but its optimizer has no parameter names"
+            catalog.note("unconverted", key, message)
 
 
 def _move(catalog: TableCatalog, old: Table, new: Table, paths: dict[State, KeyPath], example: _Example | None) -> None:

@@ -18,14 +18,14 @@ from ckpt.tables.table import Table, TableCatalog
 
 def choose_plan(catalog: TableCatalog, target: Topology, overrides: Overrides, plan: Plan | None) -> dict[str, Table]:
     """The tables as they are to be, with their old state. The catalog gets a note for each choice made for the user."""
-    chosen = {key: replace(table, topology=target, inferred=False) for key, table in catalog.tables.items()}
     explicit = _from_plan(catalog, plan, target) if plan else {}
+    groups = {table.record.module: table.topology for table in explicit.values()}  # also for the tables left out
+    chosen = {key: replace(t, topology=groups.get(t.record.module, target)) for key, t in catalog.tables.items()}
     for pattern, text in pairs(overrides):
         for table in catalog.match(pattern) if catalog.tables or pattern != "*" else ():
-            topology = explicit.get(table.key, chosen[table.key]).topology
-            explicit[table.key] = replace(chosen[table.key], sharding=_parse(text, table), topology=topology)
+            explicit[table.key] = replace(chosen[table.key], sharding=_parse(text, table))
     for key, old in catalog.tables.items():
-        new = explicit.get(key) or replace(chosen[key], sharding=_kept(old, target, catalog))
+        new = explicit.get(key) or replace(chosen[key], sharding=_kept(old, chosen[key].topology, catalog))
         chosen[key] = replace(new, sharding=_completed(new, old), inferred=False)
     return _placed(chosen, catalog)
 

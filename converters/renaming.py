@@ -1,7 +1,6 @@
 """`--rename OLD=NEW`."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +9,8 @@ from msgspec import structs
 
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError, suggestion
-from ckpt.tables.recognize import record_for, unwrapped
+from ckpt.tables.keys import shared_start, unwrapped
+from ckpt.tables.recognize import record_for, with_distinct_names
 from ckpt.tables.table import IdMap, State, Table, TableCatalog
 from converters.selecting import listed
 
@@ -43,19 +43,23 @@ def _parse(text: str) -> Rule:
 
 def _apply(catalog: TableCatalog, rule: Rule) -> tuple[TableCatalog, dict[str, str]]:
     old = ".".join(rule[0])
-    if not any(f".{old}." in f".{key}." for key in catalog.entries):
+    if not (hits := [key for key in catalog.entries if f".{old}." in f".{key}."]):
         segments = (segment for key in catalog.entries for segment in key.split("."))
         raise UsageError(f"No key has the whole segments {old!r}.{suggestion(old, segments)}")
-    paths = {key: _path(_replaced(_segments(path), rule), path) for key, path in catalog.paths.items()}
-    parameters: dict[str, str] = {}
-    for table in (table for table in catalog.tables.values() if key_of(paths[table.key]) != table.key):
+    paths, parameters = dict(catalog.paths), dict[str, str]()
+    paths.update({key: _path(_replaced(_segments(paths[key]), rule), paths[key]) for key in hits})
+    for table in (catalog.tables[key] for key in hits if key in catalog.tables):
         paths.update({s.key: _followed(catalog.paths[s.key], s, table, rule, parameters) for s in table.states})
+        for key in catalog.scales_of(table) if paths[table.key] else ():
+            *parents, name = paths[table.key]
+            paths[key] = (*parents, f"{name}{key.removeprefix(table.key)}")
     keys = _checked_keys(paths, old)
     result = TableCatalog(notes=catalog.notes, topology=catalog.topology)
     for key, entry in catalog.entries.items():
         result.add(paths[key], entry)
     result.sharded_dense = {keys[key]: dim for key, dim in catalog.sharded_dense.items()}
-    result.tables = _distinct({keys[key]: _table(table, keys, paths[key]) for key, table in catalog.tables.items()})
+    tables = {keys[key]: _table(table, keys, paths[key]) for key, table in catalog.tables.items()}
+    result.tables = with_distinct_names(tables)
     result.settings = {
         _text(name, rule): {parameters.get(own) or _text(own, rule): values for own, values in settings.items()}
         for name, settings in catalog.settings.items()
@@ -87,15 +91,10 @@ def _text(name: str, rule: Rule) -> str:
     return ".".join(segment.text for segment in _replaced(_segments((name,)), rule))
 
 
-def _shared(a: list[str], b: list[str]) -> int:
-    """How many segments both start with."""
-    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
-
-
 def _replaced(segments: list[_Segment], rule: Rule) -> list[_Segment]:
     (old, new), result, index = rule, [], 0
     # New segments stay on the levels of those that they stand in for. Any others go to the deepest.
-    aligned = len(old) if len(old) == len(new) else _shared(old, new)
+    aligned = len(old) if len(old) == len(new) else shared_start(old, new)
     while index < len(segments):
         found = segments[index : index + len(old)]
         if [segment.text for segment in found] == old:
@@ -110,7 +109,7 @@ def _replaced(segments: list[_Segment], rule: Rule) -> list[_Segment]:
 def _followed(path: KeyPath, state: State, table: Table, rule: Rule, parameters: dict[str, str]) -> KeyPath:
     """The optimizer knows the parameter by the end of its key, which a rule such as `model.a=model.b` misses."""
     weight, owner, segments = table.key.split("."), state.owner.split("."), _segments(path)
-    shared = _shared(weight[::-1], owner[::-1])
+    shared = shared_start(weight[::-1], owner[::-1])
     renamed = _replaced(
         _segments((".".join(weight[:-shared]), ".".join(weight[-shared:])))[shared == len(weight) :], rule
     )
@@ -122,6 +121,8 @@ def _followed(path: KeyPath, state: State, table: Table, rule: Rule, parameters:
 
 def _table(table: Table, keys: Mapping[str, str], path: KeyPath) -> Table:
     key, record = keys[table.key], table.record
+    if key == table.key and not table.id_map and all(keys[state.key] == state.key for state in table.states):
+        return table
     states = [replace(s, key=keys[s.key], owner=keys[s.key].rsplit(".", 1 + s.fused)[0]) for s in table.states]
     if "." in key and key != table.key:
         named = record_for(key, unwrapped(str(path[-1])))
@@ -130,14 +131,3 @@ def _table(table: Table, keys: Mapping[str, str], path: KeyPath) -> Table:
         record = structs.replace(record, name=named.name, module=record.module if stays else named.module)
     id_map = table.id_map and IdMap({name: keys[own] for name, own in table.id_map.keys.items()})
     return replace(table, key=key, record=record, states=tuple(states), id_map=id_map)
-
-
-def _distinct(tables: dict[str, Table]) -> dict[str, Table]:
-    """A plan knows a table by its module and name, so two may not share them."""
-    counts = Counter(table.full_name for table in tables.values())
-    return {
-        key: replace(table, record=structs.replace(table.record, module=key.rsplit(".", 2)[0]))
-        if counts[table.full_name] > 1
-        else table
-        for key, table in tables.items()
-    }

@@ -14,13 +14,13 @@ from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.lifecycle.dcp_output import DcpOutput
 from ckpt.lifecycle.job import JobOptions
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.tables.owners import FUSED_STATE
 from ckpt.tables.plan import Plan, read_plan
-from ckpt.tables.recognize import FUSED_STATE
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
-from converters.id_maps import HashSizes, IdMover, refuse_strays
-from converters.optimizers import with_moved_state
+from converters.id_maps import IdMover, refuse_strays
+from converters.optimizers import note_unnamed_state, with_moved_state
 from converters.planner import choose_plan
 from converters.result import Result
 from converters.writing import note_inferences, write
@@ -38,7 +38,7 @@ def reshard(
     plan: PathLike | None = None,
     layout: str | None = None,
     dense_optimizer: str | None = None,
-    input_hash_size: HashSizes = (),
+    input_hash_size: Overrides = (),
     drop_overflow: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -118,18 +118,13 @@ def _layout(layout: str | None, topology: Topology) -> str:
 def _check_strays(catalog: TableCatalog) -> None:
     """State that no table claims is copied, which is only right if it does not depend on the table's blocks."""
     owned = {state.key for table in catalog.tables.values() for state in table.states}
-    shapes = {table.sharding.shape: table for table in catalog.tables.values()}
     for key, tensor in catalog.tensors().items():
-        if key in owned:
-            continue
-        if FUSED_STATE.match(key) and len(tensor.shape) == 1:
+        if key not in owned and FUSED_STATE.match(key) and len(tensor.shape) == 1:
             raise CheckpointError(
                 f"{key!r} is row-wise optimizer state, but its table is not in the checkpoint, so its column blocks "
                 "are unknown. Give the folder that holds both the model and the optimizer."
             )
-        if re.search(r"(^|\.)state\.\d+\.[^.]+$", key) and tensor.shape in shapes:
-            message = f"it may belong to {shapes[tensor.shape].full_name}, but its optimizer has no parameter names"
-            catalog.note("unconverted", key, message)
+    note_unnamed_state(catalog, catalog.tables.values())
 
 
 def _refuse_dynamic_tables(checkpoint: Checkpoint) -> None:

@@ -16,10 +16,11 @@ from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides, pairs, parse_count
 from ckpt.formats.standins import MAX_TENSOR_BYTES
-from ckpt.tables.table import Form, Table, TableCatalog
+from ckpt.tables.table import COUNTERS, Form, Table, TableCatalog
 from ckpt.transforms.gather import Fill, zeros
-from ckpt.transforms.optimizer_state import COUNTERS, check_movable
+from ckpt.transforms.optimizer_state import check_movable
 from converters.id_maps import IdMover
+from converters.optimizers import note_unnamed_state
 
 
 def new_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
@@ -37,6 +38,7 @@ def new_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
 
 def resize(catalog: TableCatalog, rows: dict[str, int], seed: int, mover: IdMover) -> TableCatalog:
     result = catalog.copy()
+    note_unnamed_state(result, [catalog.tables[key] for key in rows])
     for key, count in rows.items():
         table = catalog.tables[key]
         check_movable(table)

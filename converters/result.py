@@ -41,7 +41,7 @@ def result_lines(result: Result) -> Iterator[str]:
         is_quantized = any(table.max_error is not None for table in result.tables)
         header = ["table", "shape", "size", "before", "after", "largest error" * is_quantized]
         yield from columns([header, *map(_row, result.tables)])
-    what = f"{format_size(result.bytes)} to {result.destination}"
+    what = f"{format_size(result.bytes)} to {result.destination} as {result.format}"
     done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
     yield f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"
 

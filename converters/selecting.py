@@ -13,8 +13,9 @@ def listed(values: Iterable[str]) -> list[str]:
 
 
 def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]) -> TableCatalog:
-    """An excluded table takes its optimizer state along. An included key brings nothing with it."""
+    """An excluded table takes its optimizer state along. An included one brings only its scales."""
     kept = {key for pattern in listed(include) for key in _matches(catalog, pattern)} or set(catalog.entries)
+    kept.update(key for table in catalog.tables.values() if table.key in kept for key in catalog.scales_of(table))
     for key in (key for pattern in listed(exclude) for key in _matches(catalog, pattern)):
         kept.difference_update(catalog.keys_of(catalog.tables[key]) if key in catalog.tables else [key])
     if catalog.entries and not kept:

@@ -129,7 +129,9 @@ def test_disk_full(source, refused, monkeypatch):
     assert "No space left on device. Free some space" in refused(source, code=1)
 
 
-def test_ctrl_c(source, refused, run, tmp_path, monkeypatch):
+def test_ctrl_c(source, refused, run, tmp_path, monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     real, sent = os.pwrite, []
 
     def pwrite(descriptor, data, offset):

@@ -186,3 +186,35 @@ def test_diff_compares_by_id(tmp_path, run):
     other = write(tmp_path / "b", range(0, 100, 5), world=3)
     message = run("diff", source, other, code=1).output
     assert f"model.{WEIGHT}: it differs for" in message and COUNTS not in message
+
+
+def test_scales_move_with_their_rows(tmp_path, run):
+    source = write(tmp_path / "a", range(0, 100, 5))
+    run("convert", source, tmp_path / "q", "--quantize", "int8", "--input-hash-size", 100)
+    run("reshard", tmp_path / "q", tmp_path / "moved", "--world-size", 3)
+    run("reshard", source, tmp_path / "three", "--world-size", 3, "--input-hash-size", 100)
+    run("convert", tmp_path / "three", tmp_path / "want", "--quantize", "int8")
+    got, want = stock.read_dcp(tmp_path / "moved"), stock.read_dcp(tmp_path / "want")
+    rows = want[MAPPING][want[IDS] != EMPTY]
+    for key in (f"model.{WEIGHT}{suffix}" for suffix in ("", "_qscale", "_qbias")):
+        assert torch.equal(got[key][rows], want[key][rows])
+    run("diff", tmp_path / "q", tmp_path / "moved")
+
+
+@pytest.mark.parametrize("part", ["optim", "*_managed_collision_modules*", "*.t.weight"])
+def test_a_part_of_a_table_is_not_joined(tmp_path, run, part):
+    source = write(tmp_path / "a", range(0, 100, 5))
+    assert "managed-collision" in run("convert", source, tmp_path / "b.pt", "--include", part, code=1).stderr
+
+
+def test_convert_records_the_input_hash_size(tmp_path, run):
+    source = write(tmp_path / "a", range(0, 100, 5))
+    run("convert", source, tmp_path / "b", "--input-hash-size", 100)
+    assert "2D" not in run("reshard", tmp_path / "b", tmp_path / "c", "--world-size", 4).stderr
+    assert looked_up(tmp_path / "c", 4) == looked_up(source, 2)
+
+
+def test_a_stock_2d_source_is_noted_whatever_the_target(tmp_path, run):
+    source = write(tmp_path / "a", range(0, 100, 5))
+    (source / "__3_0.distcp").touch()  # a replica with nothing to write
+    assert "stock DCP in 2D" in run("reshard", source, tmp_path / "b", "--world-size", 1).stderr

@@ -70,7 +70,9 @@ def test_every_command_and_snippet_runs(page, playground, tmp_path, monkeypatch,
     names, printed = names_in_snippets(), ""
     for language, code in blocks(page):
         if language == "sh":
-            printed = bash(re.sub(r"(?m)^make ", 'make -n -C "$ROOT" ', RUN_ELSEWHERE.sub("", code)), ROOT=str(ROOT))
+            printed = bash(
+                re.sub(r"(?m)^make ", 'make -n -C "$ROOT" >&2 ', RUN_ELSEWHERE.sub("", code)), ROOT=str(ROOT)
+            )
         elif language == "text":  # what the commands before it print
             assert re.sub(r"\S*playground/", "", printed).startswith(code)
         else:

@@ -155,3 +155,45 @@ def test_memory_does_not_depend_on_the_tables_size(source, tmp_path):
     assert peak_mib(tmp_path / "large", tmp_path / "a.safetensors") < 128
     assert (tmp_path / "a.safetensors").stat().st_size > 1 << 30
     (tmp_path / "a.safetensors").unlink()
+
+
+def test_column_blocks_on_one_rank_survive_one_file(tmp_path, run):
+    source = write_dcp(tmp_path / "a", stock.one_table(cut(TABLE, 1, [8, 24], [0, 0]), cut(STATE, 0, [10, 10], [0, 0])))
+    converters.convert(source, tmp_path / "b.safetensors")
+    (table,) = run("inspect", tmp_path / "b.safetensors", "--json")["tables"]
+    assert (table["column_blocks"], table["inferred"]) == ([8, 24], True)
+
+
+def test_scales_stay_with_their_table(source, tmp_path):
+    converters.convert(source, tmp_path / "q", quantize=8)
+    converters.convert(tmp_path / "q", tmp_path / "r", include=["*.t.weight"], rename={"weight": "w"})
+    assert [key.rpartition(".")[2] for key in ckpt.open(tmp_path / "r")] == ["w", "w_qscale", "w_qbias"]
+
+
+def test_weights_are_cast_whatever_they_are_called(tmp_path):
+    source = write_dcp(tmp_path / "a", {"embedding_bags.ad_optim_goal.weight": TABLE, "bid_optimizer.weight": TABLE})
+    converters.convert(source, tmp_path / "b", dtype="float16")
+    assert {tensor.dtype for tensor in stock.read_dcp(tmp_path / "b").values()} == {torch.float16}
+
+
+def test_state_that_a_resize_cannot_follow_is_named(tmp_path):
+    source = write_dcp(tmp_path / "a", stock.one_table(TABLE, optim={"state": {0: {"sum": TABLE}}}))
+    notes = converters.convert(source, tmp_path / "b", resize={"t": 20}).notes
+    assert [note.key for note in notes if note.kind == "unconverted"] == ["optim.state.0.sum"]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("model", "wrapper", "other", "is_noted"),
+    [("model", "module.", "ema", False), ("net", "", "net_ema", False), ("model", "", "best", True)],
+)
+def test_a_copy_of_the_model_does_not_take_its_state(tmp_path, model, wrapper, other, is_noted, first):
+    name, table = "ebc.embedding_bags.t.weight", cut(TABLE, 1, [16, 16])
+    models = [(model, {wrapper + name: table}), (other, {name: table})]
+    optim = {"state": {wrapper + name: {"t.momentum1": cut(STATE, 0, [10, 10])}}}
+    source = write_dcp(tmp_path / "a", dict([models[first], models[1 - first], ("optim", optim)]))
+    sharding = {f"{model}.{wrapper}{name}": "row_wise"}
+    notes = converters.reshard(source, tmp_path / "b", ckpt.Topology(2), sharding=sharding).notes
+    state = stock.read_dcp(tmp_path / "b")[f"optim.state.{wrapper}{name}.t.momentum1"]
+    torch.testing.assert_close(state, (STATE[:10] + STATE[10:]) / 2)
+    assert any(note.kind == "unchecked" for note in notes) == is_noted

@@ -306,3 +306,26 @@ def test_a_plan_saved_without_a_job(tmp_path):
 def test_the_sample_module():
     done = subprocess.run([sys.executable, "-m", "samples.own_module"], capture_output=True, text=True, check=True)
     assert "tables.user.weight: DTensor" in done.stdout
+
+
+def test_a_plan_that_would_train_wrongly_is_not_passed_in_silence(tmp_path):
+    def load(**table):
+        modules = {"ebc": {"tables": {"t": {"sharding_type": "row_wise", "shape": [10, 8], **table}}}}
+        (tmp_path / "plan.json").write_text(json.dumps({"world_size": 2, "modules": modules}))
+        ckpt.load_plan(tmp_path / "plan.json")
+
+    with pytest.warns(ckpt.CheckpointWarning, match="uneven"):
+        load(row_blocks=[2, 8])
+    with pytest.raises(ckpt.CheckpointError, match="Did you mean 'fused'"):
+        load(compute_kernel="fuzed")
+
+
+def two_models(spec, path):
+    first, second = (jobs.build(replace(spec, sharding={"cw": blocks}))[0] for blocks in [(8, 24), (16, 16)])
+    ckpt.save(path, {"model": first, "ema": second})
+
+
+def test_two_sharded_models_keep_a_plan_each(tmp_path, run):
+    Spec(2).run(two_models, tmp_path)
+    blocks = {t["table"]: t["column_blocks"] for t in run("inspect", tmp_path, "--json")["tables"]}
+    assert (blocks["model.sparse.cw"], blocks["ema.sparse.cw"]) == ([8, 24], [16, 16])

@@ -90,3 +90,17 @@ def test_a_wrong_plan_is_refused(source, tmp_path, run, table, message):
 def test_a_plan_for_another_group_size_is_refused(source, tmp_path, run):
     plan = edited_plan(run, source, tmp_path, sharding_type="row_wise")
     assert "on 4 ranks, but the target is 8" in run("plan", source, "--world-size", 8, "--plan", plan, code=2).stderr
+
+
+def test_a_table_left_out_of_a_plan_has_its_modules_group(tmp_path, run):
+    tables = {f"{m}.embedding_bags.{t}.weight": stock.cut(stock.rand(16, 8), 0, [4] * 4) for m, t in ("ax", "by", "bz")}
+    source, by_rows = stock.write_dcp(tmp_path / "in", tables), {"sharding_type": "row_wise"}
+    modules = {
+        m: {"sharding_group_size": size, "tables": {t: by_rows}} for m, t, size in [("a", "x", 4), ("b", "y", 2)]
+    }
+    (plan := tmp_path / "plan.json").write_text(json.dumps({"world_size": 8, "modules": modules}))
+    run("reshard", source, tmp_path / "out", "--world-size", 8, "--sharding-group-size", 4, "--plan", plan)
+    assert [len(stock.chunks_of(tmp_path / "out", key)) for key in tables] == [4, 2, 2]
+    assert (
+        "one sharding group size" in run("convert", tmp_path / "out", tmp_path / "c", "--rename", "a=b", code=2).stderr
+    )

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.distributed import sharding_plan as sp
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from torchrec.inference.modules import DEFAULT_SHARDERS, quantize_inference_model
@@ -188,3 +188,14 @@ def test_pea_and_vle_serve_as_their_tables_do(tmp_path, kind, monkeypatch):
 def test_the_sample():
     output = subprocess.run([sys.executable, "-m", "samples.serve"], capture_output=True, text=True, check=True).stdout
     assert output.endswith("float model: 0\n")
+
+
+def test_mean_pooling_is_not_served_by_rows(tmp_path):
+    def model(device):
+        table = EmbeddingBagConfig(10, 8, "t", feature_names=["t"], pooling=PoolingType.MEAN)
+        return nn.ModuleDict({"ebc": EmbeddingBagCollection([table], device=torch.device(device))})
+
+    ckpt.save(tmp_path / "a", {"model": model("cpu")})
+    tables = sp.construct_module_sharding_plan(model("meta")["ebc"], {"t": sp.row_wise()}, None, 2, 2, "cpu")
+    with pytest.raises(ckpt.CheckpointError, match="pools by mean"):
+        ckpt.serving.load_model(model("meta"), tmp_path / "a", plan=ShardingPlan({"ebc": tables}))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import ckpt
+import converters
 from tests import stock
 from tests.stock import FIXTURES, rand, write_dcp
 
@@ -204,3 +205,22 @@ def test_the_manager_resumes_from_the_newest_complete_step(tmp_path, run):
     assert names(tmp_path / "root") == ["step-10", "step-20", "step-30", "step-5"]
     manager.save(30, {"step": 31})
     assert manager.load(state) == 30 and state["step"] == 31
+
+
+def test_integer_keys_stay_integers(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    ckpt.save(tmp_path / "a", {"position": {0: 10, "1": 20}, "optim": torch.optim.Adagrad(model.parameters())})
+    converters.reshard(tmp_path / "a", tmp_path / "b", ckpt.Topology(2))
+    ckpt.load(tmp_path / "b", state := {"position": {}})
+    converters.convert(tmp_path / "b", tmp_path / "c.pt")
+    loaded = torch.load(tmp_path / "c.pt")
+    assert state["position"] == loaded["position"] == {0: 10, "1": 20}
+    assert list(loaded["optim"]["state"]) == [0, 1]
+
+
+def test_arguments_in_the_wrong_place(tmp_path):
+    ckpt.save(tmp_path / "step-1", state := {"a": 1})
+    with pytest.raises(ckpt.CheckpointError, match="paths come first"):
+        ckpt.save(state, tmp_path / "b")
+    with pytest.raises(ckpt.CheckpointError, match="is one checkpoint"):
+        ckpt.CheckpointManager(tmp_path / "step-1").load(state)

@@ -58,3 +58,8 @@ def some(names: Iterable[object], limit: int = 8) -> str:
     shown = [str(name) for name in names]
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest
+
+
+def sentence(clauses: Iterable[str]) -> str:
+    text = "; ".join(clauses)
+    return text if text.endswith("?") else f"{text}."

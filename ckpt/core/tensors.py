@@ -119,6 +119,10 @@ class Origin:
     def __init__(self, source: LazyTensor) -> None:
         self.source = source
 
+    def reach(self, box: Box) -> range:
+        """The source's rows outside which `parts` gives nothing of a box."""
+        return box.rows
+
     def parts(self, box: Box, rows: range) -> Iterable[Box]:
         """What of a box is made from these rows of the source."""
         return filter(None, [box.intersect(box.along(0, rows.start, rows.stop))])

@@ -10,7 +10,7 @@ from ckpt.core.errors import UsageError, suggestion
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 _PREFIXES = "KMGT"
 
-Overrides = Mapping[str, object] | Iterable[str]
+Overrides = Mapping[str, object] | Iterable[str] | int
 
 
 def parse_size(size: int | str) -> int:
@@ -84,5 +84,5 @@ def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
     """`[TABLE=]VALUE` strings, or a mapping, as (table pattern, value)."""
     if isinstance(options, Mapping):
         return [(table, str(value)) for table, value in options.items()]
-    split = (str(option).rpartition("=") for option in ([options] if isinstance(options, str) else options))
+    split = (str(option).rpartition("=") for option in ([options] if isinstance(options, (str, int)) else options))
     return [(table.strip() or default, value.strip()) for table, _, value in split]

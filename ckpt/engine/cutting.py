@@ -36,10 +36,19 @@ def cut_steps(wanted: Iterable[Wanted], max_bytes: int) -> Iterator[Step]:
             filled = [Shard(part, rank) for box, rank in filled for part in origin.rest(box)]
         yield from _plain_steps(key, tensor, filled, max_bytes)
     for origin, family in families.items():
-        pieces = [Piece(key, tensor, box, rank) for key, tensor, shards in family for box, rank in shards]
-        row_bytes = sum(tensor.nbytes // tensor.shape[0] for _, tensor, _ in family)
-        for rows in _equal_bands(range(origin.source.shape[0]), max_bytes // row_bytes):
-            yield from _shared_steps(origin, rows, pieces)
+        yield from _family_steps(origin, family, max_bytes)
+
+
+def _family_steps(origin: Origin, family: list[Wanted], max_bytes: int) -> Iterator[Step]:
+    row_bytes = sum(tensor.nbytes // tensor.shape[0] for _, tensor, _ in family)
+    bands = list(_equal_bands(range(origin.source.shape[0]), max_bytes // row_bytes))
+    candidates: list[list[Piece]] = [[] for _ in bands]
+    for piece in (Piece(key, tensor, box, rank) for key, tensor, shards in family for box, rank in shards):
+        reach, height = origin.reach(piece.box), len(bands[0])
+        for index in range(reach.start // height, -(-reach.stop // height)):
+            candidates[index].append(piece)
+    for rows, pieces in zip(bands, candidates):
+        yield from _shared_steps(origin, rows, pieces)
 
 
 def in_units(steps: Iterable[Step], size: int) -> list[list[Step]]:

@@ -22,7 +22,7 @@ from ckpt.formats.safetensors_header import Header, read_header
 from ckpt.formats.source import Source
 from ckpt.formats.standins import VALUE_GLOBALS, Storage, View, checked_shape
 from ckpt.formats.stored import Chunk, Elements, StoredTensor
-from ckpt.formats.trees import MAX_DEPTH
+from ckpt.formats.trees import MAX_DEPTH, with_int_keys
 from ckpt.formats.unpickle import check_limit, paused_gc, unpickle
 from ckpt.formats.values import PickledValue, elements_of
 from ckpt.formats.zip_reader import Archive
@@ -101,6 +101,8 @@ class _Builder:
         count = 0
         for key, entry in metadata.state_dict_metadata.items():
             self._paths[key] = _checked_path(key, paths.get(key))
+            if steps := self.manifest and self.manifest.int_keys.get(key):
+                self._paths[key] = with_int_keys(self._paths[key], steps)
             if "chunks" not in vars(entry):
                 self.values.setdefault(key, []).append(self._value(key, stored[key, None]))
                 continue

@@ -10,6 +10,7 @@ from ckpt.core.errors import CheckpointError, parsing
 from ckpt.core.notes import Note
 from ckpt.core.topology import Topology
 from ckpt.tables.plan import Plan
+from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableRecord
 
 FORMAT_VERSION = 1
@@ -22,6 +23,14 @@ class FileRecord(msgspec.Struct, frozen=True):
     crc32: int
 
 
+class InferredTable(msgspec.Struct, frozen=True):
+    """Its column blocks are facts that other chunks would lose. The rest is a guess, so it is not in the plan."""
+
+    record: TableRecord
+    sharding: TableSharding
+    topology: Topology
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     save_id: str
@@ -30,8 +39,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     topology: Topology
     plan: Plan
     tables: dict[str, TableRecord] = {}  # by the weight's key
+    inferred_tables: dict[str, InferredTable] = {}
     sharded_dense: dict[str, int] = {}
     optimizers: dict[str, dict[str, dict[str, Any]]] = {}  # see TableCatalog.settings
+    int_keys: dict[str, list[int]] = {}  # key -> the steps of its path that are integers in a dict, and text in DCP
     files: dict[str, FileRecord] = {}
     side_files: list[str] = []
     parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint
@@ -43,9 +54,12 @@ class Manifest(msgspec.Struct, kw_only=True):
     def known_tables(self) -> dict[str, Table]:
         modules = self.plan.modules
         topologies = {name: module.topology(self.plan.world_size) for name, module in modules.items()}
-        return {
+        planned = {
             key: Table(key, record, modules[record.module].tables[record.name], topologies[record.module])
             for key, record in self.tables.items()
+        }
+        return planned | {
+            key: Table(key, t.record, t.sharding, t.topology, inferred=True) for key, t in self.inferred_tables.items()
         }
 
 

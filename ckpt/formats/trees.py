@@ -1,7 +1,7 @@
 """Walks unpickled objects, which may be nested absurdly, shared exponentially, or circular."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ckpt.core.catalog import KeyPath
@@ -19,6 +19,14 @@ class IntKey(str):
     @property
     def number(self) -> int:
         return int(self)
+
+
+def int_key_steps(path: KeyPath) -> list[int]:
+    return [index for index, step in enumerate(path) if isinstance(step, IntKey)]
+
+
+def with_int_keys(path: KeyPath, steps: Collection[int]) -> KeyPath:
+    return tuple(IntKey(int(step)) if index in steps else step for index, step in enumerate(path))
 
 
 def check_tree(root: Any) -> None:

@@ -77,7 +77,9 @@ class Destination:
         ours = {*self.markers, *map(posixpath.dirname, self.markers)}
         others = [name for name in listing if name not in ours and not is_leftover(name)]
         if all(self._base) or any(map(is_marker, others)):
-            raise ExistsError(f"{self.location} already exists. Choose another destination, or give --overwrite.")
+            raise ExistsError(
+                f"{self.location} already exists. Choose another destination, or give --overwrite (overwrite=True)."
+            )
         if (others or any(self._base)) and not (others_allowed or self.is_unfinished()):
             raise ExistsError(
                 f"{self.location} already exists and is not empty: it holds {some(others or listing, 3)}. "

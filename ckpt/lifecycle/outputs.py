@@ -10,7 +10,8 @@ from ckpt.core.notes import Note
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
-from ckpt.formats.manifest import Manifest
+from ckpt.formats.manifest import InferredTable, Manifest
+from ckpt.formats.trees import int_key_steps
 from ckpt.lifecycle.commit import Destination
 from ckpt.tables.table import TableCatalog
 
@@ -25,7 +26,6 @@ class Provenance:
     side_files: list[str] = field(default_factory=list)
 
     def manifest(self, catalog: TableCatalog, save_id: str) -> Manifest:
-        # What was only guessed stays a guess: the next reader makes it again, and says so.
         known = {key: table for key, table in catalog.tables.items() if not table.inferred}
         return Manifest(
             save_id=save_id,
@@ -34,8 +34,12 @@ class Provenance:
             topology=catalog.topology,
             plan=catalog.plan(known.values()),
             tables={key: table.record for key, table in known.items()},
+            inferred_tables={
+                key: InferredTable(t.record, t.sharding, t.topology) for key, t in catalog.tables.items() if t.inferred
+            },
             sharded_dense=catalog.sharded_dense,
             optimizers=catalog.settings,
+            int_keys={key: steps for key, path in catalog.paths.items() if (steps := int_key_steps(path))},
             side_files=self.side_files,
             notes=[*self.history, *catalog.notes],
         )

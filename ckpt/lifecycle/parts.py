@@ -46,8 +46,9 @@ def _check_parts(folder: Location, parts: Mapping[str, Source]) -> None:
 
 
 def _add_manifest(total: Manifest | None, part: Manifest, name: str, prefix: str) -> Manifest:
-    total = total or structs.replace(part, tables={}, sharded_dense={}, optimizers={}, files={})
+    total = total or structs.replace(part, tables={}, inferred_tables={}, sharded_dense={}, optimizers={}, files={})
     total.tables.update({prefix + key: record for key, record in part.tables.items()})
+    total.inferred_tables.update({prefix + key: table for key, table in part.inferred_tables.items()})
     total.sharded_dense.update({prefix + key: dim for key, dim in part.sharded_dense.items()})
     total.optimizers.update({prefix + key: settings for key, settings in part.optimizers.items()})
     total.files.update({f"{name}/{file}": record for file, record in part.files.items()})

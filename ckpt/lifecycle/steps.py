@@ -1,6 +1,7 @@
 """A root of `step-N` folders: which are complete, and which may go."""
 
 import re
+import reprlib
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Retention:
 
 def step_folder(root: Location, step: int) -> Location:
     if type(step) is not int or step < 0:
-        raise UsageError(f"A step must be a whole number from 0, not {step!r}.")
+        raise UsageError(f"The step comes first, and is a whole number from 0, not {reprlib.repr(step)}.")
     return root / f"step-{step}"
 
 

@@ -11,7 +11,6 @@ from ckpt.core.errors import DamagedError, MissingFileError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.tables.table import IDENTITIES, IDS, MAPPING, SEGMENTS, Table, TableCatalog
-from ckpt.transforms.optimizer_state import COUNTERS
 from ckpt.transforms.saved_ids import EMPTY, SavedIds
 
 
@@ -70,8 +69,8 @@ def _differences(a: TableCatalog, b: TableCatalog, x: SavedIds, y: SavedIds, rea
     only = [len(own) - len(shared) for own in used]
     result = {keys[name]: "" for name in (MAPPING, SEGMENTS) if name in keys}
     result[keys[IDS]] = f"{only[0]:,} ids are only in A, and {only[1]:,} only in B" * any(only)
-    by_row = [x.table.key, *(state.key for state in x.table.states if state.form not in COUNTERS)]
-    for key, (left, right) in {**dict.fromkeys(by_row, rows), **{keys[n]: slots for n in x.counters}}.items():
+    orders = {**dict.fromkeys(a.row_keys(x.table), rows), **{keys[name]: slots for name in x.counters}}
+    for key, (left, right) in orders.items():
         if key in b.entries:
             count = (_digests(a.tensor(key), reader)[left] != _digests(b.tensor(key), reader)[right]).sum()
             result[key] = f"it differs for {count:,} of {len(shared):,} ids" * bool(count)

@@ -36,6 +36,7 @@ class TableSummary:
     optimizer_state: list[StateSummary]
     id_shards: list[Fullness] | None  # of a managed-collision table
     input_hash_size: int | None
+    bits: int | None  # of a quantized table
 
 
 @dataclass(frozen=True)
@@ -112,4 +113,5 @@ def _summary(table: Table, catalog: TableCatalog, reader: Reader) -> TableSummar
         optimizer_state=[StateSummary(state.key, state.name, state.form.value) for state in table.states],
         id_shards=fullness(catalog, table, reader),
         input_hash_size=table.record.input_hash_size,
+        bits=table.record.bits,
     )

@@ -49,7 +49,8 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
 def _table_row(table: TableSummary) -> list[str]:
     sharding = table.description + f" ({table.empty_shards} empty)" * bool(table.empty_shards) + " *" * table.inferred
     states = ", ".join(f"{state.name} ({state.form})" for state in table.optimizer_state)
-    return [table.table, format_shape(table.shape), table.dtype, format_size(table.bytes), sharding, states or "none"]
+    dtype = table.dtype + f" (packed int{table.bits})" * bool(table.bits)
+    return [table.table, format_shape(table.shape), dtype, format_size(table.bytes), sharding, states or "none"]
 
 
 def _id_lines(table: TableSummary) -> Iterator[str]:

@@ -11,7 +11,7 @@ from torch import nn
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
 from ckpt.core.catalog import Value
-from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError, some
+from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError, sentence, some
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides
 from ckpt.engine.filling import fill_units
@@ -110,7 +110,7 @@ def _judge(checkpoint: Checkpoint, sources: Sources, strict: bool) -> None:
     if (unused := sources.unused()) and strict:
         problems.append(f"nothing in the model takes {some(unused)} (strict=False skips them)")
     if problems:
-        raise CheckpointError(f"Cannot serve {checkpoint.location}: {'; '.join(problems)}.")
+        raise CheckpointError(f"Cannot serve {checkpoint.location}: {sentence(problems)}")
     if unused:
         warnings.warn(f"Nothing in the model takes {some(unused)}.", CheckpointWarning, stacklevel=4)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torchrec import PoolingType
 from torchrec.distributed import global_settings, sharding_plan
 from torchrec.distributed.fused_params import FUSED_PARAM_BOUNDS_CHECK_MODE
 from torchrec.distributed.types import ParameterSharding, ShardingEnv
@@ -24,6 +25,8 @@ _FUSED_PARAMS = {name: value for name, value in DEFAULT_FUSED_PARAMS.items() if 
 
 class Placement:
     def __init__(self, collections: Sequence[Collection], plan: Any, env: Any, device: torch.device | str | None):
+        if plan is not None and not hasattr(plan, "plan"):
+            raise UsageError(f"plan must be a ShardingPlan, not a {type(plan).__name__}. ckpt.load_plan reads a file.")
         given = _table_wise(collections, env) if plan is None else plan.plan
         by_path = {collection.path: collection for collection in collections}
         for path in given.keys() - by_path.keys():
@@ -90,6 +93,11 @@ def _fitted(collection: Collection, tables: Mapping[str, Any]) -> ModulePlan:
     for name, sharding in tables.items():
         if (kind := sharding.sharding_type) not in (TABLE_WISE, ROW_WISE, COLUMN_WISE):
             raise UsageError(f"Table {name!r} is {kind}, but TorchRec serves only table-, row- and column-wise tables.")
+        if kind == ROW_WISE and getattr(collection.configs[name], "pooling", None) == PoolingType.MEAN:
+            raise UsageError(
+                f"Table {name!r} pools by mean, and row-wise TorchRec would serve the sum of its shards' means. "
+                "Make it table-wise or column-wise."
+            )
         devices = set(device_types(sharding))
         cuts_a_sequence_on_cpu = kind == COLUMN_WISE and devices == {"cpu"} and not collection.is_pooled
         if (len(devices) > 1 and kind != ROW_WISE) or cuts_a_sequence_on_cpu:

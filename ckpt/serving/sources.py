@@ -12,8 +12,7 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides, format_shape
 from ckpt.serving.collections import Collection
 from ckpt.state.tensors import numpy_dtype
-from ckpt.tables.keys import KeyIndex
-from ckpt.tables.recognize import unwrapped
+from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.table import QBIAS, QSCALE, TableCatalog
 from ckpt.transforms.cast import Cast
 from ckpt.transforms.quantize import chosen_bits, quantize

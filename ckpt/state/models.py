@@ -10,7 +10,7 @@ from ckpt.state import internals
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.layouts import emit
 from ckpt.state.shards import ShardedTable, local_shards
-from ckpt.tables.recognize import unwrapped
+from ckpt.tables.keys import unwrapped
 
 
 def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]:

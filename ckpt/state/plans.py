@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import gc
+import warnings
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.sharding_plan import placement
 
 from ckpt.core.boxes import Shape, even_split
-from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
 from ckpt.core.topology import Topology
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.lifecycle.detect import NotACheckpointError
@@ -165,6 +166,10 @@ def _parameter_sharding(name: str, sharding: TableSharding, topology: Topology, 
     if sum(sharding.widths) != sharding.shape[1]:
         types.check_blocks(name, sharding.shape[1], sharding.widths)
     types.check_ranks(name, sharding, topology)
+    if (heights := sharding.row_blocks) and heights != even_split(sum(heights), len(heights)):
+        message = f"Table {name!r} has uneven row_blocks. In training, TorchRec sends a plain table's ids by the even "
+        message += "split regardless, so the job would look up wrong rows. Remove row_blocks from a training plan."
+        warnings.warn(message, CheckpointWarning, stacklevel=1)
     ranks = list(sharding.shard_ranks(topology))
     local_size = get_local_size(topology.ranks_per_node)
     shards = [

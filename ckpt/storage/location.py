@@ -124,6 +124,8 @@ def locate(path: PathLike | Location, storage_options: StorageOptions = None) ->
     """Takes a path as people type it."""
     if isinstance(path, Location):
         return path
+    if not isinstance(path, (str, os.PathLike)):
+        raise UsageError(f"A {type(path).__name__} was given as a path. In every call, the paths come first.")
     text = os.fspath(path).removeprefix("file://")
     if not text:
         raise UsageError("The path is empty. Name a file or a folder.")

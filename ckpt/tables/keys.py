@@ -1,10 +1,16 @@
 """Finds a live key among the saved ones, whatever wrappers either side had."""
 
 import bisect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ckpt.core.errors import CheckpointError
-from ckpt.tables.recognize import unwrapped
+
+_WRAPPERS = frozenset({"module", "_orig_mod", *(f"_{kind}_wrapped_module" for kind in ("dmp", "fsdp", "checkpoint"))})
+
+
+def unwrapped(key: str) -> str:
+    """Without the segments that DDP, FSDP and `torch.compile` add."""
+    return ".".join(segment for segment in key.split(".") if segment not in _WRAPPERS)
 
 
 class KeyIndex:
@@ -33,6 +39,11 @@ class KeyIndex:
         name = unwrapped(key)
         low, high = (bisect.bisect_left(self._names, name + end) for end in "./")  # "/" follows "." in ASCII
         return [saved for name in self._names[low:high] for saved in self._by_name[name]]
+
+
+def shared_start(a: Sequence[str], b: Sequence[str]) -> int:
+    """How many segments both start with."""
+    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
 def _grouped(keys: Collection[str]) -> dict[str, list[str]]:

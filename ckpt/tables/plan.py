@@ -52,6 +52,11 @@ class Plan(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                     inter_host=topology.inter_host,
                     tables={},
                 )
+            if name in modules[module].tables or modules[module].topology(world_size).group_size != topology.group_size:
+                raise UsageError(
+                    f"Table {name!r} does not fit module {module!r}, whose tables need distinct names and one "
+                    "sharding group size. Keep it in a module of its own."
+                )
             modules[module].tables[name] = sharding
         return Plan(world_size=world_size, modules=modules)
 

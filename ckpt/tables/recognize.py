@@ -15,14 +15,12 @@ from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.id_maps import with_id_maps
 from ckpt.tables.infer import infer_shardings
+from ckpt.tables.owners import FUSED_STATE, states_by_table
 from ckpt.tables.table import Form, State, Table, TableCatalog, TableRecord
 
 _WEIGHT = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings|embedding_modules|embedding_tables)\.[^.]+\.weight$")
-FUSED_STATE = re.compile(r"(?s)(.*(?:^|\.)([^.]+)\.weight)\.\2\.([^.]+)$")
-_DENSE_STATE = re.compile(r"(?s)(.*\.weight)\.([^.]+)$")
 # Feature-processed and managed-collision modules hold their tables in a child, but are planned as a whole.
 _INNER_COLLECTION = re.compile(r"(^|\.)_embedding_(module|bag_collection|collection)$")
-WRAPPERS = frozenset({"module", "_orig_mod", *(f"_{kind}_wrapped_module" for kind in ("dmp", "fsdp", "checkpoint"))})
 
 
 def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] | None = None) -> TableCatalog:
@@ -37,10 +35,11 @@ def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] |
         if key not in tables and len(tensor.shape) == 2 and tensor.nbytes and _is_weight(key, fused)
     }
     shardings, seen = infer_shardings(weights, topology.world_size)
-    for key, record in _records(weights, catalog).items():
+    records = {key: record_for(key, str(catalog.paths[key][-1])) for key in weights}
+    for key, record in distinct(records, [table.record for table in tables.values()]).items():
         tables[key] = Table(key, record, shardings[key], seen, inferred=True)
     result = TableCatalog(dict(catalog.entries), dict(catalog.paths), list(catalog.notes), topology if known else seen)
-    states = _states_by_table(tensors, tables)
+    states = states_by_table(result, tables)
     pruning = [key for key in tensors if "_itep_module" in key]
     found = (_with_states(tables[key], states.get(key, []), result) for key in tensors if key in tables)
     for table in with_id_maps(found, tensors):
@@ -52,11 +51,6 @@ def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] |
     return result
 
 
-def unwrapped(key: str) -> str:
-    """Without the segments that DDP, FSDP and `torch.compile` add."""
-    return ".".join(segment for segment in key.split(".") if segment not in WRAPPERS)
-
-
 def _is_weight(key: str, fused: set[tuple[str, ...]]) -> bool:
     return bool(_WEIGHT.search(key)) or (key.endswith(".weight") and tuple(key.split(".")[-3:]) in fused)
 
@@ -66,35 +60,21 @@ def record_for(key: str, parameter: str) -> TableRecord:
     return TableRecord(_INNER_COLLECTION.sub("", ".".join(parameter.split(".")[:-3])), key.split(".")[-2])
 
 
-def _records(keys: Iterable[str], catalog: Catalog) -> dict[str, TableRecord]:
-    records = {key: record_for(key, str(catalog.paths[key][-1])) for key in keys}
-    counts = Counter(records.values())
-    shared = {record.module for record, count in counts.items() if count > 1}  # a model and its moving average, say
-    return {key: record_for(key, key) if record.module in shared else record for key, record in records.items()}
+def distinct(records: Mapping[str, TableRecord], taken: Iterable[TableRecord] = ()) -> dict[str, TableRecord]:
+    """A plan knows a table by its module and name. Where two share both, their modules get more of the key."""
+    result, others = dict(records), list(taken)
+    for dropped in (3, 2):  # segments: the container's name is kept only if that is all they differ in
+        counts = Counter((record.module, record.name) for record in (*result.values(), *others))
+        shared = {module for (module, _), count in counts.items() if count > 1}
+        for key in [key for key, record in result.items() if record.module in shared]:
+            module = _INNER_COLLECTION.sub("", ".".join(key.split(".")[:-dropped]))
+            result[key] = structs.replace(result[key], module=module)
+    return result
 
 
-def _states_by_table(keys: Iterable[str], tables: Mapping[str, Table]) -> dict[str, list[State]]:
-    """An optimizer names a parameter as the model does, under another prefix: the longest shared ending decides."""
-    by_ending: dict[tuple[str, ...], str] = {}
-    for key in sorted(tables, key=lambda key: (key.count("."), "model" not in key.split(".")), reverse=True):
-        segments = tuple(unwrapped(key).split("."))
-        by_ending.update({segments[-n:]: key for n in range(min(3, len(segments)), len(segments) + 1)})
-    states: dict[str, list[State]] = {}
-    for key in keys:
-        fused = FUSED_STATE.match(key)
-        if key not in tables and (match := fused or _DENSE_STATE.match(key)):
-            segments = tuple(unwrapped(match[1]).split("."))
-            ending = next((segments[n:] for n in range(len(segments)) if segments[n:] in by_ending), None)
-            if ending and _is_parameter_of(segments, ending):
-                state = State(key, match[1], match.groups()[-1], bool(fused), Form.UNKNOWN)
-                states.setdefault(by_ending[ending], []).append(state)
-    return states
-
-
-def _is_parameter_of(owner: tuple[str, ...], ending: tuple[str, ...]) -> bool:
-    """False for `state.a.bags.t.weight` and a table `b.bags.t.weight`, when the table of module a is absent."""
-    prefix = owner[: -len(ending)]
-    return "state" not in prefix[:-1] or prefix[-1] == "state" or len(ending) > 3
+def with_distinct_names(tables: Mapping[str, Table]) -> dict[str, Table]:
+    records = distinct({key: table.record for key, table in tables.items()})
+    return {key: t if t.record is records[key] else replace(t, record=records[key]) for key, t in tables.items()}
 
 
 def _with_states(table: Table, states: list[State], catalog: TableCatalog) -> Table:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, boundaries, even_split
-from ckpt.core.errors import UsageError
+from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.text import one_of
 from ckpt.core.topology import Topology
 
@@ -21,6 +21,7 @@ CUTS_COLUMNS = (COLUMN_WISE, TABLE_COLUMN_WISE, GRID_SHARD)
 DENSE, FUSED = "dense", "fused"
 UNMOVABLE_KERNELS = ("key_value", "ssd_virtual_table", "dram_virtual_table", "customized_kernel")
 
+_KERNELS = (DENSE, *(kernel + memory for kernel in (FUSED, "quant") for memory in ("", "_uvm", "_uvm_caching")))
 _COLUMN_MULTIPLE = 4  # FBGEMM's kernels move four columns at a time
 _DEFAULT_BLOCK = 128  # TorchRec's MIN_CW_DIM
 
@@ -118,6 +119,8 @@ def check_ranks(table: str, sharding: TableSharding, topology: Topology) -> None
     """Refuses a placement that TorchRec could not run."""
     kind, ranks, node, blocks = sharding.sharding_type, sharding.ranks, topology.ranks_per_node, len(sharding.widths)
     rows = {ROW_WISE: topology.group_size, TABLE_ROW_WISE: node, GRID_SHARD: node}.get(kind, 1)
+    if sharding.kernel not in (*_KERNELS, *UNMOVABLE_KERNELS):
+        raise UsageError(f"Table {table!r} has no kernel {sharding.kernel!r}.{suggestion(sharding.kernel, _KERNELS)}")
     problem = None
     if blocks > 1 and kind not in CUTS_COLUMNS:
         problem = "it cannot have column blocks; remove them"

@@ -28,6 +28,9 @@ class Form(enum.Enum):
     UNKNOWN = "unknown"
 
 
+COUNTERS = (Form.SCALAR, Form.PER_SHARD)
+
+
 @dataclass(frozen=True)
 class State:
     """One optimizer tensor. Its key is `<owner>.<table>.<name>` in a fused optimizer, else `<owner>.<name>`."""
@@ -130,14 +133,17 @@ class TableCatalog(Catalog):
         chosen = self.tables.values() if tables is None else tables
         return Plan.of(self.topology.world_size, ((t.record.module, t.name, t.sharding, t.topology) for t in chosen))
 
+    def scales_of(self, table: Table) -> list[str]:
+        """The keys of a quantized table's scales and biases."""
+        return [key for key in (table.key + QSCALE, table.key + QBIAS) if key in self.entries]
+
+    def row_keys(self, table: Table) -> list[str]:
+        """The weight, and all that must stay in the order of its rows."""
+        return [table.key, *self.scales_of(table), *(state.key for state in table.states if state.form not in COUNTERS)]
+
     def keys_of(self, table: Table) -> list[str]:
-        scales = [key for key in (table.key + QSCALE, table.key + QBIAS) if key in self.entries]
-        return [
-            table.key,
-            *scales,
-            *(state.key for state in table.states),
-            *(table.id_map.keys.values() if table.id_map else ()),
-        ]
+        id_map = table.id_map.keys.values() if table.id_map else ()
+        return [table.key, *self.scales_of(table), *(state.key for state in table.states), *id_map]
 
     def bytes_of(self, table: Table) -> int:
         return sum(self.tensor(key).nbytes for key in self.keys_of(table))

@@ -10,8 +10,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.engine.resources import Resources
 from ckpt.state.tensors import LiveTensor
 from ckpt.tables.id_maps import follows_ids
-from ckpt.tables.keys import KeyIndex
-from ckpt.tables.recognize import unwrapped
+from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.live import LiveState
 from ckpt.transforms.collisions import Move, move_ids

@@ -16,13 +16,15 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.formats.trees import IntKey
 from ckpt.state import internals
 from ckpt.state.layouts import layout_name
 from ckpt.state.models import tables_by_key, walk
 from ckpt.state.plans import table_sharding
 from ckpt.state.shards import LocalShard, ShardedTable, topology_of
 from ckpt.state.tensors import LiveTensor
-from ckpt.tables.recognize import record_for, unwrapped
+from ckpt.tables.keys import unwrapped
+from ckpt.tables.recognize import record_for
 from ckpt.tables.table import Table
 from ckpt.training.optimizers import LiveOptimizer, LiveParameter
 from ckpt.training.schedules import fit_schedule
@@ -82,7 +84,8 @@ class LiveState:
 
     def _visit_children(self, path: KeyPath, container: Any) -> None:
         for name in container if isinstance(container, Mapping) else range(len(container)):
-            self._visit((*path, str(name) if isinstance(container, Mapping) else name), Slot(container, name))
+            step = (IntKey if type(name) is int else str)(name) if isinstance(container, Mapping) else name
+            self._visit((*path, step), Slot(container, name))
 
     def _visit(self, path: KeyPath, slot: Slot) -> None:
         value = slot.value

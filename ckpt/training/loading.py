@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt.core.catalog import Entry
-from ckpt.core.errors import CheckpointError, some, suggestion
+from ckpt.core.errors import CheckpointError, sentence, some, suggestion
 from ckpt.core.notes import INEXACT
 from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
@@ -94,7 +94,7 @@ class _Load:
                 problems.append(f"nothing here takes {some(stray)} (strict=False skips them)")
         where = self._checkpoint.location
         if problems:
-            raise CheckpointError(f"Cannot load {where}, and nothing was changed: {'; '.join(problems[:10])}.")
+            raise CheckpointError(f"Cannot load {where}, and nothing was changed: {sentence(problems[:10])}")
         notes = list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes))
         notes += self._checkpoint.divergence(key for key in saved if key in used)
         return Report(str(where), notes, missing, unused)

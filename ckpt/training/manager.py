@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from ckpt.core.errors import CheckpointError, CheckpointWarning, MissingFileError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, MissingFileError, UsageError
 from ckpt.engine.resources import Resources
+from ckpt.formats.dcp_metadata import METADATA
 from ckpt.lifecycle.job import JobOptions
 from ckpt.lifecycle.steps import Retention, examine, prune, step_folder, step_folders
 from ckpt.storage.location import PathLike, locate
@@ -81,6 +82,8 @@ class CheckpointManager:
     def _newest(self, wanted: int | None) -> tuple[tuple[int, int, str] | None, list[str]]:
         passed: list[str] = []
         folders = [(step, n, folder) for n, root in enumerate(self._roots) for step, folder in step_folders(root)]
+        if not folders and (self._root / METADATA).info():
+            raise UsageError(f"{self._root} is one checkpoint. Give the folder above it, or use ckpt.load.")
         for step, root, folder in sorted(folders, key=lambda found: (-found[0], found[1])):
             if wanted in (None, step):
                 if not isinstance(problem := examine(folder), str):
@@ -94,7 +97,7 @@ class CheckpointManager:
         """A step that `load` has passed over must not block the job when it gets there again."""
         wait_for_background_save()
         folder, team = step_folder(self._root, step), team_for("save", self._options.collective)
-        is_broken = team.lead(lambda: (folder / ".metadata").info() is not None and isinstance(examine(folder), str))
+        is_broken = team.lead(lambda: (folder / METADATA).info() is not None and isinstance(examine(folder), str))
         return replace(self._options, overwrite=self._options.overwrite or is_broken)
 
     def _saved(self, step: int) -> None:

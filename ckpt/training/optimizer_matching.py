@@ -13,12 +13,12 @@ from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.state import internals
 from ckpt.state.tensors import torch_dtype
 from ckpt.tables import sharding as types
-from ckpt.tables.keys import KeyIndex
-from ckpt.tables.recognize import form_of, unwrapped
-from ckpt.tables.table import Form, State, Table, TableCatalog
+from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.recognize import form_of
+from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.training.live import LiveState
 from ckpt.training.optimizers import LiveParameter
-from ckpt.transforms.optimizer_state import COUNTERS, carried, counterpart
+from ckpt.transforms.optimizer_state import carried, counterpart
 
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 

@@ -11,9 +11,10 @@ from torchrec.optim.fused import FusedOptimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.catalog import KeyPath
+from ckpt.formats.trees import IntKey
 from ckpt.state import internals
 from ckpt.state.shards import ShardedTable
-from ckpt.tables.recognize import unwrapped
+from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table
 
 Settings = dict[str, dict[str, Any]]  # by the parameter's name
@@ -59,7 +60,8 @@ class LiveOptimizer:
         unique: dict[int, LiveParameter] = {}
         for name, weight, part in found:
             name = name.removesuffix(".")
-            unique.setdefault(id(weight), LiveParameter(name, (*path, "state", name), weight, part))
+            step = name if self._is_keyed else IntKey(name)
+            unique.setdefault(id(weight), LiveParameter(name, (*path, "state", step), weight, part))
         self.parameters = list(unique.values())
 
     def shares_groups(self, other: Any) -> bool:

@@ -16,7 +16,7 @@ from ckpt.core.topology import Topology
 from ckpt.formats.values import PickledValue
 from ckpt.state.internals import Routing
 from ckpt.tables.id_maps import follows_ids, is_id_map_key
-from ckpt.tables.recognize import recognize
+from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.sharding import DATA_PARALLEL
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.id_maps import id_map_prefix
@@ -90,7 +90,7 @@ class Census:
         return getattr(plain.entries[key], "is_held", True)
 
     def _with_tables(self, plain: Catalog, holdings: list[Holdings]) -> TableCatalog:
-        tables = holdings[0].tables
+        tables = with_distinct_names(holdings[0].tables)
         spanning = (table.topology for table in tables.values() if table.topology.world_size == self._size)
         topology = next(spanning, Topology(self._size))
         tables = {key: replace(t, topology=within(t.topology, self._size)) for key, t in tables.items()}

@@ -11,7 +11,7 @@ from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.tables.table import BUCKETS, IDS, SEGMENTS, Table, TableCatalog
 from ckpt.transforms.gather import Fill, Gathered, zeros
-from ckpt.transforms.optimizer_state import COUNTERS, check_movable
+from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.rerouting import Rerouting, check_shard
 from ckpt.transforms.saved_ids import SavedIds
 
@@ -68,8 +68,8 @@ def _reroute(catalog: TableCatalog, saved: SavedIds, move: Move) -> None:
     buffers, order = rerouting.build()
     assert table.id_map
     entries: dict[str, LazyTensor] = {table.id_map.keys[n]: ArrayTensor(values) for n, values in buffers.items()}
-    entries[table.key] = Gathered(catalog.tensor(table.key), order, move.fill)
-    entries.update({s.key: Gathered(catalog.tensor(s.key), order) for s in table.states if s.form not in COUNTERS})
+    for key in catalog.row_keys(table):
+        entries[key] = Gathered(catalog.tensor(key), order, move.fill if key == table.key else zeros)
     if saved.has(SEGMENTS):
         entries[table.id_map.keys[SEGMENTS]] = ArrayTensor(np.array(edges + [-1] * (MAX_SHARDS - count), np.int64))
     catalog.entries.update(entries)
@@ -133,6 +133,6 @@ def _check_buckets(saved: SavedIds, move: Move) -> None:
 def _note_patchwork(catalog: TableCatalog, table: Table) -> None:
     """2D replicas each admit their own ids, and stock DCP takes each tensor from whichever replica it likes."""
     shards = len(table.sharding.heights(table.topology))
-    if table.inferred and 1 < shards < catalog.topology.world_size:
+    if table.inferred and 1 < shards < table.topology.world_size:
         message = "it seems to come from stock DCP in 2D, which may take ids and rows from different replicas"
         catalog.note("unchecked", table.full_name, message)

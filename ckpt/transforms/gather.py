@@ -44,6 +44,9 @@ class _Scattered(Origin):
         super().__init__(source)
         self._order = order
 
+    def reach(self, box: Box) -> range:
+        return range(self.source.shape[0])
+
     def parts(self, box: Box, rows: range) -> Iterator[Box]:
         for taken in filter(None, (taken for taken, _, _ in self._order.stretches(box))):
             low, high = self._order.of(taken).searchsorted((rows.start, rows.stop)).tolist()

@@ -7,10 +7,9 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.tables.sharding import format_blocks
-from ckpt.tables.table import Form, State, Table, TableCatalog
+from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.regroup import Blocks, Regrouped, changes
 
-COUNTERS = (Form.SCALAR, Form.PER_SHARD)
 _SECOND_MOMENTS = ("exp_avg_sq", "momentum2")
 
 
