@@ -51,9 +51,9 @@ def run(command: Command) -> Measurement:
     return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB)
 
 
-def warm_memory() -> None:
+def warm_memory(nbytes: int) -> None:
     """A virtual machine hands idle pages back to its host, and whoever touches them next runs up to 5 times as long."""
-    touch = f"import mmap; mmap.mmap(-1, {6 * GiB}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
+    touch = f"import mmap; mmap.mmap(-1, {nbytes}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
     run([sys.executable, "-S", "-c", touch])
 
 
@@ -80,6 +80,7 @@ class Bench:
         *outputs: Path,
         repeats: int | None = None,
         before: Callable[[], object] = list,
+        warm_bytes: int = 6 * GiB,
     ) -> list[Measurement]:
         """Takes turns, so that a slow moment hits all alike. Gives the median time and the largest peak of each."""
         runs: dict[str, list[Measurement]] = {name: [] for name in commands}
@@ -88,8 +89,8 @@ class Bench:
                 for output in outputs:
                     remove(output)
                 before()
-                if outputs:
-                    warm_memory()
+                if outputs and warm_bytes:
+                    warm_memory(warm_bytes)
                 runs[name].append(run(command))
         results = []
         for name, all_runs in runs.items():

@@ -21,7 +21,7 @@ def tables(bench: Bench) -> None:
         "dcp.load + dcp.save on 2 ranks": script("stock", "reshard", source, out),
         "ckpt reshard": ckpt("reshard", source, out, *TO_COLUMNS),
     }
-    stock, ours = bench.race(commands, out)
+    stock, ours = bench.race(commands, out, warm_bytes=2 * GiB)
     run(ckpt("diff", source, out))
     bench.target("reshard, times as fast as stock", stock.seconds / ours.seconds, at_least=5)
 
@@ -50,7 +50,7 @@ def ranks(bench: Bench) -> None:
     run(script("stock", "many", seed, 100, 2, 16384, 64, "with state"))
     run(ckpt("reshard", seed, source, "--world-size", 256))
     limited = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *ckpt("reshard", source, out, "--world-size", 1024)]
-    bench.race({"ckpt reshard, 204,800 chunks out": limited}, out)
+    bench.race({"ckpt reshard, 204,800 chunks out": limited}, out, warm_bytes=2 * GiB)
     run(ckpt("diff", seed, out))
     bench.target("files for each rank", len(list(out.iterdir())) / 1024, at_most=3)
 
@@ -70,7 +70,9 @@ def size(bench: Bench) -> None:
             run(script("stock", "four_items", folder / str(gib), gib * GiB // 4 // 512))
             commands[f"{gib} GiB: durable copy"] = durable_copy(folder / str(gib), folder / "out")
             commands[f"{gib} GiB: ckpt reshard"] = ckpt("reshard", folder / str(gib), folder / "out", *TO_COLUMNS)
-        _, small, _, large = bench.race(commands, folder / "out", repeats=1, before=lambda: _evict(folder))
+        _, small, _, large = bench.race(
+            commands, folder / "out", repeats=1, warm_bytes=0, before=lambda: _evict(folder)
+        )
         run(script("stock", "check_four_items", folder / "out"))
     bench.target("20 GiB, times the peak memory of 2 GiB", large.peak_mib / small.peak_mib, at_most=1.1)
     bench.target("20 GiB, times the time of 2 GiB", large.seconds / small.seconds, at_most=11)
@@ -94,7 +96,7 @@ def shapes(bench: Bench) -> None:
                 if after != before:
                     reshard = ckpt("reshard", source, out, "--world-size", world, "--sharding", sharding)
                     commands[f"{dim} x {dtype}, {count} {before} -> {world} {after}"] = reshard
-            copy, *ours = bench.race(commands, out)
+            copy, *ours = bench.race(commands, out, warm_bytes=5 * GiB // 2)
             ratios += [measurement.seconds / copy.seconds for measurement in ours]
             reads += [measurement.read_mib / copy.read_mib for measurement in ours]
             remove(source)
