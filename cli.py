@@ -1,5 +1,6 @@
 """The `ckpt` command. Each subcommand parses, calls one function, and prints."""
 
+import gc
 import logging
 import os
 import signal
@@ -16,6 +17,7 @@ from ckpt.core.text import normal_name, parse_options
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.resources import Resources
+from ckpt.formats.unpickle import paused_gc
 from ckpt.lifecycle.checkpoint import Checkpoint
 from ckpt.lifecycle.detect import existing
 from ckpt.lifecycle.steps import Retention, list_steps, prune
@@ -145,7 +147,10 @@ def main() -> None:
 
 
 def _open(path: str, args: dict[str, Any]) -> Checkpoint:
-    return Checkpoint(locate(path, args["storage_options"]), args["allow"])
+    with paused_gc():
+        checkpoint = Checkpoint(locate(path, args["storage_options"]), args["allow"])
+        gc.freeze()  # its metadata lives as long as the command, and each walk over it would take as long as reading it
+    return checkpoint
 
 
 def _topology(args: dict[str, Any]) -> Topology:

@@ -20,6 +20,7 @@ class Measurement:
     peak_mib: float
     output: str = ""
     read_mib: float = 0
+    user_seconds: float = 0
 
     def __str__(self) -> str:
         return f"{self.seconds:6.2f} s {self.peak_mib:6.0f} MiB"
@@ -48,7 +49,7 @@ def run(command: Command) -> Measurement:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
-    return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB)
+    return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB, usage.ru_utime)
 
 
 def warm_memory(nbytes: int) -> None:

@@ -70,12 +70,14 @@ def size(bench: Bench) -> None:
             run(script("stock", "four_items", folder / str(gib), gib * GiB // 4 // 512))
             commands[f"{gib} GiB: durable copy"] = durable_copy(folder / str(gib), folder / "out")
             commands[f"{gib} GiB: ckpt reshard"] = ckpt("reshard", folder / str(gib), folder / "out", *TO_COLUMNS)
-        _, small, _, large = bench.race(
+        small_copy, small, large_copy, large = bench.race(
             commands, folder / "out", repeats=1, warm_bytes=0, before=lambda: _evict(folder)
         )
         run(script("stock", "check_four_items", folder / "out"))
     bench.target("20 GiB, times the peak memory of 2 GiB", large.peak_mib / small.peak_mib, at_most=1.1)
     bench.target("20 GiB, times the time of 2 GiB", large.seconds / small.seconds, at_most=11)
+    bench.note("the same for the copy", large_copy.seconds / small_copy.seconds)
+    bench.note("20 GiB, times the user CPU time of 2 GiB", large.user_seconds / small.user_seconds)
 
 
 # Columns, dtype, and the shards of the row-wise and the column-wise form. A column block has at least 4 columns.
