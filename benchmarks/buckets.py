@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from benchmarks.harness import Bench, Command, ckpt, run, script
+from benchmarks.harness import Bench, Command, ckpt, on_disk, run, script
 from benchmarks.offline import TO_COLUMNS, two_gib
 from samples.local_s3 import free_ports, local_s3, tool
 
@@ -16,8 +16,7 @@ _ROWS, _OUT = "s3://bucket/rows", "s3://bucket/out"
 
 @contextmanager
 def _server(bench: Bench) -> Iterator[str]:
-    (folder := bench.folder / "server").mkdir()
-    with local_s3(folder) as environment:
+    with on_disk() as folder, local_s3(folder) as environment:  # it keeps deleted objects for a while
         before = dict(os.environ)
         os.environ.update(environment)
         os.environ.pop("AWS_CA_BUNDLE", None)  # rclone refuses it, and loopback has no TLS

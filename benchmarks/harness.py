@@ -5,8 +5,10 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -60,6 +62,13 @@ def warm_memory(nbytes: int) -> None:
 
 def bytes_read(process: int | str = "self") -> int:
     return int(Path(f"/proc/{process}/io").read_text().split()[1])
+
+
+@contextmanager
+def on_disk() -> Iterator[Path]:
+    """For data that would not fit into memory."""
+    with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".bench-") as name:
+        yield Path(name)
 
 
 def remove(path: Path) -> None:

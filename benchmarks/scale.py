@@ -3,10 +3,9 @@
 import json
 import os
 import statistics
-import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Bench, Command, GiB, MiB, ckpt, durable_copy, remove, run, script
+from benchmarks.harness import Bench, Command, GiB, MiB, ckpt, durable_copy, on_disk, remove, run, script
 from benchmarks.offline import TO_COLUMNS, two_gib
 
 
@@ -64,8 +63,8 @@ def _evict(folder: Path) -> None:
 
 def size(bench: Bench) -> None:
     """Four tables, each stored as one item. On disk and with a cold cache, since 20 GiB twice fits no memory here."""
-    with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".bench-") as name:
-        folder, commands = Path(name), dict[str, Command]()
+    with on_disk() as folder:
+        commands: dict[str, Command] = {}
         for gib in (2, 20):
             run(script("stock", "four_items", folder / str(gib), gib * GiB // 4 // 512))
             commands[f"{gib} GiB: durable copy"] = durable_copy(folder / str(gib), folder / "out")
