@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,7 @@ from ckpt.lifecycle.steps import Retention, examine, prune
 from ckpt.storage.local import LOCAL, InPlace, LocalStore, _Handle
 from ckpt.storage.location import locate
 from ckpt.storage.remote import RemoteStore
+from samples.local_ranks import run_ranks
 from samples.local_s3 import free_ports
 from tests import stock
 from tests.stock import WEIGHT, bits, cut, rand, write_dcp
@@ -291,3 +293,25 @@ def test_the_slurm_sample(tmp_path, run):
         ["bash", "samples/reshard.sbatch", source, tmp_path / "out", "--world-size", "3"], env=environment, check=True
     )
     run("diff", source, tmp_path / "out")
+
+
+def threads_around_exit():
+    import atexit
+
+    from ckpt.engine.gloo_team import GlooTeam
+
+    def count():
+        return sum("gloo" in comm.read_text() for comm in Path("/proc/self/task").glob("*/comm"))
+
+    before = count()
+    (team := GlooTeam()).lead(lambda: None)
+    during = count()
+    team.lead(lambda: None)
+    atexit._run_exitfuncs()
+    return before, during, count()
+
+
+@pytest.mark.slow
+def test_a_team_leaves_no_thread_to_abort_the_exit():
+    for before, during, after in run_ranks(2, threads_around_exit):
+        assert before == after < during

@@ -1,8 +1,10 @@
 """Teams of several processes. This is the one module below the training layer that needs torch."""
 
+import atexit
 import os
 import secrets
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -20,7 +22,14 @@ class GlooTeam(Team):
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group: Any = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        self._groups: dict[object, Any] = {"all": dist.new_group(backend="gloo", timeout=TIMEOUT)}
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        """Joins gloo's threads. One that lets go of a tensor while the interpreter ends would abort the process."""
+        while self._groups:
+            with suppress(ValueError, AssertionError):  # the job has destroyed all groups itself
+                dist.destroy_process_group(self._groups.popitem()[1])
 
     def gather(self, item: Any) -> list[Any]:
         items: list[Any] = [None] * self.size if self.rank == 0 else []
@@ -34,7 +43,7 @@ class GlooTeam(Team):
 
     def _call(self, collective: Any, *args: Any) -> None:
         try:
-            collective(*args, group=self._group)
+            collective(*args, group=self._groups["all"])
         except RuntimeError as error:
             message = f"Another rank has died or did not make this call ({error}). The last checkpoint is unharmed."
             raise RankLostError(message) from error

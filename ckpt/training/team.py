@@ -15,16 +15,15 @@ class RankTeam(GlooTeam):
     def __init__(self) -> None:
         super().__init__()
         self.world = dist.group.WORLD
-        self._replica_groups: dict[tuple[int, bool], Any] = {}
 
     def replica_group(self, topology: Topology) -> Any:
         """The ranks that hold the same shards as this one. The first call for a topology is collective."""
         name = topology.group_size, topology.inter_host
-        if name not in self._replica_groups:
+        if name not in self._groups:
             replicas = range(topology.replicas)
             groups = [[topology.global_rank(rank, r) for r in replicas] for rank in range(topology.group_size)]
-            self._replica_groups[name] = dist.new_subgroups_by_enumeration(groups, TIMEOUT, "gloo")[0]
-        return self._replica_groups[name]
+            self._groups[name] = dist.new_subgroups_by_enumeration(groups, TIMEOUT, "gloo")[0]
+        return self._groups[name]
 
 
 def team_for(purpose: str, collective: bool) -> Team:
