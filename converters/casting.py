@@ -5,14 +5,14 @@ import re
 from ckpt.core.arrays import DTYPE_NAMES, dtype_named, is_float
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.text import normal_name
-from ckpt.tables.owners import FUSED_STATE
+from ckpt.tables.owners import FUSED_STATE, NUMBERED_STATE
 from ckpt.tables.table import QBIAS, QSCALE, TableCatalog
 from ckpt.transforms.cast import Cast
 
 _FLOATS = [name for name in DTYPE_NAMES if "float" in name and "e8m0" not in name]
 _ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _OPTIMIZER = re.compile(
-    r"(^|[._])optim(izer)?s?(_[^.]*)?\.|(^|\.)state\.\d+\.[^.]+$"
+    rf"(^|[._])optim(izer)?s?(_[^.]*)?\.|{NUMBERED_STATE.pattern}"
     r"|\.(exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg|acc_delta|grad_avg|exp_inf)$|(^|\.)state\..*\.(sum|step)$"
 )
 

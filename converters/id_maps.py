@@ -16,13 +16,13 @@ from ckpt.transforms.gather import Fill, zeros
 
 class IdMover:
     def __init__(self, catalog: TableCatalog, sizes: Overrides, drop_overflow: bool, resources: Resources) -> None:
-        self._sizes, self.drop_overflow, self._resources = _sizes(catalog, sizes), drop_overflow, resources
+        self._sizes, self._drop_overflow, self._resources = _sizes(catalog, sizes), drop_overflow, resources
 
     def move(self, catalog: TableCatalog, table: Table, heights: Shape, fill: Fill = zeros) -> Table:
         """Changes the catalog's entries, and returns the table with its input hash size on record."""
         size = self._sizes.get(table.key, table.record.input_hash_size)
         with self._resources.reader() as reader:
-            move_ids(catalog, table, Move(heights, size, self.drop_overflow, fill=fill), reader)
+            move_ids(catalog, table, Move(heights, size, self._drop_overflow, fill=fill), reader)
         return replace(table, record=structs.replace(table.record, input_hash_size=size))
 
     def move_all(self, catalog: TableCatalog, tables: dict[str, Table], only_named: bool = False) -> dict[str, Table]:

@@ -10,6 +10,7 @@ from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.core.text import one_of
+from ckpt.tables.owners import NUMBERED_STATE
 from ckpt.tables.sharding import DENSE
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.optimizer_state import carried, counterpart, role, state_shape
@@ -54,7 +55,7 @@ def note_unnamed_state(catalog: TableCatalog, changed: Iterable[Table]) -> None:
     """A plain torch optimizer numbers its parameters, so its state cannot follow a table."""
     shapes = {table.sharding.shape: table for table in changed}
     for key, tensor in catalog.tensors().items():
-        if re.search(r"(^|\.)state\.\d+\.[^.]+$", key) and tensor.shape in shapes:
+        if NUMBERED_STATE.search(key) and tensor.shape in shapes:
             message = f"it may belong to {shapes[tensor.shape].full_name}, but its optimizer has no parameter names"
             catalog.note("unconverted", key, message)
 

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import cli
+from ckpt.storage import local
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -55,3 +56,11 @@ def root(request, tmp_path):
     if request.param == "s3":
         return f"{request.getfixturevalue('s3')}/a b+%20=é[x]*"
     return f"{tmp_path if request.param == 'local' else 'memory://' + uuid.uuid4().hex}/a b+%20=é[x]*"
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The size of each read that we make from a local file."""
+    sizes, original = [], local._Handle.read_into
+    monkeypatch.setattr(local._Handle, "read_into", lambda *args: sizes.append(len(args[2])) or original(*args))
+    return sizes

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import ckpt
 import converters
 from ckpt.core.boxes import boundaries, even_split
-from ckpt.storage import local
 from tests import stock
 
 EMPTY = 2**63 - 1
@@ -79,10 +78,8 @@ def test_ids_keep_their_values(tmp_path_factory, ids, worlds, size):
 
 
 @pytest.mark.parametrize("size", [0, 50_000])
-def test_rows_are_read_once_under_a_small_budget(tmp_path, monkeypatch, size):
+def test_rows_are_read_once_under_a_small_budget(tmp_path, read, size):
     source = write(tmp_path / "a", random.Random(1).sample(range(50_000), 3000), 4000, 2, size, dim=1024)
-    read, original = [], local._Handle.read_into
-    monkeypatch.setattr(local._Handle, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
     converters.reshard(source, tmp_path / "b", ckpt.Topology(8), input_hash_size=size, memory="2MiB")
     assert sum(read) < 1.02 * sum(file.stat().st_size for file in source.iterdir()) and max(read) <= 1 << 19
     assert looked_up(tmp_path / "b", 8, size) == looked_up(source, 2, size)

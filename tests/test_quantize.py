@@ -9,7 +9,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import converters
-from ckpt.storage import local
 from tests import stock
 from tests.stock import MOMENTUM, WEIGHT
 
@@ -69,10 +68,8 @@ def test_every_output_holds_the_split_form(tmp_path, run, target):
 
 
 @pytest.mark.parametrize("target", ["dcp", "q.safetensors"])
-def test_the_source_is_read_once(tmp_path, monkeypatch, run, target):
+def test_the_source_is_read_once(tmp_path, read, run, target):
     source = stock.write_dcp(tmp_path / "a", stock.one_table(stock.cut(stock.rand(20_000, 64), 0, [9_000, 11_000])))
-    read, original = [], local._Handle.read_into
-    monkeypatch.setattr(local._Handle, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
     assert "error" in run("convert", source, tmp_path / target, "--quantize", "int8", "--memory", "2MiB").stdout
     assert sum(read) < 1.02 * 20_000 * 64 * 4
 

@@ -14,6 +14,7 @@ from ckpt.formats.manifest import FileRecord
 from ckpt.formats.source import Source
 from ckpt.formats.stored import StoredTensor
 from ckpt.storage.location import Location
+from ckpt.storage.store import Info
 
 COPIED, UNCHECKED = "copied", "unchecked"
 
@@ -30,25 +31,24 @@ class CopyUnit:
         self._whole = Payload(self._file, 0, size, record.crc32 if record else None, name)
         self.nbytes, self.memory = size, folder.store.upload_memory(size)
 
-    def is_there(self, reader: Reader, advance: Advance) -> bool:
-        target = self._folder / self._target
-        info = target.info()
+    def is_there(self, info: Info | None, reader: Reader, advance: Advance) -> bool:
+        """`info` is what the destination has under the target's name."""
         if info is None or info.is_folder or info.size != self.nbytes:
             return False
         wanted = reader.crc(self._file, 0, self.nbytes) if self._whole.crc is None else self._whole.crc
-        is_equal = reader.crc(target, 0, self.nbytes) == wanted
+        is_equal = reader.crc(self._folder / self._target, 0, self.nbytes) == wanted
         advance(self.nbytes * is_equal)
         return is_equal
 
     def run(self, reader: Reader, advance: Advance) -> Receipt:
-        name = self._target
-        if not self.is_there(reader, advance):
-            name = self._copy_somewhere(reader, advance)
+        name, info = self._target, (self._folder / self._target).info()
+        if not self.is_there(info, reader, advance):
+            name = self._copy_somewhere(info is None, reader, advance)
             reader.tally[self._name, COPIED] += self.nbytes
         return Receipt(files={name: FileRecord(self.nbytes, 0)})
 
-    def _copy_somewhere(self, reader: Reader, advance: Advance) -> str:
-        if self._is_data and (self._folder / self._target).info() is None:
+    def _copy_somewhere(self, is_free: bool, reader: Reader, advance: Advance) -> str:
+        if self._is_data and is_free:
             with suppress(ExistsError):  # another job is at work here, and the commit will decide between us
                 return self._copy(self._target, reader, advance)
         return self._copy(self._staged, reader, advance)

@@ -21,8 +21,8 @@ from ckpt.formats.zip_writer import FIXED_MEMBERS, ZipLayout
 
 
 class ObjectValue(Value):
-    def __init__(self, key: str, tree: Any) -> None:
-        self.key, self.tree = key, tree
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
 
     def decode(self, reader: Reader, allow: Globals) -> Any:
         return self.tree

@@ -49,7 +49,7 @@ def read_safetensors(file: Location, header: Header, size: int) -> Source:
     aliases = {
         name: metadata.pop(name)
         for name in list(metadata)
-        if metadata[name] in header.tensors and name not in (*header.tensors, "format")
+        if metadata[name] in header.tensors and name not in header.tensors and name != "format"
     }
     for key in (*header.tensors, *aliases):
         described = header.tensors[aliases.get(key, key)]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape, boundaries, even_split
+from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.standins import View, checked_shape
 
 MARK = b"_rebuild_wrapper_subclass"  # in the pickle of each
@@ -104,7 +105,10 @@ def _dtensor(tensor: Local, local: Local | View | OnMeta, spec: Any) -> Local:
     for placement, size, index in zip(spec.placements, sizes, mesh["_coordinate_on_dim"], strict=True):
         if type(placement).__name__ != "Replicate":
             factor = vars(placement).get("split_factor", 1)
-            if not 0 <= index < size <= 1 << 17 or not 0 < factor * max(1, len(ranges[placement.dim])) <= 1 << 12:
+            if (
+                not 0 <= index < size <= MAX_WORLD_SIZE
+                or not 0 < factor * max(1, len(ranges[placement.dim])) <= 1 << 12
+            ):
                 raise ValueError("a DTensor has an impossible mesh")
             pieces = _chunks(ranges[placement.dim], factor)
             ranges[placement.dim] = [part for piece in pieces for part in _chunks(piece, size, index)[0]]

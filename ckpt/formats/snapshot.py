@@ -60,14 +60,15 @@ class _Builder:
         self._children: dict[str, list[str]] = {}
         for name in manifest:
             self._children.setdefault(name.rpartition("/")[0], []).append(name)
+        self._plain_lists = {name for name in manifest if self._is_plain_list(name)}
 
     def add(self, name: str) -> None:
         entry, rank, path = self._manifest[name], int(name.partition("/")[0]), self._path(name)
         kind, key = entry["type"], key_of(path)
-        if any(self._is_plain_list(name.rsplit("/", depth)[0]) for depth in range(1, len(path))):
+        if any(name.rsplit("/", depth)[0] in self._plain_lists for depth in range(1, len(path))):
             return
-        if kind in _INLINE or self._is_plain_list(name):
-            self.merger.add_value(path, ObjectValue(key, self._inline(name)))
+        if kind in _INLINE or name in self._plain_lists:
+            self.merger.add_value(path, ObjectValue(self._inline(name)))
         elif kind == "object":
             self.merger.add_value(path, PickledValue(key, self._extent(entry)))
         elif kind in ("Tensor", "ChunkedTensor"):
@@ -92,8 +93,10 @@ class _Builder:
 
     def _is_plain_list(self, name: str) -> bool:
         """DCP's rule keeps a list whole if it has no tensor or dict."""
-        if self._manifest.get(name, {}).get("type") != "list" or not (children := self._children.get(name)):
-            return self._manifest.get(name, {}).get("type") == "list" and name.startswith("0/")
+        if self._manifest[name].get("type") != "list":
+            return False
+        if not (children := self._children.get(name)):
+            return name.startswith("0/")
         return all(self._manifest[child]["type"] in _INLINE for child in children)
 
     def _inline(self, name: str) -> Any:

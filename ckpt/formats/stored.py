@@ -133,7 +133,7 @@ class StoredTensor(LazyTensor):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         under = list(self._under(box))
-        if len(under) > 1 and columns.are_many_columns([part for _, part in under], box, out):
+        if columns.are_many_columns([part for _, part in under], box, out):
             with columns.blocks_of(out, len(under), reader) as blocks:
                 for (chunk, part), block in zip(under, blocks):
                     self.read_chunk(chunk, part, block, reader)

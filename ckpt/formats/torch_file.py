@@ -108,7 +108,7 @@ class TorchFile:
                         raise ValueError(f"the shards of {key!r} differ in dtype")
                     merger.add_shards(path, dtype, leaf.shape, [self._chunk(key, *part, rank) for part in leaf.parts])
                 else:
-                    merger.add_value(path, ObjectValue(key, self._with_tensors(key, leaf)))
+                    merger.add_value(path, ObjectValue(self._with_tensors(key, leaf)))
 
     def _with_tensors(self, key: str, tree: Any) -> Any:
         def convert(leaf: Any) -> Any:

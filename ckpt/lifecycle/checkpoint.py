@@ -44,7 +44,10 @@ class Checkpoint:
         return [note for note in self.manifest.notes if note.kind in INEXACT] if self.manifest else []
 
     def divergence(self, keys: Iterable[str]) -> list[Note]:
-        """Names those of the keys that several ranks have stored with different values."""
+        """Names those of the keys that several ranks have stored with different values.
+
+        It reads data, so it checks the files first. `reshard`, `convert` and `load_model` count on that check.
+        """
         self.check_files()
         return divergence(self.source, [key for key in keys if key in self.source.catalog.entries])
 

@@ -33,48 +33,46 @@ class CopyOutput(Output):
         # Without a save id in its name, another job may have replaced a file since its unit finished.
         self.is_resumable = source.manifest is not None and source.format == "dcp"
         self._protected: Collection[str] = ()
-        self._is_same_save = False
         self.wanted = self._names
 
     def admit(self, overwrite: bool) -> bool:
         destination = self.destination
         there = committed(destination.location)
-        self._is_same_save = bool(there and self._source.save_id and there.save_id == self._source.save_id)
+        is_same_save = bool(there and self._source.save_id and there.save_id == self._source.save_id)
         if there is None and destination.has_markers and not (overwrite or destination.is_unfinished()):
             raise ExistsError(
                 f"{destination.location} holds something that does not open. Give --overwrite to replace it."
             )
-        differing = self._compare(there)
+        differing = self._compare(there, is_same_save)
         self._protected = there.data_files if there and destination.owns_folder else ()
         if clashes := sorted(differing.intersection(self._protected)):
             raise ExistsError(
                 f"{destination.location} holds a checkpoint in which {some(clashes, 3)} differs from the source's. "
                 "A committed data file is never written over: remove it, or choose another destination."
             )
-        is_other = there and not self._is_same_save and not {*self._markers}.isdisjoint(self.wanted)
+        is_other = there and not is_same_save and not {*self._markers}.isdisjoint(self.wanted)
         if is_other and not overwrite:
             raise ExistsError(
                 f"{destination.location} holds another checkpoint. Choose another destination, or give --overwrite."
             )
         return there is None or bool(self.wanted) or destination.is_unfinished()
 
-    def _compare(self, there: Source | None) -> set[str]:
+    def _compare(self, there: Source | None, is_same_save: bool) -> set[str]:
         """Sets what is wanted, and returns the files that are there with another content."""
         listing, infos = self.destination.listing(), self._checkpoint.listing
         present = {name for name in self._names if self._targets[name] in listing}
         differing = {name for name in present if listing[self._targets[name]].size != infos[name].size}
-        unknown = present - differing - ({*self._source.data_files, *self._markers} if self._is_same_save else set())
+        unknown = present - differing - ({*self._source.data_files, *self._markers} if is_same_save else set())
         if there:  # otherwise each unit compares for itself
             with self._resources.reader() as reader:
-                differing |= {name for name in unknown if not self._unit(name, "").is_there(reader, lambda _: None)}
+                for name in unknown:
+                    if not self._unit(name, "").is_there(listing[self._targets[name]], reader, lambda _: None):
+                        differing.add(name)
         self.wanted = [name for name in self._names if name not in present or name in differing]
         return differing
 
     def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
-        self._units = [
-            self._unit(name, f"{self.destination.scratch}{save_id}-file-{n}") for n, name in enumerate(self._names)
-        ]
-        return self._units
+        return [self._unit(name, f"{self.destination.scratch}{save_id}-file-{n}") for n, name in enumerate(self._names)]
 
     def _unit(self, name: str, staged: str) -> CopyUnit:
         is_data = name in self._source.data_files and name not in self._markers

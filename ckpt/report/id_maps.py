@@ -52,9 +52,10 @@ def compare_by_id(a: TableCatalog, b: TableCatalog, reader: Reader) -> dict[str,
     """For tables on different shards, where only an id's values mean something: key -> how it differs, if it does."""
     result, others = {}, _sorted_maps(b)
     for key, table in _sorted_maps(a).items():
-        sides = [SavedIds(a, table, reader), *([SavedIds(b, others[key], reader)] if key in others else [])]
-        if len(sides) == 2 and sides[0].edges != sides[1].edges:
-            result.update(_differences(a, b, sides[0], sides[1], reader))
+        if key in others:
+            x, y = SavedIds(a, table, reader), SavedIds(b, others[key], reader)
+            if x.edges != y.edges:
+                result.update(_differences(a, b, x, y, reader))
     reader.settle()
     return result
 

@@ -63,7 +63,7 @@ class Inspection:
 def inspect(checkpoint: Checkpoint) -> Inspection:
     catalog, manifest = checkpoint.catalog, checkpoint.manifest
     tensors = catalog.tensors()
-    owned = {key for table in catalog.tables.values() for key in catalog.keys_of(table)}
+    owned = catalog.table_keys()
     per_rank = [0] * catalog.topology.world_size
     for tensor in tensors.values():
         for box, rank in tensor.shards:

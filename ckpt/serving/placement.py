@@ -15,10 +15,9 @@ from ckpt.core.boxes import Box, tiles_exactly
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.modules.quant_fp import QuantFeatureProcessedEmbeddingBagCollectionSharder, device_types
 from ckpt.serving.collections import Collection
-from ckpt.tables.sharding import COLUMN_WISE, ROW_WISE, TABLE_WISE
+from ckpt.tables.sharding import COLUMN_WISE, QUANT_KERNELS, ROW_WISE, TABLE_WISE
 
 ModulePlan = dict[str, Any]  # a table's name -> its ParameterSharding
-_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
 # TorchRec's defaults, but with FBGEMM's own check of the ids, without which a bad one reads foreign memory.
 _FUSED_PARAMS = {name: value for name, value in DEFAULT_FUSED_PARAMS.items() if name != FUSED_PARAM_BOUNDS_CHECK_MODE}
 
@@ -79,7 +78,7 @@ def _table_wise(collections: Sequence[Collection], env: Any) -> dict[str, Module
     for rows, dim, path, name in sorted(shapes if env else [], key=lambda shape: -shape[0] * shape[1]):
         rank = loads.index(min(loads))
         loads[rank] += rows * dim
-        place = sharding_plan.table_wise(rank, compute_kernel=_KERNELS[0])
+        place = sharding_plan.table_wise(rank, compute_kernel=QUANT_KERNELS[0])
         plan.setdefault(path, {})[name] = place(
             torch.empty(rows, dim, device="meta"), len(loads), len(loads), kind, None
         )
@@ -110,7 +109,7 @@ def _fitted(collection: Collection, tables: Mapping[str, Any]) -> ModulePlan:
 
 def _fitted_table(config: Any, given: Any) -> Any:
     """A plan for the float module has another kernel, and one for a quantized module may count padded bytes."""
-    kernel = given.compute_kernel if given.compute_kernel in _KERNELS else _KERNELS[0]
+    kernel = given.compute_kernel if given.compute_kernel in QUANT_KERNELS else QUANT_KERNELS[0]
     spec, dim = copy.deepcopy(given.sharding_spec), config.embedding_dim
     count = len(spec.shards) if given.sharding_type == COLUMN_WISE else 1
     if len(widths := {shard.shard_sizes[1] for shard in spec.shards}) == 1 and dim % count == 0:

@@ -245,9 +245,9 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 
 def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[torch.Tensor, ...]]]:
     """Each shard's table, its first row and column, and the kernel's own memory for its bytes, scales and biases."""
-    is_sharded = hasattr(module, "tbes_configs")
-    for kernel in module.tbes_configs() if is_sharded else module._emb_modules:
+    configs = module.tbes_configs() if hasattr(module, "tbes_configs") else dict.fromkeys(module._emb_modules)
+    for kernel, config in configs.items():
         for index, parts in enumerate(kernel.split_embedding_weights_with_scale_bias(split_scale_bias_mode=2)):
-            table = module.tbes_configs()[kernel].embedding_tables[index] if is_sharded else None
+            table = config.embedding_tables[index] if config else None
             row, column = table.local_metadata.shard_offsets if table else (0, 0)
             yield kernel.embedding_specs[index][0], (row, column), parts

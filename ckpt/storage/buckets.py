@@ -1,6 +1,5 @@
 """Object stores, where a file appears only when its upload ends, and folders are only prefixes."""
 
-from ckpt.core.errors import ExistsError
 from ckpt.storage.remote import PART_BYTES, RemoteStore, Streamed
 from ckpt.storage.store import Upload
 
@@ -25,10 +24,6 @@ class BucketStore(RemoteStore):
                 for start in range(0, info.size, PART_BYTES):
                     upload.write(start, self.read_range(source, start, start + PART_BYTES))
         self.remove(source)
-
-    def refuse_taken(self, path: str) -> None:
-        if self.info(path):
-            raise ExistsError(f"Cannot write {self.url(path)}: it already exists.")
 
 
 class GoogleStore(BucketStore):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import resource
-import secrets
 import stat
 import threading
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from contextlib import contextmanager, suppress
 from ckpt.core.arrays import Array
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
-from ckpt.storage.store import TEMPORARY, Info, Store, Upload
+from ckpt.storage.store import Info, Staged, Store, Upload
 
 _ADVICE = {
     errno.ENOSPC: "Free some space or choose another destination.",
@@ -111,20 +110,6 @@ class InPlace(_File, Upload):
             self.close()
 
 
-class _Upload(InPlace):
-    def __init__(self, store: LocalStore, target: str, exclusive: bool) -> None:
-        super().__init__(os.path.join(os.path.dirname(target), TEMPORARY + secrets.token_hex(8)), target)
-        self._store, self._exclusive = store, exclusive
-
-    def publish(self) -> None:
-        super().publish()
-        self._store.move(self.path, self._shown, self._exclusive)
-
-    def abort(self) -> None:
-        super().abort()
-        self._store.remove(self.path)
-
-
 class LocalStore(Store):
     is_local = True
 
@@ -157,7 +142,7 @@ class LocalStore(Store):
 
     def create(self, path: str, size: int, exclusive: bool) -> Upload:
         self._make_parent(path)
-        return _Upload(self, path, exclusive)
+        return Staged(self, path, exclusive, lambda scratch: InPlace(scratch, shown=path))
 
     def remove(self, path: str) -> None:
         with _trying("remove", path), suppress(FileNotFoundError):

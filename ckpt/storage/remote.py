@@ -6,7 +6,6 @@ import datetime
 import errno
 import posixpath
 import random
-import secrets
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -17,7 +16,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import CheckpointError, ExistsError, MissingFileError, StorageError
 from ckpt.core.text import MiB
-from ckpt.storage.store import TEMPORARY, Info, Store, Upload
+from ckpt.storage.store import Info, Staged, Store, Upload
 
 T = TypeVar("T")
 ATTEMPTS, FIRST_DELAY = 7, 0.1
@@ -90,7 +89,7 @@ class RemoteStore(Store):
         return data
 
     def create(self, path: str, size: int, exclusive: bool) -> Upload:
-        return _Staged(self, path, size, exclusive)
+        return Staged(self, path, exclusive, lambda scratch: _InRealFolders(self, scratch, size, "wb"))
 
     def upload_memory(self, size: int) -> int:
         return min(size, 2 * part_bytes(size))
@@ -106,10 +105,14 @@ class RemoteStore(Store):
 
     def move(self, source: str, target: str, exclusive: bool) -> None:
         with _exclusive_moves:  # fsspec has no conditional move, so this guards against our own threads only
-            if exclusive and self.info(target):
-                raise self.failure("write", target, FileExistsError())
+            if exclusive:
+                self.refuse_taken(target)
             self.attempt("write", target, lambda: self._rename(source, target))
         self.remove(source)
+
+    def refuse_taken(self, path: str) -> None:
+        if self.info(path):
+            raise self.failure("write", path, FileExistsError())
 
     def _rename(self, source: str, target: str) -> None:
         self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
@@ -199,21 +202,7 @@ class Streamed(Upload):
         self._drop()
 
 
-class _Staged(Streamed):
-    """An unknown file system may show a file while it is written, so it gets its name afterwards."""
-
-    def __init__(self, store: RemoteStore, path: str, size: int, exclusive: bool) -> None:
-        super().__init__(store, posixpath.join(posixpath.dirname(path), TEMPORARY + secrets.token_hex(8)), size, "wb")
-        self._target, self._exclusive = path, exclusive
-
+class _InRealFolders(Streamed):
     def _open(self) -> Any:
         self._store.fs.makedirs(posixpath.dirname(self._path), exist_ok=True)
         return super()._open()
-
-    def publish(self) -> None:
-        super().publish()
-        self._store.move(self._path, self._target, self._exclusive)
-
-    def abort(self) -> None:
-        super().abort()
-        self._store.remove(self._path)

@@ -13,10 +13,10 @@ from ckpt.core import background
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
 from ckpt.core.text import GiB, MiB, format_size
 from ckpt.storage.buckets import BucketStore
-from ckpt.storage.remote import part_bytes
+from ckpt.storage.remote import MAX_PARTS, part_bytes
 from ckpt.storage.store import Info, Upload
 
-MAX_FILE_BYTES = 10_000 * 5 * GiB
+MAX_FILE_BYTES = MAX_PARTS * 5 * GiB
 _PARTS_UNDER_WAY = 2
 _COPY_PART_BYTES = 256 * MiB
 Reply = dict[str, Any]

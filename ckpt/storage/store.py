@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import posixpath
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import StorageError
 
-TEMPORARY = ".ckpt-tmp-"
+_TEMPORARY = ".ckpt-tmp-"
 U = TypeVar("U", bound="Upload")
 
 
@@ -102,3 +104,23 @@ class Store(ABC):
     def upload_memory(self, size: int) -> int:
         """The most memory that an upload of this size holds."""
         return 0
+
+
+class Staged(Upload):
+    """For a store that shows a file while it is written: `start` gets a scratch name, and the real one comes last."""
+
+    def __init__(self, store: Store, target: str, exclusive: bool, start: Callable[[str], Upload]) -> None:
+        self._store, self._target, self._exclusive = store, target, exclusive
+        self._path = posixpath.join(posixpath.dirname(target), _TEMPORARY + secrets.token_hex(8))
+        self._upload = start(self._path)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        self._upload.write(offset, data)
+
+    def publish(self) -> None:
+        self._upload.publish()
+        self._store.move(self._path, self._target, self._exclusive)
+
+    def abort(self) -> None:
+        self._upload.abort()
+        self._store.remove(self._path)

@@ -10,6 +10,7 @@ from ckpt.tables.keys import shared_start, unwrapped
 from ckpt.tables.table import Form, State
 
 FUSED_STATE = re.compile(r"(?s)(.*(?:^|\.)([^.]+)\.weight)\.\2\.([^.]+)$")
+NUMBERED_STATE = re.compile(r"(^|\.)state\.\d+\.[^.]+$")  # a plain torch optimizer has no names for parameters
 _DENSE_STATE = re.compile(r"(?s)(.*\.weight)\.([^.]+)$")
 _COPY = re.compile(r"(?i)(^|[._])(ema|swa|avg|averaged?|shadow|teacher|target|frozen)([._]|$)")
 

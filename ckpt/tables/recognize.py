@@ -44,7 +44,7 @@ def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] |
     found = (_with_states(tables[key], states.get(key, []), result) for key in tensors if key in tables)
     for table in with_id_maps(found, tensors):
         result.tables[table.key] = replace(table, obstacle=table.obstacle or _obstacle(table, result, pruning))
-    owned = {key for table in result.tables.values() for key in result.keys_of(table)}
+    owned = result.table_keys()
     for key, tensor in tensors.items():
         if key not in owned and len(tensor.shards) > 1:
             result.sharded_dense[key] = min(cut_dims([shard.box for shard in tensor.shards], tensor.shape), default=0)

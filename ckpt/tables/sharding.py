@@ -21,7 +21,8 @@ CUTS_COLUMNS = (COLUMN_WISE, TABLE_COLUMN_WISE, GRID_SHARD)
 DENSE, FUSED = "dense", "fused"
 UNMOVABLE_KERNELS = ("key_value", "ssd_virtual_table", "dram_virtual_table", "customized_kernel")
 
-_KERNELS = (DENSE, *(kernel + memory for kernel in (FUSED, "quant") for memory in ("", "_uvm", "_uvm_caching")))
+QUANT_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
+_KERNELS = (DENSE, FUSED, "fused_uvm", "fused_uvm_caching", *QUANT_KERNELS)
 _COLUMN_MULTIPLE = 4  # FBGEMM's kernels move four columns at a time
 _DEFAULT_BLOCK = 128  # TorchRec's MIN_CW_DIM
 

@@ -145,6 +145,9 @@ class TableCatalog(Catalog):
         id_map = table.id_map.keys.values() if table.id_map else ()
         return [table.key, *self.scales_of(table), *(state.key for state in table.states), *id_map]
 
+    def table_keys(self) -> set[str]:
+        return {key for table in self.tables.values() for key in self.keys_of(table)}
+
     def bytes_of(self, table: Table) -> int:
         return sum(self.tensor(key).nbytes for key in self.keys_of(table))
 

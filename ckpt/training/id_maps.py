@@ -34,7 +34,7 @@ def follow_ids(
                 _move(catalog, table, Move(cut[0], drop_overflow=drop_overflow, shards=cut[1]), live, resources)
             except CheckpointError as error:
                 problems.append(str(error).rstrip("."))
-    obstacles = {key: t.obstacle for t in catalog.tables.values() if t.obstacle for key in catalog.keys_of(t)[:1]}
+    obstacles = {key: table.obstacle for key, table in catalog.tables.items() if table.obstacle}
     for key, target in live.tensors.items():
         saved = index.find(key)
         is_pinned = saved in obstacles or (saved not in moved and follows_ids(key))

@@ -53,7 +53,7 @@ def load(
         report.notes.extend(team.conclude(job.fill, job.check))
     except CheckpointError as error:
         raise type(error)(f"{error} The state is partly overwritten: load another checkpoint.") from error
-    team.conclude(job.finish, lambda _: None)
+    team.each(job.finish)
     warn(note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked")
     return report
 

@@ -101,7 +101,7 @@ class Census:
                     table.record, input_hash_size=routing.input_hash_size, decay_exponent=routing.decay_exponent
                 )
                 catalog.tables[key] = replace(table, record=record, inferred=False)
-        owned = {key for table in catalog.tables.values() for key in catalog.keys_of(table)}
+        owned = catalog.table_keys()
         for key, boxes in self._boxes.items():
             if len(boxes) > 1 and key not in owned:
                 catalog.sharded_dense[key] = cut_dims(boxes, catalog.tensor(key).shape)[0]
