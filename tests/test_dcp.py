@@ -127,8 +127,8 @@ def test_metadata_is_never_executed(tmp_path, run):
     [
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "more than the pickle holds"),
         (b"\x80\x04\x8e" + (1 << 40).to_bytes(8, "little") + b".", "more than the pickle holds"),
-        (b"\x80\x04})" + b"\x85" * 1_000_000 + b"Ns.", "limit of 20"),
-        (b"\x80\x04})" + b"2\x86" * 80 + b"Ns.", "limit of 20"),
+        (b"\x80\x04})" + b"\x85" * 1_000_000 + b"Ns.", "limit of 100"),
+        (b"\x80\x04})" + b"2\x86" * 80 + b"Ns.", "no opcode that a pickler writes"),
     ],
     ids=["memo", "length", "nesting", "doubling"],
 )
@@ -136,6 +136,13 @@ def test_absurd_pickles_are_refused(tmp_path, data, cause):
     (tmp_path / ".metadata").write_bytes(data)
     with pytest.raises(ckpt.CheckpointError, match=cause):
         ckpt.open(tmp_path)
+
+
+def test_a_flat_state_dict_of_many_tensors_opens(tmp_path, run):
+    state = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(200))).state_dict()
+    stock.dcp.save(state, checkpoint_id=tmp_path / "a", no_dist=True)
+    run("verify", tmp_path / "a")
+    stock.assert_same(ckpt.open(tmp_path / "a"), state)
 
 
 def test_metadata_past_the_size_limit(tmp_path, run):

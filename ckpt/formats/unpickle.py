@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import pickle
+import pickletools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,9 +14,9 @@ from typing import Any
 from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, DamagedError, UsageError, parsing
 from ckpt.core.text import GiB
+from ckpt.formats.trees import MAX_DEPTH
 
 MAX_PICKLE_BYTES = 2 * GiB
-MAX_TUPLE_NESTING = 20
 
 Allow = Iterable[Any]  # classes and functions, or their dotted names
 
@@ -86,46 +87,68 @@ class _Unpickler(pickle.Unpickler):
         return self._storage(pid)
 
 
-_LENGTH_BYTES = {ord("X"): 4, ord("B"): 4, ord("T"): 4, 0x8B: 4, 0x8D: 8, 0x8E: 8, 0x96: 8}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
+_TUPLES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
 
 @functools.cache
-def _plain_opcodes() -> re.Pattern[bytes]:
-    """Matches a run of the opcodes that need no check. A loop in Python would take ten times as long."""
-    counted = b"|".join(re.escape(bytes([n])) + b".{%d}" % n for n in range(256))
-    tuples, glue = rb"[t\x85-\x87]", rb"(?:[\x942]|[qh].|[rj]....){0,6}"
-    opcodes = [
-        rb"[\x94(})\]RbuesaNQ\x81\x88\x89\x8f-\x93012dl]",
-        rb"[hKq\x80].",
-        tuples + b"(?!(?:%s%s){%d})" % (glue, tuples, MAX_TUPLE_NESTING),
-        rb"M..|[Jj]....|G.{8}|r..\0\0|c[^\n]*\n[^\n]*\n|[IL][^\n]{0,40}\n",
-        rb"[\x8c\x8aUC](?:%s)" % counted,
-    ]
-    return re.compile(b"(?:%s){0,4096}" % b"|".join(opcodes), re.DOTALL)
+def _harmless_opcodes() -> re.Pattern[bytes]:
+    """Matches a run of the opcodes that need no check. `pickletools.genops` would take ten times as long."""
+    short_string = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(256))
+    by_argument: dict[bytes, bytes] = {}
+    for code, opcode in _OPCODES.items():
+        size = opcode.arg.n if opcode.arg else 0
+        if size in _LENGTH_BYTES or code in (*_TUPLES, pickle.STOP, pickle.DUP, pickle.LONG_BINPUT):
+            continue
+        if size == pickletools.TAKEN_FROM_ARGUMENT1:
+            argument = b"(?:%s)" % short_string
+        elif size == pickletools.UP_TO_NEWLINE:
+            argument = rb"[^\n]*\n" * (2 if code in (pickle.GLOBAL, pickle.INST) else 1)
+        else:
+            argument = b"." * size
+        by_argument[argument] = by_argument.get(argument, b"") + re.escape(code)
+    patterns = [b"[%s]%s" % (by_argument[argument], argument) for argument in sorted(by_argument, key=len)]
+    # With nothing but a memo entry between two tuple opcodes, the second tuple holds the first.
+    any_tuple = b"[%s]" % b"".join(_TUPLES)
+    patterns.insert(2, rb"%s(?!(?:(?:\x94|q.|r....)?%s){%d})" % (any_tuple, any_tuple, MAX_DEPTH))
+    patterns.insert(3, rb"r..\0\0")
+    return re.compile(b"(?:%s){0,4096}" % b"|".join(patterns), re.DOTALL)
 
 
 def pickle_end(data: bytes, position: int = 0) -> int:
-    """Where a pickle ends. Also refuses the counts with which the C unpickler would exhaust memory or the stack."""
-    plain = _plain_opcodes()
+    """Returns where a pickle ends, and refuses what would make the C unpickler exhaust memory or the stack.
+
+    One flipped bit can turn an opcode into a memo index of billions, for which the unpickler allocates a table. So
+    this looks for counts that the pickle is too short for, which no sound one has.
+    """
+    harmless = _harmless_opcodes()
     while True:
-        match = plain.match(data, position)
+        match = harmless.match(data, position)
         if match and match.end() > position:
             position = match.end()
             continue
-        if position >= len(data):
-            raise EOFError("the pickle has no end")
-        opcode = data[position]
-        if opcode == ord("."):
+        code = data[position : position + 1]
+        if code == pickle.STOP:
             return position + 1
-        width = 8 if opcode == 0x95 else _LENGTH_BYTES.get(opcode, 4)
+        if code in _TUPLES:
+            raise ValueError(f"tuples nest past the limit of {MAX_DEPTH} levels")
+        if code and (code not in _OPCODES or code == pickle.DUP):
+            raise ValueError(f"byte {position} is no opcode that a pickler writes")
+        argument = _OPCODES[code].arg if code else None
+        if argument is None or (argument.n not in _LENGTH_BYTES and code != pickle.LONG_BINPUT):
+            raise EOFError("the pickle has no end")
+        width = _LENGTH_BYTES.get(argument.n, 4)
         count = int.from_bytes(data[position + 1 : position + 1 + width], "little")
-        if opcode in b"t\x85\x86\x87":
-            raise ValueError(f"tuples nest past the limit of {MAX_TUPLE_NESTING}")
-        if opcode not in _LENGTH_BYTES and opcode not in b"r\x95":
-            raise ValueError(f"byte {position} is not a supported pickle opcode")
         if count > len(data):
             raise EOFError(f"byte {position} asks for more than the pickle holds")
-        position += 1 + width + (count if opcode in _LENGTH_BYTES else 0)
+        position += 1 + width
+        if code != pickle.LONG_BINPUT:
+            position += count
 
 
 def check_limit(what: object, counted: str, count: int, limit: int) -> None:
