@@ -17,16 +17,16 @@ from ckpt.core.text import normal_name, parse_options
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.resources import Resources
-from ckpt.formats.unpickle import paused_gc
-from ckpt.lifecycle.checkpoint import Checkpoint
-from ckpt.lifecycle.detect import existing
-from ckpt.lifecycle.steps import Retention, list_steps, prune
-from ckpt.lifecycle.syncing import sync
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import paused_gc
+from ckpt.formats.registry import existing
+from ckpt.operations.comparison import compare
+from ckpt.operations.inspection import inspect
+from ckpt.operations.runs import Retention, list_steps, prune
+from ckpt.operations.syncing import sync
+from ckpt.operations.verification import verify
 from ckpt.report import render
-from ckpt.report.comparison import compare
-from ckpt.report.inspection import inspect
 from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
-from ckpt.report.verification import verify
 from ckpt.storage.location import locate
 from ckpt.tables.sharding import SHARDING_TYPES
 from converters.formats import FORMATS

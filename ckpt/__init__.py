@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointError as CheckpointError
     from ckpt.core.errors import CheckpointWarning as CheckpointWarning
     from ckpt.core.topology import Topology as Topology
-    from ckpt.lifecycle.opened import open as open
-    from ckpt.lifecycle.syncing import sync as sync
+    from ckpt.operations.opened import open as open
+    from ckpt.operations.syncing import sync as sync
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
@@ -27,8 +27,8 @@ _HOMES = {
     "CheckpointError": "core.errors",
     "CheckpointWarning": "core.errors",
     "Topology": "core.topology",
-    "open": "lifecycle.opened",
-    "sync": "lifecycle.syncing",
+    "open": "operations.opened",
+    "sync": "operations.syncing",
     "state_dict": "state.models",
     "save_plan": "state.plans",
     "load_plan": "state.plans",

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
+from ckpt.commit.job import JobOptions
 from ckpt.core.text import Overrides
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
-from ckpt.formats.unpickle import Allow
-from ckpt.lifecycle.checkpoint import Checkpoint
-from ckpt.lifecycle.job import JobOptions
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import TableCatalog
 from ckpt.transforms import quantize as quantization

@@ -9,20 +9,20 @@ import numpy as np
 from ckpt.core.arrays import DTYPE_NAMES
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.errors import CheckpointError, UsageError, some
+from ckpt.core.file_layout import FileLayout
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor
 from ckpt.core.text import one_of, parse_size
-from ckpt.formats.layout import FileLayout
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.trees import map_leaves, nest
+from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
+from ckpt.formats.dcp.output import DcpOutput
+from ckpt.formats.file_output import file_output
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, READABLE_COPY
-from ckpt.formats.objects import Pickler, in_memory, torch_layout
-from ckpt.formats.safetensors_header import CODES, METADATA, safetensors_layout
-from ckpt.formats.trees import map_leaves, nest
-from ckpt.formats.unpickle import ForbiddenGlobalError
-from ckpt.lifecycle.checkpoint import Checkpoint
-from ckpt.lifecycle.dcp_output import DcpOutput
-from ckpt.lifecycle.file_output import file_output
-from ckpt.lifecycle.outputs import Output, Provenance
-from ckpt.lifecycle.sharded_output import ShardedOutput
+from ckpt.formats.output import Output, Provenance
+from ckpt.formats.safetensors.header import CODES, METADATA, safetensors_layout
+from ckpt.formats.safetensors.output import ShardedOutput
+from ckpt.formats.torch_save.objects import Pickler, in_memory, torch_layout
 from ckpt.storage.location import Location, PathLike
 from ckpt.tables.table import TableCatalog
 

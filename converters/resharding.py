@@ -3,16 +3,16 @@
 import re
 from dataclasses import replace
 
+from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError
 from ckpt.core.text import Overrides, one_of
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
-from ckpt.formats.unpickle import Allow
-from ckpt.lifecycle.checkpoint import Checkpoint
-from ckpt.lifecycle.dcp_output import DcpOutput
-from ckpt.lifecycle.job import JobOptions
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.dcp.output import DcpOutput
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.owners import FUSED_STATE
 from ckpt.tables.plan import Plan, read_plan

@@ -15,7 +15,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides, pairs, parse_count
-from ckpt.formats.standins import MAX_TENSOR_BYTES
+from ckpt.formats.codecs.standins import MAX_TENSOR_BYTES
 from ckpt.tables.table import COUNTERS, Form, Table, TableCatalog
 from ckpt.transforms.gather import Fill, zeros
 from ckpt.transforms.optimizer_state import check_movable

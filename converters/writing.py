@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from ckpt.commit.job import Job, JobOptions
+from ckpt.commit.journal import Identity
+from ckpt.commit.side_files import WithSideFiles
 from ckpt.core.errors import UsageError
 from ckpt.core.text import format_size
 from ckpt.engine.receipts import Receipt, total_tally
-from ckpt.lifecycle.checkpoint import Checkpoint, digest_of
-from ckpt.lifecycle.job import Job, JobOptions
-from ckpt.lifecycle.journal import Identity
-from ckpt.lifecycle.outputs import Output, Provenance
-from ckpt.lifecycle.side_files import WithSideFiles
+from ckpt.formats.checkpoint import Checkpoint, digest_of
+from ckpt.formats.output import Output, Provenance
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.quantize import Loss, loss_notes, losses

@@ -8,9 +8,9 @@ import msgspec
 from ckpt.core.blobs import Payload
 from ckpt.core.checksums import Run
 from ckpt.core.errors import DamagedError
+from ckpt.core.file_layout import FileRecord
 from ckpt.core.reader import Reader
-from ckpt.formats.manifest import FileRecord
-from ckpt.formats.stored import StoredTensor
+from ckpt.core.stored import StoredTensor
 
 
 class PayloadName(msgspec.Struct, frozen=True):

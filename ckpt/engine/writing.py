@@ -14,13 +14,12 @@ from ckpt.core.arrays import Array, copy_into, raw_bytes
 from ckpt.core.boxes import Box
 from ckpt.core.checksums import crc32, crc32_combine
 from ckpt.core.errors import StorageError
+from ckpt.core.file_layout import FileLayout, FileRecord, Frame
 from ckpt.core.reader import Reader
 from ckpt.core.text import KiB
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.steps import Piece, Step, stream
-from ckpt.formats.layout import FileLayout, Frame
-from ckpt.formats.manifest import FileRecord
 from ckpt.storage.local import InPlace
 from ckpt.storage.location import Location
 from ckpt.storage.store import Upload

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ckpt.core.errors import CheckpointError, parsing
+from ckpt.core.file_layout import FileRecord
 from ckpt.core.notes import Note
 from ckpt.core.topology import Topology
 from ckpt.tables.plan import Plan
@@ -16,11 +17,6 @@ from ckpt.tables.table import Table, TableRecord
 FORMAT_VERSION = 1
 MANIFEST_ATTRIBUTE = "ckpt_manifest"
 READABLE_COPY = "ckpt.json"
-
-
-class FileRecord(msgspec.Struct, frozen=True):
-    size: int
-    crc32: int
 
 
 class InferredTable(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.catalog import Catalog, KeyPath, Value, key_of
 from ckpt.core.errors import CheckpointError, DamagedError
-from ckpt.formats.stored import Chunk, StoredTensor
+from ckpt.core.stored import Chunk, StoredTensor
 
 
 class _Held(NamedTuple):

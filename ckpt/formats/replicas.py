@@ -5,8 +5,8 @@ from ckpt.core.catalog import Value
 from ckpt.core.checksums import crc32
 from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
+from ckpt.core.stored import Chunk, StoredTensor
 from ckpt.formats.source import Source
-from ckpt.formats.stored import Chunk, StoredTensor
 
 _MESSAGE = "it differs between ranks, and the lowest rank's is used"
 

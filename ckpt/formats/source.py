@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from ckpt.core.blobs import Blob, Extent
 from ckpt.core.catalog import Catalog, Value
+from ckpt.core.stored import Chunk, StoredTensor
+from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.manifest import Manifest
-from ckpt.formats.objects import ObjectValue
-from ckpt.formats.stored import Chunk, StoredTensor
-from ckpt.formats.trees import map_leaves
-from ckpt.formats.values import PickledValue
+from ckpt.formats.torch_save.objects import ObjectValue
+from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 
 

@@ -1,1 +1,1 @@
-"""Read-only questions about checkpoints, and their answers as text."""
+"""The results of commands, as text for a terminal."""

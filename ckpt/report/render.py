@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from ckpt.core.errors import some
 from ckpt.core.notes import note_lines
 from ckpt.core.text import format_shape, format_size, printable
-from ckpt.lifecycle.steps import StepFolder
-from ckpt.lifecycle.syncing import SyncResult
-from ckpt.report.comparison import Comparison
-from ckpt.report.inspection import Inspection, TableSummary
-from ckpt.report.verification import Verification
+from ckpt.operations.comparison import Comparison
+from ckpt.operations.inspection import Inspection, TableSummary
+from ckpt.operations.runs import StepFolder
+from ckpt.operations.syncing import SyncResult
+from ckpt.operations.verification import Verification
 
 _BAR_WIDTH, _MAX_BARS, _MAX_OTHER_KEYS = 40, 32, 30
 

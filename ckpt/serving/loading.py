@@ -18,8 +18,8 @@ from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import settle, total_tally
 from ckpt.engine.resources import Resources
-from ckpt.formats.unpickle import Allow
-from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
 from ckpt.serving.collections import Collection, collections_of
 from ckpt.serving.placement import Placement
 from ckpt.serving.sources import Sources

@@ -9,9 +9,9 @@ from ckpt.core.catalog import Globals, Value
 from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
-from ckpt.formats.standins import Device, Size, TorchDType
-from ckpt.formats.trees import map_leaves
-from ckpt.formats.values import PickledValue
+from ckpt.formats.codecs.standins import Device, Size, TorchDType
+from ckpt.formats.codecs.trees import map_leaves
+from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.tensors import as_torch
 
 

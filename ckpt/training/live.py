@@ -16,7 +16,7 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.formats.trees import IntKey
+from ckpt.formats.codecs.trees import IntKey
 from ckpt.state import internals
 from ckpt.state.layouts import layout_name
 from ckpt.state.models import tables_by_key, walk

@@ -11,9 +11,9 @@ from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import Receipt, settle, total_tally
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import Team
-from ckpt.formats.objects import ObjectValue
-from ckpt.formats.unpickle import Allow
-from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.live import LiveState, is_stateful
 from ckpt.training.matching import Matcher, Outcome

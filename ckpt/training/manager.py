@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, MissingFileError, UsageError
 from ckpt.engine.resources import Resources
-from ckpt.formats.dcp_metadata import METADATA
-from ckpt.lifecycle.job import JobOptions
-from ckpt.lifecycle.steps import Retention, examine, prune, step_folder, step_folders
+from ckpt.formats.dcp.metadata import METADATA
+from ckpt.operations.runs import Retention, examine, prune, step_folder, step_folders
 from ckpt.storage.location import PathLike, locate
 from ckpt.training.loading import load
 from ckpt.training.mirror import Mirror

@@ -13,8 +13,8 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_shape
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import Team
-from ckpt.formats.trees import nest
-from ckpt.lifecycle.checkpoint import Checkpoint
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.trees import nest
 from ckpt.state.tensors import as_torch
 from ckpt.state.values import decode
 from ckpt.tables.keys import KeyIndex

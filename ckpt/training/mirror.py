@@ -4,11 +4,11 @@ import threading
 import warnings
 from concurrent.futures import Future
 
+from ckpt.commit.job import JobOptions
 from ckpt.core import background
 from ckpt.core.errors import CheckpointError, CheckpointWarning
-from ckpt.lifecycle.job import JobOptions
-from ckpt.lifecycle.steps import Retention, examine, prune, step_folders
-from ckpt.lifecycle.syncing import Syncer, SyncResult
+from ckpt.operations.runs import Retention, examine, prune, step_folders
+from ckpt.operations.syncing import Syncer, SyncResult
 from ckpt.storage.location import Location
 
 

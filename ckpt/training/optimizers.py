@@ -11,7 +11,7 @@ from torchrec.optim.fused import FusedOptimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.catalog import KeyPath
-from ckpt.formats.trees import IntKey
+from ckpt.formats.codecs.trees import IntKey
 from ckpt.state import internals
 from ckpt.state.shards import ShardedTable
 from ckpt.tables.keys import unwrapped

@@ -13,7 +13,7 @@ from ckpt.core.catalog import Catalog, KeyPath
 from ckpt.core.errors import CheckpointError, UsageError, some
 from ckpt.core.tensors import ArrayTensor
 from ckpt.core.topology import Topology
-from ckpt.formats.values import PickledValue
+from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.internals import Routing
 from ckpt.tables.id_maps import follows_ids, is_id_map_key
 from ckpt.tables.recognize import recognize, with_distinct_names

@@ -6,27 +6,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpt.commit.destination import Destination
 from ckpt.core import background
 from ckpt.core.arrays import raw_bytes
 from ckpt.core.boxes import Box, Shard
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import UsageError
+from ckpt.core.file_layout import FileRecord
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.engine.cutting import Wanted
-from ckpt.engine.dcp_units import DcpPacker
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import files_of
 from ckpt.engine.resources import Resources, unit_bytes
-from ckpt.formats.dcp_metadata import METADATA, Item
-from ckpt.formats.manifest import FileRecord
-from ckpt.formats.unpickle import Allow, resolve
-from ckpt.formats.values import PickledValue
-from ckpt.lifecycle.commit import Destination
-from ckpt.lifecycle.dcp_output import finish_dcp
-from ckpt.lifecycle.names import new_save_id
-from ckpt.lifecycle.outputs import Provenance
+from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.dcp.metadata import METADATA, Item
+from ckpt.formats.dcp.output import finish_dcp
+from ckpt.formats.dcp.packer import DcpPacker
+from ckpt.formats.names import new_save_id
+from ckpt.formats.output import Provenance
+from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.values import encode
 from ckpt.storage.location import StorageOptions, locate
 from ckpt.training.averaging import Averager, Mean

@@ -1,0 +1,1 @@
+"""How finished files become a checkpoint, whole or not at all."""

@@ -1,0 +1,1 @@
+"""The encodings that formats share: pickle, zip and zstd."""

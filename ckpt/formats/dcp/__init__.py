@@ -1,0 +1,1 @@
+"""`torch.distributed.checkpoint`, read and written without torch."""

@@ -1,0 +1,84 @@
+"""Packs steps into units for DCP, where each unit has files of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ckpt.core.boxes import Box
+from ckpt.core.catalog import Catalog, Value
+from ckpt.core.file_layout import FileLayout, Frame, Section
+from ckpt.core.tensors import ArrayTensor
+from ckpt.engine.cutting import Wanted, cut_steps
+from ckpt.engine.resources import Resources
+from ckpt.engine.steps import Piece, Step
+from ckpt.engine.writing import OutFile, Place, WriteUnit
+from ckpt.formats.codecs.zip_writer import tensor_frame
+from ckpt.formats.dcp.metadata import Item
+from ckpt.storage.location import Location
+
+
+class DcpPacker:
+    """File names are `__{rank}_{save id}{n}.distcp`, so no save ever writes to another's file."""
+
+    def __init__(self, folder: Location, prefix: str, save_id: str, unit_bytes: int, resources: Resources) -> None:
+        self.units: list[WriteUnit] = []
+        self.items: list[Item] = []
+        self._folder, self._prefix, self._save_id, self._unit_bytes = folder, prefix, save_id, unit_bytes
+        self._max_memory = resources.upload_bytes if folder.is_remote else unit_bytes
+        self._files: dict[tuple[int, int], OutFile] = {}
+        self._file_counts: Counter[int] = Counter()
+
+    def add_catalog(self, catalog: Catalog, world_size: int) -> None:
+        self.add_tensors(Wanted(key, tensor, tensor.shards) for key, tensor in catalog.tensors().items())
+        for key, value in catalog.values().items():
+            self.add_value(key, value)
+        self.mark_last_rank(world_size - 1)
+
+    def mark_last_rank(self, rank: int) -> None:
+        """Other tools read the world size off the file names."""
+        if rank not in self._file_counts:
+            nothing = FileLayout([Section("", ArrayTensor.of_bytes(b""))])
+            self.units.append(WriteUnit.of_layout(self._new_file(rank), nothing))
+
+    def take_units(self) -> dict[int, WriteUnit]:
+        """Whatever is added afterwards goes to new ones."""
+        units, self.units = self.units, []
+        return dict(enumerate(units))
+
+    def add_tensors(self, wanted: Iterable[Wanted]) -> None:
+        for step in cut_steps(wanted, min(self._unit_bytes, self._max_memory)):
+            self._place(step, is_value=False)
+
+    def add_value(self, key: str, value: Value, rank: int = 0) -> None:
+        data = value.encoded()
+        self._place(Step([Piece(key, data, Box.whole(data.shape), rank)]), is_value=True)
+
+    def _is_full(self, unit: WriteUnit, step: Step) -> bool:
+        memory = unit.memory + sum(self._folder.store.upload_memory(piece.nbytes) for piece in step.pieces)
+        return unit.nbytes > 0 and (unit.nbytes + step.nbytes > self._unit_bytes or memory > self._max_memory)
+
+    def _place(self, step: Step, is_value: bool) -> None:
+        if not self.units or self._is_full(self.units[-1], step):
+            self.units.append(WriteUnit())
+            self._files = {}
+        unit, places, upload_memory = self.units[-1], [], self._folder.store.upload_memory
+        lanes: dict[int, int] = {}  # a step's pieces grow side by side, so two on one rank need a file each
+        for piece in step.pieces:
+            lane = lanes[piece.rank] = lanes.get(piece.rank, -1) + 1
+            file = self._files.get((piece.rank, lane))
+            if file is None:
+                file = self._files[piece.rank, lane] = self._new_file(piece.rank)
+            frame = Frame() if is_value else tensor_frame(piece.tensor.dtype, piece.box.sizes)
+            length = len(frame.head) + piece.nbytes + frame.tail_size
+            places.append(Place(file, file.size, frame))
+            name = file.name.removeprefix(self._prefix)
+            self.items.append(Item(piece.key, None if is_value else piece.box, name, file.size, length))
+            unit.memory += upload_memory(file.size + length) - upload_memory(file.size)
+            file.size += length
+        unit.add(step, places)
+
+    def _new_file(self, rank: int) -> OutFile:
+        self._file_counts[rank] += 1
+        name = f"__{rank}_{self._save_id}{self._file_counts[rank] - 1:03d}.distcp"
+        return OutFile(self._folder, self._prefix + name)

@@ -1,0 +1,1 @@
+"""safetensors: one file, shards behind an index, and the files that DCP writes for each rank."""

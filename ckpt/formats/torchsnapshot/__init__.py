@@ -1,0 +1,1 @@
+"""TorchSnapshot, which is read and never written."""

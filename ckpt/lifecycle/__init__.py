@@ -1,1 +1,0 @@
-"""Opening, writing and committing whole checkpoints."""

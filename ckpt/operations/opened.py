@@ -1,0 +1,128 @@
+"""`ckpt.open`: a checkpoint as a read-only mapping, with numpy and no torch."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.arrays import Array
+from ckpt.core.blobs import Payload
+from ckpt.core.boxes import Box
+from ckpt.core.catalog import Globals, Value
+from ckpt.core.errors import CheckpointError, suggestion
+from ckpt.core.reader import Reader
+from ckpt.core.tensors import LazyTensor
+from ckpt.core.text import MiB, format_shape, format_size
+from ckpt.engine.resources import Resources
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.standins import TorchDType
+from ckpt.formats.codecs.trees import map_leaves
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.storage.location import PathLike, StorageOptions, locate
+
+_CHECK_UP_TO = 256 * MiB  # a look at a few rows should not read a terabyte
+_log = logging.getLogger("ckpt")
+
+
+class UnknownKeyError(CheckpointError, KeyError):
+    __str__ = Exception.__str__
+
+
+class Tensor:
+    """Reads only what is asked for: `tensor[1000:1010]`, `tensor[3, :8]`, `tensor[[5, 2]]`, `np.asarray(tensor)`."""
+
+    def __init__(self, lazy: LazyTensor, resources: Resources | None = None) -> None:
+        self._resources = resources or Resources()
+        self._lazy, self.shape, self.dtype = lazy, lazy.shape, lazy.dtype
+        self._checked: set[Payload] = set()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar has no length.")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Tensor({format_shape(self.shape)}, {self.dtype})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        with self._resources.reader() as reader:
+            reader.ledger.checked = self._checked
+            values = self._read(index if isinstance(index, tuple) else (index,), reader)
+            for payload in reader.ledger.unsettled():
+                if payload.size <= _CHECK_UP_TO:
+                    reader.settle([payload])
+                else:
+                    message = "Part of a %s chunk of %r was read without checking its CRC; `ckpt verify` checks it."
+                    _log.warning(message, format_size(payload.size), payload.key)
+        return values
+
+    def _read(self, index: tuple[Any, ...], reader: Reader) -> Any:
+        if index and isinstance(index[0], (list, np.ndarray)) and np.asarray(index[0]).dtype != bool:
+            ids = np.asarray(index[0])
+            rows = np.empty((ids.size, *self.shape[1:]), self.dtype)
+            for position, row in enumerate(ids.flat):
+                rows[position] = self._read((row,), reader)
+            return rows[(np.arange(ids.size).reshape(ids.shape), *index[1:])]
+        box, rest = Box.whole(self.shape), list(index)
+        for dim, item in enumerate(index[: len(self.shape)]):
+            if isinstance(item, slice):
+                picked = range(self.shape[dim])[item]
+                low, high = (min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else (0, 0)
+                box, rest[dim] = box.along(dim, low, high), slice(None, None, picked.step)
+            elif isinstance(item, (int, np.integer)) and not isinstance(item, bool):
+                low = range(self.shape[dim])[operator.index(item)]
+                box, rest[dim] = box.along(dim, low, low + 1), 0
+            else:
+                break  # numpy applies the rest to what has been read
+        return self._lazy.numpy(reader, box)[tuple(rest)]
+
+
+class OpenCheckpoint(Mapping[str, Any]):
+    """Dotted key -> a `Tensor`, or a plain value."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._entries = checkpoint, checkpoint.source.catalog.entries
+        self._tensors: dict[str, Tensor] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        entry = self._entries.get(key)
+        if entry is None:
+            where = self._checkpoint.location
+            raise UnknownKeyError(f"{where} has no key {key!r}.{suggestion(str(key), self._entries)}")
+        if isinstance(entry, Value):
+            return decode_to_numpy(entry, self._checkpoint.allow)
+        return self._tensors.setdefault(key, Tensor(entry, Resources().between(self._checkpoint.location)))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<checkpoint {str(self._checkpoint.location)!r} with {len(self)} keys>"
+
+
+def decode_to_numpy(value: Value, allow: Globals) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, LazyTensor):
+            return Tensor(leaf)[...]
+        return leaf.numpy if isinstance(leaf, TorchDType) else leaf
+
+    with Reader() as reader:
+        return map_leaves(value.decode(reader, allow), convert)
+
+
+def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> OpenCheckpoint:
+    """Reads the metadata only. `allow` adds classes, or their dotted names, to what pickles may use."""
+    return OpenCheckpoint(Checkpoint(locate(path, storage_options), allow))

@@ -1,0 +1,143 @@
+"""`sync`, and the manager's mirror."""
+
+import shutil
+import threading
+
+import pytest
+
+import ckpt
+from ckpt.operations import syncing
+from ckpt.storage import s3 as s3_store
+from ckpt.storage.location import locate
+from tests import stock
+from tests.stock import FIXTURES, assert_same, rand, write_dcp
+from tests.storage.test_storage import contents
+
+KINDS = ["dcp", "dcp_zstd", "dcp_rank_metadata", "ranks_torchrec", "snapshot", "hf_index", "hf_sharded", "torchsave"]
+
+
+def files(path):
+    return {name: (locate(path) / name).read_bytes(1 << 30) for name in locate(path).walk()}
+
+
+def steps(folder, *numbers):
+    for step in numbers:
+        ckpt.save(folder / f"step-{step}", {"t": rand(100, seed=step), "step": step})
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_second_sync_copies_nothing_and_nests_nothing(kind, root, tmp_path):
+    source, _ = stock.fixture_copy(FIXTURES / f"{kind}-torch2.13", tmp_path / "in")
+    (source / "notes.txt").write_text("x")
+    assert ckpt.sync(source, root, dry_run=True).files == len(files(source)) and locate(root).info() is None
+    assert ckpt.sync(source, root).files == len(files(source))
+    before, again = locate(root).walk(), ckpt.sync(source, root)
+    assert (again.files, again.bytes, again.copied) == (0, 0, []) and locate(root).walk() == before
+    assert files(root) == files(source)
+
+
+def test_one_file(root, tmp_path):
+    for name, seed in (("a.pt", 1), ("b.pt", 2)):
+        stock.torch.save({"t": rand(3, seed=seed)}, tmp_path / name)
+    ckpt.sync(tmp_path / "a.pt", f"{root}/m.pt")
+    with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
+        ckpt.sync(tmp_path / "b.pt", f"{root}/m.pt")
+    ckpt.sync(tmp_path / "b.pt", f"{root}/m.pt", overwrite=True)
+    assert files(root) == {"m.pt": (tmp_path / "b.pt").read_bytes()}
+
+
+def test_a_root(root, tmp_path, run):
+    source = steps(tmp_path / "run", 1, 2, 9, 10, 11)
+    (source / "step-11" / ".metadata").unlink()
+    ckpt.sync(source / "step-1", f"{root}/step-1")
+    result = run("sync", source, root, "--keep", 2, "--json")
+    assert sorted(locate(root).children()) == ["step-10", "step-9"] and len(result["copied"]) == 2
+    assert [(note["kind"], note["key"]) for note in result["notes"]] == [("skipped", "step-11")]
+    assert run("sync", source, root, "--keep", 2, "--json")["files"] == 0
+
+
+@pytest.mark.parametrize("by_stock", [False, True])
+def test_a_corrupt_source_is_not_committed_and_nothing_is_pruned(root, tmp_path, by_stock):
+    ckpt.sync(steps(tmp_path / "run", 1), root)
+    shutil.rmtree(tmp_path / "run")
+    write_dcp(tmp_path / "run/step-3", {"t": rand(100, seed=3)}) if by_stock else steps(tmp_path / "run", 3)
+    stock.flip(next((tmp_path / "run/step-3").glob("*.distcp")), stock.bits(rand(100, seed=3))[2])
+    with pytest.raises(ckpt.CheckpointError, match="corrupt"):
+        ckpt.sync(steps(tmp_path / "run", 2), root, keep=2)
+    assert sorted(name for name in locate(root).walk() if "metadata" in name) == [
+        "step-1/.metadata",
+        "step-2/.metadata",
+    ]
+
+
+def test_only_what_is_missing_or_differs_is_copied(root, tmp_path):
+    source = write_dcp(tmp_path / "a", {"t": stock.cut(rand(9), 0, [3, 3, 3])})
+    (locate(root) / "__0_0.distcp").write_bytes((source / "__0_0.distcp").read_bytes())
+    (locate(root) / "__1_0.distcp").write_bytes((source / "__2_0.distcp").read_bytes())
+    assert ckpt.sync(source, root).files == 3 and files(root) == files(source)
+    (locate(root) / "__2_0.distcp").remove()
+    assert ckpt.sync(source, root).files == 1 and files(root) == files(source)
+
+
+def test_a_committed_data_file_is_never_written_over(root, tmp_path):
+    ckpt.sync(first := write_dcp(tmp_path / "a", {"t": rand(3)}), root)
+    with pytest.raises(ckpt.CheckpointError, match="never written over"):
+        ckpt.sync(write_dcp(tmp_path / "b", {"t": rand(3, seed=1)}), root, overwrite=True)
+    with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
+        ckpt.sync(ours := steps(tmp_path, 1) / "step-1", root)
+    assert files(root) == files(first)
+    ckpt.sync(ours, root, overwrite=True)
+    assert files(root) == files(ours)
+
+
+@pytest.mark.slow
+def test_within_one_store_the_server_copies(s3, tmp_path, monkeypatch):
+    ckpt.save(f"{s3}/a", {"t": rand(5 << 20)})
+    reads, read_range = [], s3_store.S3Store.read_range
+    monkeypatch.setattr(s3_store.S3Store, "read_range", lambda *args: reads.append(args[1]) or read_range(*args))
+    monkeypatch.setattr(s3_store, "_COPY_PART_BYTES", 8 << 20)
+    result = ckpt.sync(f"{s3}/a", f"{s3}/b")
+    assert all(name.endswith(".metadata") for name in reads) and [note.kind for note in result.notes] == ["unchecked"]
+    assert files(f"{s3}/a") == files(f"{s3}/b")
+
+
+def test_watch_follows_a_job(root, tmp_path, monkeypatch):
+    turns = iter([1, 2, 3])
+
+    def sleep(_):
+        if (step := next(turns, None)) is None:
+            raise KeyboardInterrupt
+        steps(tmp_path / "run", step)
+
+    monkeypatch.setattr(syncing, "time", type("Time", (), {"sleep": sleep}))
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.sync(tmp_path / "run", root, watch=True, keep=2)
+    assert sorted(locate(root).children()) == ["step-2", "step-3"] and contents(f"{root}/step-3")["step"] == 3
+
+
+def test_a_mirror(root, tmp_path, monkeypatch):
+    may_upload, copy = threading.Event(), syncing.Syncer.copy
+    monkeypatch.setattr(syncing.Syncer, "copy", lambda *args: may_upload.wait() and copy(*args))
+    with ckpt.CheckpointManager(tmp_path / "fast", mirror=root, max_to_keep=1, keep_every=2) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, {"t": rand(3, seed=step)})
+        waiting = sorted(locate(tmp_path / "fast").children())
+        may_upload.set()
+    assert waiting == ["step-1", "step-2", "step-3"] and sorted(locate(root).children()) == ["step-2", "step-3"]
+    state = {"t": rand(3)}
+    assert ckpt.CheckpointManager(tmp_path / "new", mirror=root).load(state) == 3
+    assert_same(state, {"t": rand(3, seed=3)})
+
+
+def test_a_failing_mirror_keeps_every_step(tmp_path):
+    (tmp_path / "mirror").write_text("a file in the way")
+    manager = ckpt.CheckpointManager(tmp_path / "fast", mirror=tmp_path / "mirror", max_to_keep=1)
+    with pytest.warns(ckpt.CheckpointWarning, match="mirror is behind"), pytest.raises(ckpt.CheckpointError), manager:
+        for step in (1, 2):
+            manager.save(step, {"step": step})
+    assert sorted(locate(tmp_path / "fast").children()) == ["step-1", "step-2"]
+    (tmp_path / "mirror").unlink()
+    with manager:
+        manager.save(3, {"step": 3})
+    assert list(locate(tmp_path / "fast").children()) == list(locate(tmp_path / "mirror").children()) == ["step-3"]
