@@ -56,13 +56,13 @@ def convert(
     """
     options = JobOptions(overwrite, dry_run, resume, Resources.of(memory, workers), progress, team_of(engine))
     location = locate(dst, storage_options)
-    name, shard_bytes = formats.choose_format(dst, location, to, max_shard_size)
+    target = formats.choose_format(dst, location, to, max_shard_size)
     checkpoint = Checkpoint(locate(src, storage_options), allow)
     catalog = select(checkpoint.catalog, include, exclude)
     catalog.notes += checkpoint.divergence(catalog.entries)
     mover = IdMover(catalog, input_hash_size, drop_overflow, options.resources.between(checkpoint.location))
     rows = resizing.new_rows(catalog, resize)
-    catalog = _as_it_is(catalog, mover) if name == "dcp" else _for_one_process(catalog, mover)
+    catalog = _as_it_is(catalog, mover) if target.format == "dcp" else _for_one_process(catalog, mover)
     bits = quantization.chosen_bits(catalog, quantize or ())
     catalog = quantization.quantize(resizing.resize(catalog, rows, seed, mover), bits)
     catalog = recut(catalog, only=[*rows, *bits])
@@ -72,12 +72,13 @@ def convert(
     return write(
         checkpoint,
         catalog,
-        formats.prepare(name, shard_bytes, checkpoint, catalog, location),
+        target,
         options,
-        format=name,
+        notes=catalog.notes,
+        parts={},
         layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
         origins={new_keys[key]: table for key, table in checkpoint.catalog.tables.items() if key in new_keys},
-        settings=[new_keys, seed, shard_bytes, drop_overflow],
+        settings=[new_keys, seed, target.shard_bytes, drop_overflow],
     )
 
 

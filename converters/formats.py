@@ -1,28 +1,23 @@
 """The formats that `convert` writes, and what each cannot hold."""
 
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-import numpy as np
-
-from ckpt.core.arrays import DTYPE_NAMES
-from ckpt.core.catalog import Globals, Value
 from ckpt.core.errors import CheckpointError, UsageError, some
 from ckpt.core.file_layout import FileLayout
-from ckpt.core.reader import Reader
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.notes import Note
 from ckpt.core.text import one_of, parse_size
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.codecs.trees import map_leaves, nest
-from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
 from ckpt.formats.dcp.output import DcpOutput
 from ckpt.formats.file_output import file_output
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, READABLE_COPY
-from ckpt.formats.output import Output, Provenance
+from ckpt.formats.output import Output
+from ckpt.formats.provenance import Provenance
 from ckpt.formats.safetensors.header import CODES, METADATA, safetensors_layout
 from ckpt.formats.safetensors.output import ShardedOutput
-from ckpt.formats.torch_save.objects import Pickler, in_memory, torch_layout
+from ckpt.formats.torch_save.objects import torch_layout
+from ckpt.formats.torch_save.writer import torch_tree
 from ckpt.storage.location import Location, PathLike
 from ckpt.tables.table import TableCatalog
 
@@ -31,21 +26,28 @@ _SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".b
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
-def choose_format(
-    dst: PathLike, location: Location, to: str | None, max_shard_size: int | str | None
-) -> tuple[str, int | None]:
+@dataclass(frozen=True)
+class Target:
+    """Where a job writes, and in which format."""
+
+    location: Location
+    format: str = "dcp"
+    shard_bytes: int | None = None
+
+
+def choose_format(dst: PathLike, location: Location, to: str | None, max_shard_size: int | str | None) -> Target:
     """The format, and the size of its shards if it is to be sharded safetensors."""
     implied = _SUFFIXES.get(os.path.splitext(location.name)[1].lower())
     default = implied or ("dcp" if max_shard_size is None else "safetensors")
     name = one_of(to or default, FORMATS, "a format that can be written")
     if max_shard_size is None:
         is_sharded = name == "safetensors" and not implied and _is_folder(dst, location)
-        return name, _DEFAULT_SHARD_BYTES if is_sharded else None
+        return Target(location, name, _DEFAULT_SHARD_BYTES if is_sharded else None)
     if name != "safetensors" or implied:
         raise UsageError("--max-shard-size writes a folder of safetensors files. Name a folder, with --to safetensors.")
     if (size := parse_size(max_shard_size)) < 1:
         raise UsageError("--max-shard-size must be above zero.")
-    return name, size
+    return Target(location, name, size)
 
 
 def _is_folder(typed: PathLike, location: Location) -> bool:
@@ -53,17 +55,24 @@ def _is_folder(typed: PathLike, location: Location) -> bool:
 
 
 def prepare(
-    name: str, shard_bytes: int | None, checkpoint: Checkpoint, catalog: TableCatalog, dst: Location
+    name: str,
+    shard_bytes: int | None,
+    checkpoint: Checkpoint,
+    catalog: TableCatalog,
+    dst: Location,
+    notes: list[Note],
+    parts: Mapping[str, tuple[str, ...]],
 ) -> Callable[[Provenance], Output]:
     """Takes out of the catalog what the format cannot hold, with a note for each."""
     metadata = {"format": "pt", **checkpoint.source.metadata}
     if name != "safetensors" and checkpoint.source.metadata:
-        catalog.note("skipped", METADATA, f"only safetensors has a place for {some(checkpoint.source.metadata)}")
+        notes.append(Note("skipped", METADATA, f"only safetensors has a place for {some(checkpoint.source.metadata)}"))
     if name == "dcp":
-        return lambda provenance: DcpOutput(dst, catalog, provenance, {})
+        return lambda provenance: DcpOutput(dst, catalog, provenance, parts)
     if name == "safetensors":
-        _keep_tensors_only(catalog)
-    tree = _torch_tree(catalog, checkpoint.allow) if name == "torch" else None
+        notes += _keep_tensors_only(catalog)
+    tree, lost = torch_tree(catalog, checkpoint.source, checkpoint.allow) if name == "torch" else (None, [])
+    notes += lost
     if shard_bytes:
         return lambda provenance: ShardedOutput(dst, catalog, provenance, shard_bytes, metadata)
 
@@ -76,44 +85,10 @@ def prepare(
     return lambda provenance: file_output(dst, lambda save_id: lay_out(provenance, save_id))
 
 
-def _keep_tensors_only(catalog: TableCatalog) -> None:
+def _keep_tensors_only(catalog: TableCatalog) -> list[Note]:
     for key, tensor in catalog.tensors().items():
         if tensor.dtype.name not in CODES or key == METADATA:
             raise CheckpointError(
                 f"safetensors cannot hold {key!r}, of {tensor.dtype}. Leave it out with --exclude, or use --to torch."
             )
-    for key in catalog.values():
-        catalog.note("dropped", key, "safetensors holds only tensors")
-        catalog.remove(key)
-
-
-def _torch_tree(catalog: TableCatalog, allow: Globals) -> Any:
-    leaves: dict[str, Any] = dict(catalog.entries)
-    with Reader() as reader:
-        for key, value in catalog.values().items():
-            leaves[key], problem = _portable(catalog, key, value, allow, reader)
-            if problem:
-                catalog.note("dropped", key, f"torch.load(weights_only=True) would refuse {problem}; --to dcp keeps it")
-                catalog.remove(key)
-    return nest({path: leaves[key] for key, path in catalog.paths.items()})
-
-
-def _portable(catalog: TableCatalog, key: str, value: Value, allow: Globals, reader: Reader) -> tuple[Any, str]:
-    """The value as `weights_only` takes it, or the reason why it would not."""
-    from_numpy = []
-
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, (np.ndarray, np.generic)) or leaf.dtype.name not in DTYPE_NAMES:
-            return leaf
-        from_numpy.append(leaf)
-        return ArrayTensor(leaf.astype(leaf.dtype.newbyteorder("="))) if isinstance(leaf, np.ndarray) else leaf.item()
-
-    try:
-        tree = map_leaves(in_memory(value.decode(reader, allow), reader), convert)
-    except ForbiddenGlobalError:
-        return None, "a class that it uses"
-    pickler = Pickler()
-    pickler.dump(tree)
-    if from_numpy and not pickler.foreign:
-        catalog.note("changed", key, "numpy arrays became tensors and numpy numbers Python's, for weights_only")
-    return tree, some(sorted(pickler.foreign))
+    return [Note("dropped", key, "safetensors holds only tensors") for key in catalog.values()]

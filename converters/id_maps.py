@@ -21,8 +21,8 @@ class IdMover:
     def move(self, catalog: TableCatalog, table: Table, heights: Shape, fill: Fill = zeros) -> Table:
         """Changes the catalog's entries, and returns the table with its input hash size on record."""
         size = self._sizes.get(table.key, table.record.input_hash_size)
-        with self._resources.reader() as reader:
-            move_ids(catalog, table, Move(heights, size, self._drop_overflow, fill=fill), reader)
+        with self._resources.context() as context:
+            move_ids(catalog, table, Move(heights, size, self._drop_overflow, fill=fill), context)
         return replace(table, record=structs.replace(table.record, input_hash_size=size))
 
     def move_all(self, catalog: TableCatalog, tables: dict[str, Table], only_named: bool = False) -> dict[str, Table]:

@@ -12,18 +12,18 @@ from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.formats.dcp.output import DcpOutput
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.owners import FUSED_STATE
 from ckpt.tables.plan import Plan, read_plan
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.recut import recut
+from converters.formats import Target
 from converters.id_maps import IdMover, refuse_strays
 from converters.optimizers import note_unnamed_state, with_moved_state
 from converters.planner import choose_plan
 from converters.result import Result
-from converters.writing import note_inferences, write
+from converters.writing import write
 
 LAYOUTS = ("sharded", "dtensor")
 _DYNAMIC_TABLE = re.compile(r"([^/]+)_emb_keys\.rank_\d+\.world_size_\d+$")
@@ -68,9 +68,10 @@ def reshard(
     return write(
         checkpoint,
         catalog,
-        lambda provenance: DcpOutput(folder, catalog, provenance, checkpoint.source.parts),
+        Target(folder),
         options,
-        format="dcp",
+        notes=catalog.notes,
+        parts=checkpoint.source.parts,
         layout=layout,
         origins=checkpoint.catalog.tables,
         settings=[topology, dense_optimizer, drop_overflow],
@@ -128,8 +129,14 @@ def _check_strays(catalog: TableCatalog) -> None:
 
 
 def _refuse_dynamic_tables(checkpoint: Checkpoint) -> None:
-    for match in filter(None, map(_DYNAMIC_TABLE.search, checkpoint.side_files)):
+    for match in filter(None, map(_DYNAMIC_TABLE.search, checkpoint.files.side_files)):
         raise CheckpointError(
             f"Table {match[1]!r} is a dynamic table, kept in one file of ids for each rank ({match[0]}). "
             "It cannot be moved by slicing; use its own library to load it on other ranks."
         )
+
+
+def note_inferences(catalog: TableCatalog) -> None:
+    for table in catalog.tables.values():
+        if table.inferred:
+            catalog.note("inferred", table.full_name, f"{table.sharding.sharding_type}, from its keys and chunks")

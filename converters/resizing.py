@@ -11,8 +11,8 @@ from ckpt.core.arrays import Array, is_float
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box
 from ckpt.core.checksums import crc32
+from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides, pairs, parse_count
 from ckpt.formats.codecs.standins import MAX_TENSOR_BYTES
@@ -70,9 +70,9 @@ def uniform(table: Table, rows: int, seed: int) -> Fill:
         raise UsageError(f"The seed must not be negative, as {seed} is.")
     entropy, bound = [seed, crc32(ascii(table.full_name).encode())], math.sqrt(1 / rows)
 
-    def fill(box: Box, out: Array, reader: Reader) -> None:
+    def fill(box: Box, out: Array, context: Context) -> None:
         random = np.random.Generator(np.random.PCG64(entropy).advance(box.offsets[0] * table.dim))
-        step = max(1, reader.block_bytes // 8 // table.dim)
+        step = max(1, context.block_bytes // 8 // table.dim)
         for start in range(0, len(out), step):
             part = out[start : start + step]
             part[...] = random.uniform(-bound, bound, (len(part), table.dim))[:, box.offsets[1] : box.stops[1]]
@@ -97,12 +97,12 @@ class _Resized(LazyTensor):
             if new := box.intersect(box.along(0, edge, base + self._rows)):
                 yield new, None
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         for part, old in self._parts(box):
-            (self._source.read if old else self._fill)(old or part, out[part.within(box)], reader)
+            (self._source.read if old else self._fill)(old or part, out[part.within(box)], context)
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
-        return [extent for _, old in self._parts(box) if old for extent in self._source.extents(old, reader)]
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
+        return [extent for _, old in self._parts(box) if old for extent in self._source.extents(old, context)]
 
     def has_seam(self, column: int) -> bool:
         return self._source.has_seam(column)

@@ -20,9 +20,9 @@ from contextlib import suppress
 from ckpt.core.background import overlapped
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import CheckpointError, ExistsError, StorageError, UsageError, some
-from ckpt.formats.checkpoint import committed
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import SCRATCH, is_checkpoint_file, is_leftover, is_marker, is_safetensors_file
+from ckpt.formats.registry import committed
 from ckpt.formats.safetensors.index import INDEX
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info

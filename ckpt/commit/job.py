@@ -12,10 +12,11 @@ from ckpt.engine.pool import Progress, Unit, run_units
 from ckpt.engine.receipts import Receipt, in_order, settle
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import RankLostError, Team
-from ckpt.formats.checkpoint import committed, digest_of
 from ckpt.formats.codecs.unpickle import paused_gc
+from ckpt.formats.files import digest_of
 from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Output
+from ckpt.formats.registry import committed
 
 _log = logging.getLogger("ckpt")
 
@@ -47,15 +48,15 @@ class Job:
 
     def run(self) -> None:
         options, team = self._options, self._options.team
-        save_id = team.conclude(lambda: self._identity, self._begin)
+        save_id = team.gather_and_broadcast(lambda: self._identity, self._begin)
         if save_id is None:
             return
         try:
             with paused_gc():
                 units = self._output.units(save_id, options.resources)
             journal = Journal(self._destination, save_id, digest_of([unit.nbytes for unit in units]))
-            share = team.ask(lambda: None, lambda _: self._deal(journal, len(units)))
-            team.conclude(
+            share = team.gather_and_scatter(lambda: None, lambda _: self._deal(journal, len(units)))
+            team.gather_and_broadcast(
                 lambda: self._work(journal, {n: units[n] for n in share}), lambda done: self._commit(save_id, done)
             )
         except BaseException as error:
@@ -116,8 +117,8 @@ class Job:
 
     def _commit(self, save_id: str, shares: list[dict[int, Receipt]]) -> None:
         receipts = in_order([self._finished, *shares])
-        with self._options.resources.reader() as reader:
-            settle(receipts, self._sources(), reader)
+        with self._options.resources.context() as context:
+            settle(receipts, self._sources(), context)
         self._before_commit(receipts)
         with paused_gc():
             finished = self._output.finish(save_id, receipts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,17 @@ class Catalog:
     entries: dict[str, Entry] = field(default_factory=dict)
     paths: dict[str, KeyPath] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+
+    @staticmethod
+    def of(leaves: Iterable[tuple[KeyPath, Entry]]) -> Catalog:
+        """Makes a catalog from each entry and its path in the nested state dict."""
+        entries: dict[str, Entry] = {}
+        paths: dict[str, KeyPath] = {}
+        for path, entry in leaves:
+            key = key_of(path)
+            entries[key] = entry
+            paths[key] = path
+        return Catalog(entries, paths)
 
     def add(self, path: KeyPath, entry: Entry) -> str:
         key = key_of(path)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
 from ckpt.core.text import KiB
 
 _MIN_BLOCKS = 8
@@ -25,10 +25,12 @@ def are_many_columns(parts: Sequence[Box], box: Box, values: Array) -> bool:
 
 
 @contextmanager
-def blocks_of(values: Array, count: int, reader: Reader) -> Iterator[Array]:
+def blocks_of(values: Array, count: int, context: Context) -> Iterator[Array]:
     """Scratch of [count, rows, columns of a block], in which each block is contiguous."""
     rows, width = len(values), values.shape[1] // count
-    with reader.buffer((count, rows + -(-_PADDING_BYTES // (width * values.itemsize)), width), values.dtype) as padded:
+    with context.buffers.borrow(
+        (count, rows + -(-_PADDING_BYTES // (width * values.itemsize)), width), values.dtype
+    ) as padded:
         yield padded[:, :rows]
 
 

@@ -14,7 +14,19 @@ class UsageError(CheckpointError, ValueError):
 
 
 class DamagedError(CheckpointError):
-    """The stored bytes are incomplete, corrupt, or past a stated limit."""
+    """The stored bytes are corrupt or cut short."""
+
+
+class IncompleteError(DamagedError):
+    """A file of the checkpoint is missing or short, as after a save or a copy that did not finish."""
+
+
+class LimitError(CheckpointError):
+    """The input may well be sound, but it is past a stated limit."""
+
+
+class NotACheckpointError(CheckpointError):
+    """The path exists, but holds no checkpoint, or several."""
 
 
 class StorageError(CheckpointError):

@@ -1,19 +1,16 @@
-"""One worker's means of reading: its open files, its buffers, and its record of checksums."""
+"""One worker's means of reading: its open files, and its record of checksums."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from ckpt.core.arrays import BYTE, Array, DType
+from ckpt.core.arrays import BYTE, Array
 from ckpt.core.blobs import Blob, Extent, Handle, Payload
-from ckpt.core.boxes import Shape
+from ckpt.core.buffers import Buffers
 from ckpt.core.checksums import Ledger, crc32
 from ckpt.core.errors import DamagedError
 from ckpt.core.prefetch import Prefetcher
@@ -24,37 +21,25 @@ _MAX_HANDLES = 128
 
 
 class Reader:
-    """Belongs to one thread. Everything that it allocates is about `block_bytes` large, and is reused.
+    """Belongs to one thread. It reads at most about `block_bytes` at a time where it chooses the size itself."""
 
-    A block that lies in many narrow shards may grow by up to `max_growth`, so that each part is worth its system call.
-    """
-
-    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0, max_growth: int = 1) -> None:
+    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0) -> None:
         self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
-        self.block_bytes, self.max_growth = block_bytes, max_growth
+        self.block_bytes = block_bytes
         self.ledger = Ledger()
-        # (key, what) -> an amount that a transform has met
-        self.tally: dict[tuple[str, str], float] = defaultdict(float)
-        self.memo: dict[type, Any] = {}  # a transform's last block, for the other tensors that come from it
         self._handles: dict[Blob, Handle] = {}
-        self._spare: list[Array] = []
+        self._scratch = Buffers()
         self._held: tuple[Blob | None, int, bytes] = None, 0, b""
 
     def __enter__(self) -> Reader:
         return self
 
     def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         while self._handles:
             self._handles.popitem()[1].close()
-
-    @contextmanager
-    def buffer(self, shape: Shape, dtype: DType = BYTE) -> Iterator[Array]:
-        size = math.prod(shape) * dtype.itemsize
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or len(memory) < size:
-            memory = np.empty(size, BYTE)
-        yield np.ndarray(shape, dtype, memory)
-        self._spare.append(memory)
 
     def hold(self, extent: Extent) -> None:
         """Reads it in one call, for the several small reads that follow. Each call would hand the GIL on."""
@@ -91,7 +76,7 @@ class Reader:
         crc = 0
         blocks = (Extent(blob, low, min(low + self.block_bytes, stop)) for low in range(start, stop, self.block_bytes))
         for _, low, high in self.ahead(blocks, lambda extent: [extent]):
-            with self.buffer((high - low,)) as data:
+            with self._scratch.borrow((high - low,)) as data:
                 self.read_into(blob, low, data)
                 crc = crc32(data.data, crc)
         return crc

@@ -14,6 +14,7 @@ from ckpt.core import columns
 from ckpt.core.arrays import BYTE, Array, DType, copy_into, raw_bytes
 from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box, Shape, Shard, row_major, tiles_exactly
+from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
@@ -131,35 +132,35 @@ class StoredTensor(LazyTensor):
     def column_blocks(self) -> int:
         return len(self._column_ranges) if len(self.shape) > 1 else 1
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         under = list(self._under(box))
         if columns.are_many_columns([part for _, part in under], box, out):
-            with columns.blocks_of(out, len(under), reader) as blocks:
+            with columns.blocks_of(out, len(under), context) as blocks:
                 for (chunk, part), block in zip(under, blocks):
-                    self.read_chunk(chunk, part, block, reader)
+                    self.read_chunk(chunk, part, block, context)
                 columns.join(out, blocks)
             return
         for chunk, part in under:
-            self.read_chunk(chunk, part, out if part == box else out[part.within(box)], reader)
+            self.read_chunk(chunk, part, out if part == box else out[part.within(box)], context)
 
-    def read_chunk(self, chunk: Chunk, part: Box, out: Array, reader: Reader) -> None:
-        elements = chunk.elements(self, reader)
+    def read_chunk(self, chunk: Chunk, part: Box, out: Array, context: Context) -> None:
+        elements = chunk.elements(self, context.reader)
         size = self.dtype.itemsize
-        for span, start, stop, first in self._spans(chunk, elements, part, reader.block_bytes):
+        for span, start, stop, first in self._spans(chunk, elements, part, context.block_bytes):
             target = out if span is part else out[span.within(part)]
             strides = tuple([stride * size for stride in elements.strides])
             if stop - start == target.nbytes and target.flags.c_contiguous and target.strides == strides:
-                reader.read_payload(elements.payload, start, raw_bytes(target))
+                context.reader.read_payload(elements.payload, start, raw_bytes(target))
                 continue
-            with reader.buffer((stop - start,)) as data:
-                reader.read_payload(elements.payload, start, data)
+            with context.buffers.borrow((stop - start,)) as data:
+                context.reader.read_payload(elements.payload, start, data)
                 copy_into(target, np.ndarray(span.sizes, self.dtype, data, first - start, strides))
         if elements.conjugated:
             np.conjugate(out, out=out)
         if elements.negated:
             np.negative(out, out=out)
 
-    def extents(self, box: Box, reader: Reader) -> Iterator[Extent]:
+    def extents(self, box: Box, context: Context) -> Iterator[Extent]:
         for chunk, part in self._under(box):
             if chunk.extent.stop - chunk.extent.start <= _SMALL_CHUNK:
                 yield chunk.extent
@@ -169,9 +170,9 @@ class StoredTensor(LazyTensor):
                 yield from framing  # and a guess, since reading them now would wait for the store
                 elements = Elements(Payload(blob, first, size, None, self.key), row_major(chunk.box.sizes))
             else:
-                elements, slack = chunk.elements(self, reader), 0
+                elements, slack = chunk.elements(self, context.reader), 0
             blob, base = elements.payload.blob, elements.payload.start
-            for _, start, stop, _ in self._spans(chunk, elements, part, reader.block_bytes):
+            for _, start, stop, _ in self._spans(chunk, elements, part, context.block_bytes):
                 yield Extent(blob, base + start, base + stop + slack)
 
     def _spans(self, chunk: Chunk, at: Elements, part: Box, limit: int) -> Iterator[tuple[Box, int, int, int]]:

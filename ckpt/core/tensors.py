@@ -12,7 +12,8 @@ import numpy as np
 from ckpt.core.arrays import BYTE, Array, DType, copy_into
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box, Shape, Shard
-from ckpt.core.reader import Reader
+from ckpt.core.buffers import HeldRows
+from ckpt.core.context import Context
 
 
 class LazyTensor(ABC):
@@ -32,14 +33,14 @@ class LazyTensor(ABC):
         return [Shard(Box.whole(self.shape), 0)]
 
     @abstractmethod
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         """Fills `out`, which has the shape of the box and need not be contiguous. The box is never empty."""
 
     def view(self, box: Box) -> Array | None:
         """The values without a copy, if they are in memory."""
         return None
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         """The stored bytes that `read` will ask for, as a hint for fetching ahead."""
         return ()
 
@@ -52,13 +53,13 @@ class LazyTensor(ABC):
         """From how many places a whole row is read."""
         return 1
 
-    def numpy(self, reader: Reader, box: Box | None = None) -> Array:
+    def numpy(self, context: Context, box: Box | None = None) -> Array:
         box = box or Box.whole(self.shape)
         out = np.empty(box.sizes, self.dtype)
         if out.size:
-            blocks = box.blocks(reader.block_bytes // self.dtype.itemsize)
-            for block in reader.ahead(blocks, lambda block: self.extents(block, reader)):
-                self.read(block, out[block.within(box)], reader)
+            blocks = box.blocks(context.block_bytes // self.dtype.itemsize)
+            for block in context.reader.ahead(blocks, lambda block: self.extents(block, context)):
+                self.read(block, out[block.within(box)], context)
         return out
 
 
@@ -81,7 +82,7 @@ class ArrayTensor(LazyTensor):
     def view(self, box: Box) -> Array:
         return self.array[box.within(Box.whole(self.shape))]
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         copy_into(out, self.view(box))
 
 
@@ -96,11 +97,11 @@ class DerivedTensor(LazyTensor):
     def shards(self) -> Sequence[Shard]:
         return self.source.shards
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        self.source.read(box, out, reader)
+    def read(self, box: Box, out: Array, context: Context) -> None:
+        self.source.read(box, out, context)
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
-        return self.source.extents(box, reader)
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
+        return self.source.extents(box, context)
 
     def has_seam(self, column: int) -> bool:
         return self.source.has_seam(column)
@@ -138,21 +139,21 @@ class Origin:
         return max(1, nbytes * self.source.shape[0] // self.source.nbytes)
 
     @contextmanager
-    def values(self, rows: range, reader: Reader) -> Iterator[Array]:
+    def values(self, rows: range, context: Context) -> Iterator[Array]:
         """Whole rows of the source, which are read only if they are not held."""
-        origin, held, values = reader.memo.get(Origin, (None, None, None))
-        if origin is self and held.start <= rows.start and rows.stop <= held.stop:
-            yield values[rows.start - held.start : rows.stop - held.start]
+        held = context.buffers.held_rows
+        if held and held.origin is self and held.rows.start <= rows.start and rows.stop <= held.rows.stop:
+            yield held.values[rows.start - held.rows.start : rows.stop - held.rows.start]
             return
-        with reader.buffer(self.box(rows).sizes, self.source.dtype) as values:
-            self.source.read(self.box(rows), values, reader)
+        with context.buffers.borrow(self.box(rows).sizes, self.source.dtype) as values:
+            self.source.read(self.box(rows), values, context)
             yield values
 
     @contextmanager
-    def held(self, rows: range, reader: Reader) -> Iterator[None]:
-        with self.values(rows, reader) as values:
-            reader.memo[Origin] = self, rows, values
+    def held(self, rows: range, context: Context) -> Iterator[None]:
+        with self.values(rows, context) as values:
+            context.buffers.held_rows = HeldRows(self, rows, values)
             try:
                 yield
             finally:
-                del reader.memo[Origin]
+                context.buffers.held_rows = None

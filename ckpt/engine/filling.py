@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shard
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
 from ckpt.core.tensors import LazyTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance
@@ -21,7 +21,7 @@ class Target(Protocol):
     def view(self, box: Box) -> Array | None:
         """Its own memory for a part of one of its boxes, where numpy can reach that."""
 
-    def write(self, box: Box, values: Array, reader: Reader) -> None: ...
+    def write(self, box: Box, values: Array, context: Context) -> None: ...
 
 
 class FillUnit:
@@ -31,20 +31,20 @@ class FillUnit:
         self.steps, self._targets = steps, targets
         self.nbytes = sum(step.nbytes for step in steps)
 
-    def run(self, reader: Reader, advance: Advance) -> Receipt:
-        stream(self.steps, reader, _Filler(self._targets, reader), advance)
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        stream(self.steps, context, _Filler(self._targets, context), advance)
         return Receipt()
 
 
 class _Filler(NamedTuple):
     targets: dict[str, Target]
-    reader: Reader
+    context: Context
 
     def window(self, piece: Piece, box: Box) -> Array | None:
         return self.targets[piece.key].view(box)
 
     def deliver(self, piece: Piece, box: Box, values: Array) -> None:
-        self.targets[piece.key].write(box, values, self.reader)
+        self.targets[piece.key].write(box, values, self.context)
 
 
 def fill_units(pairs: Iterable[tuple[str, LazyTensor, Target]]) -> dict[int, FillUnit]:

@@ -62,7 +62,7 @@ def torchrun_team() -> Team:
             ) from error
     team = GlooTeam()
     team.resumes = True
-    team.is_restart = team.conclude(lambda: os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0", any)
+    team.is_restart = team.gather_and_broadcast(lambda: os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0", any)
     return team
 
 

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
-from ckpt.core.reader import Reader
 from ckpt.core.text import format_size
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
@@ -18,7 +18,7 @@ class Unit(Protocol):
     nbytes: int
     memory: int  # what it holds beside its reader
 
-    def run(self, reader: Reader, advance: Advance) -> Receipt: ...
+    def run(self, context: Context, advance: Advance) -> Receipt: ...
 
 
 class _Cancelled(BaseException):
@@ -79,9 +79,9 @@ class _Pool:
         while taken := self._take():
             index, unit = taken
             try:
-                with self._resources.reader() as reader:
-                    receipt = unit.run(reader, self._advance)
-                    receipt.close(reader)
+                with self._resources.context() as context:
+                    receipt = unit.run(context, self._advance)
+                    receipt.close(context)
                 self._on_done(index, receipt)
                 self._receipts[index] = receipt
             except BaseException as error:

@@ -1,15 +1,15 @@
 """What a finished unit leaves behind. It is plain data, so it can cross processes and outlive a kill."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
 
 from ckpt.core.blobs import Payload
 from ckpt.core.checksums import Run
+from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError
 from ckpt.core.file_layout import FileRecord
-from ckpt.core.reader import Reader
+from ckpt.core.stats import Stats
 from ckpt.core.stored import StoredTensor
 
 
@@ -34,12 +34,15 @@ class Receipt(msgspec.Struct):
     crcs: list[int] = []  # of each piece
     files: dict[str, FileRecord] = {}
     unsettled: list[tuple[PayloadName, list[Run]]] = []  # source payloads that other units have read a part of
-    tally: list[tuple[str, str, float]] = []
+    stats: Stats = msgspec.field(default_factory=Stats)
+    is_copied: bool = False  # for a file that is synced: whether the destination lacked it
     findings: list[Finding] = []
 
-    def close(self, reader: Reader) -> None:
-        self.unsettled = [(PayloadName.of(payload), runs) for payload, runs in reader.ledger.unsettled().items()]
-        self.tally = [(key, what, float(amount)) for (key, what), amount in reader.tally.items()]
+    def close(self, context: Context) -> None:
+        self.unsettled = [
+            (PayloadName.of(payload), runs) for payload, runs in context.reader.ledger.unsettled().items()
+        ]
+        self.stats = context.stats
 
 
 def in_order(shares: Iterable[dict[int, Receipt]]) -> list[Receipt]:
@@ -52,7 +55,7 @@ def files_of(receipts: Iterable[Receipt]) -> dict[str, FileRecord]:
     return {name: record for receipt in receipts for name, record in receipt.files.items()}
 
 
-def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader: Reader) -> None:
+def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], context: Context) -> None:
     """Checks the CRC of each source payload that no single unit has read whole."""
     runs: dict[PayloadName, list[Run]] = {}
     for receipt in receipts:
@@ -63,18 +66,17 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], reader:
     for tensor in (tensor for tensor in sources if tensor.key in keys):
         for chunk in tensor.all_chunks():
             if (tensor.key, str(chunk.extent.blob)) in wanted:
-                payload = tensor.payload(chunk, reader)
+                payload = tensor.payload(chunk, context.reader)
                 if (name := PayloadName.of(payload)) in runs:
-                    reader.ledger.absorb(payload, runs.pop(name))
+                    context.reader.ledger.absorb(payload, runs.pop(name))
     if runs:
         file = next(iter(runs)).file
         raise DamagedError(f"{file} changed while it was read, or workers see it under different paths. Run again.")
-    reader.settle()
+    context.reader.settle()
 
 
-def total_tally(receipts: Iterable[Receipt]) -> dict[tuple[str, str], float]:
-    """Amounts whose name starts with `max` keep the largest, and the others add up."""
-    total: dict[tuple[str, str], float] = defaultdict(float)
-    for key, what, amount in (entry for receipt in receipts for entry in receipt.tally):
-        total[key, what] = max(total[key, what], amount) if what.startswith("max") else total[key, what] + amount
+def total_stats(receipts: Iterable[Receipt]) -> Stats:
+    total = Stats()
+    for receipt in receipts:
+        total.merge(receipt.stats)
     return total

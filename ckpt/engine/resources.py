@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 
+from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.text import GiB, KiB, MiB, format_size, parse_size
@@ -69,8 +70,8 @@ class Resources:
         buffers = max(_BUFFERS, _GROWN_BUFFERS * self.max_growth)
         return buffers * self.block_bytes + min(self.prefetch_bytes, 8 * nbytes)
 
-    def reader(self) -> Reader:
-        return Reader(self.block_bytes, self.prefetch_bytes, self.max_growth)
+    def context(self) -> Context:
+        return Context(Reader(self.block_bytes, self.prefetch_bytes), max_growth=self.max_growth)
 
 
 def unit_bytes(total: int, ranks: int = 1) -> int:

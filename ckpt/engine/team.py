@@ -29,7 +29,7 @@ class Team:
         """This member's element of rank 0's list."""
         return items[0]
 
-    def ask(self, work: Callable[[], T], decide: Callable[[list[T]], list[U]]) -> U:
+    def gather_and_scatter(self, work: Callable[[], T], decide: Callable[[list[T]], list[U]]) -> U:
         """Everybody works, and rank 0 makes an answer for each from all the results.
 
         A failure anywhere is raised everywhere, with its cause, so that nobody is left waiting.
@@ -47,19 +47,19 @@ class Team:
             raise failure[0](failure[1])
         return answer  # type: ignore[no-any-return]
 
-    def conclude(self, work: Callable[[], T], decide: Callable[[list[T]], U]) -> U:
-        """`ask`, with one answer for all."""
-        return self.ask(work, lambda results: [decide(results)] * self.size)
+    def gather_and_broadcast(self, work: Callable[[], T], decide: Callable[[list[T]], U]) -> U:
+        """`gather_and_scatter`, with one answer for all."""
+        return self.gather_and_scatter(work, lambda results: [decide(results)] * self.size)
 
-    def each(self, work: Callable[[], T]) -> T:
+    def run_on_all(self, work: Callable[[], T]) -> T:
         """Everybody works and keeps its own result, unless anybody has failed."""
         results: list[T] = []
-        self.conclude(lambda: results.append(work()), lambda _: None)
+        self.gather_and_broadcast(lambda: results.append(work()), lambda _: None)
         return results[0]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Rank 0 works, and everybody gets its result or its failure."""
-        return self.conclude(lambda: None, lambda _: work())
+        return self.gather_and_broadcast(lambda: None, lambda _: work())
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Exception | None, Any]:

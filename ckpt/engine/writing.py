@@ -13,9 +13,9 @@ from ckpt.core import background
 from ckpt.core.arrays import Array, copy_into, raw_bytes
 from ckpt.core.boxes import Box
 from ckpt.core.checksums import crc32, crc32_combine
+from ckpt.core.context import Context
 from ckpt.core.errors import StorageError
 from ckpt.core.file_layout import FileLayout, FileRecord, Frame
-from ckpt.core.reader import Reader
 from ckpt.core.text import KiB
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
@@ -72,10 +72,10 @@ class WriteUnit:
         self.places.update(zip(step.pieces, places))
         self.nbytes += step.nbytes
 
-    def run(self, reader: Reader, advance: Advance) -> Receipt:
-        writer = _Writer(self.places, reader)
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        writer = _Writer(self.places, context)
         try:
-            stream(self.steps, reader, writer, advance)
+            stream(self.steps, context, writer, advance)
             return writer.finish()
         finally:
             writer.abort()
@@ -90,8 +90,8 @@ class _OpenFile:
 
 
 class _Writer:
-    def __init__(self, places: dict[Piece, Place], reader: Reader) -> None:
-        self._places, self._reader = places, reader
+    def __init__(self, places: dict[Piece, Place], context: Context) -> None:
+        self._places, self._context = places, context
         self._counts: dict[OutFile, int] = {}
         for place in places.values():
             self._counts[place.file] = self._counts.get(place.file, 0) + 1
@@ -107,7 +107,7 @@ class _Writer:
         if values.flags.c_contiguous:
             self._write(piece, raw_bytes(values).data)
             return
-        with self._reader.buffer(values.shape, values.dtype) as packed:
+        with self._context.buffers.borrow(values.shape, values.dtype) as packed:
             copy_into(packed, values)
             self._write(piece, raw_bytes(packed).data)
 
@@ -146,7 +146,7 @@ class _Writer:
                 state.crc = crc32(footer, state.crc)
             self._records[file.name] = FileRecord(file.size, state.crc)
         if file.before_publish:
-            self._reader.settle()
+            self._context.reader.settle()
             file.before_publish()
         if not file.folder.is_remote:
             self._end(file)

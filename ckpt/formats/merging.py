@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import Catalog, KeyPath, Value, key_of
+from ckpt.core.catalog import Catalog, Entry, KeyPath, Value, key_of
 from ckpt.core.errors import CheckpointError, DamagedError
+from ckpt.core.notes import Note
 from ckpt.core.stored import Chunk, StoredTensor
 
 
@@ -22,6 +23,7 @@ class Merger:
 
     def __init__(self, where: object) -> None:
         self.replicas: dict[str, list[Value]] = {}
+        self.notes: list[Note] = []
         self._where = where
         self._paths: dict[str, KeyPath] = {}
         self._tensors: dict[str, list[_Held]] = {}
@@ -45,15 +47,15 @@ class Merger:
         return key
 
     def catalog(self) -> Catalog:
-        catalog = Catalog()
+        leaves: dict[KeyPath, Entry] = {}
         for path in self._paths.values():
             if (key := self._key(path)) in self.replicas:
-                catalog.add(path, self.replicas[key][0])
+                leaves[path] = self.replicas[key][0]
             else:
-                self._add_tensor(catalog, path, self._tensors[key])
-        return catalog
+                self._add_tensor(leaves, path, self._tensors[key])
+        return Catalog.of(leaves.items())
 
-    def _add_tensor(self, catalog: Catalog, path: KeyPath, held: list[_Held]) -> None:
+    def _add_tensor(self, leaves: dict[KeyPath, Entry], path: KeyPath, held: list[_Held]) -> None:
         key = key_of(path)
         held = [part for part in held if part.chunks] or held[:1]  # TorchRec misdescribes a table that it lacks
         chunks = [chunk for part in held for chunk in part.chunks]
@@ -61,13 +63,15 @@ class Merger:
             shape = held[0].shape if held[0].shape is not None else Box.around([c.box for c in chunks]).stops
             if any(len(sizes) != len(shape) for chunk in chunks for sizes in chunk.box):
                 raise DamagedError(f"A shard of {key!r} in {self._where} has other dimensions than the tensor.")
-            catalog.add(path, StoredTensor(key, held[0].dtype, shape, chunks))
+            leaves[path] = StoredTensor(key, held[0].dtype, shape, chunks)
         elif any(part.is_sharded for part in held):
             raise DamagedError(
                 f"The ranks of {self._where} disagree about the shape or dtype of {key!r}. "
                 "Their files come from different saves."
             )
         else:
-            catalog.note("changed", key, "its shape differs between ranks, so each rank's is kept under rank_N")
+            self.notes.append(
+                Note("changed", key, "its shape differs between ranks, so each rank's is kept under rank_N")
+            )
             for part in held:
-                catalog.add((*path, f"rank_{part.rank}"), StoredTensor(key, part.dtype, part.shape or (), part.chunks))
+                leaves[(*path, f"rank_{part.rank}")] = StoredTensor(key, part.dtype, part.shape or (), part.chunks)

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 
 from ckpt.core.background import overlapped
 from ckpt.core.catalog import Globals
-from ckpt.core.errors import CheckpointError, DamagedError, MissingFileError, some, suggestion
+from ckpt.core.errors import (
+    CheckpointError,
+    IncompleteError,
+    MissingFileError,
+    NotACheckpointError,
+    StorageError,
+    some,
+    suggestion,
+)
 from ckpt.core.reader import Reader
 from ckpt.formats.dcp.parts import join_parts
 from ckpt.formats.dcp.reader import is_dcp, read_dcp
@@ -23,10 +31,6 @@ from ckpt.storage.store import Info
 
 _FORMATS = "DCP, safetensors, torch.save and TorchSnapshot can be read"
 _HEAD_BYTES = 256
-
-
-class NotACheckpointError(CheckpointError):
-    """The path exists, but holds no checkpoint, or several."""
 
 
 def existing(location: Location) -> Location:
@@ -104,14 +108,14 @@ def _read_folder(folder: Location, allow: Globals) -> Source:
     if SNAPSHOT_METADATA in files:
         return read_snapshot(folder)
     if is_dcp([name for name in files if not (INDEX in files and is_leftover(name))]):
-        return read_dcp(folder, files)
+        return read_dcp(folder, files, allow)
     listings = {name: (folder / name).children() for name, info in children.items() if info.is_folder}
     if INDEX not in files and (inner := [name for name, listing in listings.items() if is_dcp(listing)]):
         if any(character.isdigit() for name in inner for character in name):
             raise several(folder, inner)
-        return join_parts(folder, {name: read_dcp(folder / name, listings[name]) for name in inner})
+        return join_parts(folder, {name: read_dcp(folder / name, listings[name], allow) for name in inner})
     if INDEX not in files and any(map(is_leftover, files)):
-        raise DamagedError(f"{folder} is incomplete: the job that writes it has not finished. Run it again.")
+        raise IncompleteError(f"{folder} is incomplete: the job that writes it has not finished. Run it again.")
     if source := _read_loose_files(folder, files, allow):
         return source
     if inner := [name for name, listing in listings.items() if any(map(_looks_like_weights, listing))]:
@@ -140,7 +144,7 @@ def _read_loose_files(folder: Location, files: Mapping[str, Info], allow: Global
     ):
         return rank_files.read_torch_files(folder, _torch_files(folder, files, ranked, allow))
     if not sets and any(map(SHARD_FILE.fullmatch, found)):
-        raise DamagedError(f"{folder} is incomplete: it has shards but no {INDEX}. Restore it, or write them again.")
+        raise IncompleteError(f"{folder} is incomplete: it has shards but no {INDEX}. Restore it, or write them again.")
     names = sets or [name for first in found for name in groups[rank_files.name_pattern(first)]]
     if len(names) > 1:
         raise several(folder, names)
@@ -159,3 +163,13 @@ def several(folder: Location, names: list[str]) -> NotACheckpointError:
     return NotACheckpointError(
         f"{folder} is a folder of checkpoints ({some(names)}). Name one of them, such as {folder / names[-1]}."
     )
+
+
+def committed(location: Location) -> Source | None:
+    """Raises only if the store fails, since then nothing is known."""
+    try:
+        return read_source(location, {})
+    except CheckpointError as error:
+        if type(error) is StorageError:
+            raise
+        return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ckpt.core.blobs import Blob, Extent
 from ckpt.core.catalog import Catalog, Value
+from ckpt.core.notes import Note
 from ckpt.core.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.manifest import Manifest
@@ -30,6 +31,7 @@ class Source:
     value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)  # each rank's copy of a plain value
     metadata: dict[str, str] = field(default_factory=dict)  # the user's own strings in a safetensors header
     stock_save_id: str = ""
+    notes: list[Note] = field(default_factory=list)  # what its reader had to assume
 
     @property
     def save_id(self) -> str:

@@ -12,12 +12,13 @@ from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box, boundaries
 from ckpt.core.catalog import Value
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
+from ckpt.core.stats import RowDifference
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_shape
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance, Progress, run_units
-from ckpt.engine.receipts import Receipt, settle, total_tally
+from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources, unit_bytes
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
@@ -55,13 +56,13 @@ class _Pair:
 
 def compare(a: Checkpoint, b: Checkpoint, resources: Resources, progress: Progress | None = None) -> Comparison:
     resources = resources.between(a.location).between(b.location)
-    a.check_files()
-    b.check_files()
+    a.files.check()
+    b.files.check()
     left, right = a.catalog.entries, b.catalog.entries
     blocks_a, blocks_b = _row_wise_states(a), _row_wise_states(b)
     pairs = {}
-    with resources.reader() as reader:
-        by_id = compare_by_id(a.catalog, b.catalog, reader)
+    with resources.context() as context:
+        by_id = compare_by_id(a.catalog, b.catalog, context)
     differences = [Difference(key, message) for key, message in by_id.items() if message]
     for key in (key for key in left if key in right and key not in by_id):
         x, y = left[key], right[key]
@@ -75,10 +76,10 @@ def compare(a: Checkpoint, b: Checkpoint, resources: Resources, progress: Progre
         else:
             differences.append(Difference(key, f"shapes {format_shape(x.shape)} and {format_shape(y.shape)}"))
     receipts = list(run_units(_units(pairs), resources, progress).values())
-    with resources.reader() as reader:
-        settle(receipts, [*a.source.stored_tensors(), *b.source.stored_tensors()], reader)
-    tally = total_tally(receipts)
-    found = (_difference(key, pair, int(tally[key, "rows"]), tally[key, "max"]) for key, pair in pairs.items())
+    with resources.context() as context:
+        settle(receipts, [*a.source.stored_tensors(), *b.source.stored_tensors()], context)
+    counted = total_stats(receipts).differences
+    found = (_difference(key, pair, counted.get(key, RowDifference())) for key, pair in pairs.items())
     differences += filter(None, found)
     only_a, only_b = [key for key in left if key not in right], [key for key in right if key not in left]
     return Comparison(not (differences or only_a or only_b), len(left) - len(only_a), only_a, only_b, differences)
@@ -109,12 +110,13 @@ class _ByRow(LazyTensor):
         super().__init__(flat.dtype, (blocks.rows, len(blocks.widths)))
         self._flat, self._blocks = flat, blocks
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         for column in range(box.sizes[1]):
-            self._flat.read(self._blocks.box(box.rows, box.offsets[1] + column), out[:, column], reader)
+            self._flat.read(self._blocks.box(box.rows, box.offsets[1] + column), out[:, column], context)
 
 
-def _difference(key: str, pair: _Pair, rows: int, largest: float) -> Difference | None:
+def _difference(key: str, pair: _Pair, counted: RowDifference) -> Difference | None:
+    rows, largest = counted.rows, counted.largest
     total = len(Box.whole(pair.a.shape).rows)
     parts = [f"{rows:,} of {total:,} rows differ, by at most {largest:.3g}{pair.remark}"] * bool(rows)
     parts += [f"dtypes {pair.a.dtype} and {pair.b.dtype}"] * (pair.a.dtype != pair.b.dtype)
@@ -137,19 +139,19 @@ class _CompareUnit:
         self.bands = bands
         self.nbytes = sum(box.numel * pair.a.dtype.itemsize for _, pair, box in bands)
 
-    def run(self, reader: Reader, advance: Advance) -> Receipt:
+    def run(self, context: Context, advance: Advance) -> Receipt:
         def extents(block: tuple[str, _Pair, Box]) -> list[Extent]:
-            return [*block[1].a.extents(block[2], reader), *block[1].b.extents(block[2], reader)]
+            return [*block[1].a.extents(block[2], context), *block[1].b.extents(block[2], context)]
 
-        blocks = ((key, pair, box) for key, pair, band in self.bands for box in band.blocks(reader.block_bytes // 8))
+        blocks = ((key, pair, box) for key, pair, band in self.bands for box in band.blocks(context.block_bytes // 8))
         counted = None  # a very wide row comes in several blocks
-        for key, pair, box in reader.ahead(blocks, extents):
-            a, b = pair.a.numpy(reader, box), pair.b.numpy(reader, box)
+        for key, pair, box in context.reader.ahead(blocks, extents):
+            a, b = pair.a.numpy(context, box), pair.b.numpy(context, box)
             differs = _differs(a, b)
             if differs.any():
                 rows = np.flatnonzero(differs.reshape(len(box.rows), -1).any(axis=1)) + box.rows.start
-                reader.tally[key, "rows"] += len(rows) - (counted == (key, rows[0]))
-                reader.tally[key, "max"] = max(reader.tally[key, "max"], _largest_gap(a[differs], b[differs]))
+                new_rows = len(rows) - int(counted == (key, rows[0]))
+                context.stats.add_difference(key, RowDifference(new_rows, float(_largest_gap(a[differs], b[differs]))))
                 counted = key, rows[-1]
             advance(a.nbytes)
         return Receipt()
@@ -180,8 +182,8 @@ def _equal_values(x: Value, a: Checkpoint, y: Value, b: Checkpoint) -> bool:
     try:
         return equal_objects(decode_to_numpy(x, a.allow), decode_to_numpy(y, b.allow))
     except ForbiddenGlobalError:
-        with Reader() as reader:
-            if np.array_equal(x.encoded().numpy(reader), y.encoded().numpy(reader)):
+        with Context() as context:
+            if np.array_equal(x.encoded().numpy(context), y.encoded().numpy(context)):
                 return True
         raise
 

@@ -8,11 +8,12 @@ from ckpt.core.errors import CheckpointError, ExistsError, StorageError, some
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint, committed
+from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.output import Finished, Output
+from ckpt.formats.registry import committed
 from ckpt.formats.source import Source
-from ckpt.operations.copy_unit import COPIED, CopyUnit
+from ckpt.operations.copy_unit import CopyUnit
 from ckpt.storage.location import Location
 
 
@@ -20,12 +21,12 @@ class CopyOutput(Output):
     """A data file that DST lacks goes straight to its name. All else waits under a scratch name for the commit."""
 
     def __init__(self, checkpoint: Checkpoint, location: Location, resources: Resources) -> None:
-        source, listing = checkpoint.source, checkpoint.listing
+        source, listing = checkpoint.source, checkpoint.files.listing
         self._checkpoint, self._source, self._resources = checkpoint, source, resources
         # Where the data files are the markers, the last of them to arrive completes the checkpoint.
         self._markers = source.markers[-1:] if source.markers[0] in source.data_files else source.markers
         copies = [posixpath.join(part, READABLE_COPY) for part in source.parts or [""] if source.manifest]
-        names = [*source.data_files, *checkpoint.side_files, *filter(listing.__contains__, copies)]
+        names = [*source.data_files, *checkpoint.files.side_files, *filter(listing.__contains__, copies)]
         self._names = [*dict.fromkeys(name for name in names if name not in self._markers), *self._markers]
         is_file = not source.owns_folder and len(self._names) == 1
         super().__init__(Destination(location, () if is_file else self._markers, map(posixpath.dirname, self._names)))
@@ -59,14 +60,14 @@ class CopyOutput(Output):
 
     def _compare(self, there: Source | None, is_same_save: bool) -> set[str]:
         """Sets what is wanted, and returns the files that are there with another content."""
-        listing, infos = self.destination.listing(), self._checkpoint.listing
+        listing, infos = self.destination.listing(), self._checkpoint.files.listing
         present = {name for name in self._names if self._targets[name] in listing}
         differing = {name for name in present if listing[self._targets[name]].size != infos[name].size}
         unknown = present - differing - ({*self._source.data_files, *self._markers} if is_same_save else set())
         if there:  # otherwise each unit compares for itself
-            with self._resources.reader() as reader:
+            with self._resources.context() as context:
                 for name in unknown:
-                    if not self._unit(name, "").is_there(listing[self._targets[name]], reader, lambda _: None):
+                    if not self._unit(name, "").is_there(listing[self._targets[name]], context, lambda _: None):
                         differing.add(name)
         self.wanted = [name for name in self._names if name not in present or name in differing]
         return differing
@@ -76,12 +77,12 @@ class CopyOutput(Output):
 
     def _unit(self, name: str, staged: str) -> CopyUnit:
         is_data = name in self._source.data_files and name not in self._markers
-        size = self._checkpoint.listing[name].size
+        size = self._checkpoint.files.listing[name].size
         return CopyUnit(self._source, name, size, self.destination.folder, self._targets[name], staged, is_data)
 
     def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
         for marker in self._source.markers:
-            before, now = self._checkpoint.listing[marker], (self._source.folder / marker).info()
+            before, now = self._checkpoint.files.listing[marker], (self._source.folder / marker).info()
             if now is None or (now.size, now.stamp) != (before.size, before.stamp):
                 raise CheckpointError(f"{self._checkpoint.location} changed while it was copied. Run it again.")
         folder, placed = self.destination.folder, [next(iter(receipt.files.items())) for receipt in receipts]
@@ -90,9 +91,7 @@ class CopyOutput(Output):
             raise StorageError(
                 f"{some(clashes, 3)} in {folder} is damaged, and is never written over. Remove it first."
             )
-        self.wanted = [
-            name for name, receipt in zip(self._names, receipts) if any(t[1] == COPIED for t in receipt.tally)
-        ]
+        self.wanted = [name for name, receipt in zip(self._names, receipts) if receipt.is_copied]
 
         def publish() -> Collection[str]:
             for staged, name in moves.items():

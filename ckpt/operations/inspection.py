@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ckpt.core.context import Context
 from ckpt.core.notes import Note
-from ckpt.core.reader import Reader
 from ckpt.core.topology import Topology
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
@@ -68,9 +68,9 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
     for tensor in tensors.values():
         for box, rank in tensor.shards:
             per_rank[min(rank, len(per_rank) - 1)] += box.numel * tensor.dtype.itemsize
-    damage = [(name, checkpoint.file_problem(name)) for name in checkpoint.source.data_files]
-    with Resources().between(checkpoint.location).reader() as reader:
-        tables = [_summary(table, catalog, reader) for table in catalog.tables.values()]
+    damage = [(name, checkpoint.files.problem(name)) for name in checkpoint.source.data_files]
+    with Resources().between(checkpoint.location).context() as context:
+        tables = [_summary(table, catalog, context) for table in catalog.tables.values()]
     return Inspection(
         path=str(checkpoint.location),
         format=checkpoint.source.format,
@@ -85,7 +85,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
             for key in catalog.entries
             if key not in owned
         },
-        side_files=list(checkpoint.side_files),
+        side_files=list(checkpoint.files.side_files),
         notes=[
             *checkpoint.history,
             *catalog.notes,
@@ -95,7 +95,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
     )
 
 
-def _summary(table: Table, catalog: TableCatalog, reader: Reader) -> TableSummary:
+def _summary(table: Table, catalog: TableCatalog, context: Context) -> TableSummary:
     weight, sharding = catalog.tensor(table.key), table.sharding
     heights = np.array(sharding.heights(table.topology))
     return TableSummary(
@@ -111,7 +111,7 @@ def _summary(table: Table, catalog: TableCatalog, reader: Reader) -> TableSummar
         empty_shards=int((heights == 0).sum()) * len(sharding.widths),
         description=table.describe(),
         optimizer_state=[StateSummary(state.key, state.name, state.form.value) for state in table.states],
-        id_shards=fullness(catalog, table, reader),
+        id_shards=fullness(catalog, table, context),
         input_hash_size=table.record.input_hash_size,
         bits=table.record.bits,
     )

@@ -13,8 +13,8 @@ from ckpt.core.arrays import Array
 from ckpt.core.blobs import Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Globals, Value
+from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError, suggestion
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import MiB, format_shape, format_size
 from ckpt.engine.resources import Resources
@@ -52,23 +52,23 @@ class Tensor:
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        with self._resources.reader() as reader:
-            reader.ledger.checked = self._checked
-            values = self._read(index if isinstance(index, tuple) else (index,), reader)
-            for payload in reader.ledger.unsettled():
+        with self._resources.context() as context:
+            context.reader.ledger.checked = self._checked
+            values = self._read(index if isinstance(index, tuple) else (index,), context)
+            for payload in context.reader.ledger.unsettled():
                 if payload.size <= _CHECK_UP_TO:
-                    reader.settle([payload])
+                    context.reader.settle([payload])
                 else:
                     message = "Part of a %s chunk of %r was read without checking its CRC; `ckpt verify` checks it."
                     _log.warning(message, format_size(payload.size), payload.key)
         return values
 
-    def _read(self, index: tuple[Any, ...], reader: Reader) -> Any:
+    def _read(self, index: tuple[Any, ...], context: Context) -> Any:
         if index and isinstance(index[0], (list, np.ndarray)) and np.asarray(index[0]).dtype != bool:
             ids = np.asarray(index[0])
             rows = np.empty((ids.size, *self.shape[1:]), self.dtype)
             for position, row in enumerate(ids.flat):
-                rows[position] = self._read((row,), reader)
+                rows[position] = self._read((row,), context)
             return rows[(np.arange(ids.size).reshape(ids.shape), *index[1:])]
         box, rest = Box.whole(self.shape), list(index)
         for dim, item in enumerate(index[: len(self.shape)]):
@@ -81,7 +81,7 @@ class Tensor:
                 box, rest[dim] = box.along(dim, low, low + 1), 0
             else:
                 break  # numpy applies the rest to what has been read
-        return self._lazy.numpy(reader, box)[tuple(rest)]
+        return self._lazy.numpy(context, box)[tuple(rest)]
 
 
 class OpenCheckpoint(Mapping[str, Any]):
@@ -119,8 +119,8 @@ def decode_to_numpy(value: Value, allow: Globals) -> Any:
             return Tensor(leaf)[...]
         return leaf.numpy if isinstance(leaf, TorchDType) else leaf
 
-    with Reader() as reader:
-        return map_leaves(value.decode(reader, allow), convert)
+    with Context() as context:
+        return map_leaves(value.decode(context.reader, allow), convert)
 
 
 def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> OpenCheckpoint:

@@ -58,7 +58,7 @@ def examine(folder: Location) -> Checkpoint | str:
     """The checkpoint if its metadata opens and all its files are there, else the reason. A failing store raises."""
     try:
         checkpoint = Checkpoint(folder)
-        checkpoint.check_files()
+        checkpoint.files.check()
     except CheckpointError as error:
         if type(error) is StorageError:
             raise

@@ -12,11 +12,10 @@ from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
-from ckpt.engine.receipts import Receipt, total_tally
+from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.operations.copy_unit import UNCHECKED
 from ckpt.operations.copying import CopyOutput
 from ckpt.operations.runs import Retention, examine, prune, step_folders
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -91,7 +90,7 @@ class Syncer:
 
     def run(self, retention: Retention) -> SyncResult:
         team, result = self._options.team, SyncResult(str(self._source), str(self._destination), self._options.dry_run)
-        names = team.lead(lambda: self._steps(retention, result))
+        names = team.run_on_rank0(lambda: self._steps(retention, result))
         if names is None:
             self.copy("", result)
             return result
@@ -103,7 +102,7 @@ class Syncer:
                 failures.append(error)
         if failures:
             raise type(failures[0])(" ".join(map(str, failures[:5])))
-        result.removed = team.lead(lambda: prune(self._destination, retention, dry_run=result.dry_run))
+        result.removed = team.run_on_rank0(lambda: prune(self._destination, retention, dry_run=result.dry_run))
         return result
 
     def _steps(self, retention: Retention, result: SyncResult) -> list[str] | None:
@@ -131,22 +130,22 @@ class Syncer:
 
     def _open(self, source: Location) -> tuple[object, Checkpoint]:
         state, checkpoint = source.children(), Checkpoint(source, self._allow)
-        checkpoint.check_files()
+        checkpoint.files.check()
         return state, checkpoint
 
     def copy(self, name: str, result: SyncResult) -> None:
         source, target, team = self._source / name, self._destination / name, self._options.team
-        if team.lead(lambda: self.has_copied(source)):
+        if team.run_on_rank0(lambda: self.has_copied(source)):
             result.unchanged.append(str(target))
             return
-        state, checkpoint = team.each(lambda: self._open(source))
+        state, checkpoint = team.run_on_all(lambda: self._open(source))
         output = CopyOutput(checkpoint, target, self._options.resources)
         output.destination.refuse_overlap(source)
-        Job(output, Identity(checkpoint.digest(), "sync"), list, self._options, _noting(name, result)).run()
-        files = team.lead(lambda: output.wanted)
+        Job(output, Identity(checkpoint.files.digest(), "sync"), list, self._options, _noting(name, result)).run()
+        files = team.run_on_rank0(lambda: output.wanted)
         (result.copied if files else result.unchanged).append(str(target))
         result.files += len(files)
-        result.bytes += sum(checkpoint.listing[file].size for file in files)
+        result.bytes += sum(checkpoint.files.listing[file].size for file in files)
         if not result.dry_run and state:
             self._copied[source] = state
         if files and not result.dry_run and team.rank == 0:
@@ -155,7 +154,7 @@ class Syncer:
 
 def _noting(name: str, result: SyncResult) -> Callable[[Sequence[Receipt]], None]:
     def note(receipts: Sequence[Receipt]) -> None:
-        if count := sum(amount for (_, what), amount in total_tally(receipts).items() if what == UNCHECKED):
+        if count := total_stats(receipts).unchecked:
             message = f"{count:,.0f} files have no checksum or never left the server; `ckpt verify` reads the copy"
             result.notes.append(Note("unchecked", name, message))
 

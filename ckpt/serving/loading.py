@@ -16,7 +16,7 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides
 from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
-from ckpt.engine.receipts import settle, total_tally
+from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
@@ -145,6 +145,6 @@ def _fill(checkpoint: Checkpoint, sources: Sources, targets: Mapping[str, LiveTe
     pairs = ((key, source, targets[key]) for key, source in sources.entries.items() if key in targets)
     units = fill_units((key, source, target) for key, source, target in pairs if isinstance(source, LazyTensor))
     receipts = list(run_units(units, resources).values())
-    with resources.reader() as reader:
-        settle(receipts, checkpoint.source.stored_tensors(), reader)
-    sources.catalog.notes += overflow_notes(total_tally(receipts))
+    with resources.context() as context:
+        settle(receipts, checkpoint.source.stored_tensors(), context)
+    sources.catalog.notes += overflow_notes(total_stats(receipts))

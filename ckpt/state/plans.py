@@ -16,10 +16,9 @@ from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.sharding_plan import placement
 
 from ckpt.core.boxes import Shape, even_split
-from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, NotACheckpointError, UsageError
 from ckpt.core.topology import Topology
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.registry import NotACheckpointError
 from ckpt.state import internals
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables import sharding as types

@@ -6,8 +6,8 @@ import torch
 
 from ckpt.core.arrays import DTYPE_NAMES, Array, DType, copy_into, dtype_named
 from ckpt.core.boxes import Box, Shape
+from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.state.shards import LocalShard, local_shards
 
@@ -68,14 +68,14 @@ class LiveTensor(LazyTensor):
     def view(self, box: Box) -> Array | None:
         return next((array for part, _, array in self._under(box) if part == box), None)
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         for part, tensor, array in self._under(box):
-            source = as_numpy(_bounce_buffer(tensor, reader).copy_(tensor)) if array is None else array
+            source = as_numpy(_bounce_buffer(tensor, context).copy_(tensor)) if array is None else array
             copy_into(out[part.within(box)], source)
 
-    def write(self, box: Box, values: Array, reader: Reader) -> None:
+    def write(self, box: Box, values: Array, context: Context) -> None:
         for part, tensor, array in self._under(box):
-            buffer = _bounce_buffer(tensor, reader) if array is None else tensor
+            buffer = _bounce_buffer(tensor, context) if array is None else tensor
             copy_into(as_numpy(buffer) if array is None else array, values[part.within(box)])
             if array is None:
                 tensor.copy_(buffer)
@@ -85,10 +85,11 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not tensor.is_conj() and not tensor.is_neg()
 
 
-def _bounce_buffer(like: torch.Tensor, reader: Reader) -> torch.Tensor:
+def _bounce_buffer(like: torch.Tensor, context: Context) -> torch.Tensor:
     """One block of pinned memory for each reader, through which a GPU tensor passes."""
-    size, memory = like.numel() * like.element_size(), reader.memo.get(LiveTensor)
-    if memory is None or len(memory) < size:
-        memory = torch.empty(max(size, reader.block_bytes), dtype=torch.uint8, pin_memory=like.is_cuda)
-        reader.memo[LiveTensor] = memory
-    return memory[:size].view(like.dtype).view(like.shape)
+
+    def allocate(size: int) -> Array:
+        return torch.empty(max(size, context.block_bytes), dtype=torch.uint8, pin_memory=like.is_cuda).numpy()
+
+    memory = context.buffers.pinned(like.numel() * like.element_size(), allocate)
+    return torch.from_numpy(memory).view(like.dtype).view(like.shape)

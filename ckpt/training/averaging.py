@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ckpt.core.arrays import Array, copy_into
 from ckpt.core.boxes import Box
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
 from ckpt.core.tensors import DerivedTensor, LazyTensor
 from ckpt.core.text import MiB
 from ckpt.core.topology import Topology
@@ -33,10 +33,10 @@ class Averager:
     def _means(
         self, pieces: list[tuple[str, Box, Topology]], group_of: Callable[[Topology], Any]
     ) -> Iterator[tuple[str, Box, Array]]:
-        with Reader() as reader:
+        with Context() as context:
             for key, box, topology in pieces:
                 for band in box.blocks(_BAND_BYTES // self._tensors[key].dtype.itemsize):
-                    values = self._tensors[key].numpy(reader, band)
+                    values = self._tensors[key].numpy(context, band)
                     dist.all_reduce(as_torch(values), dist.ReduceOp.AVG, group_of(topology))
                     yield key, band, values
 
@@ -62,5 +62,5 @@ class Mean(DerivedTensor):
         super().__init__(source)
         self._key, self._averager = key, averager
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         self._averager.read(self._key, box, out)

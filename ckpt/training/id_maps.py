@@ -52,8 +52,8 @@ def _move(catalog: TableCatalog, table: Table, move: Move, live: LiveState, reso
     if routing := live.routings.get(id_map_prefix(table)):
         move = replace(move, input_hash_size=routing.input_hash_size, buckets=routing.buckets)
         table = replace(table, record=structs.replace(table.record, decay_exponent=routing.decay_exponent))
-    with resources.reader() as reader:
-        move_ids(catalog, table, move, reader)
+    with resources.context() as context:
+        move_ids(catalog, table, move, context)
 
 
 def _live_cut(table: Table, index: KeyIndex, live: LiveState) -> tuple[Shape, list[int]] | None:

@@ -8,7 +8,7 @@ from ckpt.core.errors import CheckpointError, sentence, some, suggestion
 from ckpt.core.notes import INEXACT
 from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
-from ckpt.engine.receipts import Receipt, settle, total_tally
+from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import Team
 from ckpt.formats.checkpoint import Checkpoint
@@ -48,12 +48,12 @@ def load(
         job.resources = Resources.of(memory, workers).between(location)
         return job.match(Checkpoint(location, allow), team, drop_overflow)
 
-    report = team.conclude(match, job.judge)
+    report = team.gather_and_broadcast(match, job.judge)
     try:
-        report.notes.extend(team.conclude(job.fill, job.check))
+        report.notes.extend(team.gather_and_broadcast(job.fill, job.check))
     except CheckpointError as error:
         raise type(error)(f"{error} The state is partly overwritten: load another checkpoint.") from error
-    team.each(job.finish)
+    team.run_on_all(job.finish)
     warn(note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked")
     return report
 
@@ -66,7 +66,7 @@ class _Load:
 
     def match(self, checkpoint: Checkpoint, team: Team, drop_overflow: bool) -> Outcome:
         if team.rank == 0:
-            checkpoint.check_files()
+            checkpoint.files.check()
         self._checkpoint, self._live = checkpoint, LiveState(self._state)
         self._matcher = Matcher(checkpoint, self._live, team, drop_overflow, self.resources)
         self._units = fill_units(
@@ -106,9 +106,9 @@ class _Load:
     def check(self, shares: list[list[Receipt]]) -> list[Any]:
         """On rank 0. Ranks that each read a part of a chunk check its CRC between them, without reading it twice."""
         receipts = [receipt for share in shares for receipt in share]
-        with self.resources.reader() as reader:
-            settle(receipts, self._checkpoint.source.stored_tensors(), reader)
-        return overflow_notes(total_tally(receipts))
+        with self.resources.context() as context:
+            settle(receipts, self._checkpoint.source.stored_tensors(), context)
+        return overflow_notes(total_stats(receipts))
 
     def finish(self) -> None:
         for slot, value in self._matcher.values:

@@ -65,13 +65,13 @@ class CheckpointManager:
         """Waits for background work, and raises its failure."""
         wait_for_background_save()
         if self._mirror:
-            team_for("save", self._options.collective).lead(self._mirror.wait)
+            team_for("save", self._options.collective).run_on_rank0(self._mirror.wait)
 
     def load(self, state: Mapping[str, Any], *, step: int | None = None, **options: Any) -> int | None:
         """Loads `step`, or the newest complete one, and returns it. None if there is none. Options are `load`'s."""
         wait_for_background_save()
         shared = {name: getattr(self._options, name) for name in ("allow", "memory", "workers", "collective")}
-        found, passed = team_for("load", self._options.collective).lead(lambda: self._newest(step))
+        found, passed = team_for("load", self._options.collective).run_on_rank0(lambda: self._newest(step))
         for message in passed:
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         if found is None:
@@ -97,7 +97,9 @@ class CheckpointManager:
         """A step that `load` has passed over must not block the job when it gets there again."""
         wait_for_background_save()
         folder, team = step_folder(self._root, step), team_for("save", self._options.collective)
-        is_broken = team.lead(lambda: (folder / METADATA).info() is not None and isinstance(examine(folder), str))
+        is_broken = team.run_on_rank0(
+            lambda: (folder / METADATA).info() is not None and isinstance(examine(folder), str)
+        )
         return replace(self._options, overwrite=self._options.overwrite or is_broken)
 
     def _saved(self, step: int) -> None:

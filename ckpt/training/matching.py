@@ -7,8 +7,8 @@ from typing import Any
 
 from ckpt.core.arrays import is_float
 from ckpt.core.catalog import Entry, KeyPath, Value, key_of
+from ckpt.core.context import Context
 from ckpt.core.notes import Note
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_shape
 from ckpt.engine.resources import Resources
@@ -38,7 +38,7 @@ class Matcher:
     def __init__(
         self, checkpoint: Checkpoint, live: LiveState, team: Team, drop_overflow: bool, resources: Resources
     ) -> None:
-        self.catalog = replace(checkpoint.catalog.copy(), notes=list(checkpoint.source.catalog.notes))
+        self.catalog = replace(checkpoint.catalog.copy(), notes=list(checkpoint.source.notes))
         self.outcome = Outcome(set(), [], [], self.catalog.notes)
         self.tensors: dict[str, LazyTensor] = {}
         self.values: list[tuple[Slot, Any]] = []
@@ -118,9 +118,9 @@ class Matcher:
     def _decoded(self, entry: Entry) -> Any:
         if isinstance(entry, Value):
             return decode(entry, self._allow)
-        with Reader() as reader:
-            values = entry.numpy(reader)
-            reader.settle()
+        with Context() as context:
+            values = entry.numpy(context)
+            context.reader.settle()
         return as_torch(values)
 
     def _match_per_rank(self, key: str, rank: int, world_size: int) -> None:

@@ -11,9 +11,9 @@ from ckpt.core import background
 from ckpt.core.arrays import raw_bytes
 from ckpt.core.boxes import Box, Shard
 from ckpt.core.checksums import crc32
+from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
 from ckpt.core.file_layout import FileRecord
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.engine.cutting import Wanted
@@ -25,7 +25,7 @@ from ckpt.formats.dcp.metadata import METADATA, Item
 from ckpt.formats.dcp.output import finish_dcp
 from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.formats.names import new_save_id
-from ckpt.formats.output import Provenance
+from ckpt.formats.provenance import Provenance
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.values import encode
 from ckpt.storage.location import StorageOptions, locate
@@ -57,7 +57,9 @@ class SaveJob:
         """The part that must happen while the job stands still."""
         self._options, self._then, self._team = options, then, team_for("save", options.collective)
         self._staging_failure: Exception | None = None
-        self._save_id, self._replicated = self._team.ask(lambda: self._describe(path, state), self._begin)
+        self._save_id, self._replicated = self._team.gather_and_scatter(
+            lambda: self._describe(path, state), self._begin
+        )
         self._replica_groups: dict[Topology, Any] = {}  # made here, since that must not happen in the background
         for topology in dict.fromkeys(within(table.topology, self._team.size) for table in self._tables):
             if topology.replicas > 1 and isinstance(self._team, RankTeam):
@@ -101,8 +103,8 @@ class SaveJob:
     def finish(self) -> Report:
         policy = self._options.on_divergence
         try:
-            assignment = self._team.ask(self._checksums, lambda crcs: self._census.assign(crcs, policy))
-            report = self._team.conclude(lambda: self._write(assignment), self._commit)
+            assignment = self._team.gather_and_scatter(self._checksums, lambda crcs: self._census.assign(crcs, policy))
+            report = self._team.gather_and_broadcast(lambda: self._write(assignment), self._commit)
         except BaseException:
             if self._team.rank == 0:
                 self._destination.discard(self._save_id)
@@ -156,7 +158,7 @@ class SaveJob:
 
     def _commit(self, written: list[Written]) -> Report:
         catalog = self._census.catalog
-        manifest = Provenance(self._layout).manifest(catalog, self._save_id)
+        manifest = Provenance(self._layout, notes=catalog.notes).manifest(catalog, self._save_id)
         manifest.files = {name: record for _, files in written for name, record in files.items()}
         items = _without_clashes([item for items, _ in written for item in items])
         finished = finish_dcp(self._destination, {"": (catalog, items, manifest)})
@@ -168,11 +170,11 @@ class SaveJob:
 
 def _crc_of(tensor: LazyTensor, box: Box) -> int:
     crc = 0
-    with Reader() as reader:
-        for block in box.blocks(reader.block_bytes // tensor.dtype.itemsize) if box.numel else ():
+    with Context() as context:
+        for block in box.blocks(context.block_bytes // tensor.dtype.itemsize) if box.numel else ():
             values = tensor.view(block)
             if values is None or not values.flags.c_contiguous:
-                values = tensor.numpy(reader, block)
+                values = tensor.numpy(context, block)
             crc = crc32(raw_bytes(values).data, crc)
     return crc
 

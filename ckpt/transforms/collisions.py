@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt.core.boxes import Shape, boundaries
+from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.tables.table import BUCKETS, IDS, SEGMENTS, Table, TableCatalog
 from ckpt.transforms.gather import Fill, Gathered, zeros
@@ -28,11 +28,11 @@ class Move:
     fill: Fill = zeros  # for the weight's rows that no id has
 
 
-def move_ids(catalog: TableCatalog, table: Table, move: Move, reader: Reader) -> None:
+def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) -> None:
     """Replaces the table's entries in the catalog, so that every id keeps its row, state and counters."""
     assert table.id_map
     check_movable(table)
-    saved, edges = SavedIds(catalog, table, reader), boundaries(move.heights)
+    saved, edges = SavedIds(catalog, table, context), boundaries(move.heights)
     if table.id_map.is_hashed:
         _check_buckets(saved, move)
     elif edges != saved.edges:
@@ -40,7 +40,7 @@ def move_ids(catalog: TableCatalog, table: Table, move: Move, reader: Reader) ->
     elif (size := _input_hash_size(table, move)) != table.record.input_hash_size:
         for shard in range(len(move.heights)) if move.shards is None else move.shards:
             check_shard(saved, shard, saved.read(IDS, saved.shards[shard]), None, size)
-    reader.settle()
+    context.reader.settle()
     _note_patchwork(catalog, table)
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from ckpt.core.arrays import Array
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
 from ckpt.core.tensors import LazyTensor, Origin
 
-Fill = Callable[[Box, Array, Reader], None]
+Fill = Callable[[Box, Array, Context], None]
 
 
-def zeros(box: Box, out: Array, reader: Reader) -> None:
+def zeros(box: Box, out: Array, context: Context) -> None:
     out[...] = 0
 
 
@@ -65,26 +65,26 @@ class Gathered(LazyTensor):
         super().__init__(source.dtype, (order.edges[-1], *source.shape[1:]))
         self.origin, self._order, self._fill = _Scattered(source, order), order, fill
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         for taken, new, final in self._order.stretches(box):
-            for part, rows in self._spans((taken, final), reader):
-                with self.origin.values(rows, reader) as values:
+            for part, rows in self._spans((taken, final), context):
+                with self.origin.values(rows, context) as values:
                     columns = values[(slice(None), *box.within(Box.whole(self.shape))[1:])]
                     columns.take(self._order.of(part) - rows.start, 0, out[part.within(box)], mode="clip")
             if new:
-                self._fill(new, out[new.within(box)], reader)
+                self._fill(new, out[new.within(box)], context)
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         for taken, _, final in self._order.stretches(box):
-            for _, rows in self._spans((taken, final), reader):
-                yield from self.origin.source.extents(self.origin.box(rows), reader)
+            for _, rows in self._spans((taken, final), context):
+                yield from self.origin.source.extents(self.origin.box(rows), context)
 
     def has_seam(self, column: int) -> bool:
         return False
 
-    def _spans(self, boxes: Iterable[Box | None], reader: Reader) -> Iterator[tuple[Box, range]]:
+    def _spans(self, boxes: Iterable[Box | None], context: Context) -> Iterator[tuple[Box, range]]:
         """Parts whose source rows fit a block, each with those rows."""
-        height = self.origin.height(reader.block_bytes)
+        height = self.origin.height(context.block_bytes)
         for box in filter(None, boxes):
             sources, done = self._order.of(box), 0
             while done < len(sources):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ckpt.core.boxes import Box
+from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError
-from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.tables.sharding import format_blocks
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
@@ -61,8 +61,8 @@ def state_shape(state: State, table: Table) -> tuple[int, ...]:
 
 def _counter(catalog: TableCatalog, state: State, wanted: State, new: Table) -> LazyTensor:
     source = catalog.tensor(state.key)
-    with Reader() as reader:
-        steps = source.numpy(reader, Box.whole(source.shape))
+    with Context() as context:
+        steps = source.numpy(context, Box.whole(source.shape))
     if steps.min() != steps.max():
         catalog.note("merged", wanted.key, f"the shards' step counts differ; all now have {steps.max()}")
     return ArrayTensor.full(state_shape(wanted, new), steps.max(), source.dtype)

@@ -1,9 +1,7 @@
 """Row-wise quantization, byte for byte as FBGEMM does it, in TorchRec's split form."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -11,9 +9,10 @@ from msgspec import structs
 from ckpt.core.arrays import BYTE, Array, DType, copy_into, is_float
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box
+from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note
-from ckpt.core.reader import Reader
+from ckpt.core.stats import QuantizationError, Stats
 from ckpt.core.tensors import LazyTensor, Origin
 from ckpt.core.text import Overrides, format_size, normal_name, pairs
 from ckpt.tables.sharding import TABLE_WISE, TableSharding
@@ -22,12 +21,6 @@ from ckpt.transforms.optimizer_state import check_movable
 
 _HALF, _FLOAT = np.dtype(np.float16), np.dtype(np.float32)
 _LARGEST_HALF = float(np.finfo(_HALF).max)
-_VALUES, _SQUARES, _MAX_ERROR = "quantized values", "squared error", "max error"  # in the reader's tally
-
-
-class Loss(NamedTuple):
-    largest: float
-    rms: float
 
 
 def chosen_bits(catalog: TableCatalog, choices: Overrides) -> dict[str, int]:
@@ -75,15 +68,10 @@ def _in_bytes(sharding: TableSharding, bits: int) -> TableSharding:
     return structs.replace(sharding, shape=shape, column_blocks=tuple(w * bits // 8 for w in sharding.column_blocks))
 
 
-def losses(tally: Mapping[tuple[str, str], float]) -> dict[str, Loss]:
-    """The absolute error of each table that a job has read."""
-    counts = {key: count for (key, what), count in tally.items() if what == _VALUES}
-    return {key: Loss(tally[key, _MAX_ERROR], math.sqrt(tally[key, _SQUARES] / n)) for key, n in counts.items()}
-
-
-def loss_notes(by_key: Mapping[str, Loss]) -> list[Note]:
+def quantization_notes(stats: Stats) -> list[Note]:
+    errors = stats.quantization_errors
     return [
-        Note("quantized", key, f"the error is at most {e.largest:.3g}, RMS {e.rms:.3g}") for key, e in by_key.items()
+        Note("quantized", key, f"the error is at most {e.largest:.3g}, RMS {e.rms:.3g}") for key, e in errors.items()
     ]
 
 
@@ -97,18 +85,18 @@ class _FusedRows(LazyTensor):
     def _source_box(self, rows: range) -> Box:
         return Box((rows.start, 0), (len(rows), self._table.dim))
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
-        return self._source.extents(self._source_box(box.rows), reader)
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
+        return self._source.extents(self._source_box(box.rows), context)
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        height = max(1, reader.block_bytes // (max(4, self._source.dtype.itemsize) * self._table.dim))
+    def read(self, box: Box, out: Array, context: Context) -> None:
+        height = max(1, context.block_bytes // (max(4, self._source.dtype.itemsize) * self._table.dim))
         for start in range(0, len(out), height):
             part = self._source_box(box.rows[start : start + height])
-            with reader.buffer(part.sizes, self._source.dtype) as values, np.errstate(all="ignore"):
-                self._source.read(part, values, reader)
-                self._quantize(values.astype(_FLOAT, copy=False), out[start : start + height], part.rows, reader)
+            with context.buffers.borrow(part.sizes, self._source.dtype) as values, np.errstate(all="ignore"):
+                self._source.read(part, values, context)
+                self._quantize(values.astype(_FLOAT, copy=False), out[start : start + height], part.rows, context)
 
-    def _quantize(self, values: Array, out: Array, rows: range, reader: Reader) -> None:
+    def _quantize(self, values: Array, out: Array, rows: range, context: Context) -> None:
         """Uses `values` as scratch. Every step is in float32 and in FBGEMM's order, since each one rounds."""
         low, high, top = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True), 2**self._bits - 1
         self._refuse_unrepresentable(low, high, rows)
@@ -117,13 +105,13 @@ class _FusedRows(LazyTensor):
         scale[scale == 0] = 1
         values -= bias.astype(_FLOAT)
         values *= 1 / scale.astype(_FLOAT)
-        with reader.buffer(values.shape, _FLOAT) as levels:
+        with context.buffers.borrow(values.shape, _FLOAT) as levels:
             np.rint(values, out=levels).clip(0, top, out=levels)
             copy_into(out[:, :-4], _packed(levels.astype(BYTE), self._bits))
             values -= levels
         out[:, -4:-2], out[:, -2:] = scale.view(BYTE), bias.view(BYTE)
         values *= scale.astype(_FLOAT)
-        self._count(values, reader)
+        self._count(values, context)
 
     def _refuse_unrepresentable(self, low: Array, high: Array, rows: range) -> None:
         if len(bad := np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))):
@@ -134,11 +122,11 @@ class _FusedRows(LazyTensor):
                 "Its training has probably diverged; use an earlier checkpoint."
             )
 
-    def _count(self, errors: Array, reader: Reader) -> None:
-        key, tally, flat = self._table.key, reader.tally, errors.reshape(-1)
-        tally[key, _VALUES] += flat.size
-        tally[key, _SQUARES] += float(np.einsum("i,i", flat, flat))
-        tally[key, _MAX_ERROR] = max(tally[key, _MAX_ERROR], float(flat.max()), -float(flat.min()))
+    def _count(self, errors: Array, context: Context) -> None:
+        flat = errors.reshape(-1)
+        largest = max(float(flat.max()), -float(flat.min()))
+        error = QuantizationError(flat.size, float(np.einsum("i,i", flat, flat)), largest)
+        context.stats.add_quantization_error(self._table.key, error)
 
 
 def _packed(levels: Array, bits: int) -> Array:
@@ -158,15 +146,15 @@ class _Columns(LazyTensor):
         super().__init__(dtype, (origin.source.shape[0], width))
         self.origin, self._start = origin, start
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        height = self.origin.height(reader.block_bytes)
+    def read(self, box: Box, out: Array, context: Context) -> None:
+        height = self.origin.height(context.block_bytes)
         low, high = (self._start + column * self.dtype.itemsize for column in (box.offsets[1], box.stops[1]))
         for start in range(0, len(out), height):
-            with self.origin.values(box.rows[start : start + height], reader) as rows:
+            with self.origin.values(box.rows[start : start + height], context) as rows:
                 copy_into(out[start : start + height], rows[:, low:high].view(self.dtype))
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
-        return self.origin.source.extents(self.origin.box(box.rows), reader)
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
+        return self.origin.source.extents(self.origin.box(box.rows), context)
 
     def has_seam(self, column: int) -> bool:
         return False

@@ -8,7 +8,7 @@ import numpy as np
 from ckpt.core.arrays import Array
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box, Shape, boundaries
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
 from ckpt.core.tensors import LazyTensor
 from ckpt.tables.table import Form, Table
 
@@ -52,15 +52,15 @@ class Regrouped(LazyTensor):
         super().__init__(source.dtype, new.shape)
         self._source, self._old, self._new = source, old, new
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
+    def read(self, box: Box, out: Array, context: Context) -> None:
         for rows, start, stop, index in self._strips(box):
-            values = self._mean(rows, start, stop, reader)
+            values = self._mean(rows, start, stop, context)
             out[index] = values if out.ndim == 1 else values[:, None]
 
-    def extents(self, box: Box, reader: Reader) -> Iterable[Extent]:
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         for rows, start, stop, _ in self._strips(box):
             for part, _ in self._parts(rows, start, stop):
-                yield from self._source.extents(part, reader)
+                yield from self._source.extents(part, context)
 
     def _strips(self, box: Box) -> Iterator[tuple[range, int, int, tuple[slice, ...]]]:
         """Parts of a box with one value for each row: the rows, the table's columns, and the index in the box."""
@@ -83,13 +83,13 @@ class Regrouped(LazyTensor):
             return [(Box((rows.start, start), (len(rows), stop - start)), 1)]
         return [(self._old.box(rows, k), high - low) for k, low, high in self._old.overlaps(start, stop)]
 
-    def _mean(self, rows: range, start: int, stop: int, reader: Reader) -> Array:
+    def _mean(self, rows: range, start: int, stop: int, context: Context) -> Array:
         parts = self._parts(rows, start, stop)
         if len(parts) == 1 and parts[0][0].numel == len(rows):
-            return self._source.numpy(reader, parts[0][0]).reshape(-1)  # inside one old block: the same bits
+            return self._source.numpy(context, parts[0][0]).reshape(-1)  # inside one old block: the same bits
         total = np.zeros(len(rows))
         for part, width in parts:
-            for block in part.blocks(reader.block_bytes // 8):
-                values = self._source.numpy(reader, block).astype(np.float64).reshape(block.sizes[0], -1)
+            for block in part.blocks(context.block_bytes // 8):
+                values = self._source.numpy(context, block).astype(np.float64).reshape(block.sizes[0], -1)
                 total[block.within(part)[0]] += values.sum(axis=1) * width
         return (total / (stop - start)).astype(self.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, boundaries
-from ckpt.core.reader import Reader
+from ckpt.core.context import Context
 from ckpt.tables.table import IDS, MAPPING, SEGMENTS, Table, TableCatalog
 
 EMPTY = np.iinfo(np.int64).max
@@ -27,16 +27,16 @@ def receivers(ids: Array, input_hash_size: int, shards: int) -> Array:
 
 
 class SavedIds:
-    def __init__(self, catalog: TableCatalog, table: Table, reader: Reader) -> None:
+    def __init__(self, catalog: TableCatalog, table: Table, context: Context) -> None:
         assert table.id_map
-        self.table, self._reader = table, reader
+        self.table, self._context = table, context
         self._tensors = {name: catalog.tensor(key) for name, key in table.id_map.keys.items()}
         self.counters = [name for name in table.id_map.per_slot if name not in (IDS, MAPPING)]
 
     def read(self, name: str, slots: range | None = None) -> Array:
         tensor = self._tensors[name]
         box = Box.whole(tensor.shape)
-        return tensor.numpy(self._reader, box if slots is None else box.along(0, slots.start, slots.stop))
+        return tensor.numpy(self._context, box if slots is None else box.along(0, slots.start, slots.stop))
 
     def has(self, name: str) -> bool:
         return name in self._tensors

@@ -304,9 +304,9 @@ def threads_around_exit():
         return sum("gloo" in comm.read_text() for comm in Path("/proc/self/task").glob("*/comm"))
 
     before = count()
-    (team := GlooTeam()).lead(lambda: None)
+    (team := GlooTeam()).run_on_rank0(lambda: None)
     during = count()
-    team.lead(lambda: None)
+    team.run_on_rank0(lambda: None)
     atexit._run_exitfuncs()
     return before, during, count()
 

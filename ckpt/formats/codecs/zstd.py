@@ -71,4 +71,4 @@ class _Stream(Handle):
         return done
 
     def close(self) -> None:
-        self._files.__exit__()
+        self._files.close()

@@ -17,7 +17,8 @@ from ckpt.formats.dcp.metadata import METADATA, Item, encode_metadata
 from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.formats.dcp.parts import split_parts
 from ckpt.formats.manifest import READABLE_COPY, Manifest
-from ckpt.formats.output import Finished, Output, Provenance
+from ckpt.formats.output import Finished, Output
+from ckpt.formats.provenance import Provenance
 from ckpt.storage.location import Location
 from ckpt.tables.table import TableCatalog
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from ckpt.core.catalog import Catalog
-from ckpt.core.errors import CheckpointError, DamagedError, some
+from ckpt.core.errors import CheckpointError, IncompleteError, some
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
@@ -36,7 +36,7 @@ def _check_parts(folder: Location, parts: Mapping[str, Source]) -> None:
     save_ids = {name: part.manifest and part.manifest.save_id for name, part in parts.items()}
     for manifest in manifests:
         if strangers := [name for name in manifest.parts if save_ids.get(name) != manifest.save_id]:
-            raise DamagedError(
+            raise IncompleteError(
                 f"{folder} is incomplete: {some(strangers)} is missing or comes from another save than its "
                 "neighbours. Run the job that wrote it again."
             )

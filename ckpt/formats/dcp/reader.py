@@ -10,8 +10,8 @@ from typing import Any
 from ckpt.core.arrays import DType
 from ckpt.core.blobs import Blob, Extent, Payload
 from ckpt.core.boxes import Box, Shape, row_major
-from ckpt.core.catalog import Catalog, KeyPath, Value, key_of
-from ckpt.core.errors import CheckpointError, DamagedError, parsing, some
+from ckpt.core.catalog import Catalog, Entry, Globals, KeyPath, Value, key_of
+from ckpt.core.errors import CheckpointError, DamagedError, IncompleteError, parsing, some
 from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, Elements, StoredTensor
 from ckpt.core.text import KiB, format_shape
@@ -23,7 +23,7 @@ from ckpt.formats.codecs.unpickle import check_limit, paused_gc, unpickle
 from ckpt.formats.codecs.zip_reader import Archive
 from ckpt.formats.dcp.metadata import METADATA, read_metadata
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest
-from ckpt.formats.safetensors.header import Header, read_header
+from ckpt.formats.safetensors.header import MAX_HEADER_BYTES, Header, read_header
 from ckpt.formats.source import Source
 from ckpt.formats.torch_save.values import PickledValue, elements_of
 from ckpt.storage.location import Location
@@ -39,7 +39,7 @@ def is_dcp(names: Collection[str]) -> bool:
     return METADATA in names or any(DATA_FILE.fullmatch(name) or RANK_METADATA.fullmatch(name) for name in names)
 
 
-def read_dcp(folder: Location, names: Collection[str]) -> Source:
+def read_dcp(folder: Location, names: Collection[str], allow: Globals) -> Source:
     markers = _markers(folder, names)
     builder = _Builder(folder)
     with paused_gc():
@@ -69,13 +69,13 @@ def _markers(folder: Location, names: Collection[str]) -> list[str]:
         return [METADATA]
     described = {int(match[1]) for name in names if (match := RANK_METADATA.fullmatch(name))}
     if not described:
-        raise DamagedError(
+        raise IncompleteError(
             f"{folder} is incomplete: it has data files but no {METADATA}, which is written last. "
             "The save did not finish, or a copy left out dotfiles. Finish it, or use an earlier checkpoint."
         )
     ranks = described | {int(match[1]) for name in names if (match := DATA_FILE.fullmatch(name))}
     if missing := [f"__{rank}.metadata" for rank in range(max(ranks) + 1) if rank not in described]:
-        raise DamagedError(f"{folder} is incomplete: it lacks {some(missing)}. Use an earlier checkpoint.")
+        raise IncompleteError(f"{folder} is incomplete: it lacks {some(missing)}. Use an earlier checkpoint.")
     return [f"__{rank}.metadata" for rank in sorted(described)]
 
 
@@ -120,13 +120,13 @@ class _Builder:
             _check_numbers(key, chunks)
 
     def catalog(self) -> Catalog:
-        catalog = Catalog(paths=self._paths)
+        entries: dict[str, Entry] = {}
         for key in self._paths:
             if key in self._tensors:
-                catalog.entries[key] = StoredTensor(key, *self._tensors[key], banded=self.manifest is not None)
+                entries[key] = StoredTensor(key, *self._tensors[key], banded=self.manifest is not None)
             else:
-                catalog.entries[key] = self.values[key][0]
-        return catalog
+                entries[key] = self.values[key][0]
+        return Catalog(entries, self._paths)
 
     def _extent(self, info: Any) -> tuple[Extent, int]:
         name, start, stop = info.relative_path, info.offset, info.offset + info.length
@@ -217,8 +217,12 @@ def _view(pickled: bytes) -> View:
 
 
 def _safetensors_header(blob: Blob, start: int, reader: Reader) -> Header:
-    headers = reader.memo.setdefault(Header, {})
-    if (blob, start) not in headers:
-        headers[blob, start] = read_header(blob, start, reader)
-    header: Header = headers[blob, start]
-    return header
+    """All items of a file share one header. The cache goes by its bytes, since a file may be written again."""
+    size = int.from_bytes(reader.read(blob, start, 8), "little")
+    return _parsed_header(blob, start, reader.read(blob, start + 8, min(size, MAX_HEADER_BYTES)))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed_header(blob: Blob, start: int, text: bytes) -> Header:
+    with Reader() as reader:
+        return read_header(blob, start, reader)

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from ckpt.core.catalog import Catalog
+from ckpt.core.catalog import Catalog, Entry
 from ckpt.core.errors import DamagedError, parsing
+from ckpt.core.notes import Note
 from ckpt.core.text import MiB
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest, parse_manifest
 from ckpt.formats.source import Source
@@ -26,8 +27,9 @@ def read_index(file: Location, read_file: Callable[[Location], Source]) -> Sourc
         homes = {str(key): str(name) for key, name in tree["weight_map"].items()}
         text = (tree.get("metadata") or {}).get(MANIFEST_ATTRIBUTE)
     source = Source(
-        "safetensors", file.parent, Catalog(), [file.name], {}, 1, parse_manifest(text, file) if text else None
+        "safetensors", file.parent, Catalog.of([]), [file.name], {}, 1, parse_manifest(text, file) if text else None
     )
+    entries: dict[str, Entry] = {}
     shards: dict[str, Source] = {}
     for key, name in homes.items():
         if name not in shards:
@@ -36,11 +38,12 @@ def read_index(file: Location, read_file: Callable[[Location], Source]) -> Sourc
             source.metadata.update(shard.metadata)
         if key not in shards[name].catalog.entries:
             raise DamagedError(f"{file} says that {name} holds {key!r}, and it does not. Restore them from one save.")
-        source.catalog.add((key,), shards[name].catalog.entries[key])
+        entries[key] = shards[name].catalog.entries[key]
     for name, shard in shards.items():
-        for key in (key for key in shard.catalog.entries if key not in source.catalog.entries):
-            source.catalog.note("inferred", key, f"it is in {name}, although the index does not list it")
-            source.catalog.add((key,), shard.catalog.entries[key])
+        for key in (key for key in shard.catalog.entries if key not in entries):
+            source.notes.append(Note("inferred", key, f"it is in {name}, although the index does not list it"))
+            entries[key] = shard.catalog.entries[key]
+    source.catalog = Catalog.of(((key,), entry) for key, entry in entries.items())
     return source
 
 

@@ -8,7 +8,8 @@ from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile, WriteUnit
-from ckpt.formats.output import Finished, Output, Provenance
+from ckpt.formats.output import Finished, Output
+from ckpt.formats.provenance import Provenance
 from ckpt.formats.safetensors.header import safetensors_layout
 from ckpt.formats.safetensors.index import INDEX, encode_index
 from ckpt.storage.location import Location

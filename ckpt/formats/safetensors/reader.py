@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from ckpt.core.blobs import Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Catalog
-from ckpt.core.errors import DamagedError, parsing, some
+from ckpt.core.errors import DamagedError, IncompleteError, parsing, some
+from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.standins import checked_shape
@@ -44,7 +45,7 @@ def read_safetensors(file: Location, header: Header, size: int) -> Source:
         raise DamagedError(
             f"{file} has {size - header.stop:,} bytes after its last tensor. Restore it from another copy."
         )
-    catalog, metadata = Catalog(), dict(header.metadata)
+    leaves, metadata = [], dict(header.metadata)
     # `save_model` stores tied weights once, and lists the other names in the metadata.
     aliases = {
         name: metadata.pop(name)
@@ -54,7 +55,8 @@ def read_safetensors(file: Location, header: Header, size: int) -> Source:
     for key in (*header.tensors, *aliases):
         described = header.tensors[aliases.get(key, key)]
         chunk = _chunk(key, described, Box.whole(described.shape), 0)
-        catalog.add((key,), StoredTensor(key, described.dtype, described.shape, [chunk]))
+        leaves.append(((key,), StoredTensor(key, described.dtype, described.shape, [chunk])))
+    catalog = Catalog.of(leaves)
     manifest = parse_manifest(text, file) if (text := metadata.pop(MANIFEST_ATTRIBUTE, None)) else None
     metadata = {name: text for name, text in metadata.items() if name != "format" and not name.startswith("DCP_")}
     return Source(
@@ -80,11 +82,12 @@ def read_rank_files(folder: Location, headers: Mapping[str, Header]) -> Source:
         for tensor in source.stored_tensors() if absent else ():
             tensor.check_coverage()
     except DamagedError as error:
-        raise DamagedError(f"{folder} is incomplete: it lacks {some(absent)}. {error}") from error
+        raise IncompleteError(f"{folder} is incomplete: it lacks {some(absent)}. {error}") from error
     gaps = f" There is no {some(absent)}." if absent else ""
-    catalog.note(
+    note = Note(
         "unchecked",
         "",
         f"this format records no full shapes, so a missing last rank would not show. Found: {world_size} ranks.{gaps}",
     )
+    source.notes.append(note)
     return source

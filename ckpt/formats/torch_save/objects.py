@@ -10,6 +10,7 @@ from typing import Any
 from ckpt.core.arrays import raw_bytes
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.checksums import crc32
+from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError
 from ckpt.core.file_layout import FileLayout, Section
 from ckpt.core.reader import Reader
@@ -28,18 +29,18 @@ class ObjectValue(Value):
         return self.tree
 
     def encoded(self) -> LazyTensor:
-        with Reader() as reader:
-            layout = torch_layout(in_memory(self.tree, reader))
-            payloads = [raw_bytes(section.tensor.numpy(reader)).tobytes() for section in layout.sections]
+        with Context() as context:
+            layout = torch_layout(in_memory(self.tree, context))
+            payloads = [raw_bytes(section.tensor.numpy(context)).tobytes() for section in layout.sections]
         crcs = list(map(crc32, payloads))
         parts = (s.frame.head + data + s.frame.tail(crc) for s, data, crc in zip(layout.sections, payloads, crcs))
         return ArrayTensor.of_bytes(b"".join(parts) + layout.footer(crcs))
 
 
-def in_memory(tree: Any, reader: Reader) -> Any:
+def in_memory(tree: Any, context: Context) -> Any:
     """Reads the tensors inside a plain value, and checks their CRCs."""
-    tree = map_leaves(tree, lambda leaf: ArrayTensor(leaf.numpy(reader)) if isinstance(leaf, LazyTensor) else leaf)
-    reader.settle()
+    tree = map_leaves(tree, lambda leaf: ArrayTensor(leaf.numpy(context)) if isinstance(leaf, LazyTensor) else leaf)
+    context.reader.settle()
     return tree
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ckpt.core.catalog import KeyPath
-from ckpt.core.errors import CheckpointError, DamagedError, parsing, some
+from ckpt.core.errors import CheckpointError, IncompleteError, parsing, some
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.unpickle import check_limit
 from ckpt.formats.merging import Merger
@@ -51,6 +51,7 @@ def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
         world_size,
         files[0].manifest,
         value_replicas=merger.replicas,
+        notes=merger.notes,
     )
 
 
@@ -89,7 +90,7 @@ def _ranks(folder: Location, contents: dict[TorchFile, Leaves]) -> tuple[dict[in
     if missing := [rank for rank in range(world_size) if rank not in ranks]:
         rank, file = min(ranks.items())
         expected = (f"{_with_number(names[file], place, m + numbers[file] - rank)} (rank {m})" for m in missing)
-        raise DamagedError(
+        raise IncompleteError(
             f"{folder} is incomplete: of {world_size} ranks' files it lacks {some(expected)}. Restore what is missing."
         )
     return ranks, world_size

@@ -48,7 +48,14 @@ def read_snapshot(folder: Location) -> Source:
             builder.add(name)
         catalog, replicas = builder.merger.catalog(), builder.merger.replicas
     return Source(
-        "torchsnapshot", folder, catalog, [SNAPSHOT_METADATA], builder.sizes, world_size, value_replicas=replicas
+        "torchsnapshot",
+        folder,
+        catalog,
+        [SNAPSHOT_METADATA],
+        builder.sizes,
+        world_size,
+        value_replicas=replicas,
+        notes=builder.merger.notes,
     )
 
 

@@ -1,0 +1,38 @@
+"""What a lazy tensor is given when its values are asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ckpt.core.buffers import Buffers
+from ckpt.core.reader import Reader
+from ckpt.core.stats import Stats
+
+
+@dataclass
+class Context:
+    """One worker's means of reading. It belongs to one thread, and closes its files at the end of a `with` block.
+
+    Attributes:
+        reader: open files, prefetched bytes, and the checksums of what has been read.
+        buffers: scratch memory.
+        stats: what transforms have counted on the way.
+        max_growth: how many times `block_bytes` a block may have if it lies in many narrow shards, so that each
+            part of it is worth its system call.
+    """
+
+    reader: Reader = field(default_factory=Reader)
+    buffers: Buffers = field(default_factory=Buffers)
+    stats: Stats = field(default_factory=Stats)
+    max_growth: int = 1
+
+    @property
+    def block_bytes(self) -> int:
+        """How much to hold in one buffer."""
+        return self.reader.block_bytes
+
+    def __enter__(self) -> Context:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.reader.close()

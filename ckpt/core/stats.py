@@ -1,0 +1,61 @@
+"""What shows only while values stream. Each worker counts its own, and they come back in the receipts."""
+
+from __future__ import annotations
+
+import math
+
+import msgspec
+
+
+class QuantizationError(msgspec.Struct, frozen=True):
+    """The absolute error over some values of a quantized table."""
+
+    count: int = 0
+    sum_of_squares: float = 0.0
+    largest: float = 0.0
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.sum_of_squares / self.count)
+
+    def __add__(self, other: QuantizationError) -> QuantizationError:
+        return QuantizationError(
+            self.count + other.count, self.sum_of_squares + other.sum_of_squares, max(self.largest, other.largest)
+        )
+
+
+class RowDifference(msgspec.Struct, frozen=True):
+    """How many rows of two tensors differ, and by how much at most."""
+
+    rows: int = 0
+    largest: float = 0.0
+
+    def __add__(self, other: RowDifference) -> RowDifference:
+        return RowDifference(self.rows + other.rows, max(self.largest, other.largest))
+
+
+class Stats(msgspec.Struct):
+    """The dicts go by the tensor's key."""
+
+    overflows: dict[str, int] = {}  # finite values that a cast has made infinite
+    quantization_errors: dict[str, QuantizationError] = {}
+    differences: dict[str, RowDifference] = {}
+    unchecked: int = 0  # chunks or files that have no checksum
+
+    def add_overflows(self, key: str, count: int) -> None:
+        self.overflows[key] = self.overflows.get(key, 0) + count
+
+    def add_quantization_error(self, key: str, error: QuantizationError) -> None:
+        self.quantization_errors[key] = self.quantization_errors.get(key, QuantizationError()) + error
+
+    def add_difference(self, key: str, difference: RowDifference) -> None:
+        self.differences[key] = self.differences.get(key, RowDifference()) + difference
+
+    def merge(self, other: Stats) -> None:
+        for key, count in other.overflows.items():
+            self.add_overflows(key, count)
+        for key, error in other.quantization_errors.items():
+            self.add_quantization_error(key, error)
+        for key, difference in other.differences.items():
+            self.add_difference(key, difference)
+        self.unchecked += other.unchecked
