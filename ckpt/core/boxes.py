@@ -85,9 +85,14 @@ def row_major(shape: Shape) -> Shape:
     return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divides and rounds up, exactly also for numbers that a float cannot hold."""
+    return -(-dividend // divisor)
+
+
 def even_split(size: int, parts: int) -> Shape:
     """As TorchRec and `torch.chunk` cut: equal parts rounded up, so the last ones may be short or empty."""
-    block = -(-size // parts)
+    block = ceil_div(size, parts)
     full, rest = divmod(size, block) if block else (0, 0)
     return ((block,) * full + (rest,) + (0,) * (parts - full))[:parts]
 
