@@ -6,12 +6,14 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ckpt.core.catalog import Globals
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.topology import Topology
 from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.registry import read_source
 from ckpt.formats.replicas import divergence
+from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.recognize import recognize
 from ckpt.tables.table import TableCatalog
@@ -19,10 +21,22 @@ from ckpt.tables.table import TableCatalog
 
 class Checkpoint:
     def __init__(self, location: Location, allow: Allow = ()) -> None:
-        self.location, self.allow = location, resolve(allow)
-        self.source = read_source(location, self.allow)
-        self.manifest = self.source.manifest
-        self.files = StoredFiles(self.source)
+        allowed = resolve(allow)
+        self._open(location, read_source(location, allowed), allowed)
+
+    @classmethod
+    def of(cls, location: Location, source: Source, allow: Allow = ()) -> Checkpoint:
+        """Returns the checkpoint of a source that has been read already."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(location, source, resolve(allow))
+        return checkpoint
+
+    def _open(self, location: Location, source: Source, allow: Globals) -> None:
+        self.location = location
+        self.allow = allow
+        self.source = source
+        self.manifest = source.manifest
+        self.files = StoredFiles(source)
 
     @functools.cached_property
     def catalog(self) -> TableCatalog:
@@ -35,6 +49,11 @@ class Checkpoint:
         tensors = catalog.tensors()
         dense = {k: dim for k, dim in manifest.sharded_dense.items() if k in tensors and dim < len(tensors[k].shape)}
         return replace(catalog, topology=manifest.topology, sharded_dense=dense, settings=manifest.optimizers)
+
+    @property
+    def notes(self) -> list[Note]:
+        """What the reader and the recognition of tables had to assume."""
+        return list(self.catalog.notes)
 
     @property
     def history(self) -> list[Note]:

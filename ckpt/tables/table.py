@@ -107,6 +107,15 @@ class Table:
     def dim(self) -> int:
         return self.sharding.shape[1]
 
+    @property
+    def refusal(self) -> str:
+        """Why the table's kind would refuse to slice it, or empty."""
+        return self.obstacle
+
+    @property
+    def has_known_blocks(self) -> bool:
+        return True
+
     def describe(self) -> str:
         return self.sharding.describe(self.topology)
 
