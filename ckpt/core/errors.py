@@ -14,7 +14,15 @@ class UsageError(CheckpointError, ValueError):
 
 
 class DamagedError(CheckpointError):
-    """The stored bytes are corrupt or cut short."""
+    """The stored bytes are corrupt or cut short.
+
+    Attributes:
+        cause: What is wrong with the bytes, in a few words and without the file's name, or None.
+    """
+
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class IncompleteError(DamagedError):
@@ -22,7 +30,11 @@ class IncompleteError(DamagedError):
 
 
 class LimitError(CheckpointError):
-    """The input may well be sound, but it is past a stated limit."""
+    """The input may well be sound, but it is past a stated limit or needs more memory than there is."""
+
+
+class UnsupportedError(CheckpointError):
+    """The input is sound, but holds something that cannot be read, such as a sparse tensor."""
 
 
 class NotACheckpointError(CheckpointError):
@@ -47,31 +59,50 @@ class CheckpointWarning(UserWarning):
 
 @contextmanager
 def parsing(what: object) -> Iterator[None]:
-    """Parsers assume well-formed input and let Python object; this names the input that was not."""
+    """Turns whatever a parser raises on malformed bytes into a DamagedError that names `what`.
+
+    Parsers may therefore assume well-formed input. What is sound but cannot be read must be refused with an error of
+    its own, which passes through.
+    """
     try:
         yield
     except CheckpointError:
         raise
+    except MemoryError as error:
+        raise LimitError(f"{what} could not be read: memory ran out. Free some, or use a larger machine.") from error
+    except RecursionError as error:
+        raise LimitError(
+            f"{what} could not be read: it nests so deeply that the stack ran out. Save it with fewer levels."
+        ) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"[:200]
-        raise DamagedError(f"{what} is damaged or cut short ({cause}). Restore it from another copy.") from error
+        message = f"{what} is damaged or cut short ({cause}). Restore it from another copy."
+        raise DamagedError(message, cause) from error
+
+
+def check_limit(what: object, counted: str, count: int, limit: int) -> None:
+    """Raises LimitError if `what` has more than `limit` of the things that `counted` names."""
+    if count > limit:
+        raise LimitError(f"{what} has {count:,} {counted}, past the limit of {limit:,}. Save it in smaller parts.")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """' Did you mean ...?' for the nearest known name, or a few of the names if none is near."""
+    """Returns ' Did you mean ...?' for the nearest known name, or a few of the names if none is near."""
     names = list(dict.fromkeys(known))
-    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    if nearest:
         return f" Did you mean {nearest[0]!r}?"
     return f" There are: {some(names)}." if names else ""
 
 
 def some(names: Iterable[object], limit: int = 8) -> str:
-    """A list that is short enough for a message."""
+    """Returns the names as a list that is short enough for a message."""
     shown = [str(name) for name in names]
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest
 
 
 def sentence(clauses: Iterable[str]) -> str:
+    """Joins clauses into one sentence."""
     text = "; ".join(clauses)
     return text if text.endswith("?") else f"{text}."

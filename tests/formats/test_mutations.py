@@ -5,14 +5,11 @@ import re
 import tracemalloc
 
 import pytest
+from click.testing import CliRunner
 
 import ckpt
+import cli
 import converters
-from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
-from ckpt.operations.inspection import inspect
-from ckpt.operations.verification import verify
-from ckpt.storage.location import locate
 from tests.stock import FIXTURES, bits, fixture_copy
 
 # Whether every byte that matters is under a checksum. Stock DCP's `.metadata` is not, so it is damaged apart.
@@ -69,8 +66,8 @@ def test_mutations(name, tmp_path):
         original = file.read_bytes()
         file.write_bytes(mutated(original, rng))
         try:
-            inspect(checkpoint := Checkpoint(locate(source)))
-            verify(checkpoint, Resources())
+            for command in ("inspect", "verify"):
+                CliRunner().invoke(cli.main, [command, str(source)], catch_exceptions=False)
             converters.convert(source, tmp_path / "out.pt", overwrite=True)
             got = contents(source)
             assert got == want or not (CHECKSUMMED[name] or (name == "dcp" and file.suffix == ".distcp"))
