@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import errno
 import os
 import resource
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from ckpt.core.arrays import Array
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
+from ckpt.storage import linux
 from ckpt.storage.store import Info, Staged, Store, Upload
 
 _ADVICE = {
@@ -22,13 +24,47 @@ _ADVICE = {
     errno.ENOENT: "Check the path.",
 }
 
+_ERROR_TYPES: dict[int, type[StorageError]] = {errno.ENOENT: MissingFileError, errno.EEXIST: ExistsError}
+
+# Nothing is at such a path. ELOOP comes from a link that leads to itself.
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+# The system, the file system or the permissions do not allow a hard link or an exchange. Another way may work.
+_NOT_ALLOWED = (
+    errno.EACCES,
+    errno.EBUSY,
+    errno.EINVAL,
+    errno.EMLINK,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+    errno.EROFS,
+    errno.EXDEV,
+)
+
+
+def _max_open_files() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 512 if limit == resource.RLIM_INFINITY else min(512, limit // 2)
+
+
 # A job may touch thousands of files at once. Those that get no permit are reopened for each access.
-_permits = threading.Semaphore(min(512, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 2))
+_permits = threading.Semaphore(_max_open_files())
 
 
 def _failure(verb: str, path: str, error: OSError) -> StorageError:
-    kind = {errno.ENOENT: MissingFileError, errno.EEXIST: ExistsError}.get(error.errno or 0, StorageError)
-    return kind(f"Cannot {verb} {path}: {error.strerror or error}. {_ADVICE.get(error.errno or 0, '')}".rstrip())
+    code = error.errno or 0
+    error_type = _ERROR_TYPES.get(code, StorageError)
+    advice = _ADVICE.get(code, "")
+    return error_type(f"Cannot {verb} {path}: {error.strerror or error}. {advice}".rstrip())
+
+
+def _stamp(status: os.stat_result) -> str:
+    """The inode shows a replaced file whose time is the same. `st_ctime` is left out, since a hard link changes it."""
+    if linux.has_stable_inodes(status.st_dev):
+        return f"{status.st_mtime_ns}-{status.st_ino}"
+    return str(status.st_mtime_ns)
 
 
 @contextmanager
@@ -40,8 +76,11 @@ def _trying(verb: str, path: str) -> Iterator[None]:
 
 
 class _File:
+    """A file that is opened on first use, and kept open if there is a permit for it."""
+
     def __init__(self, path: str, flags: int) -> None:
-        self.path, self._flags = path, flags
+        self.path = path
+        self._flags = flags
         self._kept: int | None = None
 
     def _acquire(self) -> int:
@@ -59,17 +98,22 @@ class _File:
 
     def close(self) -> None:
         if self._kept is not None:
-            descriptor, self._kept = self._kept, None
+            descriptor = self._kept
+            self._kept = None
             _permits.release()
             os.close(descriptor)
 
 
 class _Handle(_File, Handle):
     def read_into(self, offset: int, out: Array) -> int:
+        done = 0
         try:
-            descriptor, done = self._acquire(), 0
+            descriptor = self._acquire()
             try:
-                while done < len(out) and (count := os.preadv(descriptor, [out.data[done:]], offset + done)):
+                while done < len(out):
+                    count = os.preadv(descriptor, [out.data[done:]], offset + done)
+                    if not count:
+                        break
                     done += count
             finally:
                 self._release(descriptor)
@@ -79,15 +123,16 @@ class _Handle(_File, Handle):
 
 
 class InPlace(_File, Upload):
-    """Writes parts of a file that other workers write too."""
+    """Writes parts of a file that other workers write too. Errors call the file `shown`, if that is given."""
 
     def __init__(self, path: str, shown: str | None = None) -> None:
         super().__init__(path, os.O_WRONLY | os.O_CREAT)
         self._shown = shown or path
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
+        done = 0
         try:
-            descriptor, done = self._acquire(), 0
+            descriptor = self._acquire()
             try:
                 while done < len(data):
                     done += os.pwrite(descriptor, data[done:], offset + done)
@@ -111,31 +156,45 @@ class InPlace(_File, Upload):
 
 
 class LocalStore(Store):
+    """The files of this machine, and whatever it has mounted."""
+
     is_local = True
 
     def url(self, path: str) -> str:
         return path
 
-    def canonical(self, path: str) -> str:
+    def resolve(self, path: str) -> str:
         return os.path.realpath(path)
 
     def info(self, path: str) -> Info | None:
-        with _trying("look at", path):
-            try:
-                status = os.stat(path)
-            except (FileNotFoundError, NotADirectoryError):
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            if error.errno in _ABSENT:
                 return None
+            raise _failure("look at", path, error) from error
         if stat.S_ISDIR(status.st_mode):
             return Info(True)
-        return Info(False, status.st_size, str(status.st_mtime_ns), status.st_mtime)
+        return Info(False, status.st_size, _stamp(status), status.st_mtime)
 
     def list(self, path: str) -> dict[str, Info]:
-        with _trying("list", path):
-            try:
-                names = sorted(os.listdir(path))
-            except (FileNotFoundError, NotADirectoryError):
-                return {}
-        return {name: info for name in names if (info := self.info(os.path.join(path, name)))}
+        children = {}
+        for name in self._names(path):
+            info = self.info(os.path.join(path, name))
+            if info is not None:
+                children[name] = info
+        return children
+
+    def dangling_links(self, path: str) -> builtins.list[str]:
+        return [name for name in self._names(path) if self.info(os.path.join(path, name)) is None]
+
+    def _names(self, path: str) -> builtins.list[str]:
+        try:
+            return sorted(os.listdir(path))
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return []
+            raise _failure("list", path, error) from error
 
     def open(self, path: str) -> _Handle:
         return _Handle(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in a file's place must not hang
@@ -146,23 +205,41 @@ class LocalStore(Store):
 
     def remove(self, path: str) -> None:
         with _trying("remove", path), suppress(FileNotFoundError):
-            (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+            if os.path.isdir(path) and not os.path.islink(path):
+                os.rmdir(path)
+            else:
+                os.unlink(path)
 
     def move(self, source: str, target: str, exclusive: bool) -> None:
+        if exclusive and self.link(source, target):  # unlike a rename, this fails if the name is taken
+            self.remove(source)
+            return
         self._make_parent(target)
         with _trying("write", target):
-            if not exclusive:
-                os.replace(source, target)
-                return
-            try:
-                os.link(source, target)  # unlike a rename, this fails if the name is taken
-            except OSError as error:
-                if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
-                    raise
-                if os.path.lexists(target):  # some mounts have no hard links
-                    raise FileExistsError(errno.EEXIST, "File exists") from None
-                os.replace(source, target)
-        self.remove(source)
+            if exclusive and os.path.lexists(target):  # some mounts have no hard links, and no folder can have one
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+            os.replace(source, target)
+
+    def exchange(self, first: str, second: str) -> bool:
+        try:
+            linux.exchange(first, second)
+        except OSError as error:
+            if error.errno in _NOT_ALLOWED:
+                return False
+            raise _failure("swap", f"{first} with {second}", error) from error
+        return True
+
+    def link(self, source: str, target: str) -> bool:
+        self._make_parent(target)
+        try:
+            os.link(source, target, follow_symlinks=False)
+        except OSError as error:
+            if error.errno in _NOT_ALLOWED:
+                return False
+            if error.errno == errno.ENOENT:
+                raise _failure("link", f"{source} as {target}", error) from error
+            raise _failure("write", target, error) from error
+        return True
 
     def is_link(self, path: str) -> bool:
         return os.path.islink(path)

@@ -1,26 +1,29 @@
-"""A path in a store."""
+"""A path in a store, and what can be done with it."""
 
 from __future__ import annotations
 
 import os
 import posixpath
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core.background import MAX_REQUESTS, overlapped
 from ckpt.core.blobs import Handle
-from ckpt.core.errors import DamagedError, ExistsError, MissingFileError, UsageError
+from ckpt.core.errors import DamagedError, ExistsError, LimitError, MissingFileError, UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.text import format_size
 from ckpt.storage.local import LOCAL
+from ckpt.storage.paths import local_path
 from ckpt.storage.store import Info, Store, Upload
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
-_MAX_DEPTH = 32
 
 
 class Location(NamedTuple):
+    """A file or a folder, which need not exist. `str()` gives its path or URL, without credentials."""
+
     store: Store
     path: str
 
@@ -28,10 +31,13 @@ class Location(NamedTuple):
         return self.store.url(self.path)
 
     def __truediv__(self, name: str) -> Location:
-        """Names may come from a checkpoint's metadata, so they may not lead out of the folder."""
-        if name.startswith("/") or "\0" in name or ".." in name.replace("\\", "/").split("/"):
+        """Returns a place in this folder. Names may come from a checkpoint's metadata, so none may lead out of it."""
+        if not name:
+            return self
+        separated = name.replace("\\", "/") if self.is_remote else name  # some servers take both for separators
+        if name.startswith("/") or "\0" in name or ".." in separated.split("/"):
             raise DamagedError(f"{self} refers to {name!r}, which lies outside it. Such a checkpoint is not opened.")
-        return Location(self.store, posixpath.join(self.path, name)) if name else self
+        return Location(self.store, posixpath.join(self.path, name))
 
     @property
     def name(self) -> str:
@@ -50,49 +56,77 @@ class Location(NamedTuple):
     def parent(self) -> Location:
         return Location(self.store, posixpath.dirname(self.path))
 
+    def resolved(self) -> Location:
+        """Returns this place with all links followed. An object store has none."""
+        return Location(self.store, self.store.resolve(self.path))
+
     def contains(self, other: Location) -> bool:
-        """Whether `other` is this place or lies inside it."""
-        mine, theirs = self.store.canonical(self.path), other.store.canonical(other.path)
-        return (theirs + "/").startswith(mine.rstrip("/") + "/")
+        """Whether `other` is this place or lies inside it, however the two are spelled."""
+        return _is_inside(other.store.canonical(other.path), self.store.canonical(self.path))
 
     def info(self) -> Info | None:
+        """Returns what is here, with links followed, or None if nothing is."""
         return self.store.info(self.path)
 
     def children(self) -> dict[str, Info]:
+        """Returns what this folder holds, by name. Links that lead nowhere are left out."""
         return self.store.list(self.path)
 
-    def walk(self, depth: int = 0) -> dict[str, Info]:
-        """Every file below this folder, by relative path."""
-        if depth > _MAX_DEPTH:
-            raise DamagedError(f"{self} lies more than {_MAX_DEPTH} folders deep. Remove the link that loops.")
-        files = {}
-        for name, info in self.children().items():
-            if info.is_folder:
-                files.update({f"{name}/{rest}": file for rest, file in (self / name).walk(depth + 1).items()})
-            else:
-                files[name] = info
-        return files
+    def walk(self) -> dict[str, Info]:
+        """Returns every file below this folder, by its relative path.
+
+        A link to a folder is followed once, and not at all if it leads back to a folder on the way to it.
+        """
+        files: dict[str, Info] = {}
+        followed: set[str] = set()
+        # Each entry has a folder, its relative path, and the real paths of the folders on the way to it.
+        waiting = deque([(self, "", [self.resolved().path])])
+        while waiting:
+            folder, prefix, way = waiting.popleft()
+            for name, info in folder.children().items():
+                if not info.is_folder:
+                    files[prefix + name] = info
+                    continue
+                child = folder / name
+                real_path = posixpath.join(way[-1], name)
+                if self.store.is_link(child.path):
+                    target = child.resolved().path
+                    if real_path in followed or any(_is_inside(passed, target) for passed in way):
+                        continue
+                    followed.add(real_path)
+                    real_path = target
+                waiting.append((child, f"{prefix}{name}/", [*way, real_path]))
+        return dict(sorted(files.items(), key=lambda item: item[0].split("/")))
 
     def size(self) -> int:
+        """Returns the size of this file, which must exist."""
         info = self.info()
-        if info is None or info.is_folder:
-            raise MissingFileError(f"{self} {'is a folder, not a file' if info else 'is missing'}. Check the path.")
+        if info is None:
+            raise MissingFileError(f"{self} is missing. Check the path.")
+        if info.is_folder:
+            raise MissingFileError(f"{self} is a folder, not a file. Check the path.")
         return info.size
 
     def open(self) -> Handle:
         return self.store.open(self.path)
 
     def read_bytes(self, limit: int) -> bytes:
+        """Returns the whole file, or raises LimitError if it has more than `limit` bytes."""
         size = self.size()
         if size > limit:
-            raise DamagedError(f"{self} has {format_size(size)}, past the limit of {format_size(limit)} for its kind.")
+            raise LimitError(
+                f"{self} has {format_size(size)}, past the limit of {format_size(limit)} for a file of its kind, "
+                "which is read into memory whole. Check that it is the right file, or save it in several parts."
+            )
         with Reader() as reader:
             return reader.read(self, 0, size)
 
     def create(self, size: int, *, exclusive: bool = False) -> Upload:
+        """Starts a file of `size` bytes. An exclusive one never replaces another."""
         return self.store.create(self.path, size, exclusive)
 
     def write_bytes(self, data: bytes, *, exclusive: bool = False) -> None:
+        """Writes the whole file, durably, or leaves what was there."""
         try:
             with self.create(len(data), exclusive=exclusive).published() as upload:
                 upload.write(0, data)
@@ -108,29 +142,38 @@ class Location(NamedTuple):
         self.store.remove(self.path)
 
     def remove_tree(self) -> None:
-        """A link is removed, not followed."""
+        """Removes this folder and all that it holds. A link is removed, not followed."""
         if not self.store.is_link(self.path):
             children = self.children()
-            overlapped(Location.remove, [self / n for n, info in children.items() if not info.is_folder], self.requests)
-            for name in (name for name, info in children.items() if info.is_folder):
-                (self / name).remove_tree()
+            files = [self / name for name, info in children.items() if not info.is_folder]
+            files += [self / name for name in self.store.dangling_links(self.path)]
+            overlapped(Location.remove, files, self.requests)
+            for name, info in children.items():
+                if info.is_folder:
+                    (self / name).remove_tree()
         self.store.remove_folder(self.path)
 
     def sync_folder(self) -> None:
+        """Makes the names in this folder durable."""
         self.store.sync_folder(self.path)
 
 
+def _is_inside(path: str, folder: str) -> bool:
+    return (path + "/").startswith(folder.rstrip("/") + "/")
+
+
 def locate(path: PathLike | Location, storage_options: StorageOptions = None) -> Location:
-    """Takes a path as people type it."""
+    """Returns the location of a path or a URL, as people type it."""
     if isinstance(path, Location):
         return path
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"A {type(path).__name__} was given as a path. In every call, the paths come first.")
-    text = os.fspath(path).removeprefix("file://")
-    if not text:
-        raise UsageError("The path is empty. Name a file or a folder.")
-    if "://" in text:
-        from ckpt.storage.urls import open_url  # fsspec takes a while to import
+    text = os.fsdecode(path)
+    absolute = local_path(text)
+    if absolute is not None:
+        return Location(LOCAL, absolute)
 
-        return Location(*open_url(text, storage_options or {}))
-    return Location(LOCAL, os.path.abspath(os.path.expanduser(text)))
+    from ckpt.storage.urls import open_url  # fsspec takes a while to import
+
+    store, path_in_store = open_url(text, storage_options or {})
+    return Location(store, path_in_store)

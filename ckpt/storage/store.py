@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import posixpath
 import secrets
 from abc import ABC, abstractmethod
@@ -17,10 +18,19 @@ U = TypeVar("U", bound="Upload")
 
 
 class Info(NamedTuple):
+    """What a store knows about a file or a folder.
+
+    Attributes:
+        is_folder: whether it is a folder, for which the other fields say nothing.
+        size: its size in bytes.
+        stamp: changes when the file is written or replaced, and is the same on every machine.
+        modified: when it was last written, in seconds since 1970.
+    """
+
     is_folder: bool
     size: int = 0
-    stamp: str = ""  # changes when the content does: a modification time or an ETag
-    modified: float = 0  # seconds since 1970
+    stamp: str = ""
+    modified: float = 0
 
 
 class Upload(ABC):
@@ -28,14 +38,15 @@ class Upload(ABC):
 
     @abstractmethod
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        """The caller may reuse `data` afterwards. Only a local store takes offsets out of order."""
+        """Writes `data`, which the caller may reuse afterwards. Only a local store takes offsets out of order."""
 
     @abstractmethod
     def publish(self) -> None:
         """Makes it durable and visible. An exclusive upload raises ExistsError if the name is taken."""
 
     @abstractmethod
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Gives up, and leaves nothing behind."""
 
     @contextmanager
     def published(self: U) -> Iterator[U]:
@@ -50,31 +61,37 @@ class Upload(ABC):
 
 
 class Store(ABC):
-    """Paths are literal, never globs. Failures are StorageErrors. Answers are never cached."""
+    """A file system or an object store.
+
+    Paths are literal, never globs. Failures are StorageErrors. Answers are never cached.
+    """
 
     is_local = False
     copies = False  # whether `copy` works
 
     @abstractmethod
     def url(self, path: str) -> str:
-        """The name to show, without credentials."""
+        """Returns the name to show, without credentials."""
 
     @abstractmethod
-    def info(self, path: str) -> Info | None: ...
+    def info(self, path: str) -> Info | None:
+        """Returns what is at this path, with links followed, or None if nothing is."""
 
     @abstractmethod
     def list(self, path: str) -> dict[str, Info]:
-        """The children of a folder by name; none if it does not exist."""
+        """Returns the children of a folder by name, and none if it does not exist."""
 
     @abstractmethod
-    def open(self, path: str) -> Handle: ...
+    def open(self, path: str) -> Handle:
+        """Returns a handle for reading. A missing file shows at the first read."""
 
     @abstractmethod
-    def create(self, path: str, size: int, exclusive: bool) -> Upload: ...
+    def create(self, path: str, size: int, exclusive: bool) -> Upload:
+        """Starts a file of `size` bytes, and makes the folders above it."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """A file that is already gone is no error."""
+        """Removes a file. One that is already gone is no error."""
 
     def remove_folder(self, path: str) -> None:
         """Removes an empty folder, or a file."""
@@ -85,32 +102,57 @@ class Store(ABC):
         raise NotImplementedError
 
     def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:  # noqa: B027
-        """Ends what killed jobs have left open, where the store would keep and bill it."""
+        """Ends the chosen uploads that killed jobs have left open, where the store would keep and bill them."""
 
     @abstractmethod
     def move(self, source: str, target: str, exclusive: bool) -> None:
-        """The target is replaced whole or not at all."""
+        """Renames a file. The target is replaced whole or not at all."""
+
+    def exchange(self, first: str, second: str) -> bool:
+        """Swaps two existing folders in one atomic step. Returns False, with nothing changed, where it cannot."""
+        return False
+
+    def link(self, source: str, target: str) -> bool:
+        """Gives a file a second name, without a copy. Returns False where it cannot.
+
+        If `source` is a symbolic link, `target` becomes the same link. If `target` is taken, ExistsError is raised.
+        """
+        return False
 
     def sync_folder(self, path: str) -> None:  # noqa: B027
         """Makes the folder's names durable, where publishing has not."""
 
     def is_link(self, path: str) -> bool:
+        """Whether the path itself is a symbolic link."""
         return False
 
+    def dangling_links(self, path: str) -> builtins.list[str]:
+        """Returns the names of the folder's links that lead nowhere, which `list` leaves out."""
+        return []
+
+    def resolve(self, path: str) -> str:
+        """Returns the path with all links followed."""
+        return path
+
     def canonical(self, path: str) -> str:
-        """Equal for two names of one place."""
-        return self.url(path)
+        """Returns a name that is equal for all spellings of one place, also across stores."""
+        return self.url(self.resolve(path))
 
     def upload_memory(self, size: int) -> int:
-        """The most memory that an upload of this size holds."""
+        """Returns the most memory that an upload of this size holds."""
         return 0
 
 
 class Staged(Upload):
-    """For a store that shows a file while it is written: `start` gets a scratch name, and the real one comes last."""
+    """An upload to a store that shows a file while it is written.
+
+    `start` begins the file under a temporary name, and it gets the name `target` when it is published.
+    """
 
     def __init__(self, store: Store, target: str, exclusive: bool, start: Callable[[str], Upload]) -> None:
-        self._store, self._target, self._exclusive = store, target, exclusive
+        self._store = store
+        self._target = target
+        self._exclusive = exclusive
         self._path = posixpath.join(posixpath.dirname(target), _TEMPORARY + secrets.token_hex(8))
         self._upload = start(self._path)
 
