@@ -12,25 +12,30 @@ _MESSAGE = "it differs between ranks, and the lowest rank's is used"
 
 
 def divergence(source: Source, keys: list[str]) -> list[Note]:
+    """Returns a note for each of the keys that several ranks have stored with different values."""
     notes = []
     with Context() as context:
         for key in keys:
-            entry, copies = source.catalog.entries[key], source.value_replicas.get(key, [])
+            entry = source.catalog.entries[key]
             if isinstance(entry, StoredTensor):
-                agree = all(_same(entry, first, other, context) for first, other in entry.replicas)
+                agree = all(_same_chunks(entry, first, other, context) for first, other in entry.replicas)
             else:
-                agree = len(copies) < 2 or len({_bytes(copy, context) for copy in copies}) == 1
-            notes += [] if agree else [Note("diverged", key, _MESSAGE)]
+                agree = _same_values(source.value_replicas.get(key, []), context)
+            if not agree:
+                notes.append(Note("diverged", key, _MESSAGE))
     return notes
 
 
-def _bytes(value: Value, context: Context) -> bytes:
-    return value.encoded().numpy(context).tobytes()
+def _same_values(copies: list[Value], context: Context) -> bool:
+    if len(copies) < 2:
+        return True
+    return len({copy.encoded().numpy(context).tobytes() for copy in copies}) == 1
 
 
-def _same(tensor: StoredTensor, first: Chunk, other: Chunk, context: Context) -> bool:
-    a, b = first.elements(tensor, context.reader), other.elements(tensor, context.reader)
-    if a.payload.crc is not None and (a.payload.crc, a[1:]) == (b.payload.crc, b[1:]):
+def _same_chunks(tensor: StoredTensor, first: Chunk, other: Chunk, context: Context) -> bool:
+    first_payload, *first_layout = first.elements(tensor, context.reader)
+    other_payload, *other_layout = other.elements(tensor, context.reader)
+    if first_payload.crc is not None and first_payload.crc == other_payload.crc and first_layout == other_layout:
         return True  # without reading either
     return _crc(tensor, first, context) == _crc(tensor, other, context)
 

@@ -10,6 +10,7 @@ from ckpt.core.notes import Note
 from ckpt.core.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.manifest import Manifest
+from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
@@ -17,25 +18,39 @@ from ckpt.storage.location import Location
 
 @dataclass
 class Source:
-    """A stored checkpoint. File names are relative to `folder`."""
+    """A stored checkpoint. File names are relative to `folder`.
+
+    Attributes:
+        format: The format, as reports name it.
+        markers: The files whose presence makes it complete.
+        data_files: For each file, the least size that holds what the metadata says.
+        owns_folder: False for one file among unrelated others.
+        parts: For each subfolder, what its paths got in front.
+        value_replicas: Each rank's copy of each plain value.
+        metadata: The user's own strings in a safetensors header.
+        stock_save_id: The id that stock DCP recorded, if any.
+        notes: What its reader had to assume, or cannot read.
+        structure: The containers of the state dict, where the format records them.
+    """
 
     format: str
     folder: Location
     catalog: Catalog
-    markers: list[str]  # the files whose presence makes it complete
-    data_files: dict[str, int]  # name -> the least size that holds what the metadata says
+    markers: list[str]
+    data_files: dict[str, int]
     world_size: int = 1
     manifest: Manifest | None = None
-    owns_folder: bool = True  # False for one file among unrelated others
-    parts: dict[str, tuple[str, ...]] = field(default_factory=dict)  # subfolder -> what its paths got in front
-    value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)  # each rank's copy of a plain value
-    metadata: dict[str, str] = field(default_factory=dict)  # the user's own strings in a safetensors header
+    owns_folder: bool = True
+    parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
     stock_save_id: str = ""
-    notes: list[Note] = field(default_factory=list)  # what its reader had to assume
+    notes: list[Note] = field(default_factory=list)
+    structure: Structure = field(default_factory=Structure)
 
     @property
     def save_id(self) -> str:
-        """Equal only for copies of one save. Empty where the format records none."""
+        """The id of the save that wrote it, which is empty where the format records none."""
         return self.manifest.save_id if self.manifest else self.stock_save_id
 
     @functools.cached_property
@@ -49,23 +64,32 @@ class Source:
         return {blob: sorted(own, key=lambda item: item[1].extent.start) for blob, own in items.items()}
 
     def stored_tensors(self) -> Iterator[StoredTensor]:
+        """Yields the tensors of `keyed_tensors` without their keys."""
         return (tensor for _, tensor in self.keyed_tensors())
 
     def keyed_tensors(self) -> list[tuple[str, StoredTensor]]:
-        """Also those inside a value that came decoded."""
+        """Returns each tensor with its key, including those inside a value that came decoded."""
         found = [(key, entry) for key, entry in self.catalog.entries.items() if isinstance(entry, StoredTensor)]
-        for key, value in self.catalog.values().items():
-            for replica in self.value_replicas.get(key, [value]):
+        for key, value in self._all_values():
+            if isinstance(value, ObjectValue):
                 leaves: list[object] = []
-                map_leaves(replica.tree if isinstance(replica, ObjectValue) else None, leaves.append)
+                map_leaves(value.tree, leaves.append)
                 found += [(key, leaf) for leaf in leaves if isinstance(leaf, StoredTensor)]
         return found
 
     def pickled_values(self) -> list[tuple[str, PickledValue]]:
-        copies = ((key, self.value_replicas.get(key, [value])) for key, value in self.catalog.values().items())
-        return [(key, value) for key, values in copies for value in values if isinstance(value, PickledValue)]
+        """Returns each rank's copy of the values that are stored apart, with their keys."""
+        return [(key, value) for key, value in self._all_values() if isinstance(value, PickledValue)]
 
     def extents(self) -> Iterator[tuple[str, Extent]]:
-        """Where each key's bytes are."""
-        yield from ((key, chunk.extent) for key, tensor in self.keyed_tensors() for chunk in tensor.all_chunks())
-        yield from ((key, value.stored) for key, value in self.pickled_values())
+        """Yields where each key's bytes are."""
+        for key, tensor in self.keyed_tensors():
+            for chunk in tensor.all_chunks():
+                yield key, chunk.extent
+        for key, value in self.pickled_values():
+            yield key, value.stored
+
+    def _all_values(self) -> Iterator[tuple[str, Value]]:
+        for key, value in self.catalog.values().items():
+            for replica in self.value_replicas.get(key, [value]):
+                yield key, replica

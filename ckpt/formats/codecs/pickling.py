@@ -1,6 +1,7 @@
 """Writes the pickle opcodes that torch's classes would, without importing torch."""
 
 import math
+import pickle
 import struct
 from collections.abc import Iterable
 
@@ -8,21 +9,27 @@ from ckpt.core.arrays import DType
 from ckpt.core.boxes import Shape, row_major
 from ckpt.formats.codecs.standins import STORAGE_NAMES
 
-START, STOP, NONE, TRUE, FALSE = b"\x80\x02", b".", b"N", b"\x88", b"\x89"
+START = pickle.PROTO + b"\x02"
+STOP = pickle.STOP
+NONE = pickle.NONE
+TRUE = pickle.NEWTRUE
+FALSE = pickle.NEWFALSE
 
 
 def integer(value: int) -> bytes:
     if 0 <= value < 256:
         return b"K%c" % value
     if -(1 << 31) <= value < 1 << 31:
-        return struct.pack("<ci", b"J", value)
+        return struct.pack("<ci", pickle.BININT, value)
     data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-    return (b"\x8a%c" % len(data) if len(data) < 256 else struct.pack("<Bi", 0x8B, len(data))) + data
+    if len(data) < 256:
+        return struct.pack("<cB", pickle.LONG1, len(data)) + data
+    return struct.pack("<ci", pickle.LONG4, len(data)) + data
 
 
 def string(value: str) -> bytes:
     data = value.encode("utf-8", "surrogatepass")
-    return struct.pack("<cI", b"X", len(data)) + data
+    return struct.pack("<cI", pickle.BINUNICODE, len(data)) + data
 
 
 def name(dotted: str) -> bytes:
@@ -55,7 +62,7 @@ def instance(cls: bytes, state: bytes) -> bytes:
 
 
 def tensor(dtype: DType, shape: Shape, storage_name: str) -> bytes:
-    """A contiguous tensor that fills a storage. Dtypes newer than typed storages sit in an untyped one."""
+    """Returns a contiguous tensor that fills a storage. Dtypes newer than typed storages sit in an untyped one."""
     typed = STORAGE_NAMES.get(dtype.name)
     kind = name(f"torch.{typed}Storage" if typed else "torch.storage.UntypedStorage")
     count = math.prod(shape) * (1 if typed else dtype.itemsize)
@@ -73,8 +80,9 @@ class Memo:
         self._references: dict[bytes, bytes] = {}
 
     def __call__(self, part: bytes) -> bytes:
-        if reference := self._references.get(part):
+        reference = self._references.get(part)
+        if reference:
             return reference
         slot = len(self._references)
-        self._references[part] = b"h%c" % slot if slot < 256 else struct.pack("<cI", b"j", slot)
-        return part + struct.pack("<cI", b"r", slot)
+        self._references[part] = b"h%c" % slot if slot < 256 else struct.pack("<cI", pickle.LONG_BINGET, slot)
+        return part + struct.pack("<cI", pickle.LONG_BINPUT, slot)

@@ -1,17 +1,20 @@
-"""The allow-list for values: what a pickle gets in place of torch's and numpy's own callables."""
+"""The allow-list for values: what a pickle gets in place of Python's and torch's own callables."""
 
 import collections
+import copyreg
 import datetime
 import math
 import pathlib
+import re
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ckpt.core.arrays import DTYPE_NAMES, Array, DType, dtype_named
+from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
 from ckpt.core.boxes import Shape
+from ckpt.core.errors import UnsupportedError, check_limit
+from ckpt.formats.codecs.numpy_standins import NUMPY_GLOBALS
+from ckpt.formats.codecs.unsupported import QUANTIZED, Unsupported
 
-MAX_DIMS = 32
+MAX_DIMS = 32  # numpy's own limit before 2.0
 MAX_TENSOR_BYTES = 1 << 50
 
 STORAGE_NAMES = {
@@ -28,6 +31,16 @@ STORAGE_NAMES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
+# Quantized storages are never read, but their size says where the next storage starts.
+_QUANTIZED_STORAGES = {"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8"}
+_UNSUPPORTED_DTYPES = [
+    *("qint8", "quint8", "qint32", "quint4x2", "quint2x4", "complex32", "float4_e2m1fn_x2"),
+    *("bits8", "bits16", "bits1x8", "bits2x4", "bits4x2"),
+    *(f"int{bits}" for bits in range(1, 8)),
+    *(f"uint{bits}" for bits in range(1, 8)),
+]
+# Pickle protocol 0 stores a persistent id as its `str()`.
+_PRINTED_ID = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', (\d+)(?:, None)?\)")
 
 
 class Size(tuple[int, ...]):
@@ -47,7 +60,13 @@ class TorchDType(NamedTuple):
     name: str
 
     @property
+    def is_supported(self) -> bool:
+        return self.name in DTYPE_NAMES
+
+    @property
     def numpy(self) -> DType:
+        if not self.is_supported:
+            raise UnsupportedError(f"numpy has no dtype for torch.{self.name}. Read the value with ckpt.load.")
         return dtype_named(self.name)
 
 
@@ -59,15 +78,25 @@ class Storage(NamedTuple):
     nbytes: int
 
     @staticmethod
-    def from_id(pid: tuple[Any, ...]) -> "Storage":
-        _, kind, name, _, numel = pid[:5]
-        if type(numel) is not int or numel < 0 or any(pid[5:]):
-            raise ValueError("a storage has a wrong size or is a view")
-        return Storage(str(name), kind.numpy, numel * kind.numpy.itemsize)
+    def from_id(persistent_id: tuple[Any, ...] | str) -> "Storage":
+        if isinstance(persistent_id, str):
+            match = _PRINTED_ID.fullmatch(persistent_id)
+            if match is None:
+                raise ValueError("a persistent id is not that of a storage")
+            persistent_id = ("storage", VALUE_GLOBALS[match[1]], match[2], "cpu", int(match[3]))
+        _, kind, name, _, numel = persistent_id[:5]
+        if type(numel) is not int or numel < 0:
+            raise ValueError("a storage has an impossible size")
+        dtype = kind.numpy
+        return Storage(str(name), dtype, numel * dtype.itemsize)
 
 
 class View(NamedTuple):
-    """A tensor, as a strided view of a storage. Offset and strides count elements."""
+    """A tensor, as a strided view of a storage. Offset and strides count elements.
+
+    Attributes:
+        extras: What it had beyond its values, as in "the class Parameter". These are not kept.
+    """
 
     storage: Storage
     dtype: DType
@@ -76,20 +105,50 @@ class View(NamedTuple):
     strides: Shape
     conjugated: bool
     negated: bool
+    extras: tuple[str, ...] = ()
+
+
+class Record:
+    """Stands in for a class of which only the name and the pickled attributes matter."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+def record(name: str) -> type[Record]:
+    """Returns a new Record class of this name."""
+    return type(name, (Record,), {})
+
+
+def attributes_in(state: Any) -> dict[str, Any]:
+    """Returns the attributes in an object's pickled state, which is a pair if its class has slots."""
+    attributes = {}
+    for part in state if isinstance(state, tuple) else [state]:
+        if type(part) is dict:
+            attributes.update(part)
+    return attributes
 
 
 def checked_shape(sizes: Any) -> Shape:
+    """Returns the sizes as a tuple. Use it inside `parsing()`."""
     shape = tuple(sizes)
-    if len(shape) > MAX_DIMS or any(type(n) is not int or n < 0 for n in shape):
-        raise ValueError(f"a shape must be at most {MAX_DIMS} whole numbers")
-    if math.prod(n for n in shape if n) > MAX_TENSOR_BYTES:
-        raise ValueError("a tensor is past the limit of 2**50 elements")
+    if any(type(size) is not int or size < 0 for size in shape):
+        raise ValueError("a shape is not made of whole numbers")
     return shape
 
 
+def check_tensor_limits(key: str, where: object, shape: Shape) -> None:
+    """Raises LimitError for a shape that numpy cannot describe."""
+    numel = math.prod(filter(None, shape))
+    if len(shape) > MAX_DIMS or numel > MAX_TENSOR_BYTES:
+        check_limit(f"{key!r} in {where}", "dimensions", len(shape), MAX_DIMS)
+        check_limit(f"{key!r} in {where}", "elements", numel, MAX_TENSOR_BYTES)
+
+
 def _view(storage: Storage, dtype: DType, offset: int, shape: Any, strides: Any, flags: Any) -> View:
-    shape, strides = checked_shape(shape), tuple(strides)
-    if len(strides) != len(shape) or any(type(n) is not int or n < 0 for n in (offset, *strides)):
+    shape = checked_shape(shape)
+    strides = tuple(strides)
+    if len(strides) != len(shape) or any(type(number) is not int or number < 0 for number in (offset, *strides)):
         raise ValueError("a tensor has wrong strides")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
     if math.prod(shape) and (last + 1) * dtype.itemsize > storage.nbytes:
@@ -98,69 +157,98 @@ def _view(storage: Storage, dtype: DType, offset: int, shape: Any, strides: Any,
     return View(storage, dtype, offset, shape, strides, bool(flags.get("conj")), bool(flags.get("neg")))
 
 
-def _tensor_v2(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> View:
-    return _view(storage, storage.dtype, offset, shape, strides, rest[2] if len(rest) > 2 else None)
+def _tensor_v2(
+    storage: Storage, offset: int, shape: Any, strides: Any, _grad: Any = None, _hooks: Any = None, flags: Any = None
+) -> View:
+    return _view(storage, storage.dtype, offset, shape, strides, flags)
 
 
-def _tensor_v3(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> View:
-    return _view(storage, rest[2].numpy, offset, shape, strides, rest[3] if len(rest) > 3 else None)
+def _tensor_v3(
+    storage: Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Any, flags: Any = None
+) -> View | Unsupported:
+    if not dtype.is_supported:
+        return Unsupported.dtype(dtype.name)
+    return _view(storage, dtype.numpy, offset, shape, strides, flags)
 
 
-def _numpy_dtype(code: str, *_: Any) -> DType:
-    # Object dtypes would let a pickle put raw pointers into an array.
-    dtype = np.dtype(str(code), copy=True)
-    if dtype.kind not in "biufcSU":
-        raise ValueError(f"numpy dtype {code!r} is not supported")
-    return dtype
+def with_extras(tensor: Any, class_name: str, state: Any) -> Any:
+    """Records a tensor's class and attributes by their names, so that a note can say that they are not kept."""
+    if not isinstance(tensor, View):
+        return tensor
+    extras = [] if class_name == "Tensor" else [f"the class {class_name}"]
+    extras += [f"the attribute {name}" for name in attributes_in(state)]
+    return tensor._replace(extras=tuple(extras))
 
 
-class _NumpyDType:
-    """Keeps the pickle's state away from numpy, whose `__setstate__` trusts it."""
-
-    def __init__(self, code: str, *_: Any) -> None:
-        self.dtype = _numpy_dtype(code)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
+def _parameter(data: Any, _grad: Any, _hooks: Any, state: Any = None) -> Any:
+    return with_extras(data, "Parameter", state)
 
 
-class NumpyValue:
-    """A numpy array, to be taken out of `.array` once the pickle has been read."""
-
-    array: Array
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, shape, dtype, fortran, data = state
-        self.array = np.frombuffer(data, dtype.dtype).reshape(shape, order="F" if fortran else "C").copy()
+def _from_type(rebuild: Any, cls: type, arguments: tuple[Any, ...], state: Any) -> Any:
+    return with_extras(rebuild(*arguments), cls.__name__, state)
 
 
-VALUE_GLOBALS: dict[str, Any] = {
-    **{f"torch.{name}": TorchDType(name) for name in DTYPE_NAMES},
-    **{f"torch.{storage}Storage": TorchDType(name) for name, storage in STORAGE_NAMES.items()},
-    "torch.storage.UntypedStorage": TorchDType("uint8"),
-    "torch.Size": Size,
-    "torch.device": Device,
-    "torch._utils._rebuild_tensor": _tensor_v2,
-    "torch._utils._rebuild_tensor_v2": _tensor_v2,
-    "torch._utils._rebuild_tensor_v3": _tensor_v3,
-    "torch._utils._rebuild_parameter": lambda data, *_: data,
-    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+def _reconstruct(cls: type, base: type, state: Any) -> Any:
+    """Makes an instance as pickle protocols 0 and 1 do. A stand-in need not have the base of the real class."""
+    if not issubclass(cls, base):
+        return object.__new__(cls)
+    return copyreg._reconstructor(cls, base, state)  # type: ignore[attr-defined]
+
+
+_SPARSE = Unsupported("a sparse tensor", "save its .to_dense()")
+_NESTED = Unsupported("a nested tensor", "save the list that its .unbind() gives")
+_LAZY = Unsupported("a lazy module's tensor without values", "run the module once before saving it")
+_BUILTINS = (bool, int, float, complex, str, object, list, tuple, dict, set, frozenset, slice, range)
+_COLLECTIONS = ("OrderedDict", "defaultdict", "Counter", "deque")
+
+_PYTHON_GLOBALS: dict[str, Any] = {
+    **{f"builtins.{kind.__name__}": kind for kind in _BUILTINS},
+    **{f"collections.{name}": getattr(collections, name) for name in _COLLECTIONS},
+    **{f"datetime.{name}": getattr(datetime, name) for name in ("date", "time", "datetime", "timedelta", "timezone")},
     "_codecs.encode": lambda text, _encoding="latin1": text.encode("latin1"),
     "builtins.bytes": lambda: b"",
     "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
-    **{f"builtins.{kind.__name__}": kind for kind in (set, frozenset, complex, slice)},
-    **{f"collections.{name}": getattr(collections, name) for name in ("OrderedDict", "Counter", "deque")},
-    **{f"datetime.{name}": getattr(datetime, name) for name in ("date", "datetime", "timedelta", "timezone")},
-    "pathlib.PosixPath": pathlib.PosixPath,
-    "pathlib._local.PosixPath": pathlib.PosixPath,
-    "numpy.dtype": _NumpyDType,
-    "numpy.ndarray": None,
-    **{f"numpy.{core}.multiarray._reconstruct": NumpyValue for core in ("core", "_core")},
-    **{
-        f"numpy.{core}.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype.dtype)[0]
-        for core in ("core", "_core")
-    },
+    "copyreg._reconstructor": _reconstruct,
 }
+for _module in ("pathlib", "pathlib._local"):
+    _PYTHON_GLOBALS[f"{_module}.PosixPath"] = pathlib.PosixPath
+    _PYTHON_GLOBALS[f"{_module}.PurePosixPath"] = pathlib.PurePosixPath
+    _PYTHON_GLOBALS[f"{_module}.WindowsPath"] = pathlib.PureWindowsPath  # the other kind exists only on Windows
+    _PYTHON_GLOBALS[f"{_module}.PureWindowsPath"] = pathlib.PureWindowsPath
+
+_TORCH_GLOBALS: dict[str, Any] = {
+    **{f"torch.{name}": TorchDType(name) for name in (*DTYPE_NAMES, *_UNSUPPORTED_DTYPES)},
+    **{f"torch.{storage}Storage": TorchDType(name) for name, storage in STORAGE_NAMES.items()},
+    **{f"torch.{storage}Storage": TorchDType(name) for storage, name in _QUANTIZED_STORAGES.items()},
+    "torch.storage.UntypedStorage": TorchDType("uint8"),
+    "torch.Size": Size,
+    "torch.device": Device,
+    "torch.torch_version.TorchVersion": str,
+    "torch.Tensor": record("Tensor"),
+    "torch.nn.parameter.Parameter": record("Parameter"),
+    "torch._tensor._rebuild_from_type_v2": _from_type,
+    "torch._utils._rebuild_tensor": _tensor_v2,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+}
+
+# These are on the list so that they are refused for what they are. Allowing them would not help.
+_UNSUPPORTED_GLOBALS: dict[str, Any] = {
+    "torch._utils._rebuild_sparse_tensor": lambda *_: _SPARSE,
+    "torch._utils._rebuild_sparse_csr_tensor": lambda *_: _SPARSE,
+    "torch.serialization._get_layout": lambda *_: Unsupported("a torch.layout", "save its name"),
+    "torch._utils._rebuild_qtensor": lambda *_: QUANTIZED,
+    "torch.per_tensor_affine": QUANTIZED,
+    "torch.per_channel_affine": QUANTIZED,
+    "torch.per_channel_affine_float_qparams": QUANTIZED,
+    "torch._utils._rebuild_nested_tensor": lambda *_: _NESTED,
+    "torch.nested._internal.nested_tensor._rebuild_njt": lambda *_: _NESTED,
+    "torch.nested._internal.nested_tensor.NestedTensor": record("NestedTensor"),
+    "torch._dynamo.decorators._DimRange": record("DimRange"),
+    "torch.nn.parameter.UninitializedParameter": lambda *_: _LAZY,
+    "torch.nn.parameter.UninitializedBuffer": lambda *_: _LAZY,
+}
+
+VALUE_GLOBALS: dict[str, Any] = {**_PYTHON_GLOBALS, **_TORCH_GLOBALS, **_UNSUPPORTED_GLOBALS, **NUMPY_GLOBALS}

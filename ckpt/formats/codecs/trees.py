@@ -1,16 +1,18 @@
-"""Walks unpickled objects, which may be nested absurdly, shared exponentially, or circular."""
+"""Walks nested dicts and lists. Unpickled ones may be very deep, shared many times over, or circular."""
 
 import collections
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ckpt.core.catalog import KeyPath
-from ckpt.core.errors import UsageError
-from ckpt.formats.codecs.standins import NumpyValue
+from ckpt.core.errors import LimitError, UnsupportedError, UsageError, check_limit
+from ckpt.formats.codecs.numpy_standins import NumpyValue
 
 MAX_DEPTH = 100
-MAX_NODES = 5_000_000
+MAX_REPEATS = 50_000_000
+DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _SEQUENCES = (list, tuple, set, frozenset)
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class IntKey(str):
@@ -22,52 +24,104 @@ class IntKey(str):
 
 
 def int_key_steps(path: KeyPath) -> list[int]:
+    """Returns the positions in a path that are integer keys of a dict."""
     return [index for index, step in enumerate(path) if isinstance(step, IntKey)]
 
 
 def with_int_keys(path: KeyPath, steps: Collection[int]) -> KeyPath:
+    """Returns the path with the steps at these positions marked as integer keys."""
     return tuple(IntKey(int(step)) if index in steps else step for index, step in enumerate(path))
 
 
-def check_tree(root: Any) -> None:
-    """Refuses a tree past the limits, in time proportional to its distinct objects."""
-    sizes: dict[int, int] = {}
+def only_scalars(values: Collection[Any]) -> bool:
+    """Returns whether all values are numbers, text or None. It is fast enough for a list of millions."""
+    return _SCALARS.issuperset(map(type, values))
+
+
+def check_tree(root: Any, what: object) -> None:
+    """Refuses a tree that could not be walked, in time proportional to its distinct objects.
+
+    A container that is referred to from several places is copied to each, so those copies are limited. The objects
+    that the file really holds are not.
+    """
+    sizes: dict[int, int | None] = {}  # None while a container's own children are being counted
+    repeats = 0
 
     def count(node: Any, depth: int) -> int:
-        if not isinstance(node, (dict, collections.deque, *_SEQUENCES)):
+        nonlocal repeats
+        if not isinstance(node, dict) and type(node) not in (*_SEQUENCES, collections.deque):
             return 1
+        if id(node) in sizes:
+            size = sizes[id(node)]
+            if size is None:
+                raise UnsupportedError(
+                    f"{what} has a {type(node).__name__} that contains itself, which is not supported. "
+                    "Save it without that reference."
+                )
+            repeats += size
+            return size
         if depth > MAX_DEPTH:
-            raise ValueError(f"it nests past the limit of {MAX_DEPTH} levels")
-        if id(node) not in sizes:
-            children = node.values() if isinstance(node, dict) else node
-            sizes[id(node)] = 1 + sum(count(child, depth + 1) for child in children)
-        return sizes[id(node)]
+            raise too_deep(what)
+        sizes[id(node)] = None
+        children = node.values() if isinstance(node, dict) else node
+        if only_scalars(children):
+            size = 1 + len(children)
+        else:
+            size = 1 + sum(count(child, depth + 1) for child in children)
+        sizes[id(node)] = size
+        return size
 
-    if count(root, 0) > MAX_NODES:
-        raise ValueError(f"it holds more than the limit of {MAX_NODES:,} objects")
+    count(root, 0)
+    check_limit(what, "objects in repeated references to the same containers", repeats, MAX_REPEATS)
+
+
+def too_deep(what: object) -> LimitError:
+    """Returns the error for nesting past the limit."""
+    return LimitError(f"{what} nests past the limit of {MAX_DEPTH} levels. Save it with fewer levels.")
 
 
 def map_leaves(node: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy with each leaf converted. Containers keep their types, and named tuples count as leaves."""
+    """Returns a copy with each leaf converted. Containers keep their types, and named tuples count as leaves."""
     kind = type(node)
     if kind in _SEQUENCES:
         return kind(map_leaves(child, convert) for child in node)
     if kind is collections.deque:
         return kind((map_leaves(child, convert) for child in node), node.maxlen)
-    if kind in (dict, collections.OrderedDict, collections.Counter):
-        return kind({key: map_leaves(child, convert) for key, child in node.items()})
-    return convert(node.array if kind is NumpyValue else node)
+    if kind not in DICTS:
+        return convert(node.array if kind is NumpyValue else node)
+    items = {key: map_leaves(child, convert) for key, child in node.items()}
+    if kind is collections.defaultdict:
+        return kind(node.default_factory, items)
+    result = kind(items)
+    if kind is collections.OrderedDict:  # a module's state dict has `_metadata`
+        vars(result).update(map_leaves(vars(node), convert))
+    return result
 
 
-def nest(leaves: Mapping[KeyPath, Any]) -> Any:
-    """The dicts and lists that these paths describe. A list with gaps, which edits may leave, becomes a dict."""
-    children: dict[str | int, dict[KeyPath, Any]] = {}
-    for path, leaf in leaves.items():
-        if not path:
-            if len(leaves) > 1:
+def nest(leaves: Mapping[KeyPath, Any], finish: Callable[[KeyPath, Any], Any] | None = None) -> Any:
+    """Returns the dicts and lists that these paths describe. A list with gaps, which edits may leave, becomes a dict.
+
+    Args:
+        leaves: Each leaf by its path.
+        finish: Is given the path of each dict or list and the container itself, and returns what takes its place.
+    """
+
+    def build(path: KeyPath, below: Mapping[KeyPath, Any]) -> Any:
+        if () in below:
+            if len(below) > 1:
                 raise UsageError("One key is both a value and the parent of other keys. Rename one of them.")
-            return leaf
-        children.setdefault(path[0], {})[path[1:]] = leaf
-    if children and set(children) == set(range(len(children))):
-        return [nest(children[index]) for index in range(len(children))]
-    return {step.number if isinstance(step, IntKey) else step: nest(below) for step, below in children.items()}
+            return below[()]
+        # The steps IntKey(1) and "1" are equal, so children go by the keys that the dict will have.
+        steps: dict[str | int, str | int] = {}
+        children: dict[str | int, dict[KeyPath, Any]] = {}
+        for rest, leaf in below.items():
+            step = rest[0]
+            key = step.number if isinstance(step, IntKey) else step
+            steps[key] = step
+            children.setdefault(key, {})[rest[1:]] = leaf
+        container: Any = {key: build((*path, steps[key]), child) for key, child in children.items()}
+        if steps and set(steps.values()) == set(range(len(steps))):
+            container = [container[index] for index in range(len(steps))]
+        return finish(path, container) if finish else container
+
+    return build((), leaves)

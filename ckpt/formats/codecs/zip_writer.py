@@ -21,12 +21,16 @@ FIXED_MEMBERS = {"byteorder": b"little", "version": b"3\n"}
 
 
 class ZipLayout:
+    """Places members one after the other, and then gives the directory for them."""
+
     def __init__(self) -> None:
         self._position = 0
         self._members: list[tuple[bytes, int, int]] = []
 
     def add(self, name: str, size: int) -> Frame:
-        path, wide = f"archive/{name}".encode(), size >= _OVERFLOW
+        """Appends a member, and returns what surrounds its bytes."""
+        path = f"archive/{name}".encode()
+        wide = size >= _OVERFLOW
         extra = struct.pack("<HH16x", 1, 16) if wide else b""
         if name.startswith("data/"):
             padding = -(self._position + 30 + len(path) + len(extra) + 4) % _ALIGNMENT
@@ -38,8 +42,11 @@ class ZipLayout:
         return frame
 
     def directory(self, crcs: Sequence[int]) -> bytes:
+        """Returns what ends the zip, given the CRC of each member."""
         records = b"".join(_central(*member, crc) for member, crc in zip(self._members, crcs, strict=True))
-        count, size, start = len(self._members), len(records), self._position
+        count = len(self._members)
+        size = len(records)
+        start = self._position
         if count >= 0xFFFF or start + size >= _OVERFLOW:
             records += struct.pack("<4sQHH8xQQQQ", b"PK\x06\x06", 44, 45, 45, count, count, size, start)
             records += struct.pack("<4s4xQI", b"PK\x06\x07", start + size, 1)
@@ -48,23 +55,30 @@ class ZipLayout:
 
 
 def _central(path: bytes, size: int, offset: int, crc: int) -> bytes:
+    """Returns a member's record in the directory. Numbers that overflow go into a Zip64 extra field."""
     wide = [number for number in (size, size, offset) if number >= _OVERFLOW]
     extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-    size, offset, version = min(size, _OVERFLOW), min(offset, _OVERFLOW), 45 if wide else 20
+    size = min(size, _OVERFLOW)
+    offset = min(offset, _OVERFLOW)
+    version = 45 if wide else 20
     fields = (version, version, _FLAGS, _DATE, crc, size, size, len(path), len(extra), offset)
     return struct.pack("<4sHHH4xHIIIHH10xI", b"PK\x01\x02", *fields) + path + extra
 
 
 @functools.lru_cache(maxsize=4096)
 def tensor_frame(dtype: DType, shape: Shape) -> Frame:
-    """What turns a tensor's row-major bytes into a whole `torch.save` zip: one item of a DCP data file."""
+    """Returns what turns a tensor's row-major bytes into a whole `torch.save` zip: one item of a DCP data file."""
     members = {"data.pkl": pickling.START + pickling.tensor(dtype, shape, "0") + pickling.STOP, **FIXED_MEMBERS}
-    layout, head, crcs = ZipLayout(), b"", []
+    layout = ZipLayout()
+    head = b""
+    crcs = []
     for name, data in members.items():
         frame = layout.add(name, len(data))
         crcs.append(crc32(data))
         head += frame.head + data + frame.tail(crcs[-1])
     frame = layout.add("data/0", math.prod(shape) * dtype.itemsize)
     directory = layout.directory([*crcs, 0])
-    at = directory.rindex(b"archive/data/0") - 30  # the CRC in the last member's record
-    return Frame(head + frame.head, (frame.tail_parts[0], frame.tail_parts[1] + directory[:at], directory[at + 4 :]))
+    crc_start = directory.rindex(b"archive/data/0") - 30  # in the last member's record
+    before_crc, after_crc = frame.tail_parts
+    tail_parts = (before_crc, after_crc + directory[:crc_start], directory[crc_start + 4 :])
+    return Frame(head + frame.head, tail_parts)

@@ -5,15 +5,14 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckpt.core.arrays import DTYPE_NAMES
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import Catalog
+from ckpt.core.catalog import Catalog, Globals, KeyPath
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import DamagedError
 from ckpt.core.tensors import LazyTensor
-from ckpt.formats.codecs import pickling as p
-from ckpt.formats.codecs.standins import TorchDType
-from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, Record, record, unpickle
+from ckpt.formats.codecs import pickling
+from ckpt.formats.codecs.standins import VALUE_GLOBALS, Record, record
+from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest
 from ckpt.storage.location import Location
 
@@ -25,12 +24,16 @@ _STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
 _CLASSES = "Metadata TensorStorageMetadata ChunkStorageMetadata BytesStorageMetadata MetadataIndex StorageMeta"
 
 # Our metadata ends in one more attribute, the CRC of all that precedes it. Stock torch ignores it.
-_CRC_KEY, _END = p.string("ckpt_crc32") + b"J", b"ub" + p.STOP
+_CRC_KEY = pickling.string("ckpt_crc32") + b"J"
+_END = b"ub" + pickling.STOP
+_MEMO_ABOVE = 9  # bytes; for a shorter value, a memo entry would save nothing
 
 
 class Properties(Record):
+    """Stands in for `TensorProperties`, of which only the dtype matters."""
+
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = state[0].numpy
+        self.dtype = state[0]
 
 
 def _ignored(*_: Any) -> None:
@@ -39,7 +42,6 @@ def _ignored(*_: Any) -> None:
 
 _GLOBALS = {
     **{f"{_DCP}.{name}": record(name) for name in _CLASSES.split()},
-    **{f"torch.{name}": TorchDType(name) for name in DTYPE_NAMES},
     _STORAGE_INFO: record("StorageInfo"),
     f"{_DCP}.TensorProperties": Properties,
     f"{_SHARD}.TensorProperties": Properties,
@@ -47,16 +49,17 @@ _GLOBALS = {
     f"{_SHARD}.MEM_FORMAT_ENCODING": _ignored,
     "torch.serialization._get_layout": _ignored,
     "torch.Size": tuple,
-    **{f"pathlib.{module}{kind}Path": _ignored for module in ("", "_local.") for kind in ("Posix", "Windows")},
 }
 
 
-def read_metadata(file: Location) -> Any:
+def read_metadata(file: Location, allow: Globals) -> Any:
+    """Returns the `Metadata` in a file, made of stand-ins. A planner may have put any plain value into it."""
     data = file.read_bytes(MAX_PICKLE_BYTES)
-    body = len(data) - len(_CRC_KEY) - 4 - len(_END)
-    if data[body:].startswith(_CRC_KEY) and data.endswith(_END) and data[body:] != _trailer(data[:body]):
+    body_size = len(data) - len(_CRC_KEY) - 4 - len(_END)
+    trailer = data[body_size:]
+    if trailer.startswith(_CRC_KEY) and trailer.endswith(_END) and trailer != _trailer(data[:body_size]):
         raise DamagedError(f"{file} is corrupt: it does not match its CRC. Restore it from another copy.")
-    return unpickle(data, file, _GLOBALS)
+    return unpickle(data, file, {**allow, **VALUE_GLOBALS, **_GLOBALS})
 
 
 def _trailer(body: bytes) -> bytes:
@@ -74,48 +77,54 @@ class Item(NamedTuple):
 
 
 def encode_metadata(catalog: Catalog, items: list[Item], manifest: Manifest) -> bytes:
+    """Returns a `.metadata` that stock DCP reads, with the manifest and a CRC as attributes of our own."""
     boxes: dict[str, list[Box]] = {key: [] for key in catalog.entries}
     for item in items:
         if item.box is not None:
             boxes[item.key].append(item.box)
     encoder = _Encoder()
-    paths = (
-        p.string(key) + p.tuple_of(p.string(s) if isinstance(s, str) else p.integer(s) for s in path)
-        for key, path in catalog.paths.items()
-    )
+    paths = (pickling.string(key) + _path(path) for key, path in catalog.paths.items())
     attributes = {
-        "state_dict_metadata": p.dict_of(encoder.entries(catalog, boxes)),
-        "planner_data": p.dict_of(paths),
-        "storage_data": p.dict_of(encoder.storage(items)),
-        "storage_meta": p.NONE,
-        "version": p.string("1.0.0"),
-        MANIFEST_ATTRIBUTE: p.string(manifest.to_json().decode()),
+        "state_dict_metadata": pickling.dict_of(encoder.entries(catalog, boxes)),
+        "planner_data": pickling.dict_of(paths),
+        "storage_data": pickling.dict_of(encoder.storage(items)),
+        "storage_meta": pickling.NONE,
+        "version": pickling.string("1.0.0"),
+        MANIFEST_ATTRIBUTE: pickling.string(manifest.to_json().decode()),
     }
-    head = p.START + p.name(f"{_DCP}.Metadata") + b")\x81}("
-    body = b"".join([head, *(p.string(name) + value for name, value in attributes.items())])
+    head = pickling.START + pickling.name(f"{_DCP}.Metadata") + b")\x81}("
+    body = b"".join([head, *(pickling.string(name) + value for name, value in attributes.items())])
     return body + _trailer(body)
 
 
-_string = functools.lru_cache(maxsize=1 << 14)(p.string)
-_name = functools.cache(p.name)
+def _path(path: KeyPath) -> bytes:
+    steps = [pickling.string(step) if isinstance(step, str) else pickling.integer(step) for step in path]
+    return pickling.tuple_of(steps)
+
+
+_string = functools.lru_cache(maxsize=1 << 14)(pickling.string)
+_name = functools.cache(pickling.name)
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _size(shape: Shape) -> bytes:
-    return p.call("torch.Size", p.integers(shape))
+    return pickling.call("torch.Size", pickling.integers(shape))
 
 
 class _Encoder:
     """Sizes, names and file names repeat from chunk to chunk. Sharing them also halves the time to load."""
 
     def __init__(self) -> None:
-        self._memo = p.Memo()
+        self._memo = pickling.Memo()
 
     def _object(self, cls: str, **fields: bytes) -> bytes:
         memo = self._memo
         head = memo(_name(cls))
-        state = [memo(_string(name)) + (memo(value) if len(value) > 9 else value) for name, value in fields.items()]
-        return p.instance(head, p.dict_of(state))
+        state = []
+        for name, value in fields.items():
+            state.append(memo(_string(name)))
+            state.append(memo(value) if len(value) > _MEMO_ABOVE else value)
+        return pickling.instance(head, pickling.dict_of(state))
 
     def entries(self, catalog: Catalog, boxes: Mapping[str, list[Box]]) -> Iterator[bytes]:
         for key, entry in catalog.entries.items():
@@ -123,24 +132,28 @@ class _Encoder:
             if not isinstance(entry, LazyTensor):
                 yield self._object(f"{_DCP}.BytesStorageMetadata")
                 continue
-            chunks = p.list_of(
+            chunks = pickling.list_of(
                 self._object(f"{_DCP}.ChunkStorageMetadata", offsets=_size(box.offsets), sizes=_size(box.sizes))
                 for box in boxes[key]
             )
-            fields = [p.string("properties"), _properties(entry), p.string("size"), _size(entry.shape)]
-            yield p.instance(_name(f"{_DCP}.TensorStorageMetadata"), p.dict_of([*fields, p.string("chunks"), chunks]))
+            fields = {"properties": _properties(entry), "size": _size(entry.shape), "chunks": chunks}
+            state = pickling.dict_of(_string(name) + value for name, value in fields.items())
+            yield pickling.instance(_name(f"{_DCP}.TensorStorageMetadata"), state)
 
     def storage(self, items: list[Item]) -> Iterator[bytes]:
         for key, box, file, offset, length in items:
             where = {} if box is None else {"offset": _size(box.offsets)}
-            yield self._object(f"{_DCP}.MetadataIndex", fqn=_string(key), index=p.NONE, **where)
+            yield self._object(f"{_DCP}.MetadataIndex", fqn=_string(key), index=pickling.NONE, **where)
             yield self._object(
-                _STORAGE_INFO, relative_path=_string(file), offset=p.integer(offset), length=p.integer(length)
+                _STORAGE_INFO,
+                relative_path=_string(file),
+                offset=pickling.integer(offset),
+                length=pickling.integer(length),
             )
 
 
 def _properties(tensor: LazyTensor) -> bytes:
-    layout = p.call("torch.serialization._get_layout", p.string("torch.strided"))
-    contiguous = p.call(f"{_SHARD}.MEM_FORMAT_ENCODING", p.integer(0))
-    state = [p.name(f"torch.{tensor.dtype.name}"), layout, p.FALSE, contiguous, p.FALSE]
-    return p.instance(p.name(f"{_SHARD}.TensorProperties"), p.tuple_of(state))
+    layout = pickling.call("torch.serialization._get_layout", pickling.string("torch.strided"))
+    contiguous = pickling.call(f"{_SHARD}.MEM_FORMAT_ENCODING", pickling.integer(0))
+    state = [pickling.name(f"torch.{tensor.dtype.name}"), layout, pickling.FALSE, contiguous, pickling.FALSE]
+    return pickling.instance(pickling.name(f"{_SHARD}.TensorProperties"), pickling.tuple_of(state))

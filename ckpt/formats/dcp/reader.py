@@ -2,53 +2,56 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DType
-from ckpt.core.blobs import Blob, Extent, Payload
-from ckpt.core.boxes import Box, Shape, row_major
+from ckpt.core.blobs import Extent
+from ckpt.core.boxes import Box, Shape
 from ckpt.core.catalog import Catalog, Entry, Globals, KeyPath, Value, key_of
-from ckpt.core.errors import CheckpointError, DamagedError, IncompleteError, parsing, some
-from ckpt.core.reader import Reader
-from ckpt.core.stored import Chunk, Elements, StoredTensor
-from ckpt.core.text import KiB, format_shape
+from ckpt.core.errors import CheckpointError, IncompleteError, UnsupportedError, check_limit, parsing, some
+from ckpt.core.stored import Chunk, StoredTensor
 from ckpt.core.topology import MAX_WORLD_SIZE
-from ckpt.formats.codecs import zstd
-from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View, checked_shape
+from ckpt.formats.codecs.standins import check_tensor_limits, checked_shape
+from ckpt.formats.codecs.streams import Decompressed, zstd
 from ckpt.formats.codecs.trees import MAX_DEPTH, with_int_keys
-from ckpt.formats.codecs.unpickle import check_limit, paused_gc, unpickle
-from ckpt.formats.codecs.zip_reader import Archive
+from ckpt.formats.codecs.unpickle import paused_gc
+from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue, unsupported_notes
+from ckpt.formats.dcp.items import CompressedItem, ItemCache, StoredItem
 from ckpt.formats.dcp.metadata import METADATA, read_metadata
-from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest
-from ckpt.formats.safetensors.header import MAX_HEADER_BYTES, Header, read_header
+from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest, parse_manifest
 from ckpt.formats.source import Source
-from ckpt.formats.torch_save.values import PickledValue, elements_of
+from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 
 DATA_FILE = re.compile(r"__(\d{1,6})_\d+\.distcp")
 RANK_METADATA = re.compile(r"__(\d{1,6})\.metadata")
-MAX_CHUNKS = 20_000_000
-_TINY_ITEM = 16 * KiB
+_ZSTD = "stream.zstd/1"
+_MAX_OFFSET = 1 << 62
+
+StorageInfos = Mapping[tuple[str, Shape | None], Any]  # DCP's `_StorageInfo` by key and offsets
 
 
 def is_dcp(names: Collection[str]) -> bool:
-    """Also true of one that is incomplete."""
+    """Returns whether these are the files of a DCP folder, complete or not."""
     return METADATA in names or any(DATA_FILE.fullmatch(name) or RANK_METADATA.fullmatch(name) for name in names)
 
 
 def read_dcp(folder: Location, names: Collection[str], allow: Globals) -> Source:
+    """Returns the checkpoint in a folder that has these files. It reads the metadata only."""
     markers = _markers(folder, names)
-    builder = _Builder(folder)
+    builder = _Builder(folder, allow)
     with paused_gc():
         for marker in markers:
-            with parsing(folder / marker):
-                builder.add(read_metadata(folder / marker), folder / marker)
+            file = folder / marker
+            with parsing(file):
+                builder.add(read_metadata(file, allow), file)
         catalog = builder.catalog()
-    ranks = [int(match[1]) for name in (*names, *builder.sizes) if (match := DATA_FILE.fullmatch(name))]
-    world_size = builder.manifest.topology.world_size if builder.manifest else max(ranks, default=0) + 1
+    if builder.manifest:
+        world_size = builder.manifest.topology.world_size
+    else:
+        world_size = max(_ranks(DATA_FILE, [*names, *builder.sizes]), default=0) + 1
     check_limit(folder, "ranks", world_size, MAX_WORLD_SIZE)
     return Source(
         "dcp",
@@ -60,64 +63,79 @@ def read_dcp(folder: Location, names: Collection[str], allow: Globals) -> Source
         builder.manifest,
         value_replicas=builder.values,
         stock_save_id=builder.save_id,
+        notes=unsupported_notes(catalog),
     )
 
 
+def _ranks(pattern: re.Pattern[str], names: Iterable[str]) -> set[int]:
+    """Returns the ranks in the names that match a pattern."""
+    return {int(match[1]) for match in map(pattern.fullmatch, names) if match}
+
+
 def _markers(folder: Location, names: Collection[str]) -> list[str]:
-    """`use_collectives=False` writes one metadata file for each rank. Only all of them together are a checkpoint."""
+    """Returns the metadata files. `use_collectives=False` writes one for each rank, and all of them are needed."""
     if METADATA in names:
         return [METADATA]
-    described = {int(match[1]) for name in names if (match := RANK_METADATA.fullmatch(name))}
+    described = _ranks(RANK_METADATA, names)
     if not described:
         raise IncompleteError(
             f"{folder} is incomplete: it has data files but no {METADATA}, which is written last. "
             "The save did not finish, or a copy left out dotfiles. Finish it, or use an earlier checkpoint."
         )
-    ranks = described | {int(match[1]) for name in names if (match := DATA_FILE.fullmatch(name))}
-    if missing := [f"__{rank}.metadata" for rank in range(max(ranks) + 1) if rank not in described]:
+    world_size = max(described | _ranks(DATA_FILE, names)) + 1
+    missing = [f"__{rank}.metadata" for rank in range(world_size) if rank not in described]
+    if missing:
         raise IncompleteError(f"{folder} is incomplete: it lacks {some(missing)}. Use an earlier checkpoint.")
-    return [f"__{rank}.metadata" for rank in sorted(described)]
+    return [f"__{rank}.metadata" for rank in range(world_size)]
+
+
+class _Tensor(NamedTuple):
+    dtype: DType
+    shape: Shape
+    chunks: list[Chunk]
 
 
 class _Builder:
-    """Collects the entries of one or more metadata files."""
+    """Collects the entries of one or more metadata files.
 
-    def __init__(self, folder: Location) -> None:
+    Attributes:
+        sizes: The least size of each data file.
+        values: Each rank's copy of each plain value.
+    """
+
+    def __init__(self, folder: Location, allow: Globals) -> None:
         self.sizes: dict[str, int] = {}
-        self.manifest: Any = None
+        self.values: dict[str, list[Value]] = {}
+        self.manifest: Manifest | None = None
         self.save_id = ""
         self._folder = folder
-        self._files: dict[str, tuple[Location, int]] = {}
+        self._cache = ItemCache(allow)
+        self._files: dict[str, tuple[Location, int]] = {}  # each data file and its rank, by name
         self._paths: dict[str, KeyPath] = {}
-        self._tensors: dict[str, tuple[DType, Shape, list[Chunk]]] = {}
-        self.values: dict[str, list[Value]] = {}
+        self._tensors: dict[str, _Tensor] = {}
 
     def add(self, metadata: Any, file: Location) -> None:
-        if text := vars(metadata).get(MANIFEST_ATTRIBUTE):
-            self.manifest = parse_manifest(text, file)
-        self.save_id += str(getattr(vars(metadata).get("storage_meta"), "save_id", None) or "")
-        stored = {(i.fqn, i.__dict__.get("offset")): info for i, info in metadata.storage_data.items()}
+        attributes = vars(metadata)
+        if attributes.get(MANIFEST_ATTRIBUTE):
+            self.manifest = parse_manifest(attributes[MANIFEST_ATTRIBUTE], file)
+        self.save_id += str(getattr(attributes.get("storage_meta"), "save_id", None) or "")
+        if not isinstance(metadata.storage_data, dict):
+            raise UnsupportedError(
+                f"{file} was written by a storage writer other than DCP's FileSystemWriter. "
+                "Load it with the reader that belongs to that writer, and save it again."
+            )
+        infos = {(index.fqn, index.__dict__.get("offset")): info for index, info in metadata.storage_data.items()}
         paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
-        count = 0
+        int_keys = self.manifest.int_keys if self.manifest else {}
         for key, entry in metadata.state_dict_metadata.items():
-            self._paths[key] = _checked_path(key, paths.get(key))
-            if steps := self.manifest and self.manifest.int_keys.get(key):
-                self._paths[key] = with_int_keys(self._paths[key], steps)
+            path = _checked_path(key, paths.get(key))
+            self._paths[key] = with_int_keys(path, int_keys[key]) if key in int_keys else path
             if "chunks" not in vars(entry):
-                self.values.setdefault(key, []).append(self._value(key, stored[key, None]))
-                continue
-            check_limit(file, "chunks", count := count + len(entry.chunks), MAX_CHUNKS)
-            dtype, shape = entry.properties.dtype, checked_shape(entry.size)
-            if self._tensors.setdefault(key, (dtype, shape, []))[:2] != (dtype, shape):
-                raise DamagedError(f"{file} disagrees with another rank about the shape or dtype of {key!r}.")
-            chunks = self._tensors[key][2]
-            for chunk in entry.chunks:
-                box = Box(chunk.offsets, chunk.sizes)
-                if len(box.offsets) == len(box.sizes) == len(shape) and (key, box.offsets) in stored:
-                    chunks.append(self._chunk(box, stored[key, box.offsets]))
-                elif 0 not in box.sizes:
-                    raise ValueError(f"a chunk of {key!r} has no place in any file")
-            _check_numbers(key, chunks)
+                self.values.setdefault(key, []).append(self._value(key, infos[key, None]))
+            elif entry.properties.dtype.is_supported:
+                self._add_tensor(key, entry, infos, file)
+            else:
+                self._add_unsupported(key, entry, infos)
 
     def catalog(self) -> Catalog:
         entries: dict[str, Entry] = {}
@@ -128,12 +146,41 @@ class _Builder:
                 entries[key] = self.values[key][0]
         return Catalog(entries, self._paths)
 
+    def _add_tensor(self, key: str, entry: Any, infos: StorageInfos, file: Location) -> None:
+        dtype = entry.properties.dtype.numpy
+        shape = checked_shape(entry.size)
+        check_tensor_limits(key, file, shape)
+        tensor = self._tensors.setdefault(key, _Tensor(dtype, shape, []))
+        if (tensor.dtype, tensor.shape) != (dtype, shape):
+            raise CheckpointError(
+                f"{file} disagrees with another rank about the shape or dtype of {key!r}. "
+                "Give each rank's own tensor a key of its own, and save again."
+            )
+        for chunk in entry.chunks:
+            box = Box(chunk.offsets, chunk.sizes)
+            info = infos.get((key, box.offsets))
+            if info is not None and len(box.offsets) == len(box.sizes) == len(shape):
+                tensor.chunks.append(self._chunk(box, info))
+            elif 0 not in box.sizes:
+                raise ValueError(f"a chunk of {key!r} has no place in any file")
+        _check_numbers(key, tensor.chunks)
+
+    def _add_unsupported(self, key: str, entry: Any, infos: StorageInfos) -> None:
+        self.values[key] = [UnsupportedValue(key, self._folder, Unsupported.dtype(entry.properties.dtype.name))]
+        for chunk in entry.chunks:
+            if (key, chunk.offsets) in infos:
+                self._extent(infos[key, chunk.offsets])  # its files are still part of the checkpoint
+
     def _extent(self, info: Any) -> tuple[Extent, int]:
-        name, start, stop = info.relative_path, info.offset, info.offset + info.length
+        """Returns where an item lies and the rank that wrote it, and records how long its file must be."""
+        name = info.relative_path
+        start = info.offset
+        stop = start + info.length
         if name not in self._files:
             match = DATA_FILE.fullmatch(name)
-            self._files[name], self.sizes[name] = (self._folder / name, int(match[1]) if match else 0), 0
-        if type(stop) is not int or not 0 <= start <= stop < 1 << 62:
+            self._files[name] = (self._folder / name, int(match[1]) if match else 0)
+            self.sizes[name] = 0
+        if type(stop) is not int or not 0 <= start <= stop < _MAX_OFFSET:
             raise ValueError(f"an item of {name} has an impossible place")
         if stop > self.sizes[name]:
             self.sizes[name] = stop
@@ -142,20 +189,26 @@ class _Builder:
 
     def _chunk(self, box: Box, info: Any) -> Chunk:
         extent, rank = self._extent(info)
-        return (_CompressedItem if _is_compressed(info, extent) else ZipItem)(box, rank, extent)
+        kind = CompressedItem if _is_compressed(info, extent) else StoredItem
+        item = kind(box, rank, extent)
+        item.cache = self._cache
+        return item
 
     def _value(self, key: str, info: Any) -> PickledValue:
         extent, _ = self._extent(info)
-        return PickledValue(key, extent, zstd.Decompressed(extent) if _is_compressed(info, extent) else None)
+        return PickledValue(key, extent, Decompressed(extent, zstd) if _is_compressed(info, extent) else None)
 
 
 def _check_numbers(key: str, chunks: list[Chunk]) -> None:
-    numbers = {number for chunk in chunks for part in chunk.box for number in part}
-    if any(type(number) is not int or not 0 <= number < 1 << 62 for number in numbers):
+    numbers: set[int] = set()
+    for chunk in chunks:
+        numbers.update(*chunk.box)
+    if any(type(number) is not int or not 0 <= number < _MAX_OFFSET for number in numbers):
         raise ValueError(f"a chunk of {key!r} has an impossible size or offset")
 
 
 def _checked_path(key: str, path: Any) -> KeyPath:
+    """Returns the path that the planner recorded for a key. Planners may record anything, so it may be the key."""
     if type(key) is not str:
         raise ValueError("a key is not text")
     if not isinstance(path, tuple) or len(path) > MAX_DEPTH or not all(type(step) in (str, int) for step in path):
@@ -165,64 +218,11 @@ def _checked_path(key: str, path: Any) -> KeyPath:
 
 def _is_compressed(info: Any, extent: Extent) -> bool:
     transforms = info.__dict__.get("transform_descriptors")
-    if transforms and list(transforms) != [zstd.DESCRIPTOR]:
-        raise CheckpointError(f"{extent.blob} was written through {some(transforms)}. Only zstd can be read.")
-    return bool(transforms)
-
-
-class ZipItem(Chunk):
-    __slots__ = ()
-
-    def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
-        blob, start, stop = self.extent
-        with parsing(f"The item of {tensor.key!r} in {blob}"):
-            # Nothing marks SerializationFormat.SAFETENSORS, but a zip is always longer than its payload.
-            if stop - start == self.box.numel * tensor.dtype.itemsize:
-                dtype, shape, (_, start, stop) = _safetensors_header(blob, start, reader).tensors[tensor.key]
-                self._check(tensor, dtype, shape)
-                return Elements(Payload(blob, start, stop - start, None, tensor.key), row_major(shape))
-            if stop - start <= _TINY_ITEM:
-                reader.hold(self.extent)
-            return self._parse_zip(self.extent, tensor, reader)
-
-    def _parse_zip(self, extent: Extent, tensor: StoredTensor, reader: Reader) -> Elements:
-        archive = Archive(extent, tensor.key, reader)
-        view = _view(archive.read("data.pkl", 64 * KiB))
-        archive.check_byte_order()
-        if self.box.numel:
-            self._check(tensor, view.dtype, view.shape)
-        return elements_of(view, archive.payload(f"data/{view.storage.name}"))
-
-    def _check(self, tensor: StoredTensor, dtype: DType, shape: Shape) -> None:
-        if (dtype, shape) != (tensor.dtype, self.box.sizes):
-            wanted = f"{format_shape(self.box.sizes)} {tensor.dtype}"
-            raise ValueError(f"it holds {format_shape(shape)} {dtype}, where the metadata says {wanted}")
-
-
-class _CompressedItem(ZipItem):
-    __slots__ = ()
-
-    def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
-        with parsing(f"The item of {tensor.key!r} in {self.extent.blob}"):
-            return self._parse_zip(zstd.Decompressed(self.extent).extent, tensor, reader)
-
-
-@functools.lru_cache(maxsize=1024)
-def _view(pickled: bytes) -> View:
-    """Chunks of equal shape have equal pickles."""
-    view = unpickle(pickled, "A tensor's pickle", VALUE_GLOBALS, Storage.from_id)
-    if not isinstance(view, View):
-        raise ValueError("it is not a tensor")
-    return view
-
-
-def _safetensors_header(blob: Blob, start: int, reader: Reader) -> Header:
-    """All items of a file share one header. The cache goes by its bytes, since a file may be written again."""
-    size = int.from_bytes(reader.read(blob, start, 8), "little")
-    return _parsed_header(blob, start, reader.read(blob, start + 8, min(size, MAX_HEADER_BYTES)))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=16)
-def _parsed_header(blob: Blob, start: int, text: bytes) -> Header:
-    with Reader() as reader:
-        return read_header(blob, start, reader)
+    if not transforms:
+        return False
+    if list(transforms) != [_ZSTD]:
+        raise UnsupportedError(
+            f"{extent.blob} was written through {some(transforms)}, and only zstd can be read. "
+            "Load it with those extensions, and save it without."
+        )
+    return True

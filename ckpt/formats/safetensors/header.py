@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from ckpt.core.arrays import DType, dtype_named
 from ckpt.core.blobs import Blob, Extent
 from ckpt.core.boxes import Shape
-from ckpt.core.errors import CheckpointError, parsing
+from ckpt.core.errors import LimitError, UnsupportedError, check_limit, parsing
 from ckpt.core.file_layout import FileLayout, Section
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
-from ckpt.formats.codecs.standins import checked_shape
+from ckpt.formats.codecs.standins import check_tensor_limits, checked_shape
+from ckpt.formats.codecs.unsupported import Unsupported
 
-MAX_HEADER_BYTES = 100_000_000
+MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 METADATA = "__metadata__"
 
 _NAMES = (
@@ -24,62 +25,91 @@ _NAMES = (
 )
 CODES = dict(pair.split("=") for pair in _NAMES.split())
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
+_PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")  # their elements are smaller than a byte
 
 
-class Described(NamedTuple):
+class TensorInfo(NamedTuple):
+    """A tensor as the header describes it."""
+
     dtype: DType
     shape: Shape
     extent: Extent
 
 
 class Header(NamedTuple):
-    tensors: dict[str, Described]
+    """A parsed header.
+
+    Attributes:
+        stop: Where the last tensor ends in the blob.
+        unsupported: The tensors that cannot be read, by key.
+    """
+
+    tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
     stop: int
+    unsupported: dict[str, Unsupported]
 
 
 def read_header(blob: Blob, start: int, reader: Reader) -> Header:
+    """Returns the header that lies at this position of a blob."""
     with parsing(blob):
         size = int.from_bytes(reader.read(blob, start, 8), "little")
+        data_start = start + 8 + size
         if size > MAX_HEADER_BYTES:
-            raise ValueError(f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes")
+            reader.read(blob, data_start - 1, 1)  # a size that the file is too short for is damage instead
+            check_limit(blob, "bytes of header", size, MAX_HEADER_BYTES)
         tree = json.loads(reader.read(blob, start + 8, size).decode())
         metadata = {str(name): str(text) for name, text in (tree.pop(METADATA, None) or {}).items()}
-        position = base = start + 8 + size
-        tensors = {key: _described(key, entry, blob, base) for key, entry in tree.items()}
-        for _, low, high in sorted((tensor.extent for tensor in tensors.values()), key=lambda extent: extent[1:]):
-            if low != position:
-                raise ValueError("its tensors overlap or leave a gap")
-            position = high
-        return Header(tensors, metadata, position)
+        stop = data_start + _data_size(tree)
+        tensors = {}
+        unsupported = {}
+        for key, entry in tree.items():
+            if entry["dtype"] in _PACKED_CODES:
+                unsupported[key] = Unsupported.dtype(entry["dtype"])
+            else:
+                tensors[key] = _tensor_info(key, entry, blob, data_start)
+        return Header(tensors, metadata, stop, unsupported)
 
 
-def _described(key: str, entry: dict[str, Any], blob: Blob, base: int) -> Described:
+def _data_size(entries: Mapping[str, Any]) -> int:
+    """Returns the size of all tensors, which the format requires to follow one another exactly."""
+    position = 0
+    for start, stop in sorted(checked_shape(entry["data_offsets"]) for entry in entries.values()):
+        if start != position:
+            raise ValueError("its tensors overlap or leave a gap")
+        position = stop
+    return position
+
+
+def _tensor_info(key: str, entry: dict[str, Any], blob: Blob, data_start: int) -> TensorInfo:
     if entry["dtype"] not in _DTYPES:
-        raise CheckpointError(f"{key!r} in {blob} has dtype {entry['dtype']!r}, which is not supported.")
-    dtype, shape = dtype_named(_DTYPES[entry["dtype"]]), checked_shape(entry["shape"])
+        raise UnsupportedError(f"{key!r} in {blob} has the unknown dtype {entry['dtype']!r}. Save it in another.")
+    dtype = dtype_named(_DTYPES[entry["dtype"]])
+    shape = checked_shape(entry["shape"])
     start, stop = entry["data_offsets"]
-    if type(start) is not int or type(stop) is not int or stop - start != math.prod(shape) * dtype.itemsize:
+    if stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the size of {key!r} does not fit its shape")
-    return Described(dtype, shape, Extent(blob, base + start, base + stop))
+    check_tensor_limits(key, blob, shape)
+    return TensorInfo(dtype, shape, Extent(blob, data_start + start, data_start + stop))
 
 
 def safetensors_layout(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> FileLayout:
-    """Wider dtypes come first, which aligns every tensor."""
+    """Returns the layout of a safetensors file. Wider dtypes come first, which aligns every tensor."""
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     header = Section("", ArrayTensor.of_bytes(_encode_header(ordered, metadata)))
     return FileLayout([header, *(Section(key, tensor) for key, tensor in ordered.items())])
 
 
 def _encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:
-    """For tensors that follow one another in the order given."""
+    """Returns the header for tensors that follow one another in the order given."""
     tree: dict[str, Any] = {METADATA: dict(metadata)}
     position = 0
     for key, tensor in tensors.items():
-        offsets = [position, position := position + tensor.nbytes]
+        offsets = [position, position + tensor.nbytes]
+        position += tensor.nbytes
         tree[key] = {"dtype": CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(tree, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
-        raise CheckpointError("There are too many tensors for one safetensors header. Lower --max-shard-size.")
+        raise LimitError("There are too many tensors for one safetensors header. Lower --max-shard-size.")
     return len(text).to_bytes(8, "little") + text

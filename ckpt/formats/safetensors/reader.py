@@ -6,15 +6,16 @@ from collections.abc import Mapping
 
 from ckpt.core.blobs import Payload
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import Catalog
+from ckpt.core.catalog import Catalog, Entry, KeyPath
 from ckpt.core.errors import DamagedError, IncompleteError, parsing, some
 from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.standins import checked_shape
+from ckpt.formats.codecs.unsupported import UnsupportedValue, unsupported_notes
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest
 from ckpt.formats.merging import Merger
-from ckpt.formats.safetensors.header import Described, Header, read_header
+from ckpt.formats.safetensors.header import Header, TensorInfo, read_header
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 
@@ -23,7 +24,8 @@ _SHARDING = "DCP_SHARDING_INFO"
 
 
 def is_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and head[5:8] == b"\0\0\0"
+    """Returns whether a file starts with the size of a header, and then with JSON."""
+    return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{")
 
 
 def header_of(file: Location) -> Header:
@@ -32,62 +34,90 @@ def header_of(file: Location) -> Header:
 
 
 def is_rank_file(header: Header) -> bool:
+    """Returns whether DCP wrote the file as one rank's part of a checkpoint."""
     return _SHARDING in header.metadata
 
 
-def _chunk(key: str, described: Described, box: Box, rank: int) -> Chunk:
-    blob, start, stop = described.extent
+def _chunk(key: str, info: TensorInfo, box: Box, rank: int) -> Chunk:
+    blob, start, stop = info.extent
     return Chunk.plain(box, rank, Payload(blob, start, stop - start, None, key))
 
 
 def read_safetensors(file: Location, header: Header, size: int) -> Source:
+    """Returns one file as a checkpoint."""
     if size > header.stop:
         raise DamagedError(
             f"{file} has {size - header.stop:,} bytes after its last tensor. Restore it from another copy."
         )
-    leaves, metadata = [], dict(header.metadata)
-    # `save_model` stores tied weights once, and lists the other names in the metadata.
-    aliases = {
-        name: metadata.pop(name)
-        for name in list(metadata)
-        if metadata[name] in header.tensors and name not in header.tensors and name != "format"
-    }
-    for key in (*header.tensors, *aliases):
-        described = header.tensors[aliases.get(key, key)]
-        chunk = _chunk(key, described, Box.whole(described.shape), 0)
-        leaves.append(((key,), StoredTensor(key, described.dtype, described.shape, [chunk])))
+    tensors = dict(header.tensors)
+    metadata = {}
+    manifest = None
+    for name, text in header.metadata.items():
+        if name == MANIFEST_ATTRIBUTE:
+            manifest = parse_manifest(text, file)
+        elif name == "format" or name.startswith("DCP_"):
+            continue
+        elif text in header.tensors and name not in header.tensors:
+            # `save_model` stores tied weights once, and lists the other names in the metadata.
+            tensors[name] = header.tensors[text]
+        else:
+            metadata[name] = text
+    leaves: list[tuple[KeyPath, Entry]] = []
+    for key, info in tensors.items():
+        chunk = _chunk(key, info, Box.whole(info.shape), 0)
+        leaves.append(((key,), StoredTensor(key, info.dtype, info.shape, [chunk])))
+    for key, content in header.unsupported.items():
+        leaves.append(((key,), UnsupportedValue(key, file, content)))
     catalog = Catalog.of(leaves)
-    manifest = parse_manifest(text, file) if (text := metadata.pop(MANIFEST_ATTRIBUTE, None)) else None
-    metadata = {name: text for name, text in metadata.items() if name != "format" and not name.startswith("DCP_")}
     return Source(
-        "safetensors", file.parent, catalog, [file.name], {file.name: header.stop}, 1, manifest, metadata=metadata
+        "safetensors",
+        file.parent,
+        catalog,
+        markers=[file.name],
+        data_files={file.name: header.stop},
+        manifest=manifest,
+        metadata=metadata,
+        notes=unsupported_notes(catalog),
     )
 
 
 def read_rank_files(folder: Location, headers: Mapping[str, Header]) -> Source:
-    ranks = {name: int(match[1]) - 1 if (match := RANK_FILE.fullmatch(name)) else 0 for name in headers}
+    """Returns the files of all ranks, given with their headers, as one checkpoint."""
+    ranks = {name: _rank_of(name) for name in headers}
     merger = Merger(folder)
     for name in sorted(headers, key=ranks.__getitem__):
+        header = headers[name]
         with parsing(folder / name):
-            sharding = json.loads(headers[name].metadata[_SHARDING])
-            for key, described in headers[name].tensors.items():
-                box = Box(checked_shape(sharding[key]["saved_offsets"]), described.shape)
-                merger.add_shards((key,), described.dtype, None, [_chunk(key, described, box, max(0, ranks[name]))])
+            sharding = json.loads(header.metadata[_SHARDING])
+            for key, info in header.tensors.items():
+                box = Box(checked_shape(sharding[key]["saved_offsets"]), info.shape)
+                merger.add_shards((key,), info.dtype, None, [_chunk(key, info, box, ranks[name])])
+        for key, content in header.unsupported.items():
+            merger.add_unsupported((key,), content)
     with parsing(folder):
-        catalog, world_size = merger.catalog(), max(0, *ranks.values()) + 1
-    sizes = {name: header.stop for name, header in headers.items()}
-    source = Source("safetensors, from DCP", folder, catalog, list(headers), sizes, world_size)
+        catalog = merger.catalog()
+    world_size = max(ranks.values()) + 1
+    message = f"this format records no full shapes, so a missing last rank would not show. Found: {world_size} ranks."
     absent = [f"shard-{rank + 1:05d}-*" for rank in sorted(set(range(world_size)) - set(ranks.values()))]
-    try:  # a rank with nothing to write leaves no file, so a gap alone proves nothing
-        for tensor in source.stored_tensors() if absent else ():
-            tensor.check_coverage()
+    if absent:
+        _check_nothing_is_missing(folder, catalog, absent)
+        message += f" There is no {some(absent)}."
+    sizes = {name: header.stop for name, header in headers.items()}
+    notes = [Note("unchecked", "", message), *unsupported_notes(catalog)]
+    return Source("safetensors, from DCP", folder, catalog, list(headers), sizes, world_size, notes=notes)
+
+
+def _rank_of(name: str) -> int:
+    """Returns the rank that wrote a file. The names count from 1."""
+    match = RANK_FILE.fullmatch(name)
+    return max(0, int(match[1]) - 1) if match else 0
+
+
+def _check_nothing_is_missing(folder: Location, catalog: Catalog, absent: list[str]) -> None:
+    """A rank with nothing to write leaves no file, so only a hole in a tensor proves that one is missing."""
+    try:
+        for tensor in catalog.entries.values():
+            if isinstance(tensor, StoredTensor):
+                tensor.check_coverage()
     except DamagedError as error:
         raise IncompleteError(f"{folder} is incomplete: it lacks {some(absent)}. {error}") from error
-    gaps = f" There is no {some(absent)}." if absent else ""
-    note = Note(
-        "unchecked",
-        "",
-        f"this format records no full shapes, so a missing last rank would not show. Found: {world_size} ranks.{gaps}",
-    )
-    source.notes.append(note)
-    return source

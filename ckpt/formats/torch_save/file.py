@@ -1,163 +1,160 @@
 """Reads one `torch.save` file: a zip, or the stream that torch wrote before 1.6."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Globals, KeyPath, key_of
-from ckpt.core.errors import CheckpointError, parsing
+from ckpt.core.errors import UnsupportedError, parsing
 from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, Elements, StoredTensor
-from ckpt.core.text import GiB, MiB
+from ckpt.core.text import GiB
 from ckpt.formats.codecs import zip_reader
-from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View
-from ckpt.formats.codecs.trees import IntKey, check_tree, map_leaves
-from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, pickle_end, unpickle
+from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View, check_tensor_limits
+from ckpt.formats.codecs.trees import check_tree, map_leaves
+from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
+from ckpt.formats.codecs.unsupported import Unsupported
 from ckpt.formats.manifest import READABLE_COPY, Manifest, parse_manifest
 from ckpt.formats.merging import Merger
+from ckpt.formats.structure import Structure
+from ckpt.formats.torch_save.flatten import Leaves, flatten
 from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.formats.torch_save.sharded_standins import MARK, SHARDED_GLOBALS, Local, OnMeta
-from ckpt.formats.torch_save.values import chunk_of, elements_of
+from ckpt.formats.torch_save.other_zips import check_is_torch_save
+from ckpt.formats.torch_save.sharded_standins import SHARDED_GLOBALS, SHARDED_MARK, LocalShards, OnMeta
+from ckpt.formats.torch_save.stream import Stream, is_stream
+from ckpt.formats.torch_save.values import BARE_STORAGE, chunk_of, elements_of
 from ckpt.storage.location import Location
 
-_STREAM_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-MAX_STREAM_PICKLES = 256 * MiB
+_SHARDED_IN_VALUE = Unsupported("a sharded tensor inside a tuple or another plain value", "save it in a dict")
 
 
 def is_torch(head: bytes) -> bool:
-    return head.startswith(zip_reader.MAGIC) or (head.startswith(b"\x80") and _STREAM_MAGIC in head[:24])
+    """Returns whether a file starts as those of `torch.save` do. Every zip does, and TorchFile refuses the others."""
+    return head.startswith(zip_reader.MAGIC) or is_stream(head)
 
 
 class TorchFile:
-    def __init__(self, file: Location, size: int, allow: Globals) -> None:
-        self.file, self.size, self._allow = file, size, allow
-        self.manifest: Manifest | None = None
-        self._archive: zip_reader.Archive | None = None
-        self._storages: dict[str, Storage] = {}
-        self._starts: dict[str, int] = {}
-        self._owners: dict[str, str] = {}
-        with parsing(file), Reader() as reader:
-            is_zip = reader.read(file, 0, len(zip_reader.MAGIC)) == zip_reader.MAGIC
-            self._pickled = self._open_zip(reader) if is_zip else self._open_stream(reader)
-        self.is_sharded = MARK in self._pickled
+    """A file whose pickle has been read, but not yet decoded.
 
-    def _open_zip(self, reader: Reader) -> bytes:
-        archive = self._archive = zip_reader.Archive(Extent(self.file, 0, self.size), "its pickle", reader)
-        if "constants.pkl" in archive.members:
-            raise CheckpointError(f"{self.file} is a TorchScript program. Load it, and save its state_dict().")
+    Attributes:
+        manifest: Our manifest, if we wrote the file.
+        is_sharded: Whether it has sharded tensors, and so is one rank's file of several.
+    """
+
+    def __init__(self, file: Location, size: int, allow: Globals) -> None:
+        self.file = file
+        self.size = size
+        self.manifest: Manifest | None = None
+        self._allow = allow
+        self._storages: dict[str, Storage] = {}
+        self._starts: dict[str, int] = {}  # of the storages in a stream
+        self._owners: dict[str, str] = {}
+        self._layout: zip_reader.Archive | Stream
+        with parsing(file), Reader() as reader:
+            if reader.read(file, 0, len(zip_reader.MAGIC)) == zip_reader.MAGIC:
+                self._layout = self._open_zip(reader)
+                self._pickled = self._layout.read("data.pkl", MAX_PICKLE_BYTES)
+            else:
+                self._layout = Stream(file, size, reader)
+                self._pickled = self._layout.pickled
+        self.is_sharded = SHARDED_MARK in self._pickled
+
+    def _open_zip(self, reader: Reader) -> zip_reader.Archive:
+        archive = zip_reader.Archive(Extent(self.file, 0, self.size), "its pickle", reader)
+        check_is_torch_save(archive)
         archive.check_byte_order()
         if READABLE_COPY in archive.members:
             self.manifest = parse_manifest(archive.read(READABLE_COPY, GiB), self.file)
-        return archive.read("data.pkl", MAX_PICKLE_BYTES)
+        return archive
 
-    def _open_stream(self, reader: Reader) -> bytes:
-        """Five pickles of unknown length: a magic number, a version, the machine, the object, its storages' order."""
-        length = MiB
-        while True:
-            data, edges = reader.read(self.file, 0, min(length, self.size)), [0]
-            try:
-                while len(edges) <= 5:
-                    edges.append(pickle_end(data, edges[-1]))
-                break
-            except (EOFError, ValueError):
-                if length >= min(self.size, MAX_STREAM_PICKLES):
-                    raise
-                length *= 4
-        if not unpickle(data[edges[2] : edges[3]], self.file, {})["little_endian"]:
-            raise CheckpointError(f"{self.file} is big-endian. Save it again on a little-endian machine.")
-        self._order, self._data_start = unpickle(data[edges[4] : edges[5]], self.file, {}), edges[5]
-        return data[edges[3] : edges[4]]
-
-    def leaves(self) -> list[tuple[KeyPath, Any]]:
-        """Taken apart by DCP's rule, so the keys are the ones that `dcp.save` would give."""
+    def decode(self) -> tuple[Leaves, Structure]:
+        """Returns the leaves of the saved object, with stand-ins for its tensors, and its structure."""
         with parsing(self.file):
-            tree = unpickle(
-                self._pickled, self.file, {**VALUE_GLOBALS, **SHARDED_GLOBALS, **self._allow}, self._storage
-            )
-            check_tree(tree)
-            if self._archive is None:
-                self._place_storages()
-            tree = list(tree) if type(tree) is tuple else tree
-            return list(_flatten((), tree)) if _has_structure(tree) else [] if tree == {} else [(("value",), tree)]
+            allowed = {**VALUE_GLOBALS, **SHARDED_GLOBALS, **self._allow}
+            tree = unpickle(self._pickled, self.file, allowed, self._persistent_load)
+            check_tree(tree, self.file)
+            if isinstance(self._layout, Stream):
+                self._starts = self._layout.starts(self._storages)
+            return flatten(tree)
 
-    def _storage(self, pid: tuple[Any, ...]) -> Storage:
-        storage = Storage.from_id(pid)
+    def _persistent_load(self, persistent_id: Any) -> Any:
+        if persistent_id[0] == "module":  # a stream keeps the source code of a module's class beside the class
+            return persistent_id[1]
+        if isinstance(persistent_id, tuple) and any(persistent_id[5:]):
+            raise UnsupportedError(f"{self.file} has storage views from before torch 1.0. Load it, and save it again.")
+        storage = Storage.from_id(persistent_id)
         self._storages.setdefault(storage.name, storage)
         return storage
 
-    def _place_storages(self) -> None:
-        position = self._data_start
-        for name in self._order:
-            self._starts[name] = position + 8  # after its count of elements
-            position += 8 + self._storages[name].nbytes
-        if position != self.size:
-            raise ValueError(f"it has {self.size:,} bytes, where its pickle describes {position:,}")
-
-    def add_to(self, merger: Merger, leaves: list[tuple[KeyPath, Any]], rank: int) -> None:
+    def add_to(self, merger: Merger, leaves: Leaves, rank: int) -> None:
+        """Adds the leaves that `decode` returned as the entries of one rank."""
         with parsing(self.file):
             for path, leaf in leaves:
-                key = key_of(path)
                 if isinstance(leaf, View):
-                    merger.add_whole(
-                        path, rank, leaf.dtype, leaf.shape, [self._chunk(key, Box.whole(leaf.shape), leaf, rank)]
-                    )
-                elif isinstance(leaf, Local):
-                    dtype = leaf.parts[0][1].dtype if leaf.parts else leaf.dtype
-                    if any(view.dtype != dtype for _, view in leaf.parts):
-                        raise ValueError(f"the shards of {key!r} differ in dtype")
-                    merger.add_shards(path, dtype, leaf.shape, [self._chunk(key, *part, rank) for part in leaf.parts])
+                    chunk = self._chunk(key_of(path), Box.whole(leaf.shape), leaf, rank)
+                    merger.add_whole(path, rank, leaf.dtype, leaf.shape, [chunk])
+                elif isinstance(leaf, LocalShards):
+                    self._add_shards(merger, path, leaf, rank)
                 else:
-                    merger.add_value(path, ObjectValue(self._with_tensors(key, leaf)))
+                    self._add_value(merger, path, leaf)
 
-    def _with_tensors(self, key: str, tree: Any) -> Any:
+    def _add_shards(self, merger: Merger, path: KeyPath, tensor: LocalShards, rank: int) -> None:
+        key = key_of(path)
+        dtypes = {view.dtype for _, view in tensor.shards} or {tensor.dtype}
+        if len(dtypes) > 1:
+            raise ValueError(f"the shards of {key!r} differ in dtype")
+        chunks = [self._chunk(key, box, view, rank) for box, view in tensor.shards]
+        merger.add_shards(path, dtypes.pop(), tensor.shape, chunks)
+
+    def _add_value(self, merger: Merger, path: KeyPath, value: Any) -> None:
+        key = key_of(path)
+        unsupported: list[Unsupported] = []
+
         def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Local):
-                raise CheckpointError(f"{key!r} in {self.file} has a sharded tensor inside a tuple. Save it in a dict.")
+            if isinstance(leaf, View):
+                check_tensor_limits(key, self.file, leaf.shape)
+                return StoredTensor(key, leaf.dtype, leaf.shape, [self._chunk(key, Box.whole(leaf.shape), leaf, 0)])
             if isinstance(leaf, OnMeta):
-                raise CheckpointError(f"{key!r} in {self.file} was saved on the meta device, so it has no values.")
-            if not isinstance(leaf, View):
-                return leaf
-            return StoredTensor(key, leaf.dtype, leaf.shape, [self._chunk(key, Box.whole(leaf.shape), leaf, 0)])
+                raise UnsupportedError(
+                    f"{key!r} in {self.file} was saved on the meta device, so it has no values. "
+                    "Save the model after it has been moved to a real device."
+                )
+            if isinstance(leaf, Unsupported):
+                unsupported.append(leaf)
+            elif isinstance(leaf, LocalShards):
+                unsupported.append(_SHARDED_IN_VALUE)
+            elif isinstance(leaf, Storage):
+                unsupported.append(BARE_STORAGE)
+            return leaf
 
-        return map_leaves(tree, convert)
+        tree = map_leaves(value, convert)
+        if unsupported:
+            merger.add_unsupported(path, unsupported[0])
+        else:
+            merger.add_value(path, ObjectValue(tree))
 
     def _chunk(self, key: str, box: Box, view: View, rank: int) -> Chunk:
         # Views of one storage go by its first key, so that its CRC is checked once and not for each.
         name = view.storage.name
         owner = self._owners.setdefault(name, key)
-        if self._archive is None:
-            return chunk_of(
-                view, Payload(self.file, self._starts[name], self._storages[name].nbytes, None, owner), box, rank
-            )
-        return _Member(box, rank, self._archive, view, owner)
+        if isinstance(self._layout, Stream):
+            payload = Payload(self.file, self._starts[name], self._storages[name].nbytes, None, owner)
+            return chunk_of(view, payload, box, rank)
+        return _ZipMember(box, rank, self._layout, view, owner)
 
 
-class _Member(Chunk):
-    """Its own header is read on first use: a file has thousands, and each is a request to an object store."""
+class _ZipMember(Chunk):
+    """A chunk whose zip header is read on first use: a file has thousands, and each is a request to an object store."""
 
     __slots__ = ("_archive", "_owner", "_view")
 
     def __init__(self, box: Box, rank: int, archive: zip_reader.Archive, view: View, owner: str) -> None:
         super().__init__(box, rank, archive.span(f"data/{view.storage.name}"))
-        self._archive, self._view, self._owner = archive, view, owner
+        self._archive = archive
+        self._view = view
+        self._owner = owner
 
     def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
         with parsing(f"The storage of {tensor.key!r} in {self.extent.blob}"):
-            return elements_of(
-                self._view, self._archive.using(reader).payload(f"data/{self._view.storage.name}", self._owner)
-            )
-
-
-def _has_structure(node: Any) -> bool:
-    if type(node) is list:
-        return any(isinstance(item, (View, Local, dict)) or _has_structure(item) for item in node)
-    return isinstance(node, dict) and bool(node) and all(type(name) in (str, int) for name in node)
-
-
-def _flatten(path: KeyPath, node: Any) -> Iterator[tuple[KeyPath, Any]]:
-    if not _has_structure(node):
-        yield path, node
-        return
-    for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-        yield from _flatten((*path, IntKey(name) if isinstance(node, dict) and type(name) is int else name), child)
+            payload = self._archive.using(reader).payload(f"data/{self._view.storage.name}", self._owner)
+            return elements_of(self._view, payload)

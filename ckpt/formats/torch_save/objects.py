@@ -11,17 +11,21 @@ from ckpt.core.arrays import raw_bytes
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.checksums import crc32
 from ckpt.core.context import Context
-from ckpt.core.errors import CheckpointError
+from ckpt.core.errors import UnsupportedError
 from ckpt.core.file_layout import FileLayout, Section
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
-from ckpt.formats.codecs import pickling as p
+from ckpt.formats.codecs import pickling
 from ckpt.formats.codecs.standins import Device, Size, TorchDType
-from ckpt.formats.codecs.trees import map_leaves
+from ckpt.formats.codecs.trees import DICTS, map_leaves
 from ckpt.formats.codecs.zip_writer import FIXED_MEMBERS, ZipLayout
+
+_MAX_INT_BITS = 2000  # `weights_only` lacks the opcode for integers of more than 255 bytes
 
 
 class ObjectValue(Value):
+    """A value that is in memory. Tensors inside it are lazy."""
+
     def __init__(self, tree: Any) -> None:
         self.tree = tree
 
@@ -29,25 +33,35 @@ class ObjectValue(Value):
         return self.tree
 
     def encoded(self) -> LazyTensor:
+        parts = []
+        crcs = []
         with Context() as context:
             layout = torch_layout(in_memory(self.tree, context))
-            payloads = [raw_bytes(section.tensor.numpy(context)).tobytes() for section in layout.sections]
-        crcs = list(map(crc32, payloads))
-        parts = (s.frame.head + data + s.frame.tail(crc) for s, data, crc in zip(layout.sections, payloads, crcs))
+            for section in layout.sections:
+                data = raw_bytes(section.tensor.numpy(context)).tobytes()
+                crcs.append(crc32(data))
+                parts += [section.frame.head, data, section.frame.tail(crcs[-1])]
         return ArrayTensor.of_bytes(b"".join(parts) + layout.footer(crcs))
 
 
 def in_memory(tree: Any, context: Context) -> Any:
-    """Reads the tensors inside a plain value, and checks their CRCs."""
+    """Returns a plain value with the tensors inside it read, and their CRCs checked."""
     tree = map_leaves(tree, lambda leaf: ArrayTensor(leaf.numpy(context)) if isinstance(leaf, LazyTensor) else leaf)
     context.reader.settle()
     return tree
 
 
 def torch_layout(tree: Any, keys: Mapping[LazyTensor, str] = {}, extra: Mapping[str, bytes] = {}) -> FileLayout:
-    """A `torch.save` zip of `tree`, whose tensors are lazy. torch ignores the `extra` members."""
-    pickler, archive = Pickler(), ZipLayout()
-    members = {"data.pkl": p.START + pickler.dump(tree) + p.STOP, **FIXED_MEMBERS, **extra}
+    """Returns the layout of a `torch.save` zip.
+
+    Args:
+        tree: The object to save, with lazy tensors.
+        keys: What errors call each tensor.
+        extra: More members for the zip, which torch ignores.
+    """
+    pickler = Pickler()
+    archive = ZipLayout()
+    members = {"data.pkl": pickling.START + pickler.dump(tree) + pickling.STOP, **FIXED_MEMBERS, **extra}
     sections = [Section("", ArrayTensor.of_bytes(data), archive.add(name, len(data))) for name, data in members.items()]
     for tensor, name in pickler.storages.items():
         sections.append(Section(keys.get(tensor, ""), tensor, archive.add(f"data/{name}", tensor.nbytes)))
@@ -55,49 +69,72 @@ def torch_layout(tree: Any, keys: Mapping[LazyTensor, str] = {}, extra: Mapping[
 
 
 class Pickler:
-    """Keeps to the opcodes that `torch.load(weights_only=True)` takes, and lists the types for which it cannot."""
+    """Keeps to what `torch.load(weights_only=True)` takes, wherever it can.
+
+    Attributes:
+        storages: The name of the storage of each tensor that was dumped.
+        foreign: The types that were dumped although `weights_only` refuses them.
+    """
 
     def __init__(self) -> None:
         self.storages: dict[LazyTensor, str] = {}
         self.foreign: set[str] = set()
 
     def dump(self, node: Any) -> bytes:
+        """Returns the opcodes that build an object."""
         kind = type(node)
-        if node is None or kind is bool:
-            return p.NONE if node is None else p.TRUE if node else p.FALSE
-        if kind is int and node.bit_length() < 2000:
-            return p.integer(node)
+        if node is None:
+            return pickling.NONE
+        if kind is bool:
+            return pickling.TRUE if node else pickling.FALSE
+        if kind is int and node.bit_length() < _MAX_INT_BITS:
+            return pickling.integer(node)
         if kind is float:
-            return struct.pack(">cd", b"G", node)
+            return struct.pack(">cd", pickle.BINFLOAT, node)
         if kind is str:
-            return p.string(node)
+            return pickling.string(node)
+        if kind is list:
+            return pickling.list_of(map(self.dump, node))
+        if kind is tuple:
+            return pickling.tuple_of(map(self.dump, node))
+        if kind in DICTS:
+            return self._dict(node)
         if isinstance(node, LazyTensor):
-            return p.tensor(node.dtype, node.shape, self.storages.setdefault(node, str(len(self.storages))))
-        return self._container(node) or self._constructed(node) or self._foreign(node)
+            return pickling.tensor(node.dtype, node.shape, self.storages.setdefault(node, str(len(self.storages))))
+        return self._constructed(node) or self._foreign(node)
 
-    def _container(self, node: Any) -> bytes | None:
+    def _dict(self, node: Any) -> bytes:
         kind = type(node)
-        if kind in (list, tuple):
-            return (p.list_of if kind is list else p.tuple_of)(map(self.dump, node))
-        if kind not in (dict, collections.OrderedDict, collections.Counter):
-            return None
-        items = p.dict_of(self.dump(part) for item in node.items() for part in item)
-        return items if kind is dict else p.call(f"collections.{kind.__name__}", items)
+        items = pickling.dict_of(self.dump(key) + self.dump(value) for key, value in node.items())
+        if kind is dict:
+            return items
+        if kind is collections.defaultdict:
+            self.foreign.add("collections.defaultdict")
+            return pickling.call("collections.defaultdict", self.dump(node.default_factory), items)
+        built = pickling.call(f"collections.{kind.__name__}", items)
+        if kind is collections.OrderedDict and vars(node):
+            return built + self.dump(vars(node)) + pickle.BUILD
+        return built
 
     def _constructed(self, node: Any) -> bytes | None:
         kind = type(node)
         if kind is TorchDType:
-            return p.name(f"torch.{node.name}")
+            return pickling.name(f"torch.{node.name}")
         if kind is Size:
-            return p.call("torch.Size", p.integers(node))
+            return pickling.call("torch.Size", pickling.integers(node))
         if kind is Device:
-            return p.call("torch.device", *(self.dump(part) for part in node if part is not None))
+            return pickling.call("torch.device", *(self.dump(part) for part in node if part is not None))
         if kind is bytes:
-            return p.call("_codecs.encode", p.string(node.decode("latin1")), p.string("latin1"))
+            return pickling.call("_codecs.encode", pickling.string(node.decode("latin1")), pickling.string("latin1"))
+        if kind is bytearray:
+            return pickling.call("builtins.bytearray", self.dump(bytes(node)))
         if kind is complex:
-            return p.call("builtins.complex", self.dump(node.real), self.dump(node.imag))
-        if kind in (set, bytearray):
-            return p.call(f"builtins.{kind.__name__}", self.dump(list(node) if kind is set else bytes(node)))
+            return pickling.call("builtins.complex", self.dump(node.real), self.dump(node.imag))
+        if kind is set:
+            return pickling.call("builtins.set", self.dump(list(node)))
+        if kind is collections.deque:  # the standard pickler could not write the tensors in it
+            self.foreign.add("collections.deque")
+            return pickling.call("collections.deque", self.dump(list(node)), self.dump(node.maxlen))
         return None
 
     def _foreign(self, node: Any) -> bytes:
@@ -106,12 +143,15 @@ class Pickler:
         try:
             _WithoutStandIns(buffer, protocol=2).dump(node)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"A {type(node).__name__} cannot be written: {error}. Use --exclude.") from error
-        return buffer.getvalue()[len(p.START) : -len(p.STOP)]
+            raise UnsupportedError(f"A {type(node).__name__} cannot be written: {error}. Use --exclude.") from error
+        return buffer.getvalue()[len(pickling.START) : -len(pickling.STOP)]
 
 
 class _WithoutStandIns(pickle.Pickler):
+    """Refuses to write our stand-ins, which nobody else could load."""
+
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj).__module__.startswith("ckpt."):
+        module = obj.__module__ if isinstance(obj, type) else type(obj).__module__
+        if module.startswith("ckpt."):
             raise pickle.PicklingError("it has tensors or other objects of torch's inside")
         return NotImplemented

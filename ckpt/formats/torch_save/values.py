@@ -1,6 +1,5 @@
 """Plain values that are stored as a `torch.save` zip of their own, as DCP stores them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ckpt.core.arrays import BYTE
@@ -11,41 +10,36 @@ from ckpt.core.checksums import mismatch
 from ckpt.core.errors import parsing
 from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, Elements, StoredTensor
-from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View
+from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View, check_tensor_limits
+from ckpt.formats.codecs.streams import Decompressed
 from ckpt.formats.codecs.trees import check_tree, map_leaves
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
+from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue
 from ckpt.formats.codecs.zip_reader import Archive
-from ckpt.formats.codecs.zstd import Decompressed
+
+BARE_STORAGE = Unsupported("a storage without a tensor")
 
 
 def elements_of(view: View, payload: Payload) -> Elements:
+    """Returns where a view's elements lie in the payload of its storage. Use it inside `parsing()`."""
     if payload.size < view.storage.nbytes:
         raise ValueError(f"storage {view.storage.name} has {payload.size} bytes of its {view.storage.nbytes}")
     return Elements(payload, view.strides, view.offset, view.conjugated, view.negated)
 
 
 def chunk_of(view: View, payload: Payload, box: Box, rank: int) -> Chunk:
+    """Returns a view as the chunk that holds this box of a tensor."""
     extent = Extent(payload.blob, payload.start, payload.start + payload.size)
     return Chunk(box, rank, extent, elements_of(view, payload))
 
 
-def with_tensors(tree: Any, key: str, payload_of: Callable[[Storage], Payload]) -> Any:
-    """Turns the views in an unpickled object into lazy tensors."""
-
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, View):
-            return leaf
-        chunk = chunk_of(leaf, payload_of(leaf.storage), Box.whole(leaf.shape), 0)
-        return StoredTensor(key, leaf.dtype, leaf.shape, [chunk])
-
-    return map_leaves(tree, convert)
-
-
 class PickledValue(Value):
-    """Copied as opaque bytes, and decoded only when somebody asks for it."""
+    """A value that is copied as opaque bytes, and decoded only when somebody asks for it."""
 
     def __init__(self, key: str, stored: Extent, decompressed: Decompressed | None = None) -> None:
-        self.key, self.stored, self._decompressed = key, stored, decompressed
+        self.key = key
+        self.stored = stored
+        self._decompressed = decompressed
 
     @staticmethod
     def of_bytes(key: str, data: bytes) -> "PickledValue":
@@ -61,8 +55,20 @@ class PickledValue(Value):
             archive = Archive(extent, self.key, reader)
             pickled = archive.read("data.pkl", MAX_PICKLE_BYTES)
             tree = unpickle(pickled, what, {**VALUE_GLOBALS, **allow}, Storage.from_id)
-            check_tree(tree)
-            return with_tensors(tree, self.key, lambda storage: archive.payload(f"data/{storage.name}"))
+            check_tree(tree, what)
+            return map_leaves(tree, lambda leaf: self._converted(leaf, archive))
+
+    def _converted(self, leaf: Any, archive: Archive) -> Any:
+        """Returns a view as a lazy tensor, and any other leaf as it is."""
+        if isinstance(leaf, Storage):
+            leaf = BARE_STORAGE
+        if isinstance(leaf, Unsupported):
+            UnsupportedValue(self.key, self.stored.blob, leaf).refuse()
+        if not isinstance(leaf, View):
+            return leaf
+        check_tensor_limits(self.key, self.stored.blob, leaf.shape)
+        chunk = chunk_of(leaf, archive.payload(f"data/{leaf.storage.name}"), Box.whole(leaf.shape), 0)
+        return StoredTensor(self.key, leaf.dtype, leaf.shape, [chunk])
 
     def encoded(self) -> StoredTensor:
         extent = self._zip()
@@ -77,7 +83,10 @@ class _OpaqueChunk(Chunk):
         blob, start, stop = self.extent
         with parsing(f"The value {tensor.key!r} in {blob}"):
             archive = Archive(self.extent, tensor.key, reader)
-            for payload in map(archive.payload, dict.fromkeys(["data.pkl", *archive.members])):
-                if payload.crc not in (None, reader.crc(blob, payload.start, payload.start + payload.size)):
+            if "data.pkl" not in archive.members or len(archive.members) != len(archive.names):
+                raise ValueError("its zip has no pickle, or a misplaced member")
+            for name in archive.members:
+                payload = archive.payload(name)
+                if payload.crc not in (None, reader.crc(payload.blob, payload.start, payload.start + payload.size)):
                     raise mismatch(payload)
         return Elements(Payload(blob, start, stop - start, None, tensor.key), (1,))

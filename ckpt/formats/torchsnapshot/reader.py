@@ -1,52 +1,58 @@
 """Reads a TorchSnapshot folder."""
 
 import base64
+import collections
 import json
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
+import msgspec
+
 from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import KeyPath, key_of
-from ckpt.core.errors import CheckpointError, parsing
+from ckpt.core.catalog import Globals, KeyPath, key_of
+from ckpt.core.errors import UnsupportedError, check_limit, parsing
 from ckpt.core.stored import Chunk
 from ckpt.core.text import GiB
 from ckpt.core.topology import MAX_WORLD_SIZE
-from ckpt.formats.codecs.standins import checked_shape
-from ckpt.formats.codecs.trees import MAX_DEPTH, IntKey
-from ckpt.formats.codecs.unpickle import check_limit
-from ckpt.formats.dcp.reader import ZipItem
+from ckpt.formats.codecs.standins import TorchDType, checked_shape
+from ckpt.formats.codecs.trees import MAX_DEPTH, IntKey, too_deep
+from ckpt.formats.codecs.unsupported import Unsupported, unsupported_notes
+from ckpt.formats.dcp.items import ItemCache, StoredItem
 from ckpt.formats.merging import Merger
 from ckpt.formats.source import Source
+from ckpt.formats.structure import Container, Structure
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 
 SNAPSHOT_METADATA = ".snapshot_metadata"
-_CONTAINERS = ("dict", "OrderedDict", "list")
-_INLINE: dict[str, Callable[[str], Any]] = {
+_YAML_STARTS = (b"version:", b"world_size:", b"manifest:", b"---")
+_CONTAINERS = {"dict": dict, "OrderedDict": collections.OrderedDict, "list": list}
+_PRIMITIVES: dict[str, Callable[[str], Any]] = {
     "int": int,
     "str": str,
     "bool": {"True": True, "False": False}.__getitem__,
     "bytes": base64.b64decode,
     "float": lambda text: struct.unpack("<d", base64.b64decode(text))[0],
 }
-Tree = Mapping[str, Any]
+
+Fields = Mapping[str, Any]  # one entry of TorchSnapshot's manifest
 
 
-def read_snapshot(folder: Location) -> Source:
+def read_snapshot(folder: Location, allow: Globals = {}) -> Source:
+    """Returns the snapshot in a folder. It reads the metadata only."""
     file = folder / SNAPSHOT_METADATA
     with parsing(file):
-        tree = json.loads(file.read_bytes(2 * GiB))
-        world_size = max(1, int(tree["world_size"]))
+        metadata = _read_metadata(file)
+        world_size = max(1, int(metadata["world_size"]))
         check_limit(file, "ranks", world_size, MAX_WORLD_SIZE)
-        builder = _Builder(folder, tree["manifest"])
-        for name in sorted(tree["manifest"], key=lambda name: int(name.partition("/")[0])):
+        builder = _Builder(folder, metadata["manifest"], allow)
+        for name in sorted(metadata["manifest"], key=_rank_of):
             builder.add(name)
-        catalog, replicas = builder.merger.catalog(), builder.merger.replicas
+        catalog = builder.merger.catalog()
     return Source(
         "torchsnapshot",
         folder,
@@ -54,87 +60,146 @@ def read_snapshot(folder: Location) -> Source:
         [SNAPSHOT_METADATA],
         builder.sizes,
         world_size,
-        value_replicas=replicas,
-        notes=builder.merger.notes,
+        value_replicas=builder.merger.replicas,
+        notes=[*builder.merger.notes, *unsupported_notes(catalog)],
+        structure=Structure(builder.containers),
     )
 
 
+def _read_metadata(file: Location) -> Any:
+    """Returns the metadata, which is JSON, or YAML if an early version wrote it."""
+    data = file.read_bytes(2 * GiB)
+    if not data.startswith(_YAML_STARTS):
+        return json.loads(data)
+    try:
+        return msgspec.yaml.decode(data)
+    except ImportError:
+        raise UnsupportedError(f"{file} is YAML. Install PyYAML to read it.") from None
+
+
+def _rank_of(name: str) -> int:
+    return int(name.partition("/")[0])
+
+
+def _dtype(tensor: Fields) -> TorchDType:
+    return TorchDType(tensor["dtype"].removeprefix("torch."))
+
+
 class _Builder:
-    def __init__(self, folder: Location, manifest: Tree) -> None:
-        self.merger, self._folder, self._manifest = Merger(folder), folder, manifest
+    """Collects the entries of a manifest, whose names are `{rank}/{path}`."""
+
+    def __init__(self, folder: Location, manifest: Mapping[str, Fields], allow: Globals) -> None:
+        self.merger = Merger(folder)
         self.sizes: dict[str, int] = {}
+        self.containers: dict[KeyPath, Container] = {}
+        self._folder = folder
+        self._manifest = manifest
+        self._cache = ItemCache(allow)
         self._listing = folder.walk()
         self._children: dict[str, list[str]] = {}
-        for name in manifest:
+        self._int_keys: set[str] = set()
+        for name, entry in manifest.items():
             self._children.setdefault(name.rpartition("/")[0], []).append(name)
+            self._int_keys.update(f"{name}/{key}" for key in entry.get("keys", ()) if type(key) is int)
         self._plain_lists = {name for name in manifest if self._is_plain_list(name)}
 
     def add(self, name: str) -> None:
-        entry, rank, path = self._manifest[name], int(name.partition("/")[0]), self._path(name)
-        kind, key = entry["type"], key_of(path)
-        if any(name.rsplit("/", depth)[0] in self._plain_lists for depth in range(1, len(path))):
+        if name.rpartition("/")[0] in self._plain_lists:
             return
-        if kind in _INLINE or name in self._plain_lists:
-            self.merger.add_value(path, ObjectValue(self._inline(name)))
+        entry = self._manifest[name]
+        kind = entry["type"]
+        rank = _rank_of(name)
+        path = self._path(name)
+        if kind in _PRIMITIVES or name in self._plain_lists:
+            self.merger.add_value(path, ObjectValue(self._plain_value(name)))
         elif kind == "object":
-            self.merger.add_value(path, PickledValue(key, self._extent(entry)))
-        elif kind in ("Tensor", "ChunkedTensor"):
-            shape = checked_shape(entry["shape"])
-            parts = entry.get("chunks", [{"offsets": [0] * len(shape), "tensor": entry}])
-            self.merger.add_whole(path, rank, _dtype(entry), shape, [self._chunk(key, part, rank) for part in parts])
+            self.merger.add_value(path, PickledValue(key_of(path), self._extent(entry)))
+        elif kind == "Tensor":
+            self._add_tensor(path, rank, [{"offsets": [0] * len(entry["shape"]), "tensor": entry}], entry)
+        elif kind == "ChunkedTensor":
+            self._add_tensor(path, rank, entry["chunks"], entry)
         elif kind in ("ShardedTensor", "DTensor"):
-            for part in entry["shards"]:
-                self.merger.add_shards(path, _dtype(part["tensor"]), None, [self._chunk(key, part, rank)])
+            for shard in entry["shards"]:
+                self._add_tensor(path, rank, [shard], None)
         elif kind not in _CONTAINERS:
-            raise CheckpointError(f"{key!r} in {self._folder} is a {kind}, which is not supported.")
+            self.merger.add_unsupported(path, Unsupported(f"TorchSnapshot's {kind}"))
+        elif entry.get("keys") == [] and len(path) > 1:
+            self.merger.add_value(path, ObjectValue(_CONTAINERS[kind]()))
+        else:
+            self.containers.setdefault(path, Container(_CONTAINERS[kind]))
+
+    def _add_tensor(self, path: KeyPath, rank: int, parts: list[Fields], whole: Fields | None) -> None:
+        """Adds the chunks of a whole tensor, or one shard of a tensor if `whole` is None."""
+        dtype = _dtype(whole or parts[0]["tensor"])
+        serializers = {part["tensor"]["serializer"] for part in parts} - {"torch_save", "buffer_protocol"}
+        if not dtype.is_supported or serializers:
+            for part in parts:
+                self._extent(part["tensor"])  # its files are still part of the checkpoint
+            if dtype.is_supported:
+                self.merger.add_unsupported(path, Unsupported(f"a tensor that {min(serializers)} wrote"))
+            else:
+                self.merger.add_unsupported(path, Unsupported.dtype(dtype.name))
+            return
+        chunks = [self._chunk(key_of(path), part, rank) for part in parts]
+        if whole is None:
+            self.merger.add_shards(path, dtype.numpy, None, chunks)
+        else:
+            self.merger.add_whole(path, rank, dtype.numpy, checked_shape(whole["shape"]), chunks)
 
     def _path(self, name: str) -> KeyPath:
-        segments, path = name.split("/"), list[str | int]()
-        if not 1 < len(segments) <= MAX_DEPTH:
+        parent, *segments = name.split("/")
+        if not segments:
             raise ValueError(f"{name!r} is not the name of an entry")
-        for depth, segment in enumerate(map(unquote, segments[1:]), 1):
-            parent = self._manifest.get("/".join(segments[:depth]), {})
-            is_number = segment.isdecimal() and int(segment) in parent.get("keys", ())
-            path.append(int(segment) if parent.get("type") == "list" else IntKey(segment) if is_number else segment)
+        if len(segments) > MAX_DEPTH:
+            raise too_deep(self._folder)
+        path: list[str | int] = []
+        for segment in segments:
+            child = f"{parent}/{segment}"
+            if self._manifest.get(parent, {}).get("type") == "list":
+                path.append(int(segment))
+            elif child in self._int_keys:
+                path.append(IntKey(segment))
+            else:
+                path.append(unquote(segment))
+            parent = child
         return tuple(path)
 
     def _is_plain_list(self, name: str) -> bool:
-        """DCP's rule keeps a list whole if it has no tensor or dict."""
+        """Returns whether an entry is a list without tensors or dicts, which DCP's rule keeps whole."""
         if self._manifest[name].get("type") != "list":
             return False
-        if not (children := self._children.get(name)):
+        children = self._children.get(name)
+        if not children:  # on other ranks, a list also looks empty if all its items are replicated
             return name.startswith("0/")
-        return all(self._manifest[child]["type"] in _INLINE for child in children)
+        return all(self._manifest[child]["type"] in _PRIMITIVES for child in children)
 
-    def _inline(self, name: str) -> Any:
+    def _plain_value(self, name: str) -> Any:
         entry = self._manifest[name]
         if entry["type"] == "list":
-            return [self._inline(f"{name}/{index}") for index in range(len(self._children.get(name, ())))]
-        return _INLINE[entry["type"]](entry["serialized_value"])
+            return [self._plain_value(f"{name}/{index}") for index in range(len(self._children.get(name, ())))]
+        return _PRIMITIVES[entry["type"]](entry["serialized_value"])
 
-    def _extent(self, entry: Tree, size: int | None = None) -> Extent:
-        name, info = entry["location"], self._listing.get(entry["location"])
-        whole = (info.size if info else 0) if size is None else size
-        start, stop = checked_shape(entry.get("byte_range") or (0, whole))
+    def _extent(self, entry: Fields, size: int | None = None) -> Extent:
+        """Returns where an entry lies, and records how long its file must be. `size` is what its shape implies."""
+        name = entry["location"]
+        if entry.get("byte_range"):
+            start, stop = checked_shape(entry["byte_range"])
+        else:
+            info = self._listing.get(name)
+            file_size = info.size if info else 0
+            start = 0
+            stop = file_size if size is None else size
         if start > stop or size not in (None, stop - start):
             raise ValueError(f"an entry of {name} does not have the size of its shape")
         self.sizes[name] = max(self.sizes.get(name, 0), stop)
         return Extent(self._folder / name, start, stop)
 
-    def _chunk(self, key: str, part: Tree, rank: int) -> Chunk:
-        entry = part["tensor"]
-        box = Box(checked_shape(part["offsets"]), checked_shape(entry["shape"]))
-        if entry["serializer"] == "torch_save":
-            return ZipItem(box, rank, self._extent(entry))
-        if entry["serializer"] != "buffer_protocol":
-            raise CheckpointError(
-                f"{key!r} in {self._folder} was written by {entry['serializer']}, which is not supported."
-            )
-        blob, start, stop = self._extent(entry, box.numel * _dtype(entry).itemsize)
+    def _chunk(self, key: str, part: Fields, rank: int) -> Chunk:
+        tensor = part["tensor"]
+        box = Box(checked_shape(part["offsets"]), checked_shape(tensor["shape"]))
+        if tensor["serializer"] == "torch_save":
+            item = StoredItem(box, rank, self._extent(tensor))
+            item.cache = self._cache
+            return item
+        blob, start, stop = self._extent(tensor, box.numel * _dtype(tensor).numpy.itemsize)
         return Chunk.plain(box, rank, Payload(blob, start, stop - start, None, key))
-
-
-def _dtype(entry: Tree) -> DType:
-    if (name := entry["dtype"].removeprefix("torch.")) not in DTYPE_NAMES:
-        raise ValueError(f"the dtype {name} is not supported")
-    return dtype_named(name)

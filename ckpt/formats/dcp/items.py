@@ -1,0 +1,92 @@
+"""The items of DCP's data files. Each is a `torch.save` zip of one chunk, or a part of a safetensors blob."""
+
+from __future__ import annotations
+
+from ckpt.core.arrays import DType
+from ckpt.core.blobs import Blob, Extent, Payload
+from ckpt.core.boxes import Shape, row_major
+from ckpt.core.catalog import Globals
+from ckpt.core.errors import parsing
+from ckpt.core.reader import Reader
+from ckpt.core.stored import Chunk, Elements, StoredTensor
+from ckpt.core.text import KiB, format_shape
+from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View
+from ckpt.formats.codecs.streams import Decompressed, zstd
+from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
+from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue
+from ckpt.formats.codecs.zip_reader import Archive
+from ckpt.formats.safetensors.header import Header, read_header
+from ckpt.formats.torch_save.values import elements_of
+
+_TINY_ITEM = 16 * KiB
+
+
+class ItemCache:
+    """What the items of one opened checkpoint have in common, parsed once."""
+
+    def __init__(self, allow: Globals) -> None:
+        self._allow = allow
+        self._views: dict[bytes, View] = {}
+        self._headers: dict[tuple[Blob, int], Header] = {}
+
+    def view(self, pickled: bytes, key: str, blob: Blob) -> View:
+        """Returns the tensor in an item's pickle. Chunks of equal shape have equal pickles."""
+        if pickled in self._views:
+            return self._views[pickled]
+        view = unpickle(pickled, f"The item of {key!r} in {blob}", {**VALUE_GLOBALS, **self._allow}, Storage.from_id)
+        if isinstance(view, Unsupported):
+            UnsupportedValue(key, blob, view).refuse()
+        if not isinstance(view, View):
+            raise ValueError("it is not a tensor")
+        if len(pickled) <= _TINY_ITEM:
+            self._views[pickled] = view
+        return view
+
+    def header(self, blob: Blob, start: int, reader: Reader) -> Header:
+        """Returns the safetensors header that all the items of a file share."""
+        if (blob, start) not in self._headers:
+            self._headers[blob, start] = read_header(blob, start, reader)
+        return self._headers[blob, start]
+
+
+class StoredItem(Chunk):
+    """A chunk whose headers are parsed on first use. Set `cache` after making one, which is faster than passing it."""
+
+    __slots__ = ("cache",)
+    cache: ItemCache
+
+    def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
+        blob, start, stop = self.extent
+        with parsing(f"The item of {tensor.key!r} in {blob}"):
+            # Nothing marks SerializationFormat.SAFETENSORS, but a zip is always longer than its payload.
+            if stop - start == self.box.numel * tensor.dtype.itemsize:
+                dtype, shape, extent = self.cache.header(blob, start, reader).tensors[tensor.key]
+                self._check(tensor, dtype, shape)
+                payload = Payload(blob, extent.start, extent.stop - extent.start, None, tensor.key)
+                return Elements(payload, row_major(shape))
+            if stop - start <= _TINY_ITEM:
+                reader.hold(self.extent)
+            return self._parse_zip(self.extent, tensor, reader)
+
+    def _parse_zip(self, extent: Extent, tensor: StoredTensor, reader: Reader) -> Elements:
+        archive = Archive(extent, tensor.key, reader)
+        view = self.cache.view(archive.read("data.pkl", MAX_PICKLE_BYTES), tensor.key, extent.blob)
+        archive.check_byte_order()
+        if self.box.numel:
+            self._check(tensor, view.dtype, view.shape)
+        return elements_of(view, archive.payload(f"data/{view.storage.name}"))
+
+    def _check(self, tensor: StoredTensor, dtype: DType, shape: Shape) -> None:
+        if (dtype, shape) != (tensor.dtype, self.box.sizes):
+            wanted = f"{format_shape(self.box.sizes)} {tensor.dtype}"
+            raise ValueError(f"it holds {format_shape(shape)} {dtype}, where the metadata says {wanted}")
+
+
+class CompressedItem(StoredItem):
+    """An item that was written through DCP's `ZStandard` extension."""
+
+    __slots__ = ()
+
+    def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
+        with parsing(f"The item of {tensor.key!r} in {self.extent.blob}"):
+            return self._parse_zip(Decompressed(self.extent, zstd).extent, tensor, reader)
