@@ -48,7 +48,7 @@ def zstd(compressed: ExtentFile, what: object) -> Read:
         import zstandard
     except ImportError:
         raise UnsupportedError(f"{what} is compressed. Install torchrec-ckpt[zstd].") from None
-    return zstandard.ZstdDecompressor().stream_reader(compressed, read_size=MiB).read  # type: ignore[arg-type]
+    return zstandard.ZstdDecompressor().stream_reader(compressed, read_size=MiB).read
 
 
 def deflate(compressed: ExtentFile, what: object) -> Read:

@@ -64,9 +64,8 @@ def check_tree(root: Any, what: object) -> None:
             raise too_deep(what)
         sizes[id(node)] = None
         children = node.values() if isinstance(node, dict) else node
-        if only_scalars(children):
-            size = 1 + len(children)
-        else:
+        size = 1 + len(children)
+        if not only_scalars(children):
             size = 1 + sum(count(child, depth + 1) for child in children)
         sizes[id(node)] = size
         return size
@@ -82,7 +81,7 @@ def too_deep(what: object) -> LimitError:
 
 def map_leaves(node: Any, convert: Callable[[Any], Any]) -> Any:
     """Returns a copy with each leaf converted. Containers keep their types, and named tuples count as leaves."""
-    kind = type(node)
+    kind: Any = type(node)
     if kind in _SEQUENCES:
         return kind(map_leaves(child, convert) for child in node)
     if kind is collections.deque:

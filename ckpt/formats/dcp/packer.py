@@ -19,14 +19,22 @@ from ckpt.storage.location import Location
 
 
 class DcpPacker:
-    """File names are `__{rank}_{save id}{n}.distcp`, so no save ever writes to another's file."""
+    """Decides where each item goes. Files are named `__{rank}_{save id}{n}.distcp`, so no two saves share one.
+
+    Attributes:
+        units: The work of writing, as far as `take_units` has not taken it.
+        items: The place of everything that was added, for the metadata.
+    """
 
     def __init__(self, folder: Location, prefix: str, save_id: str, unit_bytes: int, resources: Resources) -> None:
         self.units: list[WriteUnit] = []
         self.items: list[Item] = []
-        self._folder, self._prefix, self._save_id, self._unit_bytes = folder, prefix, save_id, unit_bytes
+        self._folder = folder
+        self._prefix = prefix
+        self._save_id = save_id
+        self._unit_bytes = unit_bytes
         self._max_memory = resources.upload_bytes if folder.is_remote else unit_bytes
-        self._files: dict[tuple[int, int], OutFile] = {}
+        self._files: dict[tuple[int, int], OutFile] = {}  # of the last unit, by rank and number
         self._file_counts: Counter[int] = Counter()
 
     def add_catalog(self, catalog: Catalog, world_size: int) -> None:
@@ -36,14 +44,15 @@ class DcpPacker:
         self.mark_last_rank(world_size - 1)
 
     def mark_last_rank(self, rank: int) -> None:
-        """Other tools read the world size off the file names."""
+        """Gives the last rank a file, since other tools read the world size off the file names."""
         if rank not in self._file_counts:
             nothing = FileLayout([Section("", ArrayTensor.of_bytes(b""))])
             self.units.append(WriteUnit.of_layout(self._new_file(rank), nothing))
 
     def take_units(self) -> dict[int, WriteUnit]:
-        """Whatever is added afterwards goes to new ones."""
-        units, self.units = self.units, []
+        """Returns the units by their numbers. Whatever is added afterwards goes to new ones."""
+        units = self.units
+        self.units = []
         return dict(enumerate(units))
 
     def add_tensors(self, wanted: Iterable[Wanted]) -> None:
@@ -62,13 +71,18 @@ class DcpPacker:
         if not self.units or self._is_full(self.units[-1], step):
             self.units.append(WriteUnit())
             self._files = {}
-        unit, places, upload_memory = self.units[-1], [], self._folder.store.upload_memory
-        lanes: dict[int, int] = {}  # a step's pieces grow side by side, so two on one rank need a file each
+        unit = self.units[-1]
+        upload_memory = self._folder.store.upload_memory
+        places = []
+        # A step's pieces are written side by side, so two on one rank need a file each.
+        pieces_by_rank: dict[int, int] = {}
         for piece in step.pieces:
-            lane = lanes[piece.rank] = lanes.get(piece.rank, -1) + 1
-            file = self._files.get((piece.rank, lane))
+            number = pieces_by_rank.get(piece.rank, 0)
+            pieces_by_rank[piece.rank] = number + 1
+            file = self._files.get((piece.rank, number))
             if file is None:
-                file = self._files[piece.rank, lane] = self._new_file(piece.rank)
+                file = self._new_file(piece.rank)
+                self._files[piece.rank, number] = file
             frame = Frame() if is_value else tensor_frame(piece.tensor.dtype, piece.box.sizes)
             length = len(frame.head) + piece.nbytes + frame.tail_size
             places.append(Place(file, file.size, frame))
@@ -79,6 +93,6 @@ class DcpPacker:
         unit.add(step, places)
 
     def _new_file(self, rank: int) -> OutFile:
+        name = f"__{rank}_{self._save_id}{self._file_counts[rank]:03d}.distcp"
         self._file_counts[rank] += 1
-        name = f"__{rank}_{self._save_id}{self._file_counts[rank] - 1:03d}.distcp"
         return OutFile(self._folder, self._prefix + name)

@@ -106,10 +106,7 @@ def _with_shards(tensor: LocalShards, shards: list[tuple[Any, Any]]) -> Any:
 def _dtensor(tensor: LocalShards, local: Any, spec: Any) -> LocalShards | Unsupported:
     """A DTensor records no offsets, so they are worked out from its placements and its rank's place in the mesh."""
     mesh = vars(spec.mesh)
-    if "_layout" in mesh:
-        mesh_shape = [math.prod(axis.shape) for axis in mesh["_layout"].axes]
-    else:
-        mesh_shape = mesh["mesh"].shape
+    mesh_shape = _mesh_shape(mesh)
     tensor = tensor._replace(rank=mesh.get("_rank"), world_size=math.prod(mesh_shape))
     if isinstance(local, Unsupported):
         return local
@@ -130,6 +127,12 @@ def _dtensor(tensor: LocalShards, local: Any, spec: Any) -> LocalShards | Unsupp
             return _TOO_MANY_BOXES
         ranges[placement.dim] = _shard_of(ranges[placement.dim], split_factor, count, index)
     return tensor._replace(shards=_shards(local, ranges))
+
+
+def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+    if "_layout" in mesh:
+        return tuple(math.prod(axis.shape) for axis in mesh["_layout"].axes)
+    return tuple(mesh["mesh"].shape)  # older versions of torch keep the ranks as a tensor
 
 
 def _shard_of(ranges: list[range], split_factor: int, count: int, index: int) -> list[range]:

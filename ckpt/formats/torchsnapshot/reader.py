@@ -42,14 +42,14 @@ _PRIMITIVES: dict[str, Callable[[str], Any]] = {
 Fields = Mapping[str, Any]  # one entry of TorchSnapshot's manifest
 
 
-def read_snapshot(folder: Location, allow: Globals = {}) -> Source:
+def read_snapshot(folder: Location, allow: Globals | None = None) -> Source:
     """Returns the snapshot in a folder. It reads the metadata only."""
     file = folder / SNAPSHOT_METADATA
     with parsing(file):
         metadata = _read_metadata(file)
         world_size = max(1, int(metadata["world_size"]))
         check_limit(file, "ranks", world_size, MAX_WORLD_SIZE)
-        builder = _Builder(folder, metadata["manifest"], allow)
+        builder = _Builder(folder, metadata["manifest"], allow or {})
         for name in sorted(metadata["manifest"], key=_rank_of):
             builder.add(name)
         catalog = builder.merger.catalog()
