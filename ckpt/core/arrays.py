@@ -16,6 +16,7 @@ BYTE = np.dtype(np.uint8)
 
 @functools.cache
 def dtype_named(name: str) -> DType:
+    """Returns the dtype for one of DTYPE_NAMES."""
     if name not in _EXTENDED.split():
         return np.dtype(name)
     import ml_dtypes  # takes longer than all other imports together, and most checkpoints do not need it
@@ -28,13 +29,15 @@ def is_float(dtype: DType) -> bool:
 
 
 def raw_bytes(array: Array) -> Array:
-    """A flat uint8 view of a contiguous array. The buffer protocol does not know bfloat16 or float8."""
+    """Returns a flat uint8 view of a contiguous array. The buffer protocol does not know bfloat16 or float8."""
     return array.reshape(-1).view(BYTE)
 
 
 def copy_into(out: Array, source: Array) -> None:
-    """`np.copyto` for equal dtypes. Moving each row as one element is several times faster when rows are short."""
+    """Copies between arrays of equal shape and dtype."""
     if out.ndim == 2 and out.size > 4096 and out.strides[1] == source.strides[1] == out.itemsize:
+        # Moving each row as one element is several times faster when rows are short.
         row = np.dtype((np.void, out.shape[1] * out.itemsize))
-        out, source = out.view(row), source.view(row)
+        out = out.view(row)
+        source = source.view(row)
     np.copyto(out, source, casting="no")

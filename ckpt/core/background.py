@@ -16,6 +16,7 @@ MAX_REQUESTS = 32  # that one caller has under way
 
 
 def start(call: Callable[..., T], *args: Any) -> Future[T]:
+    """Starts a call on a new thread, and returns the future of its result."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -30,7 +31,10 @@ def start(call: Callable[..., T], *args: Any) -> Future[T]:
 
 
 def overlapped(call: Callable[[T], U], items: Iterable[T], width: int = MAX_REQUESTS) -> list[U]:
-    """`map`, with up to `width` calls under way. None is left running when it raises."""
+    """Calls `call` for each item, up to `width` at once, and returns the results in order.
+
+    If one call fails, its error is raised once all others have ended.
+    """
     if width == 1:
         return list(map(call, items))
     running: deque[Future[U]] = deque()
@@ -40,6 +44,7 @@ def overlapped(call: Callable[[T], U], items: Iterable[T], width: int = MAX_REQU
             if len(running) >= width:
                 results.append(running.popleft().result())
             running.append(start(call, item))
-        return [*results, *(future.result() for future in running)]
+        results.extend(future.result() for future in running)
+        return results
     finally:
         wait(running)

@@ -10,13 +10,17 @@ from ckpt.core.arrays import BYTE, Array
 
 
 class Handle(ABC):
+    """An open blob, which is read by position."""
+
     @abstractmethod
     def read_into(self, offset: int, out: Array) -> int:
         """Fills `out` (flat, uint8) and returns the count, which is short only at the end of the blob."""
 
     def read_at(self, offset: int, size: int) -> bytes:
+        """Returns `size` bytes, or fewer at the end of the blob."""
         out = np.empty(size, BYTE)
-        return out[: self.read_into(offset, out)].tobytes()
+        count = self.read_into(offset, out)
+        return out[:count].tobytes()
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -33,10 +37,13 @@ class Blob(Protocol):
 
 
 class MemoryBlob(Handle):
+    """A blob whose bytes are in memory. It is its own handle."""
+
     is_remote = False
 
     def __init__(self, data: bytes, name: str) -> None:
-        self.data, self._name = data, name
+        self.data = data
+        self._name = name
 
     def __str__(self) -> str:
         return self._name
@@ -51,6 +58,8 @@ class MemoryBlob(Handle):
 
 
 class Extent(NamedTuple):
+    """The bytes of a blob from `start` up to `stop`."""
+
     blob: Blob
     start: int
     stop: int
@@ -58,7 +67,15 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Payload:
-    """The bytes that one stored checksum covers. `crc` is None where the format has none."""
+    """The bytes that one stored checksum covers.
+
+    Attributes:
+        blob: the file that holds them.
+        start: their position in it.
+        size: how many there are.
+        crc: their stored CRC32, or None where the format has none.
+        key: the entry that they belong to, for messages.
+    """
 
     blob: Blob
     start: int

@@ -12,15 +12,19 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A part of a tensor, with offsets and sizes as in torch's ShardMetadata."""
+
     offsets: Shape
     sizes: Shape
 
     @staticmethod
     def whole(shape: Shape) -> Box:
+        """Returns the box that covers a tensor of this shape."""
         return Box((0,) * len(shape), shape)
 
     @staticmethod
     def around(boxes: Sequence[Box]) -> Box:
+        """Returns the smallest box that holds all of these."""
         if len(boxes) == 1:
             return boxes[0]
         starts = tuple(map(min, zip(*(box.offsets for box in boxes))))
@@ -38,19 +42,29 @@ class Box(NamedTuple):
     @property
     def rows(self) -> range:
         """The extent along dimension 0. A scalar counts as one row."""
-        return range(self.offsets[0], self.offsets[0] + self.sizes[0]) if self.sizes else range(1)
+        if not self.sizes:
+            return range(1)
+        return range(self.offsets[0], self.offsets[0] + self.sizes[0])
+
+    @property
+    def columns(self) -> range:
+        """The extent along dimension 1, which it must have."""
+        return range(self.offsets[1], self.offsets[1] + self.sizes[1])
 
     def along(self, dim: int, start: int, stop: int) -> Box:
-        """This box, with another extent along one dimension."""
+        """Returns this box with another extent along one dimension."""
         if not self.sizes:
             return self
         offsets, sizes = self
         return Box((*offsets[:dim], start, *offsets[dim + 1 :]), (*sizes[:dim], stop - start, *sizes[dim + 1 :]))
 
     def intersect(self, other: Box) -> Box | None:
-        offsets, sizes = [], []
-        for a, a_size, b, b_size in zip(self.offsets, self.sizes, other.offsets, other.sizes):
-            start, stop = max(a, b), min(a + a_size, b + b_size)
+        """Returns the elements that both boxes hold, or None if there are none."""
+        offsets = []
+        sizes = []
+        for offset, size, other_offset, other_size in zip(self.offsets, self.sizes, other.offsets, other.sizes):
+            start = max(offset, other_offset)
+            stop = min(offset + size, other_offset + other_size)
             if start >= stop:
                 return None
             offsets.append(start)
@@ -58,19 +72,49 @@ class Box(NamedTuple):
         return Box(tuple(offsets), tuple(sizes))
 
     def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index of this box in an array that holds `outer`. It gives a view, also of a scalar."""
-        slices = [slice(o - base, o - base + n) for o, n, base in zip(self.offsets, self.sizes, outer.offsets)]
+        """Returns the index of this box in an array that holds `outer`. It gives a view, also of a scalar."""
+        slices = [
+            slice(offset - base, offset - base + size)
+            for offset, size, base in zip(self.offsets, self.sizes, outer.offsets)
+        ]
         return (*slices, ...)  # type: ignore[arg-type]
 
     def blocks(self, max_numel: int, dim: int = 0) -> Iterator[Box]:
-        """Parts of at most `max_numel` elements in row-major order: whole rows, unless one row is too large."""
+        """Yields parts of at most `max_numel` elements in row-major order: whole rows, unless one is too large."""
         if self.numel <= max(max_numel, 1):
             yield self
             return
-        start, stop = self.offsets[dim], self.offsets[dim] + self.sizes[dim]
+        start = self.offsets[dim]
+        stop = start + self.sizes[dim]
         step = max(1, max_numel // math.prod(self.sizes[dim + 1 :]))
         for low in range(start, stop, step):
             yield from self.along(dim, low, min(low + step, stop)).blocks(max_numel, dim + 1)
+
+    def tiles(self, max_numel: int, stored_dims: Sequence[int], run_numel: int) -> Iterator[Box]:
+        """Yields parts of a non-empty box that suit both a permuted source and a row-major destination.
+
+        Args:
+            max_numel: the most elements in one part.
+            stored_dims: the source's dimensions, from the smallest stride to the largest. Parts come in this order.
+            run_numel: how many of a part's elements should be consecutive in the source, at most `max_numel`.
+        """
+        last_to_first = list(reversed(range(len(self.sizes))))
+        tile = [1] * len(self.sizes)
+        for dims, numel in ((stored_dims, run_numel), (last_to_first, max_numel)):
+            for dim in dims:
+                room = numel * tile[dim] // math.prod(tile)
+                tile[dim] = min(self.sizes[dim], max(tile[dim], room))
+                if tile[dim] < self.sizes[dim]:
+                    break
+
+        outer_to_inner = [dim for dim in range(len(tile)) if dim not in stored_dims] + list(reversed(stored_dims))
+        stops = self.stops
+        starts = [range(self.offsets[dim], stops[dim], tile[dim]) for dim in outer_to_inner]
+        for corner in itertools.product(*starts):
+            part = self
+            for dim, start in zip(outer_to_inner, corner):
+                part = part.along(dim, start, min(start + tile[dim], stops[dim]))
+            yield part
 
 
 class Shard(NamedTuple):
@@ -81,7 +125,7 @@ class Shard(NamedTuple):
 
 
 def row_major(shape: Shape) -> Shape:
-    """The strides of a contiguous tensor, in elements."""
+    """Returns the strides of a contiguous tensor, in elements."""
     return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
@@ -91,18 +135,18 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def even_split(size: int, parts: int) -> Shape:
-    """As TorchRec and `torch.chunk` cut: equal parts rounded up, so the last ones may be short or empty."""
+    """Returns sizes as TorchRec and `torch.chunk` cut: rounded up, so that the last ones may be short or empty."""
     block = ceil_div(size, parts)
-    full, rest = divmod(size, block) if block else (0, 0)
-    return ((block,) * full + (rest,) + (0,) * (parts - full))[:parts]
+    return tuple([max(0, min(block, size - index * block)) for index in range(parts)])
 
 
 def boundaries(sizes: Sequence[int]) -> list[int]:
+    """Returns where each of these consecutive parts starts, and then where the last one ends."""
     return [0, *itertools.accumulate(sizes)]
 
 
 def cut_dims(boxes: Sequence[Box], shape: Shape) -> list[int]:
-    """The dimensions along which some box is smaller than the tensor."""
+    """Returns the dimensions along which some box is smaller than the tensor."""
     return [dim for dim, size in enumerate(shape) if any(box.sizes[dim] != size for box in boxes)]
 
 
@@ -114,13 +158,24 @@ def tiles_exactly(boxes: Sequence[Box], shape: Shape) -> bool:
     """
     if sum(box.numel for box in boxes) != math.prod(shape):
         return False
-    dims = [dim for dim, size in enumerate(shape) if any(b.sizes[dim] != size or b.offsets[dim] for b in boxes)]
-    if 2 ** len(dims) > max(4 * len(boxes), 256):
-        pairs = itertools.combinations(boxes, 2)
-        return all(Box.whole(shape).intersect(b) == b for b in boxes) and not any(a.intersect(b) for a, b in pairs)
+    if not boxes:
+        return True
+    whole = Box.whole(shape)
+    if len(boxes) == 1:
+        return boxes[0] == whole
+    dims = []
+    for dim, size in enumerate(shape):
+        if any(box.sizes[dim] != size or box.offsets[dim] for box in boxes):
+            dims.append(dim)
+    if 2 ** len(dims) > max(4 * len(boxes), 256):  # each box has more corners than there are boxes
+        are_inside = all(whole.intersect(box) == box for box in boxes)
+        return are_inside and not any(first.intersect(second) for first, second in itertools.combinations(boxes, 2))
+
     signs = [math.prod(corner) for corner in itertools.product((1, -1), repeat=len(dims))]
-    corners: Counter[Shape] = Counter()
-    for weight, (offsets, sizes) in [(-1, Box.whole(shape)), *((1, box) for box in boxes)]:
-        for sign, corner in zip(signs, itertools.product(*[(offsets[d], offsets[d] + sizes[d]) for d in dims])):
-            corners[corner] += weight * sign
-    return not boxes or not any(corners.values())
+    counts: Counter[Shape] = Counter()
+    weighted = [(-1, whole), *((1, box) for box in boxes)]
+    for weight, (offsets, sizes) in weighted:
+        edges = [(offsets[dim], offsets[dim] + sizes[dim]) for dim in dims]
+        for sign, corner in zip(signs, itertools.product(*edges)):
+            counts[corner] += weight * sign
+    return not any(counts.values())

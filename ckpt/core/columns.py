@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.boxes import Box
+from ckpt.core.boxes import Box, ceil_div
 from ckpt.core.context import Context
 from ckpt.core.text import KiB
 
@@ -19,26 +19,31 @@ def are_many_columns(parts: Sequence[Box], box: Box, values: Array) -> bool:
     """Whether the parts cut the box into equal column blocks, from left to right."""
     if len(parts) < _MIN_BLOCKS or values.ndim != 2 or values.strides[1] != values.itemsize:
         return False
-    (row, column), (height, width) = box.offsets, parts[0].sizes
-    is_regular = all(part == ((row, column + n * width), (height, width)) for n, part in enumerate(parts))
-    return is_regular and box.sizes == (height, len(parts) * width)
+    row, column = box.offsets
+    height, width = parts[0].sizes
+    if box.sizes != (height, len(parts) * width):
+        return False
+    return all(part == ((row, column + index * width), (height, width)) for index, part in enumerate(parts))
 
 
 @contextmanager
 def blocks_of(values: Array, count: int, context: Context) -> Iterator[Array]:
-    """Scratch of [count, rows, columns of a block], in which each block is contiguous."""
-    rows, width = len(values), values.shape[1] // count
-    with context.buffers.borrow(
-        (count, rows + -(-_PADDING_BYTES // (width * values.itemsize)), width), values.dtype
-    ) as padded:
+    """Lends scratch memory of the shape [count, rows, columns of a block], in which each block is contiguous."""
+    rows = len(values)
+    width = values.shape[1] // count
+    padding_rows = ceil_div(_PADDING_BYTES, width * values.itemsize)
+    with context.buffers.borrow((count, rows + padding_rows, width), values.dtype) as padded:
         yield padded[:, :rows]
 
 
 def join(out: Array, blocks: Array) -> None:
-    np.copyto(*_as_cells(out, blocks))
+    """Copies the blocks into `out`, side by side."""
+    target, source = _as_cells(out, blocks)
+    np.copyto(target, source)
 
 
 def split(values: Array, blocks: Array) -> None:
+    """Copies each block's columns of `values` into that block."""
     source, target = _as_cells(values, blocks)
     height = max(1, _TILE_BYTES // values[0].nbytes)
     for start in range(0, len(values), height):
@@ -46,6 +51,6 @@ def split(values: Array, blocks: Array) -> None:
 
 
 def _as_cells(values: Array, blocks: Array) -> tuple[Array, Array]:
-    """Both as [rows, count], where an element is one block's part of one row."""
+    """Returns views of both as [rows, count], where an element is one block's part of one row."""
     cell = np.dtype((np.void, blocks.shape[2] * blocks.itemsize))
     return values.view(cell), blocks.view(cell)[:, :, 0].T

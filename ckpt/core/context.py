@@ -19,12 +19,15 @@ class Context:
         stats: what transforms have counted on the way.
         max_growth: how many times `block_bytes` a block may have if it lies in many narrow shards, so that each
             part of it is worth its system call.
+        max_block_bytes: the largest block that this worker's share of the memory budget holds. It serves where
+            each block costs a pass over the source.
     """
 
     reader: Reader = field(default_factory=Reader)
     buffers: Buffers = field(default_factory=Buffers)
     stats: Stats = field(default_factory=Stats)
     max_growth: int = 1
+    max_block_bytes: int = 0
 
     @property
     def block_bytes(self) -> int:

@@ -11,6 +11,8 @@ from ckpt.core.tensors import LazyTensor
 
 
 class FileRecord(msgspec.Struct, frozen=True):
+    """The size and checksum of a file that has been written."""
+
     size: int
     crc32: int
 
@@ -26,10 +28,13 @@ class Frame(NamedTuple):
 
     @property
     def tail_size(self) -> int:
-        return sum(map(len, self.tail_parts)) + 4 * (len(self.tail_parts) - 1)
+        crc_count = len(self.tail_parts) - 1
+        return sum(map(len, self.tail_parts)) + 4 * crc_count
 
 
 class Section(NamedTuple):
+    """A whole tensor in a file, with the bytes around it."""
+
     key: str
     tensor: LazyTensor
     frame: Frame = Frame()
@@ -48,14 +53,16 @@ class FileLayout:
 
     @property
     def size(self) -> int:
-        return sum(section.size for section in self.sections) + len(self.footer([0] * len(self.sections)))
+        footer = self.footer([0] * len(self.sections))
+        return sum(section.size for section in self.sections) + len(footer)
 
     def payload_starts(self) -> dict[LazyTensor, int]:
+        """Returns the position of each tensor's first element."""
         offsets = boundaries([section.size for section in self.sections])
         return {section.tensor: offset + len(section.frame.head) for section, offset in zip(self.sections, offsets)}
 
     def framing(self, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        """All but the payloads, each part with its offset."""
+        """Yields all bytes but the payloads, each part with its offset."""
         offset = 0
         for section, crc in zip(self.sections, crcs, strict=True):
             yield offset, section.frame.head

@@ -11,20 +11,29 @@ INEXACT = frozenset({"merged", "split", "invented", "dropped", "cast", "resized"
 
 @dataclass(frozen=True)
 class Note:
-    """`kind` is one of INEXACT, or `inferred`, `changed`, `unconverted`, `unchecked` or `skipped`."""
+    """One thing that a job has done, or left undone, that its user should know of.
+
+    Attributes:
+        kind: one of INEXACT, or `inferred`, `changed`, `unconverted`, `unchecked` or `skipped`.
+        key: the entry, table or file that it is about. It is empty for the whole checkpoint.
+        message: what happened.
+    """
 
     kind: str
     key: str
     message: str
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.key}: {self.message}" if self.key else f"{self.kind}: {self.message}"
+        if self.key:
+            return f"{self.kind}: {self.key}: {self.message}"
+        return f"{self.kind}: {self.message}"
 
 
 def note_lines(notes: Iterable[Note]) -> Iterator[str]:
-    """One line for all the keys that share a message. What is lost is always named in full."""
+    """Yields one line for all the keys that share a message. What is lost is always named in full."""
     keys: dict[tuple[str, str], list[str]] = {}
     for note in notes:
         keys.setdefault((note.kind, note.message), []).append(note.key)
     for (kind, message), names in keys.items():
-        yield str(Note(kind, some(names, len(names) if kind == "dropped" else 20), message))
+        limit = len(names) if kind == "dropped" else 20
+        yield str(Note(kind, some(names, limit), message))

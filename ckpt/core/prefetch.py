@@ -13,12 +13,16 @@ from ckpt.core.text import KiB
 T = TypeVar("T")
 _BATCHES = 4  # in the window
 _BATCH_EXTENTS = 4096
+_MAX_HELD_REQUESTS = 8 * background.MAX_REQUESTS  # this also bounds the search for each read
 _MAX_GAP = 128 * KiB  # cheaper to fetch than to ask again
 
 
-class _Segment:
+class _Request:
+    """An extent that is being fetched, and is kept as long as some batch uses it."""
+
     def __init__(self, extent: Extent) -> None:
-        self.extent, self.users = extent, 0
+        self.extent = extent
+        self.users = 0
         self.data = background.start(_fetch, extent)
 
 
@@ -31,38 +35,52 @@ def _fetch(extent: Extent) -> bytes:
 
 
 class _Batch(Generic[T]):
+    """Consecutive items of work, and the requests that they need."""
+
     def __init__(self) -> None:
         self.items: list[T] = []
-        self.segments: list[_Segment] = []
+        self.requests: list[_Request] = []
 
 
 class Prefetcher:
     """Holds about `window` bytes. Whatever it lacks is read directly, so a wrong hint costs only time."""
 
     def __init__(self, window: int) -> None:
-        self._window, self._batch_bytes = window, window // _BATCHES
-        self._segments: dict[Blob, list[_Segment]] = {}
-        self._held = self._count = 0
+        self._window = window
+        self._batch_bytes = window // _BATCHES
+        self._requests: dict[Blob, list[_Request]] = {}
+        self._held_bytes = 0
+        self._held_requests = 0
 
     def ahead(self, work: Iterable[T], extents: Callable[[T], Iterable[Extent]]) -> Iterator[T]:
-        items, queue = iter(work), deque[_Batch[T]]()
+        """Yields the items of `work`, and meanwhile fetches the extents of those that follow."""
+        items = iter(work)
+        batches: deque[_Batch[T]] = deque()
         try:
             while True:
-                while (not queue or self._has_room(len(queue))) and (batch := self._next_batch(items, extents)).items:
-                    queue.append(batch)
-                if not queue:
+                while not batches or self._has_room(len(batches)):
+                    batch = self._next_batch(items, extents)
+                    if not batch.items:
+                        break
+                    batches.append(batch)
+                if not batches:
                     return
-                yield from queue[0].items
-                self._release(queue.popleft())
+                yield from batches[0].items
+                self._release(batches.popleft())
         finally:
-            for batch in queue:
+            for batch in batches:
                 self._release(batch)
 
     def read_into(self, blob: Blob, start: int, out: Array) -> int:
         """Fills as much of the front of `out` as has been fetched, and returns the count."""
         done = 0
-        while done < len(out) and (segment := self._holding(blob, start + done, start + done + 1)):
-            part = memoryview(segment.data.result())[start + done - segment.extent.start :][: len(out) - done]
+        while done < len(out):
+            position = start + done
+            request = self._request_holding(blob, position, position + 1)
+            if request is None:
+                break
+            offset = position - request.extent.start
+            part = memoryview(request.data.result())[offset : offset + len(out) - done]
             if not part:
                 break  # the file is cut short
             out.data[done : done + len(part)] = part
@@ -70,54 +88,66 @@ class Prefetcher:
         return done
 
     def _has_room(self, batches: int) -> bool:
-        has_bytes = self._held + self._batch_bytes // 2 <= self._window
-        return has_bytes and self._count < background.MAX_REQUESTS and batches < background.MAX_REQUESTS
+        has_bytes = self._held_bytes + self._batch_bytes // 2 <= self._window
+        return has_bytes and self._held_requests < background.MAX_REQUESTS and batches < background.MAX_REQUESTS
 
-    def _holding(self, blob: Blob, start: int, stop: int) -> _Segment | None:
-        return next(
-            (s for s in self._segments.get(blob, ()) if s.extent.start <= start and stop <= s.extent.stop), None
-        )
+    def _request_holding(self, blob: Blob, start: int, stop: int) -> _Request | None:
+        for request in self._requests.get(blob, ()):
+            if request.extent.start <= start and stop <= request.extent.stop:
+                return request
+        return None
 
     def _next_batch(self, items: Iterator[T], extents: Callable[[T], Iterable[Extent]]) -> _Batch[T]:
-        batch, wanted, blobs, size = _Batch[T](), set[Extent](), set[Blob](), 0
+        batch: _Batch[T] = _Batch()
+        wanted: set[Extent] = set()
+        blobs: set[Blob] = set()
+        nbytes = 0
         for item in items:
             batch.items.append(item)
             for extent in extents(item):
-                if segment := self._holding(*extent):
-                    batch.segments.append(segment)
+                request = self._request_holding(*extent)
+                if request:
+                    batch.requests.append(request)
                 elif extent not in wanted and extent.blob.is_remote and extent.start < extent.stop:
                     wanted.add(extent)
                     blobs.add(extent.blob)
-                    size += extent.stop - extent.start
+                    nbytes += extent.stop - extent.start
             is_wide = len(blobs) >= background.MAX_REQUESTS or len(wanted) + len(batch.items) >= _BATCH_EXTENTS
-            if size >= self._batch_bytes or is_wide:
+            if nbytes >= self._batch_bytes or is_wide:
                 break
-        batch.segments += self._request(wanted)
-        for segment in batch.segments:
-            segment.users += 1
+        batch.requests += self._start_requests(wanted)
+        for request in batch.requests:
+            request.users += 1
         return batch
 
-    def _request(self, wanted: Iterable[Extent]) -> Iterator[_Segment]:
+    def _start_requests(self, wanted: Iterable[Extent]) -> Iterator[_Request]:
+        """Starts to fetch as many of the extents as there is room for."""
+        request_bytes = 2 * self._batch_bytes
+        max_bytes = 3 * self._window // 2
         for blob, start, stop in _merged(wanted):
-            for low in range(start, stop, 2 * self._batch_bytes):
-                high = min(stop, low + 2 * self._batch_bytes)
-                if self._held + high - low > 3 * self._window // 2 or self._count >= 8 * background.MAX_REQUESTS:
+            for low in range(start, stop, request_bytes):
+                high = min(stop, low + request_bytes)
+                if self._held_bytes + high - low > max_bytes or self._held_requests >= _MAX_HELD_REQUESTS:
                     return
-                self._segments.setdefault(blob, []).append(segment := _Segment(Extent(blob, low, high)))
-                self._held, self._count = self._held + high - low, self._count + 1
-                yield segment
+                request = _Request(Extent(blob, low, high))
+                self._requests.setdefault(blob, []).append(request)
+                self._held_bytes += high - low
+                self._held_requests += 1
+                yield request
 
     def _release(self, batch: _Batch[T]) -> None:
-        for segment in batch.segments:
-            segment.users -= 1
-            if not segment.users:
-                wait([segment.data])
-                blob, start, stop = segment.extent
-                self._segments[blob].remove(segment)
-                self._held, self._count = self._held - (stop - start), self._count - 1
+        for request in batch.requests:
+            request.users -= 1
+            if not request.users:
+                wait([request.data])
+                blob, start, stop = request.extent
+                self._requests[blob].remove(request)
+                self._held_bytes -= stop - start
+                self._held_requests -= 1
 
 
 def _merged(extents: Iterable[Extent]) -> list[Extent]:
+    """Joins the extents of one blob that overlap or lie close together."""
     merged: list[Extent] = []
     for extent in sorted(extents, key=lambda extent: (hash(extent.blob), extent.start)):
         if merged and merged[-1].blob == extent.blob and extent.start <= merged[-1].stop + _MAX_GAP:

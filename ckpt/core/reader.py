@@ -14,14 +14,20 @@ from ckpt.core.buffers import Buffers
 from ckpt.core.checksums import Ledger, crc32
 from ckpt.core.errors import DamagedError
 from ckpt.core.prefetch import Prefetcher
-from ckpt.core.text import MiB
+from ckpt.core.text import KiB, MiB
 
 T = TypeVar("T")
 _MAX_HANDLES = 128
+_MIN_COUNTED_SLICE = 8 * KiB  # the ledger would need too much memory for shorter ones
 
 
 class Reader:
-    """Belongs to one thread. It reads at most about `block_bytes` at a time where it chooses the size itself."""
+    """Reads from blobs, and checks what it reads against their CRCs. It belongs to one thread.
+
+    Args:
+        block_bytes: how much it reads at a time, where it chooses the size itself.
+        prefetch_bytes: how much it may fetch ahead from a remote store.
+    """
 
     def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0) -> None:
         self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
@@ -29,7 +35,9 @@ class Reader:
         self.ledger = Ledger()
         self._handles: dict[Blob, Handle] = {}
         self._scratch = Buffers()
-        self._held: tuple[Blob | None, int, bytes] = None, 0, b""
+        self._held_blob: Blob | None = None
+        self._held_start = 0
+        self._held_data = b""
 
     def __enter__(self) -> Reader:
         return self
@@ -39,30 +47,38 @@ class Reader:
 
     def close(self) -> None:
         while self._handles:
-            self._handles.popitem()[1].close()
+            _, handle = self._handles.popitem()
+            handle.close()
 
     def hold(self, extent: Extent) -> None:
-        """Reads it in one call, for the several small reads that follow. Each call would hand the GIL on."""
-        self._held = extent.blob, extent.start, self.read(extent.blob, extent.start, extent.stop - extent.start)
+        """Reads an extent in one call, for the several small reads that follow. Each call would hand the GIL on."""
+        self._held_data = self.read(extent.blob, extent.start, extent.stop - extent.start)
+        self._held_blob = extent.blob
+        self._held_start = extent.start
 
     def _from_held(self, blob: Blob, start: int, size: int) -> bytes | None:
-        held, base, data = self._held
-        is_inside = held is blob and base <= start <= base + len(data) - size
-        return data[start - base : start - base + size] if is_inside else None
+        offset = start - self._held_start
+        if blob is self._held_blob and 0 <= offset <= len(self._held_data) - size:
+            return self._held_data[offset : offset + size]
+        return None
 
     def read_into(self, blob: Blob, start: int, out: Array) -> None:
-        if data := self._from_held(blob, start, len(out)):
-            out.data[:] = data
+        """Fills `out`, which is flat and of uint8, or raises DamagedError if the blob ends too early."""
+        held = self._from_held(blob, start, len(out))
+        if held:
+            out.data[:] = held
             return
         done = self._prefetcher.read_into(blob, start, out) if self._prefetcher else 0
-        if done < len(out) and done + self._handle(blob).read_into(start + done, out[done:]) < len(out):
-            raise DamagedError(
-                f"{blob} is cut short: it ends before byte {start + len(out)}. Restore it from another copy."
-            )
+        if done < len(out):
+            done += self._handle(blob).read_into(start + done, out[done:])
+        if done < len(out):
+            raise _cut_short(blob, start + len(out))
 
     def read(self, blob: Blob, start: int, size: int) -> bytes:
-        if data := self._from_held(blob, start, size):
-            return data
+        """Returns exactly `size` bytes."""
+        held = self._from_held(blob, start, size)
+        if held:
+            return held
         out = np.empty(size, BYTE)
         self.read_into(blob, start, out)
         return out.tobytes()
@@ -72,7 +88,26 @@ class Reader:
         self.read_into(payload.blob, payload.start + start, out)
         self.ledger.record(payload, start, out)
 
+    def read_payload_slices(self, payload: Payload, start: int, step: int, out: Array) -> None:
+        """Fills the rows of `out` from the positions `start`, `start + step` and so on of a payload."""
+        positions = range(start, start + len(out) * step, step)
+        length = out.shape[1]
+        if length >= _MIN_COUNTED_SLICE:
+            for position, row in zip(positions, out):
+                self.read_payload(payload, position, row)
+            return
+        self.ledger.postpone(payload)
+        if payload.blob.is_remote:
+            for position, row in zip(positions, out):
+                self.read_into(payload.blob, payload.start + position, row)
+            return
+        handle = self._handle(payload.blob)  # the slices are many, so the blob is looked up only once
+        for position, row in zip(positions, out):
+            if handle.read_into(payload.start + position, row) < length:
+                raise _cut_short(payload.blob, payload.start + position + length)
+
     def crc(self, blob: Blob, start: int, stop: int) -> int:
+        """Reads a range of a blob, and returns its CRC32."""
         crc = 0
         blocks = (Extent(blob, low, min(low + self.block_bytes, stop)) for low in range(start, stop, self.block_bytes))
         for _, low, high in self.ahead(blocks, lambda extent: [extent]):
@@ -83,7 +118,9 @@ class Reader:
 
     def settle(self, payloads: Iterable[Payload] | None = None) -> None:
         """Finishes the check of payloads that were read in part, by reading the rest."""
-        for payload in self.ledger.unsettled() if payloads is None else payloads:
+        if payloads is None:
+            payloads = self.ledger.unsettled()
+        for payload in payloads:
             self.ledger.settle(payload, functools.partial(self._crc_within, payload))
 
     def ahead(self, work: Iterable[T], extents: Callable[[T], Iterable[Extent]]) -> Iterator[T]:
@@ -97,6 +134,12 @@ class Reader:
         handle = self._handles.get(blob)
         if handle is None:
             if len(self._handles) >= _MAX_HANDLES:
-                self._handles.pop(next(iter(self._handles))).close()
-            handle = self._handles[blob] = blob.open()
+                oldest = next(iter(self._handles))
+                self._handles.pop(oldest).close()
+            handle = blob.open()
+            self._handles[blob] = handle
         return handle
+
+
+def _cut_short(blob: Blob, position: int) -> DamagedError:
+    return DamagedError(f"{blob} is cut short: it ends before byte {position}. Restore it from another copy.")

@@ -1,4 +1,4 @@
-"""What shows only while values stream. Each worker counts its own, and they come back in the receipts."""
+"""Counts that are known only once the values have been read. They come back in the workers' receipts."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class RowDifference(msgspec.Struct, frozen=True):
 
 
 class Stats(msgspec.Struct):
-    """The dicts go by the tensor's key."""
+    """What one worker has counted, or several together. The dicts go by the tensor's key."""
 
     overflows: dict[str, int] = {}  # finite values that a cast has made infinite
     quantization_errors: dict[str, QuantizationError] = {}

@@ -17,7 +17,15 @@ from ckpt.core.context import Context
 
 
 class LazyTensor(ABC):
-    origin: Origin | None = None  # set if its rows are best made in the order of another tensor's
+    """A tensor whose values are read or computed only when a box of them is asked for.
+
+    Attributes:
+        dtype: the type of its elements.
+        shape: its global shape.
+        origin: set if its rows are best made in the order of another tensor's.
+    """
+
+    origin: Origin | None = None
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
         self.dtype = dtype
@@ -37,11 +45,11 @@ class LazyTensor(ABC):
         """Fills `out`, which has the shape of the box and need not be contiguous. The box is never empty."""
 
     def view(self, box: Box) -> Array | None:
-        """The values without a copy, if they are in memory."""
+        """Returns the values without a copy, if they are in memory."""
         return None
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
-        """The stored bytes that `read` will ask for, as a hint for fetching ahead."""
+        """Returns the stored bytes that `read` will ask for, as a hint for fetching ahead."""
         return ()
 
     def has_seam(self, column: int) -> bool:
@@ -53,11 +61,29 @@ class LazyTensor(ABC):
         """From how many places a whole row is read."""
         return 1
 
+    def permuted_dims(self, box: Box, context: Context) -> list[int] | None:
+        """Returns the dimensions from the smallest stride up, if the box is not stored in row-major order."""
+        return None
+
+    def tiling_dims(self, box: Box, max_numel: int, context: Context) -> list[int] | None:
+        """Returns `permuted_dims` if blocks of whole rows would be slow to read, and otherwise None."""
+        if box.numel <= max_numel or math.prod(box.sizes[1:]) <= math.isqrt(max_numel):
+            return None  # a block of narrow rows is tall, and so has long runs in any order
+        return self.permuted_dims(box, context)
+
+    def blocks(self, box: Box, max_numel: int, context: Context) -> Iterator[Box]:
+        """Cuts a box into parts of at most `max_numel` elements, in the order in which they are cheapest to read."""
+        dims = self.tiling_dims(box, max_numel, context)
+        if dims is None:
+            return box.blocks(max_numel)
+        return box.tiles(max_numel, dims, run_numel=max_numel)
+
     def numpy(self, context: Context, box: Box | None = None) -> Array:
+        """Returns a new array with the values of a box, or of the whole tensor."""
         box = box or Box.whole(self.shape)
         out = np.empty(box.sizes, self.dtype)
         if out.size:
-            blocks = box.blocks(context.block_bytes // self.dtype.itemsize)
+            blocks = self.blocks(box, context.block_bytes // self.dtype.itemsize, context)
             for block in context.reader.ahead(blocks, lambda block: self.extents(block, context)):
                 self.read(block, out[block.within(box)], context)
         return out
@@ -76,7 +102,7 @@ class ArrayTensor(LazyTensor):
 
     @staticmethod
     def full(shape: Shape, value: float, dtype: DType) -> ArrayTensor:
-        """Takes no memory, whatever the shape."""
+        """Returns a tensor of one repeated value, which takes no memory whatever its shape."""
         return ArrayTensor(np.broadcast_to(np.array(value, dtype), shape))
 
     def view(self, box: Box) -> Array:
@@ -87,11 +113,12 @@ class ArrayTensor(LazyTensor):
 
 
 class DerivedTensor(LazyTensor):
-    """Made from one source, box for box. Subclasses override what they change."""
+    """A tensor that is made from one source, box for box. Subclasses override what they change."""
 
     def __init__(self, source: LazyTensor) -> None:
         super().__init__(source.dtype, source.shape)
-        self.source, self.origin = source, source.origin
+        self.source = source
+        self.origin = source.origin
 
     @property
     def shards(self) -> Sequence[Shard]:
@@ -110,6 +137,9 @@ class DerivedTensor(LazyTensor):
     def column_blocks(self) -> int:
         return self.source.column_blocks
 
+    def permuted_dims(self, box: Box, context: Context) -> list[int] | None:
+        return self.source.permuted_dims(box, context)
+
 
 class Origin:
     """A source whose rows each feed several shards or tensors. The engine reads a block once, for all of them.
@@ -121,26 +151,29 @@ class Origin:
         self.source = source
 
     def reach(self, box: Box) -> range:
-        """The source's rows outside which `parts` gives nothing of a box."""
+        """Returns the source's rows outside which `parts` gives nothing of a box."""
         return box.rows
 
     def parts(self, box: Box, rows: range) -> Iterable[Box]:
-        """What of a box is made from these rows of the source."""
-        return filter(None, [box.intersect(box.along(0, rows.start, rows.stop))])
+        """Returns the parts of a box that are made from these rows of the source."""
+        part = box.intersect(box.along(0, rows.start, rows.stop))
+        return [part] if part else []
 
     def rest(self, box: Box) -> list[Box]:
-        """What of a box `parts` never gives."""
+        """Returns the parts of a box that are made from no row of the source."""
         return []
 
     def box(self, rows: range) -> Box:
+        """Returns the source's box for these whole rows."""
         return Box.whole(self.source.shape).along(0, rows.start, rows.stop)
 
     def height(self, nbytes: int) -> int:
-        return max(1, nbytes * self.source.shape[0] // self.source.nbytes)
+        """Returns how many of the source's rows fit in `nbytes`, and at least one."""
+        return max(1, nbytes * self.source.shape[0] // max(1, self.source.nbytes))
 
     @contextmanager
     def values(self, rows: range, context: Context) -> Iterator[Array]:
-        """Whole rows of the source, which are read only if they are not held."""
+        """Lends whole rows of the source, which are read only if they are not held."""
         held = context.buffers.held_rows
         if held and held.origin is self and held.rows.start <= rows.start and rows.stop <= held.rows.stop:
             yield held.values[rows.start - held.rows.start : rows.stop - held.rows.start]
@@ -151,6 +184,7 @@ class Origin:
 
     @contextmanager
     def held(self, rows: range, context: Context) -> Iterator[None]:
+        """Reads rows once, and lets `values` give them out until the block ends."""
         with self.values(rows, context) as values:
             context.buffers.held_rows = HeldRows(self, rows, values)
             try:

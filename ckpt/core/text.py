@@ -3,26 +3,39 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 from ckpt.core.errors import UsageError, suggestion
 
-KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
 _PREFIXES = "KMGT"
+
+_SIZE = re.compile(r"(?P<number>\d{1,20}\.?\d{0,20}|\.\d{1,20})\s*(?:(?P<prefix>[KMGT])(?P<suffix>I?B?)|B?)")
+_COUNT = re.compile(r"\d+(_\d+)*|[1-9]\d{0,2}(,\d{3})+")
+# These options are text even if they look like numbers.
+_TEXT_OPTIONS = re.compile(r"key|secret|token|password|name|^(profile|project|user)$|_id$")
 
 Overrides = Mapping[str, object] | Iterable[str] | int
 
 
 def parse_size(size: int | str) -> int:
-    """`512M` and `0.5GiB` count in powers of 1024, `5GB` in powers of 1000."""
+    """Returns a size in bytes. `512M` and `0.5GiB` count in powers of 1024, and `5GB` in powers of 1000."""
     if isinstance(size, int):
         return size
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?B?)|B?)\s*", size.upper())
+    match = _SIZE.fullmatch(str(size).strip().upper())
     if not match:
         raise UsageError(f"{size!r} is not a size. Write it like 512MiB, 0.5G or 5GB.")
-    number, prefix, suffix = match.groups()
-    base: int = 1000 if suffix == "B" else 1024
-    return int(float(number) * base ** (_PREFIXES.index(prefix) + 1 if prefix else 0))
+    number = Fraction(match["number"])
+    if not match["prefix"]:
+        if number.denominator != 1:
+            raise UsageError(f"{size!r} is not a whole number of bytes. Add a unit, as in 512MiB, 0.5G or 5GB.")
+        return int(number)
+    base = 1000 if match["suffix"] == "B" else 1024
+    power = _PREFIXES.index(match["prefix"]) + 1
+    return int(number * base**power)
 
 
 def format_size(size: float) -> str:
@@ -37,52 +50,70 @@ def format_shape(shape: tuple[int, ...]) -> str:
 
 
 def printable(text: str) -> str:
-    """Keys and paths come from files, so their control codes must not reach a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escapes control codes and bytes that are not UTF-8. Keys and paths come from files, and may hold either."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def normal_name(name: str) -> str:
-    """`ROW_WISE` and `row-wise` are both `row_wise`."""
+    """Returns `row_wise` for both `ROW_WISE` and `row-wise`."""
     return name.strip().lower().replace("-", "_")
 
 
 def one_of(text: str, known: Collection[str], kind: str) -> str:
-    if (name := normal_name(text)) not in known:
+    """Returns the known name that `text` spells, or raises UsageError with a suggestion."""
+    name = normal_name(text)
+    if name not in known:
         raise UsageError(f"{text!r} is not {kind}.{suggestion(name, known)}")
     return name
 
 
 def parse_count(text: str) -> int | None:
-    """`1_000_000` or `1,000,000`, up to the largest int64. None for anything else."""
+    """Returns a number like `1000000`, `1_000_000` or `1,000,000` that fits an int64, and None for anything else."""
+    if not _COUNT.fullmatch(text):
+        return None
     digits = text.replace("_", "").replace(",", "")
-    return int(digits) if digits.isdecimal() and len(digits) <= 19 and int(digits) < 1 << 63 else None
+    if len(digits) > 19 or int(digits) >= 1 << 63:
+        return None
+    return int(digits)
 
 
 def parse_options(texts: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts, where dots in KEY nest. No error shows a value, since it may be a secret."""
+    """Parses `KEY=VALUE` texts, where dots in KEY nest. No error shows a value, since it may be a secret."""
+    advice = "Write each --storage-option as KEY=VALUE, and give each key once."
     options: dict[str, Any] = {}
     for text in texts:
         key, equals, value = text.partition("=")
         *parents, name = key.strip().split(".")
         level = options
         for parent in parents:
-            level = level.setdefault(parent, {}) if isinstance(level, dict) else level
-        if not equals or not name or not isinstance(level, dict):
-            raise UsageError("Write each --storage-option as KEY=VALUE, and give each key once.")
-        level[name] = value if re.search("key|secret|token|password|name", name) else _typed(value)
+            level = level.setdefault(parent, {})
+            if not isinstance(level, dict):
+                raise UsageError(advice)
+        if not equals or not name or isinstance(level.get(name), dict):
+            raise UsageError(advice)
+        level[name] = value if _TEXT_OPTIONS.search(name) else _typed(value)
     return options
 
 
 def _typed(text: str) -> Any:
+    """Returns the JSON value that a text spells, or else the text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     try:
-        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        return json.loads(text)
     except ValueError:
         return text
 
 
 def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
-    """`[TABLE=]VALUE` strings, or a mapping, as (table pattern, value)."""
+    """Returns (table pattern, value) for each `[TABLE=]VALUE` string, or for each item of a mapping."""
     if isinstance(options, Mapping):
         return [(table, str(value)) for table, value in options.items()]
-    split = (str(option).rpartition("=") for option in ([options] if isinstance(options, (str, int)) else options))
-    return [(table.strip() or default, value.strip()) for table, _, value in split]
+    texts = [str(options)] if isinstance(options, (str, int)) else options
+    found = []
+    for text in texts:
+        table, _, value = str(text).rpartition("=")
+        found.append((table.strip() or default, value.strip()))
+    return found

@@ -11,8 +11,11 @@ MAX_WORLD_SIZE = 1 << 17
 class Topology:
     """A 1D job (`DistributedModelParallel`), or with `sharding_group_size` a 2D one (`DMPCollection`).
 
-    `node_size` is the number of a sharding group's ranks on one host. `inter_host` is TorchRec's
-    `use_inter_host_allreduce`.
+    Attributes:
+        world_size: the number of ranks.
+        sharding_group_size: in 2D, the number of ranks that together hold one replica of the model.
+        node_size: the number of a sharding group's ranks on one host.
+        inter_host: TorchRec's `use_inter_host_allreduce`.
     """
 
     world_size: int
@@ -42,18 +45,24 @@ class Topology:
         return self.world_size // self.group_size
 
     def global_rank(self, group_rank: int, replica: int = 0) -> int:
+        """Returns the global rank of a member of one replica's sharding group."""
         if self.inter_host:
             return replica * self.group_size + group_rank
         return group_rank * self.replicas + replica
 
     def group_rank(self, global_rank: int) -> int:
-        return global_rank % self.group_size if self.inter_host else global_rank // self.replicas
+        """Returns the place of a global rank in its sharding group."""
+        if self.inter_host:
+            return global_rank % self.group_size
+        return global_rank // self.replicas
 
     def __str__(self) -> str:
-        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
-        if self.sharding_group_size is None:
-            return ranks
-        return f"{ranks}, 2D in groups of {self.group_size}{', inter-host' * self.inter_host}"
+        parts = ["1 rank" if self.world_size == 1 else f"{self.world_size} ranks"]
+        if self.sharding_group_size is not None:
+            parts.append(f"2D in groups of {self.group_size}")
+        if self.inter_host:
+            parts.append("inter-host")
+        return ", ".join(parts)
 
 
 def _check_divides(part_name: str, part: int | None, whole_name: str, whole: int) -> None:

@@ -4,17 +4,18 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckpt.core.boxes import Box, Shard
+from ckpt.core.boxes import Box, Shard, ceil_div
 from ckpt.core.tensors import LazyTensor, Origin
 from ckpt.core.text import KiB
 from ckpt.engine.resources import BAND_BYTES
 from ckpt.engine.steps import Piece, SharedStep, Step
 
-_SMALL_STEP = 256 * KiB
+_SMALL_STEP = 256 * KiB  # consecutive row bands share a step up to this size
+_MIN_STEP_ROWS = 512  # with fewer, each step of a transposed tensor reads far more than it needs
 
 
 class Wanted(NamedTuple):
-    """The shards need not cover the tensor."""
+    """The shards of one tensor that a job is to deliver. They need not cover the tensor."""
 
     key: str
     tensor: LazyTensor
@@ -22,37 +23,28 @@ class Wanted(NamedTuple):
 
     @staticmethod
     def whole(key: str, tensor: LazyTensor) -> "Wanted":
-        return Wanted(key, tensor, [Shard(Box.whole(tensor.shape), 0)] * bool(tensor.nbytes))
+        shards = [Shard(Box.whole(tensor.shape), 0)] if tensor.nbytes else []
+        return Wanted(key, tensor, shards)
 
 
 def cut_steps(wanted: Iterable[Wanted], max_bytes: int) -> Iterator[Step]:
-    families: dict[Origin, list[Wanted]] = {}
+    """Yields steps whose pieces cover the wanted shards. A step has about `max_bytes` at most, or a single row."""
+    by_origin: dict[Origin, list[Wanted]] = {}
     for key, tensor, shards in wanted:
         filled = [shard for shard in shards if 0 not in shard.box.sizes]
         if len(filled) < len(shards):
             yield from _empty_steps(key, tensor, shards, filled)
-        if origin := tensor.origin:
-            families.setdefault(origin, []).append(Wanted(key, tensor, filled))
+        origin = tensor.origin
+        if origin and filled:
+            by_origin.setdefault(origin, []).append(Wanted(key, tensor, filled))
             filled = [Shard(part, rank) for box, rank in filled for part in origin.rest(box)]
         yield from _plain_steps(key, tensor, filled, max_bytes)
-    for origin, family in families.items():
-        yield from _family_steps(origin, family, max_bytes)
-
-
-def _family_steps(origin: Origin, family: list[Wanted], max_bytes: int) -> Iterator[Step]:
-    row_bytes = sum(tensor.nbytes // tensor.shape[0] for _, tensor, _ in family)
-    bands = list(_equal_bands(range(origin.source.shape[0]), max_bytes // row_bytes))
-    candidates: list[list[Piece]] = [[] for _ in bands]
-    for piece in (Piece(key, tensor, box, rank) for key, tensor, shards in family for box, rank in shards):
-        reach, height = origin.reach(piece.box), len(bands[0])
-        for index in range(reach.start // height, -(-reach.stop // height)):
-            candidates[index].append(piece)
-    for rows, pieces in zip(bands, candidates):
-        yield from _shared_steps(origin, rows, pieces)
+    for origin, derived in by_origin.items():
+        yield from _origin_steps(origin, derived, max_bytes)
 
 
 def in_units(steps: Iterable[Step], size: int) -> list[list[Step]]:
-    """Groups of about `size` bytes, and at least one."""
+    """Returns the steps in groups of about `size` bytes. There is at least one group."""
     units: list[list[Step]] = [[]]
     filled = 0
     for step in steps:
@@ -64,17 +56,42 @@ def in_units(steps: Iterable[Step], size: int) -> list[list[Step]]:
     return units
 
 
+def _origin_steps(origin: Origin, derived: list[Wanted], max_bytes: int) -> Iterator[Step]:
+    """Yields steps that read each band of the origin once, for all tensors that are made from it."""
+    row_bytes = sum(tensor.nbytes // tensor.shape[0] for _, tensor, _ in derived)
+    bands = _equal_bands(range(origin.source.shape[0]), max_bytes // row_bytes)
+    if not bands:
+        return
+    height = len(bands[0])
+    candidates: list[list[Piece]] = [[] for _ in bands]
+    for key, tensor, shards in derived:
+        for box, rank in shards:
+            piece = Piece(key, tensor, box, rank)
+            reach = origin.reach(box)
+            for index in range(reach.start // height, ceil_div(reach.stop, height)):
+                candidates[index].append(piece)
+    for rows, pieces in zip(bands, candidates):
+        yield from _shared_steps(origin, rows, pieces)
+
+
 def _shared_steps(origin: Origin, rows: range, candidates: list[Piece]) -> Iterator[Step]:
-    pieces = [Piece(p.key, p.tensor, part, p.rank) for p in candidates for part in origin.parts(p.box, rows)]
-    if len(rows) > 1 and (largest := max((piece.nbytes for piece in pieces), default=0)) > BAND_BYTES:
-        for band in _equal_bands(rows, len(rows) * BAND_BYTES // largest):
-            yield from _shared_steps(origin, band, pieces)
-    elif pieces:
+    """Yields a step for these rows of the origin, or several if a piece would be larger than BAND_BYTES."""
+    pieces = []
+    for candidate in candidates:
+        for part in origin.parts(candidate.box, rows):
+            pieces.append(Piece(candidate.key, candidate.tensor, part, candidate.rank))
+    if not pieces:
+        return
+    largest = max(piece.nbytes for piece in pieces)
+    if len(rows) == 1 or largest <= BAND_BYTES:
         yield SharedStep(pieces, origin, rows)
+        return
+    for band in _equal_bands(rows, len(rows) * BAND_BYTES // largest):
+        yield from _shared_steps(origin, band, pieces)
 
 
 def _empty_steps(key: str, tensor: LazyTensor, shards: Sequence[Shard], filled: list[Shard]) -> Iterator[Step]:
-    """DCP finds a chunk by its offsets, so empty shards at one place can be stored only once."""
+    """Yields a step for each empty shard. DCP finds a chunk by its offsets, so each place is stored only once."""
     taken = {shard.box.offsets for shard in filled}
     for box, rank in shards:
         if box.offsets not in taken:
@@ -83,24 +100,29 @@ def _empty_steps(key: str, tensor: LazyTensor, shards: Sequence[Shard], filled: 
 
 
 def _plain_steps(key: str, tensor: LazyTensor, shards: list[Shard], max_bytes: int) -> Iterator[Step]:
+    """Yields a step for each row band, or for several consecutive ones if they are small."""
     for group in _column_groups(tensor, shards):
-        small: list[Piece] = []
-        size = 0
+        pending: list[Piece] = []
+        pending_bytes = 0
         for band in _bands(group, tensor.dtype.itemsize, max_bytes):
             pieces = [Piece(key, tensor, box, rank) for box, rank in band]
             nbytes = sum(piece.nbytes for piece in pieces)
-            if small and (size + nbytes > _SMALL_STEP or not _follows(small[-1], pieces[0])):
-                yield Step(small)
-                small, size = [], 0
-            small += pieces
-            size += nbytes
-        yield Step(small)
+            if pending and (pending_bytes + nbytes > _SMALL_STEP or not _follows(pending[-1], pieces[0])):
+                yield Step(pending)
+                pending = []
+                pending_bytes = 0
+            pending += pieces
+            pending_bytes += nbytes
+        yield Step(pending)
 
 
-def _equal_bands(rows: range, limit: int) -> Iterator[range]:
-    """Not full ones and a sliver."""
-    height = -(-len(rows) // -(-len(rows) // max(1, limit)))
-    return (rows[low : low + height] for low in range(0, len(rows), height))
+def _equal_bands(rows: range, max_height: int) -> list[range]:
+    """Cuts rows into bands of about equal height, so that the last one is no sliver."""
+    if not rows:
+        return []
+    count = ceil_div(len(rows), max(1, max_height))
+    height = ceil_div(len(rows), count)
+    return [rows[low : low + height] for low in range(0, len(rows), height)]
 
 
 def _follows(earlier: Piece, later: Piece) -> bool:
@@ -108,34 +130,45 @@ def _follows(earlier: Piece, later: Piece) -> bool:
 
 
 def _column_groups(tensor: LazyTensor, shards: list[Shard]) -> Iterator[list[Shard]]:
-    """Shards whose columns come from different source chunks have no reason to be read together."""
-    if len(tensor.shape) < 2 or len(shards) < 2:
-        yield from [shards] * bool(shards)
+    """Yields the shards that are read together. Those whose columns come from different chunks need not be."""
+    if not shards:
+        return
+    if len(tensor.shape) < 2 or len(shards) == 1:
+        yield shards
         return
     by_columns: dict[tuple[int, int], list[Shard]] = {}
     for shard in shards:
         by_columns.setdefault((shard.box.offsets[1], shard.box.sizes[1]), []).append(shard)
     group: list[Shard] = []
-    reach = 0
+    group_stop = 0
     for (start, width), members in sorted(by_columns.items()):
-        if group and start >= reach and (tensor.has_seam(start) or tensor.has_seam(reach)):
+        if group and start >= group_stop and (tensor.has_seam(start) or tensor.has_seam(group_stop)):
             yield group
             group = []
         group += members
-        reach = max(reach, start + width)
+        group_stop = max(group_stop, start + width)
     yield group
 
 
 def _bands(shards: list[Shard], itemsize: int, max_bytes: int) -> Iterator[list[Shard]]:
-    spans = [shard.box.rows for shard in shards]
-    edges = sorted({edge for rows in spans for edge in (rows.start, rows.stop)})
+    """Cuts shards into row bands, and yields the parts that are to be read together."""
+    row_ranges = [shard.box.rows for shard in shards]
+    edges = sorted({edge for rows in row_ranges for edge in (rows.start, rows.stop)})
     covering: list[list[Shard]] = [[] for _ in edges[1:]]
-    for shard, rows in zip(shards, spans):
+    for shard, rows in zip(shards, row_ranges):
         for index in range(bisect.bisect_left(edges, rows.start), bisect.bisect_left(edges, rows.stop)):
             covering[index].append(shard)
+
     for start, stop, members in zip(edges, edges[1:], covering):
-        if members:
-            row_bytes = [box.numel // len(box.rows) * itemsize for box, _ in members]
-            limit = min(BAND_BYTES // max(row_bytes), max_bytes // sum(row_bytes))
-            for rows in _equal_bands(range(start, stop), limit):
-                yield [Shard(box.along(0, rows.start, rows.stop), rank) for box, rank in members]
+        if not members:
+            continue
+        row_bytes = [box.numel // len(box.rows) * itemsize for box, _ in members]
+        step_height = max_bytes // sum(row_bytes)
+        bands = _equal_bands(range(start, stop), min(BAND_BYTES // max(row_bytes), step_height))
+        # Very wide rows make low bands, and then several are read together.
+        together = max(1, min(step_height, _MIN_STEP_ROWS) // len(bands[0]))
+        for low in range(0, len(bands), together):
+            parts = []
+            for rows in bands[low : low + together]:
+                parts += [Shard(box.along(0, rows.start, rows.stop), rank) for box, rank in members]
+            yield parts

@@ -15,24 +15,32 @@ from ckpt.engine.steps import Piece, Step, stream
 
 
 class Target(Protocol):
+    """A tensor that is to be filled, or this rank's shards of one."""
+
     @property
-    def boxes(self) -> list[Box]: ...
+    def boxes(self) -> list[Box]:
+        """The parts of the global tensor that it holds."""
 
     def view(self, box: Box) -> Array | None:
-        """Its own memory for a part of one of its boxes, where numpy can reach that."""
+        """Returns its own memory for a part of one of its boxes, where numpy can reach that."""
 
-    def write(self, box: Box, values: Array, context: Context) -> None: ...
+    def write(self, box: Box, values: Array, context: Context) -> None:
+        """Copies the values into a part of one of its boxes."""
 
 
 class FillUnit:
+    """Fills targets, which go by the keys of the steps' pieces."""
+
     memory = 0
 
     def __init__(self, steps: list[Step], targets: dict[str, Target]) -> None:
-        self.steps, self._targets = steps, targets
+        self.steps = steps
+        self._targets = targets
         self.nbytes = sum(step.nbytes for step in steps)
 
     def run(self, context: Context, advance: Advance) -> Receipt:
-        stream(self.steps, context, _Filler(self._targets, context), advance)
+        filler = _Filler(self._targets, context)
+        stream(self.steps, context, filler, advance, tile_sink=filler)
         return Receipt()
 
 
@@ -48,8 +56,15 @@ class _Filler(NamedTuple):
 
 
 def fill_units(pairs: Iterable[tuple[str, LazyTensor, Target]]) -> dict[int, FillUnit]:
-    listed = list(pairs)
-    targets = {key: target for key, _, target in listed}
-    size = unit_bytes(sum(box.numel * source.dtype.itemsize for _, source, target in listed for box in target.boxes))
-    wanted = (Wanted(key, source, [Shard(b, 0) for b in target.boxes if b.numel]) for key, source, target in listed)
-    return {n: FillUnit(steps, targets) for n, steps in enumerate(in_units(cut_steps(wanted, size), size))}
+    """Returns the units, by number, that fill each target from the source beside it."""
+    targets = {}
+    wanted = []
+    total_bytes = 0
+    for key, source, target in pairs:
+        targets[key] = target
+        boxes = [box for box in target.boxes if box.numel]
+        wanted.append(Wanted(key, source, [Shard(box, 0) for box in boxes]))
+        total_bytes += sum(box.numel for box in boxes) * source.dtype.itemsize
+    size = unit_bytes(total_bytes)
+    groups = in_units(cut_steps(wanted, size), size)
+    return {index: FillUnit(steps, targets) for index, steps in enumerate(groups)}

@@ -15,10 +15,18 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
 class Unit(Protocol):
-    nbytes: int
-    memory: int  # what it holds beside its reader
+    """A part of a job that one thread can do without any other.
 
-    def run(self, context: Context, advance: Advance) -> Receipt: ...
+    Attributes:
+        nbytes: how much it delivers, for progress.
+        memory: what it holds beside its reader and buffers.
+    """
+
+    nbytes: int
+    memory: int
+
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        """Does the work, and tells `advance` of each block's bytes. That call raises if the job is given up."""
 
 
 class _Cancelled(BaseException):
@@ -31,10 +39,16 @@ def run_units(
     progress: Progress | None = None,
     on_done: Callable[[int, Receipt], None] = lambda index, receipt: None,
 ) -> dict[int, Receipt]:
-    """Raises the first failure, once every worker has stopped and cleaned up."""
-    needed = max((resources.reader_memory(unit.nbytes) + unit.memory for unit in units.values()), default=0)
-    if needed > resources.memory:
-        raise UsageError(f"This job needs a memory budget of about {format_size(needed * 1.4)}. Raise --memory.")
+    """Runs the units, and returns their receipts by number.
+
+    The first failure is raised once every worker has stopped and cleaned up.
+
+    Args:
+        units: the work, by number. They are started in this order.
+        resources: the memory and the threads that they may use.
+        progress: is told the bytes done and the bytes in all.
+        on_done: is called on the worker's thread for each unit that has finished.
+    """
     return _Pool(units, resources, progress, on_done).run()
 
 
@@ -46,10 +60,21 @@ class _Pool:
         progress: Progress | None,
         on_done: Callable[[int, Receipt], None],
     ) -> None:
-        self._waiting = list(units.items())[::-1]
-        self._resources, self._progress, self._on_done = resources, progress, on_done
-        self._total, self._done = sum(unit.nbytes for unit in units.values()), 0
-        self._free = resources.memory
+        self._waiting = list(reversed(list(units.items())))  # the next one is last
+        self._resources = resources
+        self._progress = progress
+        self._on_done = on_done
+        self._total_bytes = sum(unit.nbytes for unit in units.values())
+        self._done_bytes = 0
+        self._free_memory = resources.memory
+
+        needed = max((self._cost(unit) for unit in units.values()), default=0)
+        if needed > resources.memory:
+            raise UsageError(f"This job needs a memory budget of about {format_size(needed * 1.4)}. Raise --memory.")
+        self._threads = min(resources.threads, len(units))
+        # What each worker may use beyond its unit's cost, even if all of them run the most costly unit.
+        self._spare_memory = max(0, resources.memory // max(1, self._threads) - needed)
+
         self._changed = threading.Condition()
         self._receipts: dict[int, Receipt] = {}
         self._failure: BaseException | None = None
@@ -58,7 +83,7 @@ class _Pool:
     def run(self) -> dict[int, Receipt]:
         self._advance(0)
         try:
-            for _ in range(min(self._resources.threads, len(self._waiting))):
+            for _ in range(self._threads):
                 threading.Thread(target=self._work, name="ckpt-worker").start()
             self._wait()
         except BaseException as interrupt:
@@ -76,10 +101,13 @@ class _Pool:
         return self._resources.reader_memory(unit.nbytes) + unit.memory
 
     def _work(self) -> None:
-        while taken := self._take():
+        while True:
+            taken = self._take()
+            if taken is None:
+                return
             index, unit = taken
             try:
-                with self._resources.context() as context:
+                with self._resources.context(self._spare_memory) as context:
                     receipt = unit.run(context, self._advance)
                     receipt.close(context)
                 self._on_done(index, receipt)
@@ -87,15 +115,18 @@ class _Pool:
             except BaseException as error:
                 self._fail(error)
             with self._changed:
-                self._free += self._cost(unit)
+                self._free_memory += self._cost(unit)
                 self._running -= 1
                 self._changed.notify_all()
 
     def _take(self) -> tuple[int, Unit] | None:
+        """Waits until the next unit fits the budget, and returns it. Returns None if there is no more to do."""
         with self._changed:
             while self._waiting and not self._failure:
-                if (cost := self._cost(self._waiting[-1][1])) <= self._free:
-                    self._free -= cost
+                _, unit = self._waiting[-1]
+                cost = self._cost(unit)
+                if cost <= self._free_memory:
+                    self._free_memory -= cost
                     self._running += 1
                     return self._waiting.pop()
                 self._changed.wait()
@@ -111,5 +142,5 @@ class _Pool:
             raise _Cancelled
         if self._progress:
             with self._changed:
-                self._done += nbytes
-                self._progress(self._done, self._total)
+                self._done_bytes += nbytes
+                self._progress(self._done_bytes, self._total_bytes)

@@ -11,9 +11,12 @@ from ckpt.core.errors import DamagedError
 from ckpt.core.file_layout import FileRecord
 from ckpt.core.stats import Stats
 from ckpt.core.stored import StoredTensor
+from ckpt.core.text import printable
 
 
 class PayloadName(msgspec.Struct, frozen=True):
+    """Names a payload in a way that other processes understand. Its texts are escaped, to be valid UTF-8."""
+
     key: str
     file: str
     start: int
@@ -21,38 +24,57 @@ class PayloadName(msgspec.Struct, frozen=True):
 
     @staticmethod
     def of(payload: Payload) -> "PayloadName":
-        return PayloadName(payload.key, str(payload.blob), payload.start, payload.crc)
+        return PayloadName(printable(payload.key), printable(str(payload.blob)), payload.start, payload.crc)
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """Damage that a unit has found in a file, and the keys that it affects."""
+
     file: str
     keys: list[str]
     problem: str
 
 
 class Receipt(msgspec.Struct):
-    crcs: list[int] = []  # of each piece
+    """The result of one unit.
+
+    Attributes:
+        crcs: the CRC of each piece that it has written.
+        files: the files that it has written, by name.
+        unsettled: the source payloads of which it has read only a part, with the runs that it has read.
+        stats: what transforms have counted.
+        is_copied: for a file that is synced, whether the destination lacked it.
+        findings: the damage that it has found.
+    """
+
+    crcs: list[int] = []
     files: dict[str, FileRecord] = {}
-    unsettled: list[tuple[PayloadName, list[Run]]] = []  # source payloads that other units have read a part of
+    unsettled: list[tuple[PayloadName, list[Run]]] = []
     stats: Stats = msgspec.field(default_factory=Stats)
-    is_copied: bool = False  # for a file that is synced: whether the destination lacked it
+    is_copied: bool = False
     findings: list[Finding] = []
 
     def close(self, context: Context) -> None:
-        self.unsettled = [
-            (PayloadName.of(payload), runs) for payload, runs in context.reader.ledger.unsettled().items()
-        ]
+        """Takes over what the unit's context has gathered."""
+        unsettled = context.reader.ledger.unsettled()
+        self.unsettled = [(PayloadName.of(payload), runs) for payload, runs in unsettled.items()]
         self.stats = context.stats
 
 
 def in_order(shares: Iterable[dict[int, Receipt]]) -> list[Receipt]:
-    """The receipts of several workers, by the number of the unit."""
-    merged = {index: receipt for share in shares for index, receipt in share.items()}
+    """Returns the receipts of several workers, sorted by the number of the unit."""
+    merged: dict[int, Receipt] = {}
+    for share in shares:
+        merged.update(share)
     return [merged[index] for index in sorted(merged)]
 
 
 def files_of(receipts: Iterable[Receipt]) -> dict[str, FileRecord]:
-    return {name: record for receipt in receipts for name, record in receipt.files.items()}
+    """Returns all files that these units have written, by name."""
+    files: dict[str, FileRecord] = {}
+    for receipt in receipts:
+        files.update(receipt.files)
+    return files
 
 
 def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], context: Context) -> None:
@@ -61,14 +83,21 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], context
     for receipt in receipts:
         for name, parts in receipt.unsettled:
             runs.setdefault(name, []).extend(parts)
-    wanted = {(name.key, name.file) for name in runs}
-    keys = {key for key, _ in wanted}
-    for tensor in (tensor for tensor in sources if tensor.key in keys):
+    files_by_key: dict[str, set[str]] = {}
+    for name in runs:
+        files_by_key.setdefault(name.key, set()).add(name.file)
+
+    for tensor in sources:
+        files = files_by_key.get(printable(tensor.key))
+        if not files:
+            continue
         for chunk in tensor.all_chunks():
-            if (tensor.key, str(chunk.extent.blob)) in wanted:
-                payload = tensor.payload(chunk, context.reader)
-                if (name := PayloadName.of(payload)) in runs:
-                    context.reader.ledger.absorb(payload, runs.pop(name))
+            if printable(str(chunk.extent.blob)) not in files:
+                continue  # finding its payload could cost a read
+            payload = tensor.payload(chunk, context.reader)
+            name = PayloadName.of(payload)
+            if name in runs:
+                context.reader.ledger.absorb(payload, runs.pop(name))
     if runs:
         file = next(iter(runs)).file
         raise DamagedError(f"{file} changed while it was read, or workers see it under different paths. Run again.")

@@ -1,4 +1,7 @@
-"""A step reads one row band once, and scatters it to every shard in the band."""
+"""A step reads one row band once, and scatters it to every shard in the band.
+
+A step has a piece for each of those shards. It is read in blocks, each of which fits a worker's buffers.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,9 @@ import numpy as np
 
 from ckpt.core import columns
 from ckpt.core.arrays import Array
-from ckpt.core.boxes import Box
+from ckpt.core.blobs import Extent
+from ckpt.core.box_index import BoxIndex
+from ckpt.core.boxes import Box, ceil_div
 from ckpt.core.context import Context
 from ckpt.core.tensors import LazyTensor, Origin
 
@@ -33,80 +38,151 @@ class Piece:
 
 
 class Block(NamedTuple):
-    """A box that is read in one go, and the part of each piece that comes from it."""
+    """A box that is read in one go.
+
+    Attributes:
+        tensor: what is read.
+        box: the part of it that is read.
+        parts: the part of each piece that comes from the box.
+        origin: set if the pieces are not cut from the box, but made from it.
+        is_tile: whether the step's blocks come in the source's order, and not in row-major order.
+    """
 
     tensor: LazyTensor
     box: Box
     parts: list[tuple[Piece, Box]]
-    origin: Origin | None = None  # set if the pieces are not cut from the box, but made from it
+    origin: Origin | None = None
+    is_tile: bool = False
 
 
 class Step:
+    """Pieces of one tensor that are read together."""
+
     def __init__(self, pieces: list[Piece]) -> None:
         self.pieces = pieces
         self.nbytes = sum(piece.nbytes for piece in pieces)
 
-    def _budget(self, context: Context, parts: int) -> int:
-        return context.block_bytes * min(context.max_growth, -(-parts // _PARTS_PER_BLOCK))
+    def blocks(self, context: Context, allow_tiles: bool = False) -> Iterator[Block]:
+        """Yields blocks that give each piece its elements in row-major order, or tiles if those are allowed."""
+        tensor = self.pieces[0].tensor
+        itemsize = tensor.dtype.itemsize
+        boxes = [piece.box for piece in self.pieces]
+        band = Box.around(boxes)
+        reads = tensor.column_blocks * math.prod(band.sizes[1:]) // max(1, math.prod(tensor.shape[1:]))
+        max_numel = _block_bytes(context, max(reads, len(self.pieces))) // itemsize
+        if band.numel <= max_numel:
+            yield Block(tensor, band, list(zip(self.pieces, boxes)))
+            return
 
-    def blocks(self, context: Context) -> Iterator[Block]:
-        """In an order that gives each piece its elements in row-major order."""
-        tensor, around = self.pieces[0].tensor, Box.around([piece.box for piece in self.pieces])
-        reads = tensor.column_blocks * math.prod(around.sizes[1:]) // max(1, math.prod(tensor.shape[1:]))
-        for box in around.blocks(self._budget(context, max(reads, len(self.pieces))) // tensor.dtype.itemsize):
-            if len(self.pieces) == 1:
-                yield Block(tensor, box, [(self.pieces[0], box)])
-            else:
-                parts = [(p, part) for p in self.pieces if (part := p.box if box is around else p.box.intersect(box))]
-                yield Block(tensor, box, parts)
+        dims = tensor.tiling_dims(band, max_numel, context)
+        is_tile = allow_tiles and dims is not None
+        if dims is None:
+            cuts = band.blocks(max_numel)
+        elif allow_tiles:
+            cuts = band.tiles(max_numel, dims, math.isqrt(max_numel))
+        else:
+            # Each block of rows is another pass over the stored tensor, so there should be as few as memory allows.
+            cuts = band.blocks(max(max_numel, context.max_block_bytes // itemsize))
+        index = BoxIndex(boxes)
+        for box in cuts:
+            yield Block(tensor, box, self._parts_in(box, index), None, is_tile)
+
+    def _parts_in(self, box: Box, index: BoxIndex) -> list[tuple[Piece, Box]]:
+        if len(self.pieces) == 1:
+            return [(self.pieces[0], box)]
+        parts = []
+        for number in index.near(box):
+            piece = self.pieces[number]
+            part = piece.box.intersect(box)
+            if part:
+                parts.append((piece, part))
+        return parts
 
 
 class SharedStep(Step):
-    """Its pieces are made from one band of their origin: gathered rows, or quantized rows with their scales."""
+    """Pieces that are made from one band of their origin: gathered rows, or quantized rows with their scales."""
 
     def __init__(self, pieces: list[Piece], origin: Origin, rows: range) -> None:
         super().__init__(pieces)
-        self._origin, self._rows = origin, rows
+        self._origin = origin
+        self._rows = rows
 
-    def blocks(self, context: Context) -> Iterator[Block]:
-        origin, height = self._origin, self._origin.height(self._budget(context, len(self.pieces)))
-        for rows in (self._rows[low : low + height] for low in range(0, len(self._rows), height)):
-            if parts := [(piece, part) for piece in self.pieces for part in origin.parts(piece.box, rows)]:
+    def blocks(self, context: Context, allow_tiles: bool = False) -> Iterator[Block]:
+        origin = self._origin
+        height = origin.height(_block_bytes(context, len(self.pieces)))
+        for low in range(0, len(self._rows), height):
+            rows = self._rows[low : low + height]
+            parts = [(piece, part) for piece in self.pieces for part in origin.parts(piece.box, rows)]
+            if parts:
                 yield Block(origin.source, origin.box(rows), parts, origin)
 
 
+def _block_bytes(context: Context, parts: int) -> int:
+    """Returns the size of a block that is read or written in so many parts."""
+    return context.block_bytes * min(context.max_growth, ceil_div(parts, _PARTS_PER_BLOCK))
+
+
 class Sink(Protocol):
+    """Where the values of pieces go."""
+
     def window(self, piece: Piece, box: Box) -> Array | None:
-        """Memory that the values can be read straight into."""
+        """Returns memory that this part of a piece can be read straight into, if there is any."""
 
-    def deliver(self, piece: Piece, box: Box, values: Array) -> None: ...
+    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+        """Takes the values of a part of a piece. They are valid only during the call."""
 
 
-def stream(steps: Iterable[Step], context: Context, sink: Sink, advance: Callable[[int], None]) -> None:
-    """Hands each piece its values, block by block."""
-    blocks = (block for step in steps for block in step.blocks(context))
-    for block in context.reader.ahead(blocks, lambda b: b.tensor.extents(b.box, context) if b.box.numel else ()):
+def stream(
+    steps: Iterable[Step],
+    context: Context,
+    sink: Sink,
+    advance: Callable[[int], None],
+    tile_sink: Sink | None = None,
+) -> None:
+    """Hands each piece its values, block by block.
+
+    Args:
+        steps: what to read.
+        context: this worker's reader and buffers.
+        sink: gets the parts of each piece in row-major order.
+        advance: is told how many bytes each block has delivered.
+        tile_sink: takes the parts of a piece in any order. If it is given, it gets the pieces of tensors that are
+            stored transposed, which are much cheaper to read in tiles than in rows.
+    """
+
+    def extents(block: Block) -> Iterable[Extent]:
+        return block.tensor.extents(block.box, context) if block.box.numel else ()
+
+    blocks = (block for step in steps for block in step.blocks(context, tile_sink is not None))
+    for block in context.reader.ahead(blocks, extents):
         if block.origin:
             with block.origin.held(block.box.rows, context):
                 for piece, part in block.parts:
-                    _pass_on(Block(piece.tensor, part, [(piece, part)]), context, sink)
+                    _read_and_deliver(Block(piece.tensor, part, [(piece, part)]), context, sink)
+        elif block.is_tile and tile_sink is not None:
+            _read_and_deliver(block, context, tile_sink)
         else:
-            _pass_on(block, context, sink)
+            _read_and_deliver(block, context, sink)
         advance(sum(part.numel * piece.tensor.dtype.itemsize for piece, part in block.parts))
 
 
-def _pass_on(block: Block, context: Context, sink: Sink) -> None:
-    tensor, box, parts, _ = block
+def _read_and_deliver(block: Block, context: Context, sink: Sink) -> None:
+    tensor, box, parts, _, _ = block
     if not box.numel:
         _scatter(np.empty(box.sizes, tensor.dtype), block, context, sink)
-    elif len(parts) == 1 and parts[0][1] == box and (target := sink.window(*parts[0])) is not None:
-        tensor.read(box, target, context)
-    elif (data := tensor.view(box)) is not None:
+        return
+    if len(parts) == 1 and parts[0][1] == box:
+        window = sink.window(*parts[0])
+        if window is not None:
+            tensor.read(box, window, context)
+            return
+    view = tensor.view(box)
+    if view is not None:
+        _scatter(view, block, context, sink)
+        return
+    with context.buffers.borrow(box.sizes, tensor.dtype) as data:
+        tensor.read(box, data, context)
         _scatter(data, block, context, sink)
-    else:
-        with context.buffers.borrow(box.sizes, tensor.dtype) as data:
-            tensor.read(box, data, context)
-            _scatter(data, block, context, sink)
 
 
 def _scatter(data: Array, block: Block, context: Context, sink: Sink) -> None:
@@ -117,4 +193,5 @@ def _scatter(data: Array, block: Block, context: Context, sink: Sink) -> None:
                 sink.deliver(piece, part, values)
         return
     for piece, part in block.parts:
-        sink.deliver(piece, part, data if part is block.box else data[part.within(block.box)])
+        values = data if part is block.box else data[part.within(block.box)]
+        sink.deliver(piece, part, values)

@@ -9,9 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ckpt.core import background
 from ckpt.core.arrays import Array, copy_into, raw_bytes
-from ckpt.core.boxes import Box
+from ckpt.core.boxes import Box, cut_dims, row_major
 from ckpt.core.checksums import crc32, crc32_combine
 from ckpt.core.context import Context
 from ckpt.core.errors import StorageError
@@ -29,13 +31,25 @@ _JOIN_BELOW = 64 * KiB  # copying this much is cheaper than two more system call
 
 @dataclass(slots=True, eq=False)
 class OutFile:
+    """A file that a unit writes.
+
+    Attributes:
+        folder: the destination's folder.
+        name: its path in that folder.
+        size: its final size.
+        footer: makes its last bytes from the CRCs of its pieces.
+        shared: whether other units write other parts of it. Then the job publishes it, and not the unit.
+        exclusive: whether it must not replace another file.
+        before_publish: is called first, for a file that counts as soon as it is seen. The CRCs of its source have
+            been checked by then.
+    """
+
     folder: Location
     name: str
     size: int = 0
     footer: Callable[[Sequence[int]], bytes] | None = None
-    shared: bool = False  # other units write other parts of it, so the job publishes it
+    shared: bool = False
     exclusive: bool = False
-    # Set for a file that counts as soon as it is seen. Its source's CRCs must then be settled first.
     before_publish: Callable[[], None] | None = None
 
     @property
@@ -44,22 +58,29 @@ class OutFile:
 
 
 class Place(NamedTuple):
+    """Where a piece goes. The head of its frame starts at `offset`."""
+
     file: OutFile
     offset: int
     frame: Frame
 
 
 class WriteUnit:
+    """Writes the pieces of its steps to their places. Two pieces of one step may share only a shared file."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.places: dict[Piece, Place] = {}
-        self.nbytes = self.memory = 0
+        self.nbytes = 0
+        self.memory = 0
 
     @staticmethod
     def of_layout(file: OutFile, layout: FileLayout) -> WriteUnit:
-        """One whole file, written from front to back."""
-        unit, offset = WriteUnit(), 0
-        file.size, file.footer = layout.size, layout.footer
+        """Returns a unit that writes one whole file, from front to back."""
+        file.size = layout.size
+        file.footer = layout.footer
+        unit = WriteUnit()
+        offset = 0
         for section in layout.sections:
             piece = Piece(section.key, section.tensor, Box.whole(section.tensor.shape))
             unit.add(Step([piece]), [Place(file, offset, section.frame)])
@@ -68,14 +89,16 @@ class WriteUnit:
         return unit
 
     def add(self, step: Step, places: Sequence[Place]) -> None:
+        """Adds a step, with a place for each of its pieces."""
         self.steps.append(step)
         self.places.update(zip(step.pieces, places))
         self.nbytes += step.nbytes
 
     def run(self, context: Context, advance: Advance) -> Receipt:
         writer = _Writer(self.places, context)
+        tile_writer = _TileWriter(writer, self.places) if writer.is_local else None
         try:
-            stream(self.steps, context, writer, advance)
+            stream(self.steps, context, writer, advance, tile_writer)
             return writer.finish()
         finally:
             writer.abort()
@@ -85,63 +108,95 @@ class WriteUnit:
 class _OpenFile:
     upload: Upload
     pieces_left: int
-    crcs: list[int]
-    crc: int = 0
+    piece_crcs: list[int]
+    crc: int = 0  # of the file so far
 
 
 class _Writer:
+    """The sink that appends to each piece, and publishes each file as soon as its last piece is whole."""
+
     def __init__(self, places: dict[Piece, Place], context: Context) -> None:
-        self._places, self._context = places, context
-        self._counts: dict[OutFile, int] = {}
-        for place in places.values():
-            self._counts[place.file] = self._counts.get(place.file, 0) + 1
+        self._places = places
+        self._context = context
+        self._pieces: dict[OutFile, list[Piece]] = {}
+        for piece, place in places.items():
+            self._pieces.setdefault(place.file, []).append(piece)
         self._open: dict[OutFile, _OpenFile] = {}
         self._written: dict[Piece, tuple[int, int]] = {}  # bytes so far, and their CRC
         self._publishing: deque[Future[None]] = deque()
         self._records: dict[str, FileRecord] = {}
+
+    @property
+    def is_local(self) -> bool:
+        """Whether all its files take their bytes in any order."""
+        return not any(file.folder.is_remote for file in self._pieces)
 
     def window(self, piece: Piece, box: Box) -> None:
         return None
 
     def deliver(self, piece: Piece, box: Box, values: Array) -> None:
         if values.flags.c_contiguous:
-            self._write(piece, raw_bytes(values).data)
+            self._append(piece, raw_bytes(values).data)
             return
         with self._context.buffers.borrow(values.shape, values.dtype) as packed:
             copy_into(packed, values)
-            self._write(piece, raw_bytes(packed).data)
+            self._append(piece, raw_bytes(packed).data)
 
-    def _write(self, piece: Piece, data: memoryview) -> None:
+    def _append(self, piece: Piece, data: memoryview) -> None:
         file, offset, frame = self._places[piece]
-        state = self._open.get(file) or self._start(file)
+        upload = self.upload(file)
         before, crc = self._written.get(piece, (0, 0))
-        done, crc = self._written[piece] = before + len(data), crc32(data, crc)
-        head, is_last = b"" if before else frame.head, done == piece.nbytes
+        done = before + len(data)
+        crc = crc32(data, crc)
+        is_last = done == piece.nbytes
+
+        head = b"" if before else frame.head
         tail = frame.tail(crc) if is_last else b""
         position = offset + len(frame.head) + before - len(head)
-        parts: list[bytes | memoryview] = [head, data, tail]
-        for part in [b"".join(parts)] if len(data) < _JOIN_BELOW else filter(None, parts):
-            state.upload.write(position, part)
-            position += len(part)
-        if is_last:
-            state.crc = crc32(tail, crc32_combine(crc32(frame.head, state.crc), crc, done))
-            state.crcs.append(crc)
-            state.pieces_left -= 1
-            if not state.pieces_left:
-                self._publish(file, state)
-
-    def _start(self, file: OutFile) -> _OpenFile:
-        location = file.location
-        upload = InPlace(location.path) if file.shared else location.create(file.size, exclusive=file.exclusive)
-        state = self._open[file] = _OpenFile(upload, self._counts[file], [])
-        return state
-
-    def _publish(self, file: OutFile, state: _OpenFile) -> None:
-        if file.shared:  # how far it must reach, for a resumed job to trust this unit
-            reach = max(place.offset + piece.nbytes for piece, place in self._places.items())
-            self._records[file.name] = FileRecord(reach, 0)
+        if len(data) < _JOIN_BELOW:
+            upload.write(position, b"".join((head, data, tail)))
         else:
-            if file.footer and (footer := file.footer(state.crcs)):
+            if head:
+                upload.write(position, head)
+            upload.write(position + len(head), data)
+            if tail:
+                upload.write(position + len(head) + len(data), tail)
+
+        self._written[piece] = (done, crc)
+        if is_last:
+            self.finish_piece(piece, done, crc, tail)
+
+    def upload(self, file: OutFile) -> Upload:
+        """Returns the upload of a file, which is started on first use."""
+        state = self._open.get(file)
+        if state is None:
+            location = file.location
+            upload = InPlace(location.path) if file.shared else location.create(file.size, exclusive=file.exclusive)
+            state = _OpenFile(upload, len(self._pieces[file]), [])
+            self._open[file] = state
+        return state.upload
+
+    def finish_piece(self, piece: Piece, nbytes: int, crc: int, tail: bytes) -> None:
+        """Accounts for a piece that has been written whole, with its frame."""
+        file, _, frame = self._places[piece]
+        self._written[piece] = (nbytes, crc)
+        state = self._open[file]
+        state.crc = crc32(frame.head, state.crc)
+        state.crc = crc32_combine(state.crc, crc, nbytes)
+        state.crc = crc32(tail, state.crc)
+        state.piece_crcs.append(crc)
+        state.pieces_left -= 1
+        if not state.pieces_left:
+            self._finish_file(file, state)
+
+    def _finish_file(self, file: OutFile, state: _OpenFile) -> None:
+        if file.shared:
+            # The file must be at least this long, for a resumed job to trust this unit.
+            size = max(self._places[piece].offset + piece.nbytes for piece in self._pieces[file])
+            self._records[file.name] = FileRecord(size, 0)
+        else:
+            footer = file.footer(state.piece_crcs) if file.footer else b""
+            if footer:
                 state.upload.write(file.size - len(footer), footer)
                 state.crc = crc32(footer, state.crc)
             self._records[file.name] = FileRecord(file.size, state.crc)
@@ -149,24 +204,76 @@ class _Writer:
             self._context.reader.settle()
             file.before_publish()
         if not file.folder.is_remote:
-            self._end(file)
+            self._publish(file)
             return
         if len(self._publishing) >= background.MAX_REQUESTS:
             self._publishing.popleft().result()
-        self._publishing.append(background.start(self._end, file))
+        self._publishing.append(background.start(self._publish, file))
 
-    def _end(self, file: OutFile) -> None:
+    def _publish(self, file: OutFile) -> None:
         self._open[file].upload.publish()
         del self._open[file]
 
     def finish(self) -> Receipt:
+        """Waits until every file is published, and returns the receipt."""
         for future in self._publishing:
             future.result()
         assert not self._open, "a step left a piece unfinished"
-        return Receipt([self._written[piece][1] for piece in self._places], self._records)
+        crcs = [self._written[piece][1] for piece in self._places]
+        return Receipt(crcs, self._records)
 
     def abort(self) -> None:
+        """Removes the files that are not yet published."""
         wait(self._publishing)
         for state in self._open.values():
             with suppress(StorageError):
                 state.upload.abort()
+
+
+class _TileWriter:
+    """The sink that writes the parts of a piece in any order, which only local files allow."""
+
+    def __init__(self, writer: _Writer, places: dict[Piece, Place]) -> None:
+        self._writer = writer
+        self._places = places
+        self._written: dict[Piece, tuple[int, int]] = {}  # bytes so far, and their share of the CRC
+
+    def window(self, piece: Piece, box: Box) -> None:
+        return None
+
+    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+        file, offset, frame = self._places[piece]
+        upload = self._writer.upload(file)
+        payload_start = offset + len(frame.head)
+        nbytes = piece.nbytes
+        done, crc = self._written.get(piece, (0, 0))
+
+        data = raw_bytes(np.ascontiguousarray(values)).data
+        starts = _run_starts(box, piece.box, values.itemsize)
+        length = len(data) // len(starts)
+        for index, start in enumerate(starts):
+            run = data[index * length : (index + 1) * length]
+            upload.write(payload_start + start, run)
+            # A CRC is linear: it is the XOR of the CRCs of all runs, each shifted by the bytes that follow the run.
+            crc ^= crc32_combine(crc32(run), 0, nbytes - start - length)
+
+        done += len(data)
+        self._written[piece] = (done, crc)
+        if done == nbytes:
+            tail = frame.tail(crc)
+            upload.write(offset, frame.head)
+            upload.write(payload_start + nbytes, tail)
+            self._writer.finish_piece(piece, nbytes, crc, tail)
+
+
+def _run_starts(box: Box, outer: Box, itemsize: int) -> list[int]:
+    """Returns where each run of consecutive elements of `box` starts, among the row-major bytes of `outer`."""
+    strides = row_major(outer.sizes)
+    first = sum((offset - base) * stride for offset, base, stride in zip(box.offsets, outer.offsets, strides))
+    # A run spans the last dimension in which the box is smaller, and all dimensions after it.
+    run_dim = max(cut_dims([box], outer.sizes), default=0)
+    starts = [first * itemsize]
+    for dim in range(run_dim):
+        step = strides[dim] * itemsize
+        starts = [start + index * step for start in starts for index in range(box.sizes[dim])]
+    return starts
