@@ -5,6 +5,7 @@ import sys
 
 
 def main() -> None:
+    """Runs the command line, with this package's own `cli` and `converters`."""
     # Training repositories often have a `cli.py` or `converters/` of their own, and the current folder comes first.
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     search_path = list(sys.path)

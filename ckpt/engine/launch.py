@@ -1,4 +1,4 @@
-"""`--engine`."""
+"""Chooses the team that `--engine` names."""
 
 from ckpt.core.errors import UsageError
 from ckpt.core.text import one_of
@@ -6,6 +6,7 @@ from ckpt.engine.team import Team
 
 
 def team_of(engine: str) -> Team:
+    """Returns this process alone for `threads`, and all of the launcher's processes for `torchrun`."""
     if one_of(engine, ("threads", "torchrun"), "an engine") == "threads":
         return Team()
     try:

@@ -22,11 +22,15 @@ Arrange = Callable[[Any], Any]  # from a KeyedTensor of pooled features. It hold
 
 
 def feature_widths(tables: Sequence[Any]) -> dict[str, int]:
-    """By output name, which is `feature@table` for a feature that several tables look up."""
+    """Returns the widths by output name, which is `feature@table` for a feature that several tables look up."""
     for table in tables:
         table.feature_names = table.feature_names or [table.name]
     names = get_embedding_names_by_table(list(tables))
-    return {name: table.embedding_dim for table, own in zip(tables, names) for name in own}
+    widths = {}
+    for table, output_names in zip(tables, names):
+        for name in output_names:
+            widths[name] = table.embedding_dim
+    return widths
 
 
 def _check_batches(features: Any) -> None:
@@ -35,13 +39,21 @@ def _check_batches(features: Any) -> None:
 
 
 class PooledArch(EmbeddingBagCollectionInterface):
-    container: ClassVar[str]  # the first segment of the tables' keys
+    """An EmbeddingBagCollection whose pooled result is passed through `arrange`.
+
+    Attributes:
+        container: the first segment of the tables' keys in the state dict.
+    """
+
+    container: ClassVar[str]
 
     def __init__(self, tables: Sequence[Any], arrange: Arrange, is_weighted: bool, device: torch.device | None) -> None:
         super().__init__()
         self.arrange = arrange
-        # Not a child, which would put its name into the keys.
-        self.__dict__["bags"] = EmbeddingBagCollection(list(tables), is_weighted, device and torch.device(device))
+        if device is not None:
+            device = torch.device(device)
+        # The collection is not made a child, since that would put its name into the keys.
+        self.__dict__["bags"] = EmbeddingBagCollection(list(tables), is_weighted, device)
         self.add_module(self.container, self.bags.embedding_bags)
 
     def forward(self, features: Any) -> Any:
@@ -91,7 +103,9 @@ class ShardedPooledArch(EmbeddingStateDictBase, ShardedEmbeddingModule, FusedOpt
     def __init__(self, module: PooledArch, bags: Any) -> None:
         super().__init__(bags.qcomm_codecs_registry)
         self.__dict__["bags"] = bags
-        self._container, self._arrange, self._unsharded_type = module.container, module.arrange, type(module)
+        self._container = module.container
+        self._arrange = module.arrange
+        self._unsharded_type = type(module)
         self.add_module(self._container, bags.embedding_bags)
         internals.adopt_plumbing(self, bags)
         for _, optimizer in bags.fused_optimizer.optimizers:
@@ -105,10 +119,12 @@ class ShardedPooledArch(EmbeddingStateDictBase, ShardedEmbeddingModule, FusedOpt
         return f"{self._container}.{name}.weight"
 
     def _keep_weights(self, module: PooledArch) -> None:
+        """Takes over the weights of the unsharded module, unless they are on the meta device."""
         real = {key: weight for key, weight in module.state_dict().items() if not weight.is_meta}
         self.load_state_dict(real, strict=False)
         for table in self.sharded_tables():
-            if table.is_data_parallel and (key := self.table_key(table.name)) in real:
+            key = self.table_key(table.name)
+            if table.is_data_parallel and key in real:
                 group = table.env.process_group  # ranks may have been seeded differently
                 dist.broadcast(self.get_parameter(key).detach(), dist.get_global_rank(group, 0), group)
 
@@ -144,7 +160,8 @@ class PooledArchSharder(EmbeddingBagCollectionSharder):
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
     ) -> Any:
         bags = super().shard(module.bags, params, env, device, module_fqn)
-        if names := internals.key_value_tables(bags):
+        names = internals.key_value_tables(bags)
+        if names:
             raise UsageError(f"{type(module).__name__} cannot hold the virtual or SSD table {names[0]!r}.")
         return self.sharded_module_type(module, bags)
 

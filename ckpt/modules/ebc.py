@@ -12,8 +12,12 @@ from ckpt.state.shards import ShardedTable
 
 
 class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, internals.BareShardedBags):
+    """TorchRec's sharded collection, with the state dict of the base class."""
+
     def sharded_tables(self) -> Iterable[ShardedTable]:
-        return [] if internals.key_value_tables(self) else internals.tables_of(self)
+        if internals.key_value_tables(self):
+            return []
+        return internals.tables_of(self)
 
     def table_key(self, name: str) -> str:
         return f"embedding_bags.{name}.weight"
@@ -25,7 +29,8 @@ class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
     def shard(
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
     ) -> Any:
-        codecs, order = self.qcomm_codecs_registry, internals.module_order(self)
+        codecs = self.qcomm_codecs_registry
+        order = internals.module_order(self)
         return ShardedEmbeddingBagCollection(module, params, env, self.fused_params, device, codecs, module_fqn, order)
 
     @property

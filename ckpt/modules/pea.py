@@ -11,7 +11,14 @@ from ckpt.modules.arch import PooledArch, PooledArchSharder, ShardedPooledArch, 
 
 
 class PooledEmbeddingArch(PooledArch):
-    """Returns `{group: [batch, features, dim]}`, features in the order listed. A feature may be in several groups."""
+    """Pools features, and returns a tensor of the shape [batch, features, dim] for each group.
+
+    Args:
+        tables: the EmbeddingBagConfigs.
+        groups: the features of each group, in the order in which they are stacked. A feature may be in several.
+        is_weighted: whether the input has a weight for each id.
+        device: where the tables are made.
+    """
 
     container = "embedding_modules"
 
@@ -25,7 +32,8 @@ class PooledEmbeddingArch(PooledArch):
     ) -> None:
         widths = feature_widths(tables)
         for group, features in groups.items():
-            if unknown := [name for name in features if name not in widths]:
+            unknown = [name for name in features if name not in widths]
+            if unknown:
                 raise UsageError(
                     f"No table has the feature {unknown[0]!r} of {group!r}.{suggestion(unknown[0], widths)}"
                 )
@@ -42,9 +50,11 @@ def _stack(groups: dict[str, list[str]], pooled: Any) -> dict[str, torch.Tensor]
 
 
 class ShardedPooledEmbeddingArch(ShardedPooledArch):
-    pass
+    """A PooledEmbeddingArch whose tables are spread over ranks."""
 
 
 class PooledEmbeddingArchSharder(PooledArchSharder):
+    """Shards a PooledEmbeddingArch. It takes the arguments of EmbeddingBagCollectionSharder."""
+
     module_type = PooledEmbeddingArch
     sharded_module_type = ShardedPooledEmbeddingArch

@@ -12,12 +12,15 @@ from ckpt.core.errors import UsageError
 
 
 def device_types(sharding: Any) -> list[str]:
-    """Of each shard of a ParameterSharding."""
+    """Returns the device type of each shard of a ParameterSharding."""
     return [shard.placement.device().type for shard in sharding.sharding_spec.shards]
 
 
 class QuantFeatureProcessedEmbeddingBagCollectionSharder(stock.QuantFeatureProcessedEmbeddingBagCollectionSharder):
-    """Also runs on a build of torch without NCCL. `env` is one ShardingEnv, or one for each device type."""
+    """TorchRec's sharder, made to run also on a build of torch without NCCL.
+
+    `env` is one ShardingEnv, or a mapping with one for each device type.
+    """
 
     def shard(
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
@@ -25,20 +28,25 @@ class QuantFeatureProcessedEmbeddingBagCollectionSharder(stock.QuantFeatureProce
         for name, sharding in params.items():
             self._check(name, sharding, isinstance(env, Mapping))
         # TorchRec's way of copying a processor needs NCCL, and a failure leaves Tensor.__deepcopy__ patched.
-        processor, module.feature_processor = module.feature_processor, nn.Identity()
+        processor = module.feature_processor
+        module.feature_processor = nn.Identity()
         try:
             sharded = super().shard(module, params, env, device, module_fqn)
         finally:
             module.feature_processor = processor
-        kind = device.type if device else "cuda"
+        device_type = device.type if device else "cuda"
         for rank in range(len(sharded.feature_processors_per_rank)):
-            place = torch.device(f"cuda:{rank}" if kind == "cuda" else kind)
             own = copy.deepcopy(processor)
-            sharded.feature_processors_per_rank[rank] = own if kind == "meta" else own.to(place)
+            if device_type == "cuda":
+                own = own.to(torch.device("cuda", rank))
+            elif device_type != "meta":
+                own = own.to(torch.device(device_type))
+            sharded.feature_processors_per_rank[rank] = own
         return sharded
 
     def _check(self, name: str, sharding: Any, has_device_envs: bool) -> None:
-        if sharding.sharding_type not in (allowed := self.sharding_types("cuda")):
+        allowed = self.sharding_types("cuda")
+        if sharding.sharding_type not in allowed:
             raise UsageError(
                 f"Table {name!r} is feature-processed, and TorchRec serves such a table only as "
                 f"{' or '.join(allowed)}, not as {sharding.sharding_type}."

@@ -11,11 +11,14 @@ from ckpt.modules.vle import VariableLengthEmbeddingArchSharder
 
 
 def get_default_sharders() -> list[Any]:
-    """TorchRec's own list, with ours swapped in."""
+    """Returns TorchRec's default sharders, with ours added or in their place."""
     ours: list[Any] = [
         EmbeddingBagCollectionSharder(),
         PooledEmbeddingArchSharder(),
         VariableLengthEmbeddingArchSharder(),
         QuantFeatureProcessedEmbeddingBagCollectionSharder(),
     ]
-    return list({sharder.module_type: sharder for sharder in [*sharding_plan.get_default_sharders(), *ours]}.values())
+    by_module = {}
+    for sharder in [*sharding_plan.get_default_sharders(), *ours]:
+        by_module[sharder.module_type] = sharder
+    return list(by_module.values())

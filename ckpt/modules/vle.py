@@ -12,9 +12,15 @@ from ckpt.modules.arch import PooledArch, PooledArchSharder, ShardedPooledArch, 
 
 
 class VariableLengthEmbeddingArch(PooledArch):
-    """Returns a KeyedTensor in which feature `f` has the leading `feature_dims[f]` columns of its table, or all.
+    """Pools features, and returns a KeyedTensor in which each may have fewer columns than its table.
 
     Batches may differ in size by feature (VBE), given `inverse_indices` as TorchRec requires.
+
+    Args:
+        tables: the EmbeddingBagConfigs.
+        feature_dims: how many leading columns each feature keeps. One that is not named keeps all.
+        is_weighted: whether the input has a weight for each id.
+        device: where the tables are made.
     """
 
     container = "embedding_tables"
@@ -33,7 +39,8 @@ class VariableLengthEmbeddingArch(PooledArch):
             names = [name for name in widths if feature in (name, name.partition("@")[0])]
             if not names:
                 raise UsageError(f"No table has the feature {feature!r}.{suggestion(feature, widths)}")
-            if not 0 < dim <= (limit := min(widths[name] for name in names)):
+            limit = min(widths[name] for name in names)
+            if not 0 < dim <= limit:
                 raise UsageError(f"feature_dims[{feature!r}] is {dim}, but must be between 1 and its table's {limit}.")
             kept.update(dict.fromkeys(names, dim))
         super().__init__(tables, functools.partial(_trim, kept), is_weighted, device)
@@ -46,9 +53,11 @@ def _trim(widths: dict[str, int], pooled: Any) -> Any:
 
 
 class ShardedVariableLengthEmbeddingArch(ShardedPooledArch):
-    pass
+    """A VariableLengthEmbeddingArch whose tables are spread over ranks."""
 
 
 class VariableLengthEmbeddingArchSharder(PooledArchSharder):
+    """Shards a VariableLengthEmbeddingArch. It takes the arguments of EmbeddingBagCollectionSharder."""
+
     module_type = VariableLengthEmbeddingArch
     sharded_module_type = ShardedVariableLengthEmbeddingArch

@@ -5,7 +5,7 @@ from ckpt.storage.store import Upload
 
 
 class BucketStore(RemoteStore):
-    """Azure's copy returns before it has finished, so this class passes the bytes through."""
+    """Any object store. Azure uses this class, since its copy on the server returns before it has finished."""
 
     def create(self, path: str, size: int, exclusive: bool) -> Upload:
         return Streamed(self, path, size, "xb" if exclusive else "wb")
@@ -27,6 +27,8 @@ class BucketStore(RemoteStore):
 
 
 class GoogleStore(BucketStore):
+    """Google Cloud Storage, which can copy on the server."""
+
     copies = True
 
     def copy(self, source: str, target: str, size: int, exclusive: bool) -> int | None:

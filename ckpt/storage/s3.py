@@ -23,16 +23,20 @@ Reply = dict[str, Any]
 
 
 def s3_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options for s3fs, with ours where the user has given none."""
     config = {"max_pool_connections": 128, "retries": {"mode": "standard", "total_max_attempts": 2}}
     return {"skip_instance_cache": True, **options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
 
 
 def _code(error: BaseException) -> str:
+    """Returns S3's own name for an error that s3fs has translated, or an empty text."""
     response = getattr(error.__cause__, "response", None) or {}
     return str(response.get("Error", {}).get("Code", ""))
 
 
 class S3Store(BucketStore):
+    """S3, or a server that speaks its protocol. A path is the bucket, a slash and the key."""
+
     copies = True
 
     def __init__(self, *args: Any) -> None:
@@ -40,12 +44,16 @@ class S3Store(BucketStore):
         self.fs.retries = 1  # or its attempts would multiply with ours
 
     def call(self, verb: str, method: str, path: str, **arguments: Any) -> Reply:
+        """Makes one request about a path, with retries. `method` is its name in boto."""
         bucket, _, key = path.partition("/")
-        named = {"Bucket": bucket, **({} if method.startswith("list") else {"Key": key}), **arguments}
-        return self.attempt(verb, path, lambda: self.fs.call_s3(method, **named))  # type: ignore[no-any-return]
+        arguments["Bucket"] = bucket
+        if not method.startswith("list"):
+            arguments["Key"] = key
+        reply: Reply = self.attempt(verb, path, lambda: self.fs.call_s3(method, **arguments))
+        return reply
 
-    def is_passing(self, error: Exception) -> bool:
-        return _code(error) in ("RequestTimeout", "ConditionalRequestConflict") or super().is_passing(error)
+    def is_transient(self, error: Exception) -> bool:
+        return _code(error) in ("RequestTimeout", "ConditionalRequestConflict") or super().is_transient(error)
 
     def failure(self, verb: str, path: str, error: Exception) -> StorageError:
         if _code(error) == "NoSuchBucket":
@@ -56,25 +64,35 @@ class S3Store(BucketStore):
             )
         if _code(error) == "InvalidRange":
             return _PastTheEndError()
-        return super().failure(verb, path, FileExistsError() if _code(error) == "PreconditionFailed" else error)
+        if _code(error) == "PreconditionFailed":
+            error = FileExistsError()
+        return super().failure(verb, path, error)
 
     def info(self, path: str) -> Info | None:
-        if path.partition("/")[2]:
+        prefix = _prefix(path)
+        is_bucket = not prefix
+        if not is_bucket:
             with suppress(MissingFileError):
                 head = self.call("look at", "head_object", path)
-                if head["ContentLength"] or "directory" not in head.get("ContentType", ""):
+                marks_folder = not head["ContentLength"] and "directory" in head.get("ContentType", "")
+                if not marks_folder:
                     return Info(False, head["ContentLength"], head["ETag"], int(head["LastModified"].timestamp()))
-        page = self.call("look at", "list_objects_v2", path, Prefix=_prefix(path), Delimiter="/", MaxKeys=1)
-        return Info(True) if page.get("Contents") or page.get("CommonPrefixes") or not _prefix(path) else None
+        page = self.call("look at", "list_objects_v2", path, Prefix=prefix, Delimiter="/", MaxKeys=1)
+        if is_bucket or page.get("Contents") or page.get("CommonPrefixes"):
+            return Info(True)
+        return None
 
     def list(self, path: str) -> dict[str, Info]:
-        prefix, children, token = _prefix(path), {}, dict[str, str]()
+        prefix = _prefix(path)
+        children = {}
+        token: dict[str, str] = {}
         while True:
             page = self.call("list", "list_objects_v2", path, Prefix=prefix, Delimiter="/", **token)
-            children.update({entry["Prefix"][len(prefix) : -1]: Info(True) for entry in page.get("CommonPrefixes", ())})
+            for entry in page.get("CommonPrefixes", ()):
+                children[entry["Prefix"].removeprefix(prefix).removesuffix("/")] = Info(True)
             for entry in page.get("Contents", ()):
                 modified = int(entry["LastModified"].timestamp())
-                children[entry["Key"][len(prefix) :]] = Info(False, entry["Size"], entry["ETag"], modified)
+                children[entry["Key"].removeprefix(prefix)] = Info(False, entry["Size"], entry["ETag"], modified)
             if not page.get("IsTruncated"):
                 return {name: info for name, info in sorted(children.items()) if name}
             token = {"ContinuationToken": page["NextContinuationToken"]}
@@ -96,12 +114,16 @@ class S3Store(BucketStore):
         return min(size, (1 + _PARTS_UNDER_WAY) * part_bytes(size))
 
     def copy(self, source: str, target: str, size: int, exclusive: bool) -> int | None:
-        origin = dict(zip(("Bucket", "Key"), source.split("/", 1)))
+        bucket, _, key = source.partition("/")
+        origin = {"Bucket": bucket, "Key": key}
         if size <= _COPY_PART_BYTES:
             if exclusive:  # not every server takes a condition on a copy
                 self.refuse_taken(target)
-            crc = self.call("write", "copy_object", target, CopySource=origin)["CopyObjectResult"].get("ChecksumCRC32")
-            return int.from_bytes(base64.b64decode(crc), "big") if crc and "-" not in crc else None
+            reply = self.call("write", "copy_object", target, CopySource=origin)
+            crc = reply["CopyObjectResult"].get("ChecksumCRC32")
+            if not crc or "-" in crc:  # a dash marks a checksum of the parts' checksums
+                return None
+            return int.from_bytes(base64.b64decode(crc), "big")
         step = max(_COPY_PART_BYTES, part_bytes(size))
         with _Upload(self, target, size, exclusive).published() as upload:
             for start in range(0, size, step):
@@ -121,26 +143,34 @@ class S3Store(BucketStore):
             self.remove(name)
 
     def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:
-        bucket, prefix = folder.partition("/")[0], _prefix(folder)
+        bucket = folder.partition("/")[0]
+        prefix = _prefix(folder)
         for upload in self.call("list", "list_multipart_uploads", folder, Prefix=prefix).get("Uploads", ()):
             if chosen(upload["Key"].removeprefix(prefix)):
                 self.call("remove", "abort_multipart_upload", f"{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
 
 
 class _PastTheEndError(StorageError):
-    pass
+    """A range starts after the end of its object."""
 
 
 def _prefix(path: str) -> str:
+    """Returns how the keys in this folder begin."""
     key = path.partition("/")[2]
     return f"{key}/" if key else ""
 
 
 class _Upload(Upload):
+    """One request for a file that fits a part, and otherwise a multipart upload whose parts overlap in time."""
+
     def __init__(self, store: S3Store, path: str, size: int, exclusive: bool) -> None:
-        self._store, self._path, self._size = store, path, size
+        self._store = store
+        self._path = path
+        self._size = size
         self._condition = {"IfNoneMatch": "*"} if exclusive else {}
-        self._part_bytes, self._buffer, self._filled = part_bytes(size), bytearray(), 0
+        self._part_bytes = part_bytes(size)
+        self._buffer = bytearray()
+        self._filled = 0
         self._id = ""
         self._parts: list[Future[Reply]] = []
         self._under_way: deque[Future[Reply]] = deque()
@@ -149,17 +179,22 @@ class _Upload(Upload):
         rest = memoryview(data)
         while rest:
             if not self._buffer:
-                self._buffer = bytearray(min(self._part_bytes, self._size - len(self._parts) * self._part_bytes))
+                unsent = self._size - len(self._parts) * self._part_bytes
+                self._buffer = bytearray(min(self._part_bytes, unsent))
             count = min(len(rest), len(self._buffer) - self._filled)
             assert count, "more is written than was announced"
             memoryview(self._buffer)[self._filled : self._filled + count] = rest[:count]
-            rest, self._filled = rest[count:], self._filled + count
+            rest = rest[count:]
+            self._filled += count
             if self._filled == len(self._buffer) and self._size > self._part_bytes:
                 self.add_part("upload_part", Body=self._buffer)
-                self._buffer, self._filled = bytearray(), 0
+                self._buffer = bytearray()
+                self._filled = 0
 
     def add_part(self, method: str, **arguments: Any) -> None:
-        self._id = self._id or self._store.call("write", "create_multipart_upload", self._path)["UploadId"]
+        """Starts to send the next part, once fewer than _PARTS_UNDER_WAY are under way."""
+        if not self._id:
+            self._id = self._store.call("write", "create_multipart_upload", self._path)["UploadId"]
         if len(self._under_way) >= _PARTS_UNDER_WAY:
             self._under_way.popleft().result()
         number = len(self._parts) + 1
@@ -168,8 +203,9 @@ class _Upload(Upload):
             reply = self._store.call("write", method, self._path, UploadId=self._id, PartNumber=number, **arguments)
             return {"PartNumber": number, "ETag": reply.get("CopyPartResult", reply)["ETag"]}
 
-        self._parts.append(background.start(send))
-        self._under_way.append(self._parts[-1])
+        part = background.start(send)
+        self._parts.append(part)
+        self._under_way.append(part)
 
     def publish(self) -> None:
         if not self._id:

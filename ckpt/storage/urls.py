@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 
@@ -12,49 +12,84 @@ from ckpt.storage.buckets import BucketStore, GoogleStore
 from ckpt.storage.remote import RemoteStore, hidden
 from ckpt.storage.s3 import S3Store, s3_defaults
 
-_STORES: dict[str, tuple[type[RemoteStore], str, str]] = {  # the class, the name to show, the extra
-    **dict.fromkeys(("s3", "s3a"), (S3Store, "s3", "s3")),
-    **dict.fromkeys(("gs", "gcs"), (GoogleStore, "gs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), (BucketStore, "az", "azure")),
-}
+
+class _Kind(NamedTuple):
+    """A kind of store.
+
+    Attributes:
+        store_type: the class that speaks to it.
+        scheme: how its URLs are shown.
+        extra: the extra of this package that installs it. Only the three large object stores have one.
+    """
+
+    store_type: type[RemoteStore]
+    scheme: str
+    extra: str = ""
+
+
+_S3 = _Kind(S3Store, "s3", "s3")
+_GOOGLE = _Kind(GoogleStore, "gs", "gcs")
+_AZURE = _Kind(BucketStore, "az", "azure")
+_KINDS = {"s3": _S3, "s3a": _S3, "gs": _GOOGLE, "gcs": _GOOGLE, "az": _AZURE, "abfs": _AZURE, "abfss": _AZURE}
+
 _PUBLIC_OPTIONS = re.compile("endpoint|region|profile|project|account_name|host")
 _PASSWORD = re.compile(r"(?<=://)[^/@:]*:([^/]*)@")
-_open: dict[str, RemoteStore] = {}
+
+# There is one store for one place, so that its locations are equal and a copy can stay on the server.
+_stores: dict[str, RemoteStore] = {}
 
 
 def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
-    """Options under a protocol's name apply to it alone, for a job between two stores."""
-    protocol, shown = url.partition("://")[0].lower(), _PASSWORD.sub("", url)
-    kind, name, extra = _STORES.get(protocol, (RemoteStore, protocol, ""))
-    scopes = {*_STORES, *fsspec.available_protocols(), protocol}
-    own = {key: value for key, value in options.items() if key not in scopes}
-    own.update({k: v for scope in dict.fromkeys((name, protocol)) for k, v in options.get(scope, {}).items()})
-    secrets = [*_secrets(own), *filter(None, _PASSWORD.findall(url))]
+    """Returns the store that a URL names, and the path in it."""
+    protocol, _, rest = url.partition("://")
+    protocol = protocol.lower()
+    shown = _PASSWORD.sub("", url)
+    if "::" in protocol:
+        raise UsageError(f"{shown} is a chain of URLs, and these are not supported. Give the last URL alone.")
+    kind = _KINDS.get(protocol, _Kind(RemoteStore, protocol))
+    own_options = _options_for(protocol, kind, options)
+    secrets = [*_secrets(own_options), *filter(None, _PASSWORD.findall(url))]
+    url = f"{protocol}://{rest}"
     try:
-        cls = fsspec.get_filesystem_class(protocol)
-        url = protocol + url[len(protocol) :]
-        path, own = cls._strip_protocol(url).rstrip("/"), {**cls._get_kwargs_from_urls(url), **own}
-        prefix = f"{name}://" if extra else shown.rstrip("/").removesuffix(path.lstrip("/"))
-        # One store for one place, so that its locations are equal and a copy can stay on the server.
-        identity = ascii([os.getpid(), prefix, cls, sorted(own.items()), _environment()])
-        if identity not in _open:
-            _open[identity] = kind(cls(**(s3_defaults(own) if kind is S3Store else own)), prefix, secrets)
+        fs_type = fsspec.get_filesystem_class(protocol)
+        path = fs_type._strip_protocol(url).rstrip("/")
+        own_options = {**fs_type._get_kwargs_from_urls(url), **own_options}
+        prefix = f"{kind.scheme}://" if kind.extra else shown.rstrip("/").removesuffix(path.lstrip("/"))
+        identity = ascii([os.getpid(), prefix, fs_type, sorted(own_options.items()), _environment()])
+        if identity not in _stores:
+            if kind is _S3:
+                own_options = s3_defaults(own_options)
+            _stores[identity] = kind.store_type(fs_type(**own_options), prefix, secrets)
     except ImportError as error:
-        fix = f"Install it with `pip install 'torchrec-ckpt[{extra}]'`." if extra else f"{error}."
+        fix = f"Install it with `pip install 'torchrec-ckpt[{kind.extra}]'`." if kind.extra else f"{error}."
         raise StorageError(f"{shown} needs a package that is not installed. {fix}") from None
     except Exception as error:
         cause = hidden(str(error), secrets).rstrip(".")
         raise UsageError(f"Cannot open {shown}: {cause}. Check the URL and --storage-option.") from None
-    if extra and not path:
-        raise UsageError(f"{shown} names no bucket. Write it as {name}://BUCKET/PATH.")
-    return _open[identity], path
+    if kind.extra and not path:
+        raise UsageError(f"{shown} names no bucket. Write it as {kind.scheme}://BUCKET/PATH.")
+    return _stores[identity], path
+
+
+def _options_for(protocol: str, kind: _Kind, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options of one store. Those under a protocol's name apply to it alone, for a job between two."""
+    protocols = {*_KINDS, *fsspec.available_protocols(), protocol}
+    own = {key: value for key, value in options.items() if key not in protocols}
+    for name in (kind.scheme, protocol):
+        scoped = options.get(name, {})
+        if not isinstance(scoped, Mapping):
+            raise UsageError(f"The storage option {name!r} names a store. Give its options as {name}.KEY=VALUE.")
+        own.update(scoped)
+    return own
 
 
 def _environment() -> list[tuple[str, str]]:
+    """Returns the variables from which a client may take its endpoint and credentials."""
     return sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_", "GOOGLE_")))
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the values that no message may show."""
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)

@@ -127,3 +127,14 @@ def test_a_file_past_a_limit_is_not_called_damaged(tmp_path):
     (tmp_path / "a").write_bytes(b"abc")
     with pytest.raises(LimitError, match="past the limit"):
         locate(tmp_path / "a").read_bytes(2)
+
+
+def test_a_wrapped_file_system_does_not_hide_an_overlap(tmp_path):
+    source = locate(tmp_path / "a")
+    options = {"target_protocol": "file"}
+    for url in (f"simplecache://{tmp_path}/a", f"filecache://file://{tmp_path}/a/sub"):
+        assert source.contains(locate(url, options))
+    assert source.contains(locate("dir://a", {**options, "path": str(tmp_path)}))
+    assert not source.contains(locate("dir://b", {**options, "path": str(tmp_path)}))
+    with pytest.raises(UsageError, match="last URL alone"):
+        locate(f"simplecache::file://{tmp_path}/a")
