@@ -10,21 +10,13 @@ from typing import Any
 
 import click
 
+import ckpt
 import converters
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note, note_lines
 from ckpt.core.text import normal_name, parse_options
 from ckpt.core.topology import Topology
-from ckpt.engine.launch import team_of
-from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.codecs.unpickle import paused_gc
-from ckpt.formats.registry import existing
-from ckpt.operations.comparison import compare
-from ckpt.operations.inspection import inspect
-from ckpt.operations.runs import Retention, list_steps, prune
-from ckpt.operations.syncing import sync
-from ckpt.operations.verification import verify
 from ckpt.report import render
 from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
 from ckpt.storage.location import locate
@@ -113,11 +105,15 @@ routing = options(
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        logger, printer = logging.getLogger("ckpt"), LogPrinter()
+        logger = logging.getLogger("ckpt")
+        printer = LogPrinter()
         logger.addHandler(printer)
         logger.setLevel(logging.INFO)
         # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Metadata is millions of objects that live as long as the command. Collecting would only walk them.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(1_000_000)
         try:
             return super().invoke(ctx)
         except CheckpointError as error:
@@ -128,6 +124,7 @@ class Commands(click.Group):
             sys.exit(130)
         finally:
             signal.signal(signal.SIGTERM, previous)
+            gc.set_threshold(*thresholds)
             logger.removeHandler(printer)
 
 
@@ -144,13 +141,6 @@ def main() -> None:
 
     Exit codes: 0 for success, 1 for failure, damage or a difference, 2 for wrong usage.
     """
-
-
-def _open(path: str, args: dict[str, Any]) -> Checkpoint:
-    with paused_gc():
-        checkpoint = Checkpoint(locate(path, args["storage_options"]), args["allow"])
-        gc.freeze()  # its metadata lives as long as the command, and each walk over it would take as long as reading it
-    return checkpoint
 
 
 def _topology(args: dict[str, Any]) -> Topology:
@@ -251,7 +241,11 @@ def plan_command(src: str, **args: Any) -> None:
       ckpt plan A --world-size 8 > plan.json
     """
     catalog, tables = planned(
-        _open(src, args), _topology(args), args["sharding"], args["plan"], args["storage_options"]
+        Checkpoint(locate(src, args["storage_options"]), args["allow"]),
+        _topology(args),
+        args["sharding"],
+        args["plan"],
+        args["storage_options"],
     )
     show(note_lines(catalog.notes), err=True)
     click.echo(catalog.plan(tables.values()).to_json(), nl=False)
@@ -268,7 +262,7 @@ def inspect_command(src: str, keys: bool, as_json: bool, **args: Any) -> None:
     Example:
       ckpt inspect A
     """
-    report = inspect(_open(src, args))
+    report = ckpt.inspect(src, **args)
     _report(report, render.inspection_lines(report, keys), as_json)
 
 
@@ -282,9 +276,7 @@ def verify_command(src: str, as_json: bool, **args: Any) -> None:
       ckpt verify A
     """
     with progress_bar("verifying") as progress:
-        report = verify(
-            _open(src, args), Resources.of(args["memory"], args["workers"]), progress, team_of(args["engine"])
-        )
+        report = ckpt.verify(src, progress=progress, **args)
     _report(report, render.verification_lines(report), as_json, ok=report.ok)
 
 
@@ -298,7 +290,7 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
       ckpt diff A B
     """
     with progress_bar("comparing") as progress:
-        report = compare(_open(a, args), _open(b, args), Resources.of(args["memory"], args["workers"]), progress)
+        report = ckpt.diff(a, b, progress=progress, **args)
     _report(report, render.comparison_lines(report), as_json, ok=report.equal)
 
 
@@ -320,12 +312,12 @@ def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
       ckpt sync runs/dlrm s3://bucket/dlrm --watch --keep 3
     """
     with progress_bar("copying") as progress:
-        result = sync(src, dst, progress=progress, **args)
+        result = ckpt.sync(src, dst, progress=progress, **args)
     _report(result, render.sync_lines(result), as_json, notes=result.notes)
 
 
 @main.command("ls")
-@options(click.argument("root", type=PATH), storing, as_json)
+@options(click.argument("root", type=PATH), reading, as_json)
 def ls_command(root: str, as_json: bool, **args: Any) -> None:
     """List the step-N folders under ROOT, oldest first.
 
@@ -333,8 +325,8 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
     Example:
       ckpt ls runs/dlrm
     """
-    steps = list_steps(locate(root, args["storage_options"]))
-    _report({"steps": steps}, render.step_lines(steps), as_json)
+    listing = ckpt.ls(root, **args)
+    _report(listing, render.listing_lines(listing), as_json)
 
 
 @main.command("prune")
@@ -342,14 +334,13 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
 @click.option("--keep", type=int, required=True, metavar="N", help="How many of the newest complete steps stay.")
 @click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
-@options(storing, as_json)
-def prune_command(root: str, keep: int, keep_every: int | None, dry_run: bool, as_json: bool, **args: Any) -> None:
+@options(reading, as_json)
+def prune_command(root: str, as_json: bool, **args: Any) -> None:
     """Remove old step-N folders under ROOT.
 
     \b
     Example:
       ckpt prune runs/dlrm --keep 3 --keep-every 1000
     """
-    removed = prune(existing(locate(root, args["storage_options"])), Retention(keep, keep_every), dry_run=dry_run)
-    lines = [f"{'would remove' if dry_run else 'removed'} {path}" for path in removed]
-    _report({"removed": removed, "dry_run": dry_run}, lines or ["nothing to remove"], as_json)
+    result = ckpt.prune(root, **args)
+    _report(result, render.prune_lines(result), as_json, notes=result.notes)

@@ -10,8 +10,13 @@ if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointError as CheckpointError
     from ckpt.core.errors import CheckpointWarning as CheckpointWarning
     from ckpt.core.topology import Topology as Topology
+    from ckpt.operations.comparison import diff as diff
+    from ckpt.operations.inspection import inspect as inspect
     from ckpt.operations.opened import open as open
+    from ckpt.operations.pruning import prune as prune
+    from ckpt.operations.runs import ls as ls
     from ckpt.operations.syncing import sync as sync
+    from ckpt.operations.verification import verify as verify
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
@@ -28,6 +33,11 @@ _HOMES = {
     "CheckpointWarning": "core.errors",
     "Topology": "core.topology",
     "open": "operations.opened",
+    "inspect": "operations.inspection",
+    "verify": "operations.verification",
+    "diff": "operations.comparison",
+    "ls": "operations.runs",
+    "prune": "operations.pruning",
     "sync": "operations.syncing",
     "state_dict": "state.models",
     "save_plan": "state.plans",

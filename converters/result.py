@@ -39,7 +39,7 @@ class Result:
 def result_lines(result: Result) -> Iterator[str]:
     if result.tables:
         is_quantized = any(table.max_error is not None for table in result.tables)
-        header = ["table", "shape", "size", "before", "after", "largest error" * is_quantized]
+        header = ["table", "shape", "size", "before", "after", "largest error" if is_quantized else ""]
         yield from columns([header, *map(_row, result.tables)])
     what = f"{format_size(result.bytes)} to {result.destination} as {result.format}"
     done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"

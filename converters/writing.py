@@ -1,25 +1,29 @@
 """The end that all offline jobs share: a transformed catalog goes to its destination."""
 
+import posixpath
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ckpt.commit.destination import Destination, refuse_overlap
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.side_files import WithSideFiles
-from ckpt.core.errors import UsageError
+from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
-from ckpt.core.stats import QuantizationError
-from ckpt.core.text import format_size
+from ckpt.core.stats import QuantizationError, Stats
+from ckpt.core.text import format_size, printable
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.files import digest_of
-from ckpt.formats.output import Output
+from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.provenance import Provenance
+from ckpt.formats.registry import FORMATS, markers_in
+from ckpt.formats.safetensors.header import METADATA
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.quantize import quantization_notes
-from converters.formats import Target, prepare
+from converters.formats import Target
 from converters.result import Result, TableChange
 
 
@@ -35,72 +39,119 @@ def write(
     origins: Mapping[str, Table],
     settings: object,
 ) -> Result:
-    """`origins` has each table as it was, by its new key. `settings` is whatever else decides the output's values."""
-    format = target.format
-    started, source = time.monotonic(), checkpoint.source
-    shapes = [(key, tensor.shape, tensor.dtype.name) for key, tensor in catalog.tensors().items()]
-    tables = [catalog.plan(), [table.record for table in catalog.tables.values()]]
-    identity = Identity(
-        checkpoint.files.digest(), digest_of([format, layout, settings, shapes, list(catalog.entries), tables])
-    )
-    provenance = Provenance(layout, identity.job, checkpoint.history, list(notes))
-    make_output = prepare(format, target.shard_bytes, checkpoint, catalog, target.location, provenance.notes, parts)
-    output = _with_side_files(make_output(provenance), checkpoint, catalog, provenance)
-    for place in [source.folder] if source.owns_folder else [source.folder / name for name in checkpoint.files.listing]:
-        output.destination.refuse_overlap(place)
-    if options.team.size > 1 and not output.destination.owns_folder:
-        raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
-    options = replace(options, resources=options.resources.between(source.folder, output.destination.folder))
-    lost: dict[str, QuantizationError] = {}
+    """Writes and commits a catalog that was made from `checkpoint`.
 
-    def note_tally(receipts: Sequence[Receipt]) -> None:
-        stats = total_stats(receipts)
-        lost.update(stats.quantization_errors)
+    Args:
+        notes: what the transforms have reported.
+        parts: the subfolders to write, as `Source.parts` has them.
+        origins: each table as it was, by its new key.
+        settings: whatever else decides the output's values, so that `--resume` knows the same job again.
+    """
+    started = time.monotonic()
+    identity = _identity(checkpoint, catalog, [target.format, layout, settings, parts])
+    provenance = Provenance(layout, identity.job, checkpoint.history, [*notes, *_format_notes(checkpoint, target)])
+    request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes)
+    output = _with_side_files(FORMATS[target.format].output(request), checkpoint, provenance)
+    _check_target(checkpoint, output.footprint, options)
+    destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
+    stats = Stats()
+    staying: list[str] = []
+
+    def admit() -> None:
+        destination.refuse_existing()
+        staying.extend(destination.at_start.staying())
+
+    def note_stats(receipts: Sequence[Receipt]) -> None:
+        stats.merge(total_stats(receipts))
         provenance.notes += [*overflow_notes(stats), *quantization_notes(stats)]
 
-    Job(output, identity, source.stored_tensors, options, note_tally).run()
+    job = Job(
+        output=output,
+        destination=destination,
+        source=checkpoint.files,
+        identity=identity,
+        options=replace(options, resources=options.resources.between(checkpoint.source.folder, target.location)),
+        admit=admit,
+        before_commit=note_stats,
+    )
+    job.run()
+    notes_on_staying = [Note("skipped", name, "it was at the destination before, and stays") for name in staying]
     return Result(
         source=str(checkpoint.location),
-        destination=str(output.destination.location),
-        format=format,
+        destination=str(target.location),
+        format=target.format,
         dry_run=options.dry_run,
         bytes=sum(tensor.nbytes for tensor in catalog.tensors().values()),
         seconds=round(time.monotonic() - started, 3),
         tables=[
-            _change(origins[key], table, catalog, lost.get(origins[key].key)) for key, table in catalog.tables.items()
+            _table_change(origins[key], table, catalog, stats.quantization_errors.get(origins[key].key))
+            for key, table in catalog.tables.items()
         ],
-        notes=provenance.notes,
+        notes=[*provenance.notes, *notes_on_staying],
     )
 
 
-def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatalog, provenance: Provenance) -> Output:
-    files = checkpoint.files.side_files
-    if not output.destination.owns_folder:
-        for name in files:
-            provenance.notes.append(
-                Note("skipped", name, "it is not part of the checkpoint, and one file has no room for it")
+def _identity(checkpoint: Checkpoint, catalog: TableCatalog, settings: object) -> Identity:
+    shapes = [(key, tensor.shape, tensor.dtype.name) for key, tensor in catalog.tensors().items()]
+    records = [table.record for table in catalog.tables.values()]
+    options = digest_of([settings, shapes, list(catalog.entries), catalog.plan(), records])
+    return Identity(checkpoint.files.digest(), options)
+
+
+def _check_target(checkpoint: Checkpoint, footprint: Footprint, options: JobOptions) -> None:
+    source = checkpoint.source
+    files = [source.folder / name for name in checkpoint.files.listing]
+    links = [file for file in files if file.store.is_link(file.path)]
+    for place in (
+        [source.folder, *(source.folder / part for part in source.parts), *links] if source.owns_folder else files
+    ):
+        refuse_overlap(place, footprint.location)
+    if options.team.size > 1 and footprint.is_file:
+        raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
+
+
+def _format_notes(checkpoint: Checkpoint, target: Target) -> list[Note]:
+    notes = []
+    metadata = checkpoint.source.metadata
+    if metadata and target.format != "safetensors":
+        notes.append(Note("skipped", METADATA, f"only safetensors has a place for {some(metadata)}"))
+    if target.format == "dcp" and target.has_file_suffix:
+        message = "it is a DCP folder, whatever its name ends in; `ckpt convert` writes one file"
+        notes.append(Note("changed", target.location.name, message))
+    return notes
+
+
+def _with_side_files(output: Output, checkpoint: Checkpoint, provenance: Provenance) -> Output:
+    """Copies along the side files for which the output has a place, and notes what becomes of each."""
+    footprint = output.footprint
+    marked_folders = {"", *footprint.parts}
+    copied = {}
+    for name, size in checkpoint.files.side_files.items():
+        subfolder, basename = posixpath.split(name)
+        would_be_claimed = markers_in([basename]) or footprint.format.owned_files([basename])
+        if name != name.encode(errors="replace").decode():
+            note = Note("skipped", printable(name), "its name is not UTF-8, so the manifest cannot list it")
+        elif footprint.is_file:
+            note = Note("skipped", name, "it is not part of the checkpoint, and one file has no room for it")
+        elif subfolder in marked_folders and would_be_claimed:
+            note = Note(
+                "skipped", name, "it is not part of the checkpoint, and would be taken for a part of the new one"
             )
-        return output
-    for name in [name for name in files if "/" not in name and output.destination.claims(name)]:
-        provenance.notes.append(
-            Note("skipped", name, "it is not part of the checkpoint, and would be taken for a part of the new one")
-        )
-        del files[name]
-    for name, size in files.items():
-        provenance.notes.append(
-            Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
-        )
-    provenance.side_files = list(files)
-    return WithSideFiles(output, checkpoint.source.folder, files)
+        else:
+            note = Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
+            copied[name] = size
+        provenance.notes.append(note)
+    provenance.side_files = list(copied)
+    return WithSideFiles(output, checkpoint.source.folder, copied) if copied else output
 
 
-def _change(old: Table, new: Table, catalog: TableCatalog, loss: QuantizationError | None) -> TableChange:
-    size = catalog.bytes_of(new)
+def _table_change(old: Table, new: Table, catalog: TableCatalog, error: QuantizationError | None) -> TableChange:
     return TableChange(
-        new.full_name,
-        new.sharding.shape,
-        size,
-        old.describe(),
-        new.describe(),
-        *((loss.largest, loss.rms) if loss else ()),
+        table=new.full_name,
+        shape=new.sharding.shape,
+        bytes=catalog.bytes_of(new),
+        before=old.describe(),
+        after=new.describe(),
+        max_error=error.largest if error else None,
+        rms_error=error.rms if error else None,
     )

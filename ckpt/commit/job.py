@@ -1,22 +1,22 @@
 """Runs a writing job from its first check to its commit."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ckpt.commit.journal import Identity, Journal, mismatch
-from ckpt.core.errors import CheckpointError, ExistsError, StorageError
-from ckpt.core.stored import StoredTensor
+from ckpt.commit.destination import Destination
+from ckpt.commit.journal import Identity, Journal, cannot_resume, unfinished_jobs
+from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, MissingFileError, StorageError
 from ckpt.engine.pool import Progress, Unit, run_units
 from ckpt.engine.receipts import Receipt, in_order, settle
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import RankLostError, Team
 from ckpt.formats.codecs.unpickle import paused_gc
-from ckpt.formats.files import digest_of
+from ckpt.formats.files import SourceChangedError, StoredFiles, digest_of
 from ckpt.formats.names import new_save_id
-from ckpt.formats.output import Output
-from ckpt.formats.registry import committed
+from ckpt.formats.output import Attempt, Output
+from ckpt.formats.status import Committed
 
 _log = logging.getLogger("ckpt")
 
@@ -31,114 +31,132 @@ class JobOptions:
     team: Team = field(default_factory=Team)
 
 
+@dataclass(kw_only=True)
 class Job:
-    """Rank 0 begins and commits. Every member makes the same units, and runs its share of those that are not done."""
+    """Rank 0 begins and commits. Every worker makes the same units, and runs its share of those that are not done.
 
-    def __init__(
-        self,
-        output: Output,
-        identity: Identity,
-        sources: Callable[[], Iterable[StoredTensor]],
-        options: JobOptions,
-        before_commit: Callable[[Sequence[Receipt]], None] = lambda receipts: None,
-    ) -> None:
-        self._output, self._destination, self._identity = output, output.destination, identity
-        self._sources, self._options, self._before_commit = sources, options, before_commit
-        self._finished: dict[int, Receipt] = {}
+    Attributes:
+        source: the files that the units read. They must not change before the commit.
+        admit: raises if the job may not write to its destination. It runs on rank 0.
+        before_commit: gets all receipts on rank 0, before the output is finished.
+    """
+
+    output: Output
+    destination: Destination
+    source: StoredFiles
+    identity: Identity
+    options: JobOptions
+    admit: Callable[[], None]
+    before_commit: Callable[[Sequence[Receipt]], None]
+    _finished: dict[int, Receipt] = field(default_factory=dict, init=False)
 
     def run(self) -> None:
-        options, team = self._options, self._options.team
-        save_id = team.gather_and_broadcast(lambda: self._identity, self._begin)
-        if save_id is None:
+        team = self.options.team
+        begun = team.gather_and_broadcast(lambda: self.identity, self._begin)
+        if begun is None:
             return
+        save_id, replaces = begun
+        attempt = Attempt(save_id, self.options.resources, replaces, self._before_upload)
         try:
             with paused_gc():
-                units = self._output.units(save_id, options.resources)
-            journal = Journal(self._destination, save_id, digest_of([unit.nbytes for unit in units]))
-            share = team.gather_and_scatter(lambda: None, lambda _: self._deal(journal, len(units)))
+                units = self.output.units(attempt)
+            journal = Journal(self.output.footprint, save_id, digest_of([unit.nbytes for unit in units]))
+            share = team.gather_and_scatter(lambda: None, lambda _: self._deal_out(journal, len(units)))
             team.gather_and_broadcast(
-                lambda: self._work(journal, {n: units[n] for n in share}), lambda done: self._commit(save_id, done)
+                lambda: self._run_units(journal, {index: units[index] for index in share}),
+                lambda shares: self._commit(attempt, shares),
             )
         except BaseException as error:
             if team.rank == 0:
-                self._fail(error, save_id)
+                self._clean_up(error, save_id)
             raise
 
-    def _begin(self, identities: list[Identity]) -> str | None:
-        """The save id, or None if there is nothing to do."""
-        options, destination = self._options, self._destination
+    def _begin(self, identities: list[Identity]) -> tuple[str, bool] | None:
+        """Returns the save id and whether a marker is there already, or None if there is nothing to do."""
+        options = self.options
         if len(set(identities)) > 1:
             raise CheckpointError(
                 "The workers see different sources or options. Give all the same storage and command."
             )
-        destination.observe()
-        if (options.resume or options.team.is_restart) and self._is_committed():
+        if (options.resume or options.team.is_restart) and self._has_committed_before():
+            if not options.dry_run:
+                self.destination.tidy()
             return None
-        if not self._output.admit(options.overwrite):
-            return None
-        save_id = self._unfinished() if options.resume or options.team.resumes else None
+        self.admit()
+        save_id = self._unfinished_save_id() if options.resume or options.team.resumes else None
         if options.dry_run:
             return None
-        destination.begin()
+        self.destination.begin()
         if save_id is None:
-            Journal(destination, save_id := new_save_id()).start(self._identity)
-        return save_id
+            save_id = new_save_id()
+            Journal(self.output.footprint, save_id).start(self.identity)
+        return save_id, bool(self.destination.at_start.markers)
 
-    def _is_committed(self) -> bool:
-        """Whether an earlier attempt got as far as its commit."""
-        source = committed(self._destination.location)
-        if not (source and source.manifest and source.manifest.job == self._identity.job):
-            return False
-        if not self._options.dry_run:
-            self._destination.tidy(kept={*source.markers, *source.data_files})
-        return True
+    def _has_committed_before(self) -> bool:
+        status = self.destination.at_start.status
+        manifest = status.source.manifest if isinstance(status, Committed) else None
+        return manifest is not None and manifest.job == self.identity.job
 
-    def _unfinished(self) -> str | None:
-        started = Journal.unfinished(self._destination)
-        save_id = next((save_id for save_id, identity in started.items() if identity == self._identity), None)
-        if started and not save_id and self._options.resume:
-            raise mismatch(self._destination, self._identity, list(started.values()))
-        return save_id
+    def _unfinished_save_id(self) -> str | None:
+        started = unfinished_jobs(self.output.footprint, self.destination.at_start.files)
+        for save_id, identity in started.items():
+            if identity == self.identity:
+                return save_id
+        if started and self.options.resume:
+            raise cannot_resume(self.destination.location, self.identity, started.values())
+        return None
 
-    def _deal(self, journal: Journal, count: int) -> list[list[int]]:
-        self._finished = journal.receipts() if self._output.is_resumable else {}
+    def _deal_out(self, journal: Journal, count: int) -> list[list[int]]:
+        """Returns the numbers of the units that each worker is to run."""
+        if self.output.is_resumable:
+            self._finished = journal.receipts(self.destination.at_start.files)
         if self._finished:
             _log.info("Resuming: %d of %d units are done.", len(self._finished), count)
-        left, size = [index for index in range(count) if index not in self._finished], self._options.team.size
-        return [left[rank::size] for rank in range(size)]
+        left = [index for index in range(count) if index not in self._finished]
+        workers = self.options.team.size
+        return [left[rank::workers] for rank in range(workers)]
 
-    def _work(self, journal: Journal, units: dict[int, Unit]) -> dict[int, Receipt]:
+    def _run_units(self, journal: Journal, units: dict[int, Unit]) -> dict[int, Receipt]:
         def record(index: int, receipt: Receipt) -> None:
-            if self._output.is_resumable:
+            if self.output.is_resumable:
                 journal.record(index, receipt)
             self._finished[index] = receipt
 
-        return run_units(units, self._options.resources, self._options.progress, record)
+        return run_units(units, self.options.resources, self.options.progress, record)
 
-    def _commit(self, save_id: str, shares: list[dict[int, Receipt]]) -> None:
+    def _before_upload(self) -> None:
+        self.source.check_unchanged()
+        self.destination.before_upload()
+
+    def _commit(self, attempt: Attempt, shares: list[dict[int, Receipt]]) -> None:
         receipts = in_order([self._finished, *shares])
-        with self._options.resources.context() as context:
-            settle(receipts, self._sources(), context)
-        self._before_commit(receipts)
+        with self.options.resources.context() as context:
+            settle(receipts, self.source.source.stored_tensors(), context)
+        self.before_commit(receipts)
         with paused_gc():
-            finished = self._output.finish(save_id, receipts)
-        if finished:
-            self._destination.commit(finished.data_files, finished.publish)
-        else:
-            self._destination.tidy(kept=())
+            publication = self.output.finish(attempt, receipts)
+        if publication is None:
+            self.destination.tidy()
+            return
+        self.source.check_unchanged()
+        self.destination.commit(publication)
 
-    def _fail(self, error: BaseException, save_id: str) -> None:
-        """Finished units stay if another attempt could succeed."""
-        is_passing = isinstance(error, (StorageError, RankLostError, KeyboardInterrupt))
-        keep = is_passing and not isinstance(error, ExistsError) and bool(self._finished or self._options.team.size > 1)
+    def _clean_up(self, error: BaseException, save_id: str) -> None:
+        """Keeps the finished units if another attempt could succeed. Raises the true cause if `error` hides it."""
+        may_pass = isinstance(error, (StorageError, RankLostError, KeyboardInterrupt))
+        has_lost = isinstance(error, ExistsError)
+        keeps_work = may_pass and not has_lost and bool(self._finished or self.options.team.size > 1)
         try:
-            self._destination.explain(error)
-        except ExistsError:
-            keep = False
+            self.destination.explain(error)
+            if isinstance(error, (DamagedError, MissingFileError)):
+                with suppress(StorageError):
+                    self.source.check_unchanged()
+        except (ExistsError, SourceChangedError) as cause:
+            has_lost = isinstance(cause, ExistsError)
+            keeps_work = False
             raise
         finally:
-            if keep:
+            if keeps_work:
                 _log.warning("The finished work is kept. Run the same command with --resume to go on from there.")
             else:
-                with suppress(StorageError):
-                    self._destination.discard(save_id)
+                self.destination.discard(save_id, keep_job_record=self.output.writes_fixed_names and not has_lost)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import msgspec
 
-from ckpt.commit.destination import Destination
 from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError
 from ckpt.core.text import GiB
 from ckpt.engine.receipts import Receipt
+from ckpt.formats.output import Footprint
 from ckpt.storage.location import Location
+from ckpt.storage.store import Info
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -27,51 +29,54 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Journal:
-    def __init__(self, destination: Destination, save_id: str, cut: str = "") -> None:
+    def __init__(self, footprint: Footprint, save_id: str, cut: str = "") -> None:
         """`cut` is a digest of the units, so that a job that is cut another way takes no old receipt for its own."""
-        self._destination, self._unit = destination, f"unit-{cut}-"
-        self._prefix = f"{destination.scratch}{save_id}-"
-
-    @staticmethod
-    def unfinished(destination: Destination) -> dict[str, Identity]:
-        """The jobs that have started here, by save id."""
-        pattern = re.compile(rf"{re.escape(destination.scratch)}(\d+)-job")
-        found = {}
-        for match in filter(None, map(pattern.fullmatch, destination.folder.children())):
-            with suppress(msgspec.DecodeError):
-                found[match[1]] = msgspec.json.decode((destination.folder / match[0]).read_bytes(GiB), type=Identity)
-        return found
-
-    def _file(self, name: str) -> Location:
-        return self._destination.folder / f"{self._prefix}{name}"
+        self._folder = footprint.folder
+        self._prefix = f"{footprint.scratch}{save_id}-"
+        self._unit_prefix = f"{self._prefix}unit-{cut}-"
 
     def start(self, identity: Identity) -> None:
-        self._file("job").write_bytes(msgspec.json.encode(identity))
+        (self._folder / f"{self._prefix}job").write_bytes(msgspec.json.encode(identity))
 
     def record(self, unit: int, receipt: Receipt) -> None:
-        self._file(f"{self._unit}{unit}").write_bytes(msgspec.msgpack.encode(receipt))
+        (self._folder / f"{self._unit_prefix}{unit}").write_bytes(msgspec.msgpack.encode(receipt))
 
-    def receipts(self) -> dict[int, Receipt]:
-        """Of the units whose files are still there. The others are removed, since their units will run again."""
-        folder, listing, prefix = self._destination.folder, self._destination.listing(), self._prefix + self._unit
+    def receipts(self, files: Mapping[str, Info]) -> dict[int, Receipt]:
+        """Returns the receipts of the units whose files are still among `files`. The other units will run again."""
+        names = [name for name in files if name.startswith(f"{self._prefix}unit-")]
+        receipts = overlapped(lambda name: self._read_or_remove(name, files), names, self._folder.requests)
+        return {int(name.removeprefix(self._unit_prefix)): receipt for name, receipt in zip(names, receipts) if receipt}
 
-        def read(name: str) -> Receipt | None:
-            with suppress(msgspec.DecodeError):
-                receipt = msgspec.msgpack.decode((folder / name).read_bytes(GiB), type=Receipt)
-                is_there = all(file in listing and listing[file].size >= f.size for file, f in receipt.files.items())
-                if is_there and name.startswith(prefix):
-                    return receipt
-            (folder / name).remove()
-            return None
-
-        names = [name for name in listing if name.startswith(f"{self._prefix}unit-")]
-        found = zip(names, overlapped(read, names, folder.requests))
-        return {int(name.removeprefix(prefix)): receipt for name, receipt in found if receipt}
+    def _read_or_remove(self, name: str, files: Mapping[str, Info]) -> Receipt | None:
+        with suppress(msgspec.DecodeError):
+            receipt = msgspec.msgpack.decode((self._folder / name).read_bytes(GiB), type=Receipt)
+            is_there = all(file in files and files[file].size >= record.size for file, record in receipt.files.items())
+            if is_there and name.startswith(self._unit_prefix):
+                return receipt
+        (self._folder / name).remove()
+        return None
 
 
-def mismatch(destination: Destination, identity: Identity, started: list[Identity]) -> CheckpointError:
-    what = "the options have" if any(other.source == identity.source for other in started) else "the source has"
+def job_records(scratch: str, listing: Collection[str]) -> dict[str, str]:
+    """Returns the file that each job has written at its start, by save id."""
+    pattern = re.compile(rf"{re.escape(scratch)}(\d+)-job")
+    matches = (pattern.fullmatch(name) for name in listing)
+    return {match[1]: match[0] for match in matches if match}
+
+
+def unfinished_jobs(footprint: Footprint, listing: Collection[str]) -> dict[str, Identity]:
+    """Returns the jobs that have started here and not committed, by save id."""
+    jobs = {}
+    for save_id, name in job_records(footprint.scratch, listing).items():
+        with suppress(msgspec.DecodeError):
+            jobs[save_id] = msgspec.json.decode((footprint.folder / name).read_bytes(GiB), type=Identity)
+    return jobs
+
+
+def cannot_resume(location: Location, identity: Identity, started: Collection[Identity]) -> CheckpointError:
+    is_same_source = any(other.source == identity.source for other in started)
+    what = "the options have" if is_same_source else "the source has"
     return CheckpointError(
-        f"Cannot resume in {destination.location}: {what} changed since that job started. "
+        f"Cannot resume in {location}: {what} changed since that job started. "
         "Run the same command as before, or leave out --resume to start again."
     )

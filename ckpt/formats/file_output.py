@@ -2,80 +2,87 @@
 
 from collections.abc import Callable, Sequence
 
-from ckpt.commit.destination import Destination
 from ckpt.core.checksums import crc32_combine
 from ckpt.core.file_layout import FileLayout, Frame
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
-from ckpt.engine.resources import Resources, unit_bytes
+from ckpt.engine.resources import unit_bytes
+from ckpt.engine.steps import Piece
 from ckpt.engine.writing import OutFile, Place, WriteUnit
-from ckpt.formats.output import Finished, Output
+from ckpt.formats.output import Attempt, Footprint, Output, Publication
 from ckpt.storage.local import InPlace
-from ckpt.storage.location import Location
 
-LayOut = Callable[[str], FileLayout]  # from the save id
-
-
-def file_output(file: Location, lay_out: LayOut) -> Output:
-    return (_LocalFile if file.store.is_local else _Upload)(Destination(file), lay_out)
+LayOut = Callable[[str], FileLayout]  # takes the save id
 
 
-class _Upload(Output):
+def file_output(footprint: Footprint, lay_out: LayOut) -> Output:
+    if footprint.location.is_remote:
+        return _UploadedFile(footprint, lay_out)
+    return _LocalFile(footprint, lay_out)
+
+
+class _UploadedFile(Output):
     """An object store takes a file in order and shows it only when it is whole, so one unit is also the commit."""
 
     is_resumable = False
 
-    def __init__(self, destination: Destination, lay_out: LayOut) -> None:
-        super().__init__(destination)
+    def __init__(self, footprint: Footprint, lay_out: LayOut) -> None:
+        super().__init__(footprint)
         self._lay_out = lay_out
 
-    def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
-        destination, name = self.destination, self.destination.location.name
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        location = self.footprint.location
         file = OutFile(
-            destination.folder, name, exclusive=destination.is_new(name), before_publish=destination.admit_upload
+            location.parent, location.name, exclusive=not attempt.replaces, before_publish=attempt.before_publish
         )
-        return [WriteUnit.of_layout(file, self._lay_out(save_id))]
+        return [WriteUnit.of_layout(file, self._lay_out(attempt.save_id))]
 
-    def finish(self, save_id: str, receipts: Sequence[Receipt]) -> None:
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> None:
         return None
 
 
 class _LocalFile(Output):
     """Units write their bands side by side into a scratch file. The headers follow, once the CRCs are known."""
 
-    def __init__(self, destination: Destination, lay_out: LayOut) -> None:
-        super().__init__(destination)
+    def __init__(self, footprint: Footprint, lay_out: LayOut) -> None:
+        super().__init__(footprint)
         self._lay_out = lay_out
 
-    def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
-        layout = self._layout = self._lay_out(save_id)
-        file = self._file = OutFile(
-            self.destination.folder, f"{self.destination.scratch}{save_id}-file", layout.size, shared=True
-        )
-        size, starts = unit_bytes(file.size), layout.payload_starts()
-        wanted = (Wanted.whole(key, tensor) for key, tensor, _ in layout.sections)
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        self._layout = self._lay_out(attempt.save_id)
+        scratch_name = f"{self.footprint.scratch}{attempt.save_id}-file"
+        self._file = OutFile(self.footprint.folder, scratch_name, self._layout.size, shared=True)
         self._units: list[WriteUnit] = []
+        size = unit_bytes(self._file.size)
+        starts = self._layout.payload_starts()
+        wanted = (Wanted.whole(section.key, section.tensor) for section in self._layout.sections)
         for steps in in_units(cut_steps(wanted, size), size):
-            self._units.append(unit := WriteUnit())
+            unit = WriteUnit()
             for step in steps:
-                offsets = [starts[p.tensor] + p.box.rows.start * (p.nbytes // len(p.box.rows)) for p in step.pieces]
-                unit.add(step, [Place(file, offset, Frame()) for offset in offsets])
+                offsets = [starts[piece.tensor] + _offset_in_tensor(piece) for piece in step.pieces]
+                unit.add(step, [Place(self._file, offset, Frame()) for offset in offsets])
+            self._units.append(unit)
         return self._units
 
-    def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
-        crcs = dict.fromkeys((section.tensor for section in self._layout.sections), 0)
-        written = [pair for unit, own in zip(self._units, receipts, strict=True) for pair in zip(unit.places, own.crcs)]
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        target = self.footprint.location
+        with InPlace(self._file.location.path, str(target)).published() as upload:
+            for offset, data in self._layout.framing(self._section_crcs(receipts)):
+                upload.write(offset, data)
+        return Publication({self._file.name: self._file.size}, moves={self._file.name: target.name})
+
+    def _section_crcs(self, receipts: Sequence[Receipt]) -> list[int]:
+        """Combines the CRCs of each tensor's bands, from top to bottom."""
+        written: list[tuple[Piece, int]] = []
+        for unit, receipt in zip(self._units, receipts, strict=True):
+            written.extend(zip(unit.places, receipt.crcs))
+        crcs = {section.tensor: 0 for section in self._layout.sections}
         for piece, crc in sorted(written, key=lambda pair: pair[0].box):
             crcs[piece.tensor] = crc32_combine(crcs[piece.tensor], crc, piece.nbytes)
-        staged, target = self._file.location, self.destination.location
-        with InPlace(staged.path, str(target)).published() as upload:
-            for offset, data in self._layout.framing(list(crcs.values())):
-                upload.write(offset, data)
+        return list(crcs.values())
 
-        def publish() -> list[str]:
-            staged.move_to(target, exclusive=self.destination.is_new(target.name))
-            target.parent.sync_folder()
-            return []
 
-        return Finished({self._file.name: self._file.size}, publish)
+def _offset_in_tensor(piece: Piece) -> int:
+    row_bytes = piece.nbytes // len(piece.box.rows)
+    return piece.box.rows.start * row_bytes

@@ -2,58 +2,126 @@
 
 import functools
 import hashlib
+import posixpath
+import re
 
-from ckpt.core.errors import IncompleteError, some
-from ckpt.formats.names import is_checkpoint_file
+from ckpt.core.errors import CheckpointError, IncompleteError, some
+from ckpt.formats.dcp.format import DCP
+from ckpt.formats.names import is_leftover
 from ckpt.formats.source import Source
 from ckpt.storage.store import Info
 
+_LOG_FILE = re.compile(r"\.(log|out|err|jsonl)$|tfevents")
+
+
+class SourceChangedError(CheckpointError):
+    """The checkpoint was saved again while it was read."""
+
 
 class StoredFiles:
+    """The files as they were when they were first listed. Names are relative to the source's folder."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
 
     @functools.cached_property
     def listing(self) -> dict[str, Info]:
+        return self._list()
+
+    def _list(self) -> dict[str, Info]:
         source = self.source
         if source.owns_folder:
             return source.folder.walk()
-        names = {*source.markers, *source.data_files}
-        return {name: info for name in sorted(names) if (info := (source.folder / name).info())}
+        infos = {name: (source.folder / name).info() for name in sorted({*source.markers, *source.data_files})}
+        return {name: info for name, info in infos.items() if info}
+
+    @functools.cached_property
+    def own(self) -> list[str]:
+        """The checkpoint's own files: also the empty one of a rank without data, and the manifest's readable copy."""
+        source = self.source
+        names = [*source.data_files, *source.markers]
+        if source.manifest and source.owns_folder:
+            names += [name for name in source.manifest.files if name in self.listing]
+        if source.format == DCP.name:
+            for name in self.listing:
+                subfolder, basename = posixpath.split(name)
+                if subfolder in (source.parts or [""]) and DCP.owned_files([basename]) and not is_leftover(name):
+                    names.append(name)
+        return list(dict.fromkeys(names))
 
     @property
     def side_files(self) -> dict[str, int]:
-        """Whatever else lies in its folder, with sizes."""
-        own, parts = {*self.source.markers, *self.source.data_files}, ("", *self.source.parts)
+        """Whatever else lies in its folder, with sizes. The files of unfinished jobs do not count."""
+        own = set(self.own)
+        marked_folders = {posixpath.dirname(name) for name in self.listing if DCP.markers([posixpath.basename(name)])}
+        inner_checkpoints = marked_folders - {"", *self.source.parts}
         return {
             name: info.size
             for name, info in self.listing.items()
-            if name not in own and not (is_checkpoint_file(name) and name.rpartition("/")[0] in parts)
+            if name not in own and not _is_unfinished(name, inner_checkpoints)
         }
 
+    @property
+    def recorded_side_files(self) -> list[str]:
+        """The side files that the manifest lists. A part that is opened by itself has none: they lie above it."""
+        source = self.source
+        if source.manifest is None or not source.owns_folder or (source.manifest.parts and not source.parts):
+            return []
+        return source.manifest.side_files
+
     def problem(self, name: str) -> str:
-        needed, info = self.source.data_files[name], self.listing.get(name)
+        """Says what is wrong with a data file, as far as its size shows. Empty if nothing is."""
+        needed = self.source.data_files[name]
+        info = self.listing.get(name)
         if info is None:
             return "is missing"
-        return f"is cut short: it has {info.size:,} bytes of {needed:,}" if info.size < needed else ""
-
-    def keys_in(self, name: str) -> list[str]:
-        file = self.source.folder / name
-        return [key for key, extent in self.source.extents() if extent.blob == file]
+        if info.size < needed:
+            return f"is cut short: it has {info.size:,} bytes of {needed:,}"
+        return ""
 
     def check(self) -> None:
         """Finds the damage that shows without reading data, before a long job starts."""
         for name in self.source.data_files:
-            if problem := self.problem(name):
+            problem = self.problem(name)
+            if problem:
+                file = self.source.folder / name
+                keys = dict.fromkeys(key for key, extent in self.source.extents() if extent.blob == file)
                 raise IncompleteError(
-                    f"{self.source.folder / name} {problem}. It holds {some(dict.fromkeys(self.keys_in(name)), 3)}. "
+                    f"{file} {problem}. It holds {some(keys, 3)}. "
                     "Restore it from another copy, or use an earlier checkpoint."
+                )
+
+    def check_unchanged(self) -> None:
+        """Raises if a file has been written since the checkpoint was opened.
+
+        A CRC cannot show this: each chunk may match its own, and still come from another save than its neighbour.
+        """
+        before = {name: self.listing.get(name) for name in (*self.source.data_files, *self.side_files)}
+        before.update(self.source.marker_infos)
+        now = self._list()
+        for name, info in before.items():
+            if _version(info) != _version(now.get(name)) and not _LOG_FILE.search(name):
+                raise SourceChangedError(
+                    f"{self.source.folder / name} changed while it was read, so the result could mix two saves. "
+                    "Run it again once nothing writes there, or work on a step that is not saved again."
                 )
 
     def digest(self) -> str:
         """Changes whenever a file of the checkpoint does."""
-        files = [(name, self.listing.get(name)) for name in (*self.source.markers, *self.source.data_files)]
-        return digest_of([files, self.side_files])
+        names = [*self.source.markers, *self.source.data_files, *self.side_files]
+        return digest_of([(name, _version(self.listing.get(name))) for name in names])
+
+
+def _is_unfinished(name: str, inner_checkpoints: set[str]) -> bool:
+    """A side folder may hold a checkpoint of ours, whose data files are named as leftovers are."""
+    subfolder, basename = posixpath.split(name)
+    if subfolder in inner_checkpoints and DCP.data_files([basename]):
+        return False
+    return is_leftover(name)
+
+
+def _version(info: Info | None) -> tuple[int, str] | None:
+    return (info.size, info.stamp) if info else None
 
 
 def digest_of(value: object) -> str:

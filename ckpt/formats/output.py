@@ -1,41 +1,135 @@
-"""What a job needs from a format in order to write it."""
+"""What a job needs from a format in order to write it. An output writes files, and the commit gives them effect."""
 
 from __future__ import annotations
 
+import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ckpt.commit.destination import Destination
+from ckpt.core.checksums import crc32
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
+from ckpt.formats.names import SCRATCH
+from ckpt.storage.location import Location
+
+if TYPE_CHECKING:
+    from ckpt.formats.base import Format
+    from ckpt.formats.checkpoint import Checkpoint
+    from ckpt.formats.provenance import Provenance
+    from ckpt.tables.table import TableCatalog
+
+
+@dataclass(frozen=True)
+class OutputRequest:
+    """A catalog to write.
+
+    Attributes:
+        origin: the checkpoint that the catalog was made from.
+        provenance: what the manifest is to record. A format adds a note for each thing that it cannot hold.
+        parts: the subfolders to write, as `Source.parts` has them. Empty for one folder.
+        shard_bytes: the largest size of one file, if the checkpoint is to be a folder of shards.
+    """
+
+    location: Location
+    catalog: TableCatalog
+    origin: Checkpoint
+    provenance: Provenance
+    parts: Mapping[str, tuple[str, ...]]
+    shard_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Where a new checkpoint will lie, as far as that is known before it is written.
+
+    Attributes:
+        markers: the files that complete the checkpoint. Empty if `location` is one file.
+        other_files: the other files with fixed names, such as side files.
+    """
+
+    location: Location
+    format: Format
+    markers: Sequence[str] = ()
+    other_files: Sequence[str] = ()
+
+    @property
+    def is_file(self) -> bool:
+        return not self.markers
+
+    @property
+    def folder(self) -> Location:
+        """The folder that the names of its files start from."""
+        return self.location.parent if self.is_file else self.location
+
+    @property
+    def names(self) -> list[str]:
+        """Every fixed name, with the markers last."""
+        return [self.location.name] if self.is_file else [*self.other_files, *self.markers]
+
+    @property
+    def parts(self) -> set[str]:
+        """The subfolders that have a marker of their own."""
+        return {posixpath.dirname(marker) for marker in self.markers} - {""}
+
+    @property
+    def scratch(self) -> str:
+        """What the names of its scratch files start with. Single files share a folder, so each has its own."""
+        return scratch_beside(self.location) if self.is_file else SCRATCH
+
+
+def scratch_beside(location: Location) -> str:
+    """Returns the start of a scratch name that lies beside a file or folder, and belongs to it."""
+    return f"{SCRATCH}{crc32(ascii(location.name).encode()):08x}-"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a job, which is the same on every worker.
+
+    Attributes:
+        replaces: whether a marker is there already.
+        before_publish: raises if the job must not commit. For an output whose upload is itself the commit.
+    """
+
+    save_id: str
+    resources: Resources
+    replaces: bool
+    before_publish: Callable[[], None]
 
 
 @dataclass
-class Finished:
-    """Data that is durable, and the step that makes it a checkpoint."""
+class Publication:
+    """Durable files, and what is left to do to make them a checkpoint.
 
-    data_files: Mapping[str, int]
-    publish: Callable[[], Collection[str]]
+    Attributes:
+        written: the size of each file that must be there, by the name that it has now.
+        moves: the final name of each of them that has another name now.
+        contents: the small files that are still to be written, such as markers.
+    """
+
+    written: dict[str, int]
+    moves: dict[str, str] = field(default_factory=dict)
+    contents: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def final_names(self) -> set[str]:
+        return {*(self.moves.get(name, name) for name in self.written), *self.contents}
 
 
 class Output(ABC):
     is_resumable = True  # whether a unit's receipt can be trusted in a later attempt
+    writes_fixed_names = False  # whether a failed attempt leaves files that do not show whose they are
 
-    def __init__(self, destination: Destination) -> None:
-        self.destination = destination
-
-    def admit(self, overwrite: bool) -> bool:
-        """Refuses a destination that is taken. False if it is already as it should be."""
-        if not overwrite:
-            self.destination.refuse_existing()
-        return True
+    def __init__(self, footprint: Footprint) -> None:
+        self.footprint = footprint
 
     @abstractmethod
-    def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
-        """The same on every worker and in every attempt."""
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        """Returns the work, which is the same on every worker and in every attempt."""
 
     @abstractmethod
-    def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished | None:
-        """None if the last unit was itself the commit."""
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication | None:
+        """Returns what the commit is to publish, or None if the last unit was itself the commit."""

@@ -14,6 +14,7 @@ from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
+from ckpt.storage.store import Info
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Source:
     value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     stock_save_id: str = ""
+    marker_infos: Mapping[str, Info | None] = field(default_factory=dict)  # as they were before they were read
     notes: list[Note] = field(default_factory=list)
     structure: Structure = field(default_factory=Structure)
 

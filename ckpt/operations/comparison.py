@@ -1,29 +1,32 @@
-"""Compares the values of two checkpoints, however each is sharded."""
+"""`diff`: compares the values of two checkpoints, however each is sharded."""
 
 from __future__ import annotations
 
+import collections
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ckpt.core.arrays import Array, raw_bytes
-from ckpt.core.blobs import Extent
+from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, boundaries
-from ckpt.core.catalog import Value
+from ckpt.core.catalog import Entry, Value
 from ckpt.core.context import Context
+from ckpt.core.errors import some
+from ckpt.core.notes import Note
 from ckpt.core.stats import RowDifference
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_shape
-from ckpt.engine.cutting import Wanted, cut_steps, in_units
-from ckpt.engine.pool import Advance, Progress, run_units
-from ckpt.engine.receipts import Receipt, settle, total_stats
-from ckpt.engine.resources import Resources, unit_bytes
+from ckpt.engine.pool import Progress, run_units
+from ckpt.engine.receipts import settle, total_stats
+from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
+from ckpt.formats.codecs.unpickle import Allow, ForbiddenGlobalError
+from ckpt.operations.compare_unit import Pair, compare_units
 from ckpt.operations.id_maps import compare_by_id
 from ckpt.operations.opened import decode_to_numpy
+from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.sharding import format_blocks
 from ckpt.tables.table import Form
 from ckpt.transforms.regroup import Blocks, Regrouped
@@ -40,67 +43,132 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """`keys` counts those that both have. `different_side_files` lie beside both, and have other bytes."""
+
     equal: bool
     keys: int
     only_in_a: list[str]
     only_in_b: list[str]
     differences: list[Difference]
+    different_side_files: list[str]
+    notes: list[Note]
 
 
-@dataclass
-class _Pair:
-    a: LazyTensor
-    b: LazyTensor
-    remark: str = ""
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    allow: Allow = (),
+    storage_options: StorageOptions = None,
+) -> Comparison:
+    """Compares two checkpoints bit for bit, whatever their formats and shardings.
+
+    Args:
+        a: a checkpoint in any format.
+        b: another.
+        memory: the budget for buffers, in bytes or as "512MiB".
+        workers: the number of threads.
+        progress: called with the bytes done and the bytes in all.
+        allow: classes, or their dotted names, that pickles may use beyond the built-in list.
+        storage_options: for fsspec, if a path is a URL.
+    """
+    resources = Resources.of(memory, workers)
+    left = Checkpoint(locate(a, storage_options), allow)
+    right = Checkpoint(locate(b, storage_options), allow)
+    for side in (left, right):
+        resources = resources.between(side.location)
+        side.files.check()
+    differences = _compare_shared_keys(left, right, resources, progress)
+    different_side_files, notes = _compare_side_files(left, right, resources)
+    for side in (left, right):
+        side.files.check_unchanged()
+    only_in_a = [key for key in left.catalog.entries if key not in right.catalog.entries]
+    only_in_b = [key for key in right.catalog.entries if key not in left.catalog.entries]
+    return Comparison(
+        equal=not (differences or only_in_a or only_in_b or different_side_files),
+        keys=len(left.catalog.entries) - len(only_in_a),
+        only_in_a=only_in_a,
+        only_in_b=only_in_b,
+        differences=differences,
+        different_side_files=different_side_files,
+        notes=notes,
+    )
 
 
-def compare(a: Checkpoint, b: Checkpoint, resources: Resources, progress: Progress | None = None) -> Comparison:
-    resources = resources.between(a.location).between(b.location)
-    a.files.check()
-    b.files.check()
-    left, right = a.catalog.entries, b.catalog.entries
-    blocks_a, blocks_b = _row_wise_states(a), _row_wise_states(b)
-    pairs = {}
+def _compare_shared_keys(
+    left: Checkpoint, right: Checkpoint, resources: Resources, progress: Progress | None
+) -> list[Difference]:
     with resources.context() as context:
-        by_id = compare_by_id(a.catalog, b.catalog, context)
+        by_id = compare_by_id(left.catalog, right.catalog, context)
     differences = [Difference(key, message) for key, message in by_id.items() if message]
-    for key in (key for key in left if key in right and key not in by_id):
-        x, y = left[key], right[key]
-        if isinstance(x, Value) or isinstance(y, Value):
-            if not (isinstance(x, Value) and isinstance(y, Value) and _equal_values(x, a, y, b)):
+    left_blocks = _row_wise_states(left)
+    right_blocks = _row_wise_states(right)
+    pairs = []
+    for key, a in left.catalog.entries.items():
+        b = right.catalog.entries.get(key)
+        if b is None or key in by_id:
+            continue
+        if isinstance(a, Value) or isinstance(b, Value):
+            if not _are_equal_values(a, left, b, right):
                 differences.append(Difference(key, "the values differ"))
             continue
-        pair = _aligned(x, y, blocks_a.get(key), blocks_b.get(key))
+        pair = _aligned(Pair(key, a, b), left_blocks.get(key), right_blocks.get(key))
         if pair.a.shape == pair.b.shape:
-            pairs[key] = pair
+            pairs.append(pair)
         else:
-            differences.append(Difference(key, f"shapes {format_shape(x.shape)} and {format_shape(y.shape)}"))
-    receipts = list(run_units(_units(pairs), resources, progress).values())
+            differences.append(Difference(key, f"shapes {format_shape(a.shape)} and {format_shape(b.shape)}"))
+    receipts = list(run_units(compare_units(pairs), resources, progress).values())
     with resources.context() as context:
-        settle(receipts, [*a.source.stored_tensors(), *b.source.stored_tensors()], context)
+        settle(receipts, [*left.source.stored_tensors(), *right.source.stored_tensors()], context)
     counted = total_stats(receipts).differences
-    found = (_difference(key, pair, counted.get(key, RowDifference())) for key, pair in pairs.items())
-    differences += filter(None, found)
-    only_a, only_b = [key for key in left if key not in right], [key for key in right if key not in left]
-    return Comparison(not (differences or only_a or only_b), len(left) - len(only_a), only_a, only_b, differences)
+    for pair in pairs:
+        if pair.key in counted or pair.a.dtype != pair.b.dtype:
+            differences.append(_describe(pair, counted.get(pair.key, RowDifference())))
+    return differences
+
+
+def _compare_side_files(left: Checkpoint, right: Checkpoint, resources: Resources) -> tuple[list[str], list[Note]]:
+    """Returns the side files that differ, and notes on those that only one has. One file, say, has none."""
+    a = left.files.side_files
+    b = right.files.side_files
+    different = []
+    with resources.context() as context:
+        for name in sorted(a.keys() & b.keys()):
+            files = (side.source.folder / name for side in (left, right))
+            if a[name] != b[name] or len({context.reader.crc(file, 0, a[name]) for file in files}) > 1:
+                different.append(name)
+    notes = []
+    for label, names in (("A", a.keys() - b.keys()), ("B", b.keys() - a.keys())):
+        if names:
+            notes.append(Note("skipped", "", f"side files that only {label} has: {some(sorted(names), 20)}"))
+    return different, notes
 
 
 def _row_wise_states(checkpoint: Checkpoint) -> dict[str, Blocks]:
-    tables = checkpoint.catalog.tables.values()
-    return {s.key: Blocks.of(table, s.form) for table in tables for s in table.states if s.form is Form.ROW_WISE}
+    """Returns the column blocks of each row-wise optimizer state, where they are known."""
+    blocks = {}
+    for table in checkpoint.catalog.tables.values():
+        for state in table.states:
+            if state.form is Form.ROW_WISE and table.has_known_blocks:
+                blocks[state.key] = Blocks.of(table, state.form)
+    return blocks
 
 
-def _aligned(a: LazyTensor, b: LazyTensor, blocks_a: Blocks | None, blocks_b: Blocks | None) -> _Pair:
-    """Row-wise state is compared by meaning: the value that governs each row and column."""
-    if not (blocks_a and blocks_b) or (blocks_a.rows, sum(blocks_a.widths)) != (blocks_b.rows, sum(blocks_b.widths)):
-        return _Pair(a, b)
-    edges = sorted({*boundaries(blocks_a.widths), *boundaries(blocks_b.widths)})
-    common = Blocks(Form.ROW_WISE, blocks_a.rows, tuple(high - low for low, high in zip(edges, edges[1:])))
+def _aligned(pair: Pair, a: Blocks | None, b: Blocks | None) -> Pair:
+    """Makes row-wise state comparable by its meaning: the value that governs each row and column."""
+    if a is None or b is None or (a.rows, sum(a.widths)) != (b.rows, sum(b.widths)):
+        return pair
+    edges = sorted({*boundaries(a.widths), *boundaries(b.widths)})
+    common = Blocks(Form.ROW_WISE, a.rows, tuple(stop - start for start, stop in zip(edges, edges[1:])))
     if len(common.widths) == 1:
-        return _Pair(a, b)
-    remark = f" (column blocks {format_blocks(blocks_a.widths)} and {format_blocks(blocks_b.widths)})"
-    x, y = (_ByRow(Regrouped(t, own, common), common) for t, own in ((a, blocks_a), (b, blocks_b)))
-    return _Pair(x, y, remark * (blocks_a != blocks_b))
+        return pair
+    remark = "" if a == b else f" (column blocks {format_blocks(a.widths)} and {format_blocks(b.widths)})"
+    return Pair(
+        pair.key, _ByRow(Regrouped(pair.a, a, common), common), _ByRow(Regrouped(pair.b, b, common), common), remark
+    )
 
 
 class _ByRow(LazyTensor):
@@ -108,91 +176,47 @@ class _ByRow(LazyTensor):
 
     def __init__(self, flat: LazyTensor, blocks: Blocks) -> None:
         super().__init__(flat.dtype, (blocks.rows, len(blocks.widths)))
-        self._flat, self._blocks = flat, blocks
+        self._flat = flat
+        self._blocks = blocks
 
     def read(self, box: Box, out: Array, context: Context) -> None:
         for column in range(box.sizes[1]):
             self._flat.read(self._blocks.box(box.rows, box.offsets[1] + column), out[:, column], context)
 
 
-def _difference(key: str, pair: _Pair, counted: RowDifference) -> Difference | None:
-    rows, largest = counted.rows, counted.largest
-    total = len(Box.whole(pair.a.shape).rows)
-    parts = [f"{rows:,} of {total:,} rows differ, by at most {largest:.3g}{pair.remark}"] * bool(rows)
-    parts += [f"dtypes {pair.a.dtype} and {pair.b.dtype}"] * (pair.a.dtype != pair.b.dtype)
-    return (
-        Difference(key, "; ".join(parts), rows, total, largest if math.isfinite(largest) else None) if parts else None
-    )
+def _describe(pair: Pair, counted: RowDifference) -> Difference:
+    total_rows = len(Box.whole(pair.a.shape).rows)
+    clauses = []
+    if counted.rows:
+        clauses.append(f"{counted.rows:,} of {total_rows:,} rows differ, by at most {counted.largest:.3g}{pair.remark}")
+    if pair.a.dtype != pair.b.dtype:
+        clauses.append(f"dtypes {pair.a.dtype} and {pair.b.dtype}")
+    max_abs = counted.largest if math.isfinite(counted.largest) else None
+    return Difference(pair.key, "; ".join(clauses), counted.rows, total_rows, max_abs)
 
 
-def _units(pairs: dict[str, _Pair]) -> dict[int, _CompareUnit]:
-    size = unit_bytes(sum(pair.a.nbytes for pair in pairs.values()))
-    steps = cut_steps((Wanted.whole(key, pair.a) for key, pair in pairs.items()), size)
-    bands = ([(p.key, pairs[p.key], p.box) for step in unit for p in step.pieces] for unit in in_units(steps, size))
-    return dict(enumerate(map(_CompareUnit, bands)))
-
-
-class _CompareUnit:
-    memory = 0
-
-    def __init__(self, bands: list[tuple[str, _Pair, Box]]) -> None:
-        self.bands = bands
-        self.nbytes = sum(box.numel * pair.a.dtype.itemsize for _, pair, box in bands)
-
-    def run(self, context: Context, advance: Advance) -> Receipt:
-        def extents(block: tuple[str, _Pair, Box]) -> list[Extent]:
-            return [*block[1].a.extents(block[2], context), *block[1].b.extents(block[2], context)]
-
-        blocks = ((key, pair, box) for key, pair, band in self.bands for box in band.blocks(context.block_bytes // 8))
-        counted = None  # a very wide row comes in several blocks
-        for key, pair, box in context.reader.ahead(blocks, extents):
-            a, b = pair.a.numpy(context, box), pair.b.numpy(context, box)
-            differs = _differs(a, b)
-            if differs.any():
-                rows = np.flatnonzero(differs.reshape(len(box.rows), -1).any(axis=1)) + box.rows.start
-                new_rows = len(rows) - int(counted == (key, rows[0]))
-                context.stats.add_difference(key, RowDifference(new_rows, float(_largest_gap(a[differs], b[differs]))))
-                counted = key, rows[-1]
-            advance(a.nbytes)
-        return Receipt()
-
-
-def _wide(values: Array) -> Array:
-    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
-
-
-def _differs(a: Array, b: Array) -> Array:
-    """By bits where the dtypes are equal, so NaN equals itself and -0 differs from 0."""
-    if a.dtype != b.dtype:
-        a, b = _wide(a), _wide(b)
-        return np.asarray((a != b) & ((a == a) | (b == b)))
-    word = np.dtype(f"u{min(a.itemsize, 8)}")
-    differs = raw_bytes(a).view(word) != raw_bytes(b).view(word)
-    return np.asarray(differs.reshape(-1, 2).any(axis=1) if a.itemsize > 8 else differs).reshape(a.shape)
-
-
-def _largest_gap(a: Array, b: Array) -> Any:
-    if a.dtype == b.dtype and a.dtype.kind in "iu":
-        return int((np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).max())
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.abs(_wide(a) - _wide(b)), nan=np.inf, posinf=np.inf).max())
-
-
-def _equal_values(x: Value, a: Checkpoint, y: Value, b: Checkpoint) -> bool:
+def _are_equal_values(a: Entry, left: Checkpoint, b: Entry, right: Checkpoint) -> bool:
+    """Equal bytes settle it, also for objects that are not on the allow-list."""
+    if not (isinstance(a, Value) and isinstance(b, Value)):
+        return False
     try:
-        return equal_objects(decode_to_numpy(x, a.allow), decode_to_numpy(y, b.allow))
+        return _are_equal_objects(decode_to_numpy(a, left.allow), decode_to_numpy(b, right.allow))
     except ForbiddenGlobalError:
         with Context() as context:
-            if np.array_equal(x.encoded().numpy(context), y.encoded().numpy(context)):
+            if np.array_equal(a.encoded().numpy(context), b.encoded().numpy(context)):
                 return True
         raise
 
 
-def equal_objects(a: Any, b: Any) -> bool:
+def _are_equal_objects(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return type(a) is type(b) and (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(equal_objects(a[key], b[key]) for key in a)
-    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
-        return len(a) == len(b) and all(map(equal_objects, a, b))
-    return bool(a == b) or (a != a and b != b)
+        return a.keys() == b.keys() and all(_are_equal_objects(a[key], b[key]) for key in a)
+    sequences = (list, tuple, collections.deque)
+    if isinstance(a, sequences) and isinstance(b, sequences):
+        return len(a) == len(b) and all(map(_are_equal_objects, a, b))
+    if type(a) is type(b) and getattr(a, "__dict__", None) and not callable(a):  # its class may have no `==`
+        return _are_equal_objects(vars(a), vars(b))
+    is_nan = a != a and b != b
+    return bool(a == b) or bool(is_nan)

@@ -1,104 +1,140 @@
 """Copies one checkpoint file by file, as a job with the usual commit."""
 
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ckpt.commit.destination import Destination
-from ckpt.core.errors import CheckpointError, ExistsError, StorageError, some
+from ckpt.commit.journal import job_records
+from ckpt.commit.survey import Survey
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES
+from ckpt.formats.dcp.metadata import METADATA
+from ckpt.formats.files import StoredFiles
 from ckpt.formats.manifest import READABLE_COPY
-from ckpt.formats.output import Finished, Output
-from ckpt.formats.registry import committed
-from ckpt.formats.source import Source
+from ckpt.formats.names import SCRATCH, has_save_id, is_leftover
+from ckpt.formats.output import Attempt, Footprint, Output, Publication
+from ckpt.formats.registry import format_of
+from ckpt.formats.status import Committed, Incomplete
 from ckpt.operations.copy_unit import CopyUnit
+from ckpt.operations.equal_files import FileMatcher
 from ckpt.storage.location import Location
 
 
+@dataclass(frozen=True)
+class CopyPlan:
+    """What a sync of one checkpoint has to do.
+
+    Attributes:
+        wanted: the files that the destination lacks, or has with another content.
+        direct: those of them that go straight to their names. The others wait under scratch names for the commit.
+        staying: the files at the destination that the source does not have, and that are not removed.
+        needs_commit: False if the destination is as it should be.
+    """
+
+    wanted: list[str]
+    direct: set[str]
+    staying: list[str]
+    needs_commit: bool
+
+
+def copy_footprint(files: StoredFiles, location: Location) -> Footprint:
+    source = files.source
+    if not source.owns_folder and len(files.own) == 1:
+        return Footprint(location, format_of(source))
+    # Where the data files are the markers, the last of them to arrive completes the checkpoint.
+    markers = source.markers[-1:] if source.markers[0] in source.data_files else source.markers
+    others = [name for name in (*files.own, *files.side_files) if name not in markers]
+    return Footprint(location, format_of(source), markers, others)
+
+
+def _targets(files: StoredFiles, footprint: Footprint) -> dict[str, str]:
+    """Returns the name at the destination of each file. Only a single file may get another."""
+    return dict(zip(files.own if footprint.is_file else footprint.names, footprint.names))
+
+
+def plan_copy(files: StoredFiles, destination: Destination, resources: Resources) -> CopyPlan:
+    """Compares the two sides, and refuses to replace anything unasked."""
+    found = destination.at_start
+    targets = _targets(files, destination.footprint)
+    # The commit first takes back an interrupted one, so what that has touched is not here to stay.
+    unsettled = {*found.undo_log.added, *found.undo_log.set_aside} if found.undo_log else set()
+    present = {name: target for name, target in targets.items() if target in found.files and target not in unsettled}
+    equal = FileMatcher(files, found, present, resources).equal_files()
+    wanted = [name for name in targets if name not in equal]
+    superseded = found.replaced - set(targets)
+    lost = _lost_files(files, found, [present[name] for name in wanted if name in present], superseded)
+    is_other = bool(found.files and not destination.footprint.is_file and _other_markers(found, targets))
+    if not destination.overwrite and (lost or is_other or (found.undo_log and found.undo_log.set_aside)):
+        raise destination.exists_error(lost or _other_markers(found, targets))
+    destination.refuse_rivals()
+    direct = {name for name in wanted if name not in unsettled and _can_go_direct(name, files, destination)}
+    return CopyPlan(wanted, direct, found.staying(), bool(wanted or lost or found.scratch))
+
+
+def _other_markers(found: Survey, targets: dict[str, str]) -> list[str]:
+    """Returns the markers of a complete checkpoint at the destination that the source does not have."""
+    status = found.status
+    return [name for name in status.source.markers if name not in targets] if isinstance(status, Committed) else []
+
+
+def _lost_files(files: StoredFiles, found: Survey, differing: list[str], superseded: set[str]) -> list[str]:
+    """Returns the files that the copy would write over or remove, apart from unfinished work of ours."""
+    names = [*differing, *(name for name in superseded if not is_leftover(name))]
+    names = [name for name in names if posixpath.basename(name) != READABLE_COPY]
+    if not names or not isinstance(found.status, Incomplete):
+        return names
+    # An earlier sync has put its data files under the source's names, which need not show whose they are.
+    has_begun = bool(job_records(SCRATCH, found.files)) and not found.markers
+    if has_begun or found.status.is_ours:
+        return [name for name in names if name not in found.replaced and name not in files.source.data_files]
+    return names
+
+
+def _can_go_direct(name: str, files: StoredFiles, destination: Destination) -> bool:
+    """Whether it is a data file that can appear under its name without changing what the destination opens as."""
+    found = destination.at_start
+    footprint = destination.footprint
+    if footprint.is_file or name in found.files or name in footprint.markers or name not in files.own:
+        return False
+    if has_save_id(name) or not found.files or not isinstance(found.status, Committed):
+        return True
+    return name.endswith(".distcp") and posixpath.join(posixpath.dirname(name), METADATA) in found.files
+
+
 class CopyOutput(Output):
-    """A data file that DST lacks goes straight to its name. All else waits under a scratch name for the commit."""
+    is_resumable = False  # a later attempt compares the files instead
+    writes_fixed_names = True
 
-    def __init__(self, checkpoint: Checkpoint, location: Location, resources: Resources) -> None:
-        source, listing = checkpoint.source, checkpoint.files.listing
-        self._checkpoint, self._source, self._resources = checkpoint, source, resources
-        # Where the data files are the markers, the last of them to arrive completes the checkpoint.
-        self._markers = source.markers[-1:] if source.markers[0] in source.data_files else source.markers
-        copies = [posixpath.join(part, READABLE_COPY) for part in source.parts or [""] if source.manifest]
-        names = [*source.data_files, *checkpoint.files.side_files, *filter(listing.__contains__, copies)]
-        self._names = [*dict.fromkeys(name for name in names if name not in self._markers), *self._markers]
-        is_file = not source.owns_folder and len(self._names) == 1
-        super().__init__(Destination(location, () if is_file else self._markers, map(posixpath.dirname, self._names)))
-        self._targets = {name: location.name if is_file else name for name in self._names}
-        # Without a save id in its name, another job may have replaced a file since its unit finished.
-        self.is_resumable = source.manifest is not None and source.format == "dcp"
-        self._protected: Collection[str] = ()
-        self.wanted = self._names
+    def __init__(self, files: StoredFiles, footprint: Footprint, plan: CopyPlan) -> None:
+        super().__init__(footprint)
+        self._files = files
+        self._plan = plan
+        source = files.source
+        # The commit writes these itself, which spares an object store the copy from a scratch name.
+        small = [name for name in files.own if name in source.markers or posixpath.basename(name) == READABLE_COPY]
+        self._small = [name for name in plan.wanted if name in small and name not in source.data_files]
+        self._streamed = [name for name in plan.wanted if name not in self._small]
 
-    def admit(self, overwrite: bool) -> bool:
-        destination = self.destination
-        there = committed(destination.location)
-        is_same_save = bool(there and self._source.save_id and there.save_id == self._source.save_id)
-        if there is None and destination.has_markers and not (overwrite or destination.is_unfinished()):
-            raise ExistsError(
-                f"{destination.location} holds something that does not open. Give --overwrite to replace it."
-            )
-        differing = self._compare(there, is_same_save)
-        self._protected = there.data_files if there and destination.owns_folder else ()
-        if clashes := sorted(differing.intersection(self._protected)):
-            raise ExistsError(
-                f"{destination.location} holds a checkpoint in which {some(clashes, 3)} differs from the source's. "
-                "A committed data file is never written over: remove it, or choose another destination."
-            )
-        is_other = there and not is_same_save and not {*self._markers}.isdisjoint(self.wanted)
-        if is_other and not overwrite:
-            raise ExistsError(
-                f"{destination.location} holds another checkpoint. Choose another destination, or give --overwrite."
-            )
-        return there is None or bool(self.wanted) or destination.is_unfinished()
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        units = []
+        for number, name in enumerate(self._streamed):
+            size = self._files.listing[name].size
+            scratch_name = f"{self.footprint.scratch}{attempt.save_id}-file-{number}"
+            is_direct = name in self._plan.direct
+            units.append(CopyUnit(self._files.source, name, size, self.footprint.folder, scratch_name, is_direct))
+        return units
 
-    def _compare(self, there: Source | None, is_same_save: bool) -> set[str]:
-        """Sets what is wanted, and returns the files that are there with another content."""
-        listing, infos = self.destination.listing(), self._checkpoint.files.listing
-        present = {name for name in self._names if self._targets[name] in listing}
-        differing = {name for name in present if listing[self._targets[name]].size != infos[name].size}
-        unknown = present - differing - ({*self._source.data_files, *self._markers} if is_same_save else set())
-        if there:  # otherwise each unit compares for itself
-            with self._resources.context() as context:
-                for name in unknown:
-                    if not self._unit(name, "").is_there(listing[self._targets[name]], context, lambda _: None):
-                        differing.add(name)
-        self.wanted = [name for name in self._names if name not in present or name in differing]
-        return differing
-
-    def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
-        return [self._unit(name, f"{self.destination.scratch}{save_id}-file-{n}") for n, name in enumerate(self._names)]
-
-    def _unit(self, name: str, staged: str) -> CopyUnit:
-        is_data = name in self._source.data_files and name not in self._markers
-        size = self._checkpoint.files.listing[name].size
-        return CopyUnit(self._source, name, size, self.destination.folder, self._targets[name], staged, is_data)
-
-    def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
-        for marker in self._source.markers:
-            before, now = self._checkpoint.files.listing[marker], (self._source.folder / marker).info()
-            if now is None or (now.size, now.stamp) != (before.size, before.stamp):
-                raise CheckpointError(f"{self._checkpoint.location} changed while it was copied. Run it again.")
-        folder, placed = self.destination.folder, [next(iter(receipt.files.items())) for receipt in receipts]
-        moves = {own: self._targets[name] for name, (own, _) in zip(self._names, placed) if own != self._targets[name]}
-        if clashes := [name for name in moves.values() if name in self._protected]:
-            raise StorageError(
-                f"{some(clashes, 3)} in {folder} is damaged, and is never written over. Remove it first."
-            )
-        self.wanted = [name for name, receipt in zip(self._names, receipts) if receipt.is_copied]
-
-        def publish() -> Collection[str]:
-            for staged, name in moves.items():
-                if name in self.destination.markers:
-                    folder.sync_folder()
-                (folder / staged).move_to(folder / name)
-                (folder / name).parent.sync_folder()
-            return list(self._targets.values())
-
-        return Finished({name: record.size for name, record in placed}, publish)
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        targets = _targets(self._files, self.footprint)
+        publication = Publication({})
+        for name, receipt in zip(self._streamed, receipts, strict=True):
+            ((written_as, record),) = receipt.files.items()
+            publication.written[written_as] = record.size
+            if written_as != targets[name]:
+                publication.moves[written_as] = targets[name]
+        for name in self._small:
+            publication.contents[name] = (self._files.source.folder / name).read_bytes(MAX_PICKLE_BYTES)
+        return publication

@@ -6,10 +6,13 @@ import numpy as np
 
 from ckpt.core.context import Context
 from ckpt.core.notes import Note
+from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
 from ckpt.operations.id_maps import Fullness, fullness
+from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import Table, TableCatalog
 
 
@@ -30,6 +33,7 @@ class TableSummary:
     sharding_type: str
     inferred: bool
     column_blocks: tuple[int, ...]
+    column_blocks_known: bool  # False if only their number is, and the widths above are a guess
     shards: int
     empty_shards: int
     description: str
@@ -60,43 +64,70 @@ class Inspection:
     notes: list[Note]
 
 
-def inspect(checkpoint: Checkpoint) -> Inspection:
-    catalog, manifest = checkpoint.catalog, checkpoint.manifest
-    tensors = catalog.tensors()
-    owned = catalog.table_keys()
-    per_rank = [0] * catalog.topology.world_size
-    for tensor in tensors.values():
-        for box, rank in tensor.shards:
-            per_rank[min(rank, len(per_rank) - 1)] += box.numel * tensor.dtype.itemsize
-    damage = [(name, checkpoint.files.problem(name)) for name in checkpoint.source.data_files]
+def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> Inspection:
+    """Describes a checkpoint: its tables, their sharding and optimizer state, and the bytes on each rank.
+
+    Args:
+        path: a checkpoint in any format.
+        allow: classes, or their dotted names, that pickles may use beyond the built-in list.
+        storage_options: for fsspec, if the path is a URL.
+    """
+    checkpoint = Checkpoint(locate(path, storage_options), allow)
+    catalog = checkpoint.catalog
+    manifest = checkpoint.manifest
     with Resources().between(checkpoint.location).context() as context:
-        tables = [_summary(table, catalog, context) for table in catalog.tables.values()]
+        tables = [_summarize(table, catalog, context) for table in catalog.tables.values()]
     return Inspection(
         path=str(checkpoint.location),
         format=checkpoint.source.format,
         save_id=manifest.save_id if manifest else None,
         layout=manifest.layout if manifest else None,
         topology=catalog.topology,
-        bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        bytes_per_rank=per_rank,
+        bytes=sum(tensor.nbytes for tensor in catalog.tensors().values()),
+        bytes_per_rank=_bytes_per_rank(catalog),
         tables=tables,
-        other_keys={
-            key: KeySummary(tensors[key].shape, tensors[key].dtype.name) if key in tensors else KeySummary(None, None)
-            for key in catalog.entries
-            if key not in owned
-        },
+        other_keys=_other_keys(catalog),
         side_files=list(checkpoint.files.side_files),
-        notes=[
-            *checkpoint.history,
-            *catalog.notes,
-            *(Note("unmovable", t.full_name, t.obstacle) for t in catalog.tables.values() if t.obstacle),
-            *(Note("damaged", name, problem) for name, problem in damage if problem),
-        ],
+        notes=_notes(checkpoint),
     )
 
 
-def _summary(table: Table, catalog: TableCatalog, context: Context) -> TableSummary:
-    weight, sharding = catalog.tensor(table.key), table.sharding
+def _bytes_per_rank(catalog: TableCatalog) -> list[int]:
+    sizes = [0] * catalog.topology.world_size
+    for tensor in catalog.tensors().values():
+        for box, rank in tensor.shards:
+            sizes[min(rank, len(sizes) - 1)] += box.numel * tensor.dtype.itemsize
+    return sizes
+
+
+def _other_keys(catalog: TableCatalog) -> dict[str, KeySummary]:
+    table_keys = catalog.table_keys()
+    summaries = {}
+    for key, entry in catalog.entries.items():
+        if key in table_keys:
+            continue
+        if isinstance(entry, LazyTensor):
+            summaries[key] = KeySummary(entry.shape, entry.dtype.name)
+        else:
+            summaries[key] = KeySummary(None, None)
+    return summaries
+
+
+def _notes(checkpoint: Checkpoint) -> list[Note]:
+    notes = [*checkpoint.history, *checkpoint.notes]
+    for table in checkpoint.catalog.tables.values():
+        if table.refusal:
+            notes.append(Note("unmovable", table.full_name, table.refusal))
+    for name in checkpoint.source.data_files:
+        problem = checkpoint.files.problem(name)
+        if problem:
+            notes.append(Note("damaged", name, problem))
+    return notes
+
+
+def _summarize(table: Table, catalog: TableCatalog, context: Context) -> TableSummary:
+    weight = catalog.tensor(table.key)
+    sharding = table.sharding
     heights = np.array(sharding.heights(table.topology))
     return TableSummary(
         table=table.full_name,
@@ -107,6 +138,7 @@ def _summary(table: Table, catalog: TableCatalog, context: Context) -> TableSumm
         sharding_type=sharding.sharding_type,
         inferred=table.inferred,
         column_blocks=sharding.widths,
+        column_blocks_known=table.has_known_blocks,
         shards=len(heights) * len(sharding.widths),
         empty_shards=int((heights == 0).sum()) * len(sharding.widths),
         description=table.describe(),

@@ -37,7 +37,9 @@ class Tensor:
 
     def __init__(self, lazy: LazyTensor, resources: Resources | None = None) -> None:
         self._resources = resources or Resources()
-        self._lazy, self.shape, self.dtype = lazy, lazy.shape, lazy.dtype
+        self._lazy = lazy
+        self.shape = lazy.shape
+        self.dtype = lazy.dtype
         self._checked: set[Payload] = set()
 
     def __len__(self) -> int:
@@ -70,15 +72,18 @@ class Tensor:
             for position, row in enumerate(ids.flat):
                 rows[position] = self._read((row,), context)
             return rows[(np.arange(ids.size).reshape(ids.shape), *index[1:])]
-        box, rest = Box.whole(self.shape), list(index)
+        box = Box.whole(self.shape)
+        rest = list(index)  # the index that is left to apply to the box
         for dim, item in enumerate(index[: len(self.shape)]):
             if isinstance(item, slice):
                 picked = range(self.shape[dim])[item]
-                low, high = (min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else (0, 0)
-                box, rest[dim] = box.along(dim, low, high), slice(None, None, picked.step)
+                ends = sorted((picked[0], picked[-1])) if picked else [0, -1]
+                box = box.along(dim, ends[0], ends[1] + 1)
+                rest[dim] = slice(None, None, picked.step)
             elif isinstance(item, (int, np.integer)) and not isinstance(item, bool):
-                low = range(self.shape[dim])[operator.index(item)]
-                box, rest[dim] = box.along(dim, low, low + 1), 0
+                position = range(self.shape[dim])[operator.index(item)]
+                box = box.along(dim, position, position + 1)
+                rest[dim] = 0
             else:
                 break  # numpy applies the rest to what has been read
         return self._lazy.numpy(context, box)[tuple(rest)]
@@ -88,7 +93,8 @@ class OpenCheckpoint(Mapping[str, Any]):
     """Dotted key -> a `Tensor`, or a plain value."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._entries = checkpoint, checkpoint.source.catalog.entries
+        self._checkpoint = checkpoint
+        self._entries = checkpoint.source.catalog.entries
         self._tensors: dict[str, Tensor] = {}
 
     def __getitem__(self, key: str) -> Any:
@@ -124,5 +130,11 @@ def decode_to_numpy(value: Value, allow: Globals) -> Any:
 
 
 def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> OpenCheckpoint:
-    """Reads the metadata only. `allow` adds classes, or their dotted names, to what pickles may use."""
+    """Opens a checkpoint as a mapping from dotted keys to lazy tensors and plain values. It reads metadata only.
+
+    Args:
+        path: a checkpoint in any format.
+        allow: classes, or their dotted names, that pickles may use beyond the built-in list.
+        storage_options: for fsspec, if the path is a URL.
+    """
     return OpenCheckpoint(Checkpoint(locate(path, storage_options), allow))

@@ -2,33 +2,42 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ckpt.commit.destination import Destination
+from ckpt.commit.destination import Destination, refuse_overlap
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
-from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.catalog import Globals
+from ckpt.core.errors import CheckpointError, UsageError, some
 from ckpt.core.notes import Note
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.codecs.unpickle import Allow
-from ckpt.operations.copying import CopyOutput
-from ckpt.operations.runs import Retention, examine, prune, step_folders
+from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.files import StoredFiles
+from ckpt.formats.registry import read_source
+from ckpt.formats.status import Committed, Unreadable, probe
+from ckpt.operations.copying import CopyOutput, copy_footprint, plan_copy
+from ckpt.operations.pruning import prune_run
+from ckpt.operations.retention import Contents, KeptSteps, Retention
+from ckpt.operations.runs import Run
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.storage.store import Info
 
 _log = logging.getLogger("ckpt")
 
 
 @dataclass
 class SyncResult:
+    """`copied`, `unchanged` and `removed` list checkpoints, as they are called at the destination."""
+
     source: str
     destination: str
     dry_run: bool
-    copied: list[str] = field(default_factory=list)  # checkpoints, as they are called at the destination
+    copied: list[str] = field(default_factory=list)
     unchanged: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     files: int = 0
@@ -54,43 +63,84 @@ def sync(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> SyncResult:
-    """Copies the complete checkpoints at SRC, and of them only the files that DST lacks.
+    """Copies the complete checkpoints at `src`, and of them only the files that `dst` lacks.
 
-    `keep` and `keep_every` prune DST's steps, last and never after an error. With `watch` it looks again every
-    `interval` seconds until it is interrupted, and logs failures instead of raising them.
+    Args:
+        src: one checkpoint, or a root of `step-N` folders.
+        dst: its place in the same or another store.
+        keep: how many of the newest complete steps `dst` keeps. It is pruned last, and never after an error.
+        keep_every: each step that is a multiple of this stays too.
+        watch: whether to look again until interrupted. Failures are then logged instead of raised.
+        interval: the seconds between two looks.
+        overwrite: whether files at `dst` may be replaced.
+        dry_run: whether only to report what would be done.
+        resume: whether to go on with an interrupted sync of the same source.
+        engine: "threads", or "torchrun" to work as one of that launcher's workers.
+        memory: the budget for buffers, in bytes or as "512MiB".
+        workers: the number of threads.
+        progress: called with the bytes done and the bytes in all.
+        allow: classes, or their dotted names, that pickles may use beyond the built-in list.
+        storage_options: for fsspec, if a path is a URL.
     """
-    source, destination = locate(src, storage_options), locate(dst, storage_options)
-    resources = Resources.of(memory, workers).between(source, destination)
-    syncer = Syncer(
-        source, destination, JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine)), allow
-    )
     retention = Retention(keep, keep_every)
     if interval <= 0 or (keep_every and not keep):
         raise UsageError("--interval must be above zero, and --keep-every needs --keep.")
-    reported = ""
-    while watch:
-        try:
-            syncer.run(retention)
-            reported = ""
-        except UsageError:
-            raise
-        except CheckpointError as error:
-            if reported != (reported := str(error)):
-                _log.warning("%s It will be tried again.", error)
-        time.sleep(interval)
+    source = locate(src, storage_options)
+    destination = locate(dst, storage_options)
+    resources = Resources.of(memory, workers).between(source, destination)
+    options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
+    syncer = Syncer(source, destination, options, resolve(allow))
+    if watch:
+        _watch(syncer, retention, interval)
     return syncer.run(retention)
 
 
-class Syncer:
-    """Remembers what it has copied, so that looking again is cheap."""
+def _watch(syncer: "Syncer", retention: Retention, interval: float) -> None:
+    """Runs until it is interrupted. What stays the same from look to look is reported once."""
+    last_failure = ""
+    reported: set[Note] = set()
+    while True:
+        try:
+            notes = syncer.run(retention).notes
+            last_failure = ""
+            for note in notes:
+                if note not in reported:
+                    _log.info("%s", note)
+            reported = set(notes)
+        except UsageError:
+            raise
+        except CheckpointError as error:
+            message = str(error)
+            if message != last_failure:
+                _log.warning("%s It will be tried again.", message)
+            last_failure = message
+        time.sleep(interval)
 
-    def __init__(self, source: Location, destination: Location, options: JobOptions, allow: Allow = ()) -> None:
-        self._source, self._destination, self._options, self._allow = source, destination, options, allow
-        self._copied: dict[Location, object] = {}
+
+class _Look(NamedTuple):
+    """What a probe of a step has shown, which holds as long as its files are the same."""
+
+    files: dict[str, Info]
+    contents: Contents | None
+    problem: str = ""
+    is_unreadable: bool = False
+
+
+class Syncer:
+    """Remembers what it has seen and copied, so that looking again is cheap."""
+
+    def __init__(self, source: Location, destination: Location, options: JobOptions, allow: Globals) -> None:
+        self._source = source
+        self._destination = destination
+        self._options = options
+        self._allow = allow
+        self._looks: dict[Location, _Look] = {}
+        self._copied: dict[Location, dict[str, Info]] = {}
 
     def run(self, retention: Retention) -> SyncResult:
-        team, result = self._options.team, SyncResult(str(self._source), str(self._destination), self._options.dry_run)
-        names = team.run_on_rank0(lambda: self._steps(retention, result))
+        team = self._options.team
+        result = SyncResult(str(self._source), str(self._destination), self._options.dry_run)
+        names = team.run_on_rank0(lambda: self._choose_steps(retention, result.notes))
         if names is None:
             self.copy("", result)
             return result
@@ -102,60 +152,103 @@ class Syncer:
                 failures.append(error)
         if failures:
             raise type(failures[0])(" ".join(map(str, failures[:5])))
-        result.removed = team.run_on_rank0(lambda: prune(self._destination, retention, dry_run=result.dry_run))
+        pruned = team.run_on_rank0(
+            lambda: prune_run(
+                self._destination, retention, self._allow, also_linked_from=self._source, dry_run=result.dry_run
+            )
+        )
+        result.removed = pruned.removed
+        result.notes += pruned.notes
         return result
 
-    def _steps(self, retention: Retention, result: SyncResult) -> list[str] | None:
-        """The steps to copy, newest first, or None if the source is no root. None is copied only to be pruned."""
-        steps = dict(step_folders(self._source))
-        if not steps:
-            if retention.keep and not isinstance(examine(self._source), str):
+    def _choose_steps(self, retention: Retention, notes: list[Note]) -> list[str] | None:
+        """Returns the steps to copy, newest first, or None if the source is no root.
+
+        A step that would be pruned is not copied. One that does not open is returned, so that its copy fails.
+        """
+        run = Run(self._source)
+        if not run.steps:
+            if retention.keep and self.is_complete(self._source):
                 raise UsageError(f"--keep is for a root of step-N folders, and {self._source} is one checkpoint.")
             return None
-        Destination(self._destination).refuse_overlap(self._source)
-        there, names, kept = dict(step_folders(self._destination)), [], 0
-        for step in sorted({*steps, *there}, reverse=True):
-            if not retention.pins(step) and kept >= (retention.keep or 0):
-                continue
-            folder = steps.get(step) or there[step]
-            if not self.has_copied(folder) and isinstance(problem := examine(folder), str):
-                result.notes += [Note("skipped", folder.name, problem)] * (step in steps)
-                continue
-            kept += 1
-            names += [folder.name] * (step in steps)
+        refuse_overlap(self._source, self._destination)
+        notes += [Note("skipped", name, "it is not a step-N folder; sync it by its own name") for name in run.others]
+        at_source = {step.folder.name for step in run.steps}
+        only_there = [step for step in Run(self._destination).steps if step.folder.name not in at_source]
+        only_there = [step for step in only_there if not step.folder.store.is_link(step.folder.path)]
+        kept = KeptSteps(retention.keep, lambda folder: self._look(folder).contents)
+        names = []
+        for number, folder in sorted([*run.steps, *only_there], key=lambda step: -step.number):
+            if folder.name in at_source:
+                look = self._look(folder)
+                if not retention.pins(number) and kept.displace(look.contents or Contents()):
+                    continue
+                if look.contents is None and not look.is_unreadable:
+                    notes.append(Note("skipped", folder.name, look.problem))
+                else:
+                    names.append(folder.name)
+            kept.add(folder)
         return names
 
-    def has_copied(self, folder: Location) -> bool:
-        return folder in self._copied and self._copied[folder] == folder.children()
+    def _look(self, folder: Location) -> _Look:
+        files = folder.walk()
+        if folder not in self._looks or self._looks[folder].files != files or not files:
+            status = probe(folder, self._allow)
+            if isinstance(status, Committed):
+                self._looks[folder] = _Look(files, Contents.of(status))
+            else:
+                self._looks[folder] = _Look(files, None, str(status.error), isinstance(status, Unreadable))
+        return self._looks[folder]
 
-    def _open(self, source: Location) -> tuple[object, Checkpoint]:
-        state, checkpoint = source.children(), Checkpoint(source, self._allow)
-        checkpoint.files.check()
-        return state, checkpoint
+    def is_complete(self, folder: Location) -> bool:
+        return self._look(folder).contents is not None
+
+    def has_copied(self, folder: Location) -> bool:
+        return folder in self._copied and self._copied[folder] == folder.walk()
+
+    def _open(self, location: Location) -> StoredFiles:
+        files = StoredFiles(read_source(location, self._allow))
+        files.check()
+        return files
 
     def copy(self, name: str, result: SyncResult) -> None:
-        source, target, team = self._source / name, self._destination / name, self._options.team
+        """Copies the checkpoint of this name below the source, and adds what it did to `result`."""
+        team = self._options.team
+        source = self._source / name
+        target = self._destination / name
         if team.run_on_rank0(lambda: self.has_copied(source)):
             result.unchanged.append(str(target))
             return
-        state, checkpoint = team.run_on_all(lambda: self._open(source))
-        output = CopyOutput(checkpoint, target, self._options.resources)
-        output.destination.refuse_overlap(source)
-        Job(output, Identity(checkpoint.files.digest(), "sync"), list, self._options, _noting(name, result)).run()
-        files = team.run_on_rank0(lambda: output.wanted)
-        (result.copied if files else result.unchanged).append(str(target))
-        result.files += len(files)
-        result.bytes += sum(checkpoint.files.listing[file].size for file in files)
-        if not result.dry_run and state:
-            self._copied[source] = state
-        if files and not result.dry_run and team.rank == 0:
+        files = team.run_on_all(lambda: self._open(source))
+        refuse_overlap(files.source.folder if files.source.owns_folder else source, target)
+        destination = Destination(copy_footprint(files, target), self._options.overwrite, self._allow)
+        plan = team.run_on_rank0(lambda: plan_copy(files, destination, self._options.resources))
+
+        def note_unchecked(receipts: Sequence[Receipt]) -> None:
+            count = total_stats(receipts).unchecked
+            if count:
+                message = f"{count:,} files have no checksum or never left the server; `ckpt verify` reads the copy"
+                result.notes.append(Note("unchecked", name, message))
+
+        if plan.needs_commit:
+            job = Job(
+                output=CopyOutput(files, destination.footprint, plan),
+                destination=destination,
+                source=files,
+                identity=Identity(files.digest(), "sync"),
+                options=self._options,
+                admit=lambda: None,  # the plan has
+                before_commit=note_unchecked,
+            )
+            job.run()
+        if plan.wanted and plan.staying:
+            result.notes.append(
+                Note("skipped", name, f"{some(plan.staying)} at {target} is not the source's, and stays")
+            )
+        (result.copied if plan.wanted else result.unchanged).append(str(target))
+        result.files += len(plan.wanted)
+        result.bytes += sum(files.listing[file].size for file in plan.wanted)
+        if not result.dry_run and files.source.folder == source:
+            self._copied[source] = files.listing
+        if plan.wanted and not result.dry_run and team.rank == 0:
             _log.info("Copied %s.", target)
-
-
-def _noting(name: str, result: SyncResult) -> Callable[[Sequence[Receipt]], None]:
-    def note(receipts: Sequence[Receipt]) -> None:
-        if count := total_stats(receipts).unchecked:
-            message = f"{count:,.0f} files have no checksum or never left the server; `ckpt verify` reads the copy"
-            result.notes.append(Note("unchecked", name, message))
-
-    return note

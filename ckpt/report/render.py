@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ckpt.core.boxes import ceil_div
 from ckpt.core.errors import some
 from ckpt.core.notes import note_lines
 from ckpt.core.text import format_shape, format_size, printable
 from ckpt.operations.comparison import Comparison
-from ckpt.operations.inspection import Inspection, TableSummary
-from ckpt.operations.runs import StepFolder
+from ckpt.operations.inspection import Inspection, KeySummary, TableSummary
+from ckpt.operations.pruning import PruneResult
+from ckpt.operations.runs import Listing
 from ckpt.operations.syncing import SyncResult
 from ckpt.operations.verification import Verification
 
-_BAR_WIDTH, _MAX_BARS, _MAX_OTHER_KEYS = 40, 32, 30
+_BAR_WIDTH = 40
+_MAX_BARS = 32
+_MAX_OTHER_KEYS = 30
 
 
 def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -32,9 +36,10 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
             yield "* inferred from keys and chunks"
     for table in report.tables:
         yield from _id_lines(table)
-    if others := list(report.other_keys.items()):
+    others = list(report.other_keys.items())
+    if others:
         shown = others if all_keys else others[:_MAX_OTHER_KEYS]
-        rows = [[key, "value" if e.shape is None else format_shape(e.shape), e.dtype or ""] for key, e in shown]
+        rows = [_key_row(key, summary) for key, summary in shown]
         yield ""
         yield from columns([["other keys", "shape", "dtype"], *rows])
         if len(shown) < len(others):
@@ -46,10 +51,19 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
     yield from note_lines(report.notes)
 
 
+def _key_row(key: str, summary: KeySummary) -> list[str]:
+    shape = "value" if summary.shape is None else format_shape(summary.shape)
+    return [key, shape, summary.dtype or ""]
+
+
 def _table_row(table: TableSummary) -> list[str]:
-    sharding = table.description + f" ({table.empty_shards} empty)" * bool(table.empty_shards) + " *" * table.inferred
+    sharding = table.description
+    if table.empty_shards:
+        sharding += f" ({table.empty_shards} empty)"
+    if table.inferred:
+        sharding += " *"
+    dtype = f"{table.dtype} (packed int{table.bits})" if table.bits else table.dtype
     states = ", ".join(f"{state.name} ({state.form})" for state in table.optimizer_state)
-    dtype = table.dtype + f" (packed int{table.bits})" * bool(table.bits)
     return [table.table, format_shape(table.shape), dtype, format_size(table.bytes), sharding, states or "none"]
 
 
@@ -68,11 +82,13 @@ def _id_lines(table: TableSummary) -> Iterator[str]:
 
 def _bars(per_rank: list[int]) -> Iterator[str]:
     """With many ranks, a bar stands for the fullest of several."""
-    step, rows = -(-len(per_rank) // _MAX_BARS), []
+    step = ceil_div(len(per_rank), _MAX_BARS)
+    largest = max(*per_rank, 1)
+    rows = []
     for first in range(0, len(per_rank), step):
         sizes = per_rank[first : first + step]
         label = f"rank {first}" if step == 1 else f"ranks {first}-{first + len(sizes) - 1}, at most"
-        rows.append([label, format_size(max(sizes)), "█" * round(_BAR_WIDTH * max(sizes) / max(*per_rank, 1))])
+        rows.append([label, format_size(max(sizes)), "█" * round(_BAR_WIDTH * max(sizes) / largest)])
     return columns(rows)
 
 
@@ -91,17 +107,31 @@ def comparison_lines(report: Comparison) -> Iterator[str]:
     yield from (f"{key}: only in A" for key in report.only_in_a)
     yield from (f"{key}: only in B" for key in report.only_in_b)
     yield from (f"{difference.key}: {difference.message}" for difference in report.differences)
+    yield from (f"{name}: the side files differ" for name in report.different_side_files)
+    yield from map(str, report.notes)
     yield f"{report.keys - len(report.differences)} of {report.keys} shared keys are equal"
 
 
+def _removed_lines(paths: Iterable[str], dry_run: bool) -> list[str]:
+    verb = "would remove" if dry_run else "removed"
+    return [f"{verb} {path}" for path in paths]
+
+
 def sync_lines(result: SyncResult) -> Iterator[str]:
-    copy, remove = ("would copy", "would remove") if result.dry_run else ("copied", "removed")
-    yield from (f"{remove} {path}" for path in result.removed)
+    yield from _removed_lines(result.removed, result.dry_run)
+    verb = "would copy" if result.dry_run else "copied"
     amounts = f"{result.files:,} files, {format_size(result.bytes)}"
-    yield f"{copy} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"
+    yield f"{verb} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"
 
 
-def step_lines(steps: Sequence[StepFolder]) -> Iterable[str]:
-    states = ["complete" if folder.complete else f"incomplete: {folder.problem}" for folder in steps]
-    rows = [[f"step-{folder.step}", format_size(folder.bytes), state] for folder, state in zip(steps, states)]
+def prune_lines(result: PruneResult) -> list[str]:
+    return _removed_lines(result.removed, result.dry_run) or ["nothing to remove"]
+
+
+def listing_lines(listing: Listing) -> Iterable[str]:
+    rows = []
+    for step in listing.steps:
+        word = "unreadable" if step.status == "unreadable" else "incomplete"
+        state = "complete" if step.complete else f"{word}: {step.problem}"
+        rows.append([f"step-{step.step}", format_size(step.bytes), state])
     return columns(rows) if rows else ["there are no step-N folders"]

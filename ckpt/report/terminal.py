@@ -14,11 +14,13 @@ import msgspec
 from ckpt.core.text import format_size, printable
 from ckpt.engine.pool import Progress
 
-_QUIET_SECONDS, _LOG_SECONDS = 0.5, 30
+_QUIET_SECONDS = 0.5  # before a bar appears
+_LOG_SECONDS = 30  # between two lines in a log
 
 
 def show(lines: Iterable[object], *, err: bool = False) -> None:
-    if text := "".join(f"{printable(str(line))}\n" for line in lines):
+    text = "".join(f"{printable(str(line))}\n" for line in lines)
+    if text:
         click.echo(text, nl=False, err=err)
 
 
@@ -29,7 +31,8 @@ def show_json(report: object, **extra: Any) -> None:
 
 class LogPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        show([f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}"], err=True)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        show([prefix + record.getMessage()], err=True)
 
 
 @contextmanager
@@ -41,7 +44,9 @@ def progress_bar(verb: str) -> Iterator[Progress]:
 
 class _Display:
     def __init__(self, verb: str, stack: ExitStack) -> None:
-        self._verb, self._stack, self._on_terminal = verb, stack, sys.stderr.isatty()
+        self._verb = verb
+        self._stack = stack
+        self._on_terminal = sys.stderr.isatty()
         self._started = time.monotonic()
         self._due = self._started + (_QUIET_SECONDS if self._on_terminal else _LOG_SECONDS)
         self._bar: Any = None

@@ -5,14 +5,16 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, CheckpointWarning, MissingFileError, UsageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.engine.resources import Resources
-from ckpt.formats.dcp.metadata import METADATA
-from ckpt.operations.runs import Retention, examine, prune, step_folder, step_folders
+from ckpt.formats.codecs.unpickle import resolve
+from ckpt.operations.pruning import prune_run
+from ckpt.operations.resuming import make_way, newest_step
+from ckpt.operations.retention import Retention
+from ckpt.operations.runs import step_folder
 from ckpt.storage.location import PathLike, locate
 from ckpt.training.loading import load
 from ckpt.training.mirror import Mirror
@@ -39,13 +41,14 @@ class CheckpointManager:
         **options: Any,
     ) -> None:
         self._options, self._retention = SaveOptions(**options), Retention(max_to_keep, keep_every)
+        self._allow = resolve(self._options.allow)
         self._root = locate(root, self._options.storage_options)
         self._roots = [self._root, *([locate(mirror, self._options.storage_options)] if mirror else [])]
         self._mirror: Mirror | None = None
         if mirror:
             resources = Resources.of(self._options.memory, self._options.workers).between(*self._roots)
             uploading = JobOptions(self._options.overwrite, resources=resources)
-            self._mirror = Mirror(self._root, self._roots[1], self._retention, uploading)
+            self._mirror = Mirror(self._root, self._roots[1], self._retention, uploading, self._allow)
         self.report: Report | None = None  # of the last load
 
     def __enter__(self) -> CheckpointManager:
@@ -71,42 +74,31 @@ class CheckpointManager:
         """Loads `step`, or the newest complete one, and returns it. None if there is none. Options are `load`'s."""
         wait_for_background_save()
         shared = {name: getattr(self._options, name) for name in ("allow", "memory", "workers", "collective")}
-        found, passed = team_for("load", self._options.collective).run_on_rank0(lambda: self._newest(step))
+        allow = {**self._allow, **resolve(options.get("allow", ()))}
+        team = team_for("load", self._options.collective)
+        found, passed = team.run_on_rank0(lambda: newest_step(self._roots, step, list(map(str, state)), allow))
         for message in passed:
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         if found is None:
             return None
-        self.report = load(self._roots[found[1]] / found[2], state, **{**shared, **options})
-        return found[0]
-
-    def _newest(self, wanted: int | None) -> tuple[tuple[int, int, str] | None, list[str]]:
-        passed: list[str] = []
-        folders = [(step, n, folder) for n, root in enumerate(self._roots) for step, folder in step_folders(root)]
-        if not folders and (self._root / METADATA).info():
-            raise UsageError(f"{self._root} is one checkpoint. Give the folder above it, or use ckpt.load.")
-        for step, root, folder in sorted(folders, key=lambda found: (-found[0], found[1])):
-            if wanted in (None, step):
-                if not isinstance(problem := examine(folder), str):
-                    return (step, root, folder.name), passed
-                passed.append(f"Step {step} is passed over: {problem}")
-        if wanted is not None:
-            raise MissingFileError(passed[0] if passed else f"{self._root} has no step {wanted}. `ckpt ls` lists them.")
-        return None, passed
+        self.report = load(self._roots[found.root] / found.name, state, **{**shared, **options})
+        return found.step
 
     def _options_for(self, step: int) -> SaveOptions:
-        """A step that `load` has passed over must not block the job when it gets there again."""
         wait_for_background_save()
-        folder, team = step_folder(self._root, step), team_for("save", self._options.collective)
-        is_broken = team.run_on_rank0(
-            lambda: (folder / METADATA).info() is not None and isinstance(examine(folder), str)
-        )
-        return replace(self._options, overwrite=self._options.overwrite or is_broken)
+        folder = step_folder(self._root, step)
+        if not self._options.overwrite:
+            team = team_for("save", self._options.collective)
+            message = team.run_on_rank0(lambda: make_way(folder, self._allow))
+            if message:
+                warnings.warn(message, CheckpointWarning, stacklevel=3)
+        return self._options
 
     def _saved(self, step: int) -> None:
         if self._mirror:
             self._mirror.update(step)
             return
         try:
-            prune(self._root, self._retention, own_only=True, protected=[step])
+            prune_run(self._root, self._retention, self._allow, own_only=True, protected=[step])
         except CheckpointError as error:
             warnings.warn(f"Step {step} is saved, but old steps are left: {error}", CheckpointWarning, stacklevel=1)

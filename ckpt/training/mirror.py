@@ -6,16 +6,22 @@ from concurrent.futures import Future
 
 from ckpt.commit.job import JobOptions
 from ckpt.core import background
+from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, CheckpointWarning
-from ckpt.operations.runs import Retention, examine, prune, step_folders
+from ckpt.operations.pruning import prune_run
+from ckpt.operations.retention import Retention
+from ckpt.operations.runs import Run
 from ckpt.operations.syncing import Syncer, SyncResult
 from ckpt.storage.location import Location
 
 
 class Mirror:
-    def __init__(self, root: Location, mirror: Location, retention: Retention, options: JobOptions) -> None:
+    def __init__(
+        self, root: Location, mirror: Location, retention: Retention, options: JobOptions, allow: Globals
+    ) -> None:
         self._root, self._mirror, self._retention = root, mirror, retention
-        self._syncer, self._turn = Syncer(root, mirror, options), threading.Lock()
+        self._syncer, self._turn = Syncer(root, mirror, options, allow), threading.Lock()
+        self._allow = allow
         self._last: Future[None] | None = None
 
     def update(self, step: int) -> None:
@@ -40,14 +46,14 @@ class Mirror:
 
     def _upload_and_prune(self, saved: int) -> None:
         result = SyncResult(str(self._root), str(self._mirror), dry_run=False)
-        for _, folder in reversed(step_folders(self._root)):
-            if self._syncer.has_copied(folder) or not isinstance(examine(folder), str):
+        for _, folder in reversed(Run(self._root).steps):
+            if self._syncer.is_complete(folder):
                 self._syncer.copy(folder.name, result)
         # A step may have been saved in the meantime.
         waiting = [
             step
-            for step, folder in step_folders(self._root)
-            if not self._syncer.has_copied(folder) and not isinstance(examine(folder), str)
+            for step, folder in Run(self._root).steps
+            if not self._syncer.has_copied(folder) and self._syncer.is_complete(folder)
         ]
-        prune(self._root, self._retention, own_only=True, protected=[saved, *waiting])
-        prune(self._mirror, self._retention, own_only=True, protected=[saved])
+        prune_run(self._root, self._retention, self._allow, own_only=True, protected=[saved, *waiting])
+        prune_run(self._mirror, self._retention, self._allow, own_only=True, protected=[saved])

@@ -21,10 +21,12 @@ from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import files_of
 from ckpt.engine.resources import Resources, unit_bytes
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA, Item
-from ckpt.formats.dcp.output import finish_dcp
+from ckpt.formats.dcp.output import WrittenPart, dcp_publication
 from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.formats.names import new_save_id
+from ckpt.formats.output import Footprint
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.values import encode
@@ -69,7 +71,9 @@ class SaveJob:
         options, rank = self._options, self._team.rank
         if options.on_divergence not in POLICIES:
             raise UsageError(f"on_divergence must be one of {', '.join(POLICIES)}, not {options.on_divergence!r}.")
-        self._destination = Destination(locate(path, options.storage_options), [METADATA])
+        self._destination = Destination(
+            Footprint(locate(path, options.storage_options), DCP, [METADATA]), options.overwrite, resolve(options.allow)
+        )
         self._resources = Resources.of(options.memory, options.workers).between(None, self._destination.folder)
         live = LiveState(state)
         synchronize()
@@ -87,9 +91,7 @@ class SaveJob:
 
     def _begin(self, holdings: list[Holdings]) -> list[tuple[str, list[PieceId]]]:
         self._census = Census(holdings)
-        self._destination.observe()
-        if not self._options.overwrite:
-            self._destination.refuse_existing(others_allowed=True)
+        self._destination.refuse_existing(others_allowed=True)
         self._destination.begin()
         save_id = new_save_id()
         return [(save_id, pieces) for pieces in self._census.replicated()]
@@ -161,8 +163,7 @@ class SaveJob:
         manifest = Provenance(self._layout, notes=catalog.notes).manifest(catalog, self._save_id)
         manifest.files = {name: record for _, files in written for name, record in files.items()}
         items = _without_clashes([item for items, _ in written for item in items])
-        finished = finish_dcp(self._destination, {"": (catalog, items, manifest)})
-        self._destination.commit(finished.data_files, finished.publish)
+        self._destination.commit(dcp_publication([WrittenPart("", catalog, items, manifest)]))
         if self._then:
             self._then()
         return Report(str(self._destination.location), catalog.notes)

@@ -17,50 +17,21 @@ import pytest
 import ckpt
 import cli
 import converters
-from ckpt.core.errors import StorageError
 from ckpt.engine import resources
-from ckpt.operations.runs import Retention, examine, prune
-from ckpt.storage.local import LOCAL, InPlace, LocalStore, _Handle
+from ckpt.formats.status import Committed, probe
 from ckpt.storage.location import locate
-from ckpt.storage.remote import RemoteStore
 from samples.local_ranks import run_ranks
 from samples.local_s3 import free_ports
 from tests import stock
+from tests.commit.faults import each_fault
 from tests.stock import WEIGHT, bits, cut, rand, write_dcp
 from tests.storage.test_storage import contents, open_uploads
 
 OLD, NEW = rand(12, 8), rand(12, 8, seed=1)
-LOCAL_OPERATIONS = [
-    *((LocalStore, name) for name in ("info", "list", "create", "remove", "move", "sync_folder")),
-    (InPlace, "write"),
-    (InPlace, "publish"),
-    (_Handle, "read_into"),
-]
-
-
-class Faults:
-    """Fails operation number `at`: before it acts, after it has, or from then on, which is what a kill looks like."""
-
-    def __init__(self, monkeypatch, store):
-        self.at, self.mode, self.count, self._lock = None, "", 0, threading.Lock()
-        for owner, name in LOCAL_OPERATIONS if store is LOCAL else [(RemoteStore, "attempt")]:
-            monkeypatch.setattr(owner, name, self._wrap(getattr(owner, name)))
-
-    def _wrap(self, operation):
-        def call(*args, **options):
-            with self._lock:
-                number, self.count = self.count, self.count + 1
-            if self.at is None or number < self.at or (number > self.at and self.mode != "for good"):
-                return operation(*args, **options)
-            if self.mode == "after":
-                operation(*args, **options)
-            raise StorageError("injected")
-
-        return call
 
 
 def table_at(path):
-    return None if isinstance(examine(locate(path)), str) else bits(contents(path)[WEIGHT])
+    return bits(contents(path)[WEIGHT]) if isinstance(probe(locate(path), {}), Committed) else None
 
 
 JOBS = {  # name -> the destination's name, whether it holds a checkpoint at the start, the job
@@ -77,26 +48,6 @@ JOBS = {  # name -> the destination's name, whether it holds a checkpoint at the
     "sync": ("a", False, lambda src, dst, again: ckpt.sync(src, dst, resume=again)),
     "overwriting sync": ("a", True, lambda src, dst, again: ckpt.sync(src, dst, overwrite=True, resume=again)),
 }
-
-
-def each_fault(root, monkeypatch, prepare, work):
-    """Yields a folder after each failed run. On S3, where a run is slow, only kills are tried."""
-    faults = Faults(monkeypatch, locate(root).store)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-    for mode in ["for good"] if root.startswith("s3") else ["before", "after", "for good"]:
-        for at in itertools.count():
-            prepare(folder := f"{root}/{mode}-{at}")
-            faults.at, faults.mode, faults.count = at, mode, 0
-            try:
-                work(folder)
-            except StorageError as error:
-                assert "injected" in str(error)
-            faults.at, is_past_the_end = None, faults.count <= at
-            yield folder
-            locate(folder).remove_tree()
-            if is_past_the_end:
-                assert at > 5
-                break
 
 
 @pytest.mark.slow
@@ -127,9 +78,9 @@ def test_each_operation_of_a_prune_fails_in_turn(root, monkeypatch):
         for step, table in ((1, OLD), (2, NEW)):
             ckpt.save(f"{folder}/step-{step}", stock.one_table(table))
 
-    for folder in each_fault(root, monkeypatch, prepare, lambda folder: prune(locate(folder), Retention(1))):
+    for folder in each_fault(root, monkeypatch, prepare, lambda folder: ckpt.prune(folder, keep=1)):
         assert table_at(f"{folder}/step-2") == bits(NEW) and table_at(f"{folder}/step-1") in (bits(OLD), None)
-        prune(locate(folder), Retention(1))
+        ckpt.prune(folder, keep=1)
         assert {name.partition("/")[0] for name in locate(folder).walk()} == {"step-2"}
 
 

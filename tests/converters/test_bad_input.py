@@ -187,3 +187,17 @@ def test_keys_stay_text(tmp_path, run):
     assert result.stdout.count("row_wise") == 1
     for text in (result.output, run("inspect", source).output):
         assert "[red]a*" in text and "\\x1b[2Jb\\n" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.Parquet", "x.npz"])
+def test_a_file_name_of_another_kind_does_not_become_a_folder_in_silence(source, tmp_path, run, name):
+    assert "does not write" in run("convert", source, tmp_path / name, code=2).stderr
+    assert not (tmp_path / name).exists()
+    assert "is a DCP folder" in run("reshard", source, tmp_path / name, "--world-size", 1).stderr
+
+
+def test_a_side_file_whose_name_is_not_utf_8(source, tmp_path, run):
+    (source / os.fsdecode(b"caf\xe9.txt")).write_text("notes")
+    assert "caf" in run("reshard", source, tmp_path / "b", "--world-size", 2).stderr
+    run("sync", source, tmp_path / "c")
+    assert run("diff", source, tmp_path / "c", "--json")["notes"] == []

@@ -1,9 +1,16 @@
+import argparse
+import collections
+import dataclasses
+import json
 import os
 import pty
 import sys
 
+import numpy as np
 import torch
 
+import ckpt
+import converters
 from ckpt.report import terminal
 from tests import stock
 from tests.stock import WEIGHT, cut, one_table, rand, write_dcp
@@ -54,3 +61,47 @@ def test_the_progress_bar_shows_rate_and_time_left(monkeypatch):
                 terminal.time.sleep(0.15)
         shown = os.read(screen, 1 << 16).decode(errors="replace")
     assert "resharding" in shown and "B/s" in shown and "0:00:" in shown
+
+
+def test_the_commands_are_public_calls(tmp_path, run):
+    for step in (1, 2):
+        write_dcp(tmp_path / f"step-{step}", one_table(rand(4, 8, seed=step)))
+    first, second = tmp_path / "step-1", tmp_path / "step-2"
+    calls = [
+        (ckpt.inspect(first), ["inspect", first], 0),
+        (ckpt.verify(first), ["verify", first], 0),
+        (ckpt.diff(first, second), ["diff", first, second], 1),
+        (ckpt.ls(tmp_path), ["ls", tmp_path], 0),
+        (ckpt.prune(tmp_path, keep=1, dry_run=True), ["prune", tmp_path, "--keep", 1, "--dry-run"], 0),
+    ]
+    for result, command, code in calls:
+        assert json.loads(json.dumps(dataclasses.asdict(result), default=str)) == run(*command, "--json", code=code)
+    assert calls[-1][0].removed == [str(first)]
+
+
+def test_verify_names_side_files(tmp_path):
+    (write_dcp(tmp_path / "a", {"w": rand(2)}) / "optimizer.pt").write_bytes(b"state")
+    converters.reshard(tmp_path / "a", tmp_path / "b", ckpt.Topology(1))
+    assert [note.kind for note in ckpt.verify(tmp_path / "b").notes if "optimizer.pt" in note.message] == ["unchecked"]
+    (tmp_path / "b/optimizer.pt").unlink()
+    assert [problem.file for problem in ckpt.verify(tmp_path / "b").problems] == [str(tmp_path / "b/optimizer.pt")]
+
+
+def test_diff_compares_side_files(tmp_path, run):
+    for name in "ab":
+        folder = write_dcp(tmp_path / name, {"w": rand(2)})
+        (folder / "same.txt").write_text("same")
+        (folder / f"only-{name}.txt").touch()
+    result = ckpt.diff(tmp_path / "a", tmp_path / "b")
+    assert result.equal and [note.message[-10:] for note in result.notes] == ["only-a.txt", "only-b.txt"]
+    (tmp_path / "b/same.txt").write_text("else")
+    assert "same.txt: the side files differ" in run("diff", tmp_path / "a", tmp_path / "b", code=1).stdout
+
+
+def test_diff_looks_into_containers_and_allowed_objects(tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        values = {"recent": collections.deque([rand(2, seed=seed)]), "args": argparse.Namespace(mean=np.ones(2) * seed)}
+        torch.save(values, tmp_path / name)
+    assert ckpt.diff(tmp_path / "a", tmp_path / "b", allow=[argparse.Namespace]).equal
+    different = ckpt.diff(tmp_path / "a", tmp_path / "c", allow=[argparse.Namespace]).differences
+    assert [difference.key for difference in different] == ["recent", "args"]

@@ -1,11 +1,14 @@
 """`sync`, and the manager's mirror."""
 
+import os
 import shutil
 import threading
+import time
 
 import pytest
 
 import ckpt
+import converters
 from ckpt.operations import syncing
 from ckpt.storage import s3 as s3_store
 from ckpt.storage.location import locate
@@ -75,20 +78,105 @@ def test_only_what_is_missing_or_differs_is_copied(root, tmp_path):
     source = write_dcp(tmp_path / "a", {"t": stock.cut(rand(9), 0, [3, 3, 3])})
     (locate(root) / "__0_0.distcp").write_bytes((source / "__0_0.distcp").read_bytes())
     (locate(root) / "__1_0.distcp").write_bytes((source / "__2_0.distcp").read_bytes())
-    assert ckpt.sync(source, root).files == 3 and files(root) == files(source)
+    with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
+        ckpt.sync(source, root)
+    assert ckpt.sync(source, root, overwrite=True).files == 3 and files(root) == files(source)
     (locate(root) / "__2_0.distcp").remove()
     assert ckpt.sync(source, root).files == 1 and files(root) == files(source)
 
 
-def test_a_committed_data_file_is_never_written_over(root, tmp_path):
+def test_another_checkpoint_is_replaced_only_when_asked(root, tmp_path):
     ckpt.sync(first := write_dcp(tmp_path / "a", {"t": rand(3)}), root)
-    with pytest.raises(ckpt.CheckpointError, match="never written over"):
-        ckpt.sync(write_dcp(tmp_path / "b", {"t": rand(3, seed=1)}), root, overwrite=True)
-    with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
-        ckpt.sync(ours := steps(tmp_path, 1) / "step-1", root)
+    others = [write_dcp(tmp_path / "b", {"t": rand(3, seed=1)}), steps(tmp_path, 1) / "step-1"]
+    for other in others:
+        with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
+            ckpt.sync(other, root)
     assert files(root) == files(first)
-    ckpt.sync(ours, root, overwrite=True)
-    assert files(root) == files(ours)
+    for other in others:
+        ckpt.sync(other, root, overwrite=True)
+        assert files(root) == files(other)
+
+
+def test_a_file_of_the_same_name_is_not_replaced_unasked(root, tmp_path):
+    source = steps(tmp_path, 1) / "step-1"
+    (source / "rng.txt").write_text("new")
+    (locate(root) / "rng.txt").write_bytes(b"old")
+    with pytest.raises(ckpt.CheckpointError, match=r"rng\.txt would be replaced"):
+        ckpt.sync(source, root)
+    assert files(root) == {"rng.txt": b"old"}
+
+
+def test_a_second_save_through_one_stock_writer_is_seen(root, tmp_path):
+    writer = stock.dcp.FileSystemWriter(tmp_path / "latest")
+    for seed in (1, 2):
+        stock.dcp.save({"t": rand(4, seed=seed)}, storage_writer=writer, no_dist=True)
+        for file in (tmp_path / "latest").iterdir():
+            os.utime(file, (1, 1))
+        ckpt.sync(tmp_path / "latest", root, overwrite=True)
+        assert_same(contents(root), {"t": rand(4, seed=seed)})
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "shards"])
+def test_an_edit_that_keeps_our_manifest_leaves_no_stale_copy(name, tmp_path):
+    options = {"max_shard_size": 100} if name == "shards" else {}
+    converters.convert(write_dcp(tmp_path / "in", {"t": rand(9)}), tmp_path / name, **options)
+    ckpt.sync(tmp_path / name, tmp_path / "copy")
+    file = next(tmp_path.glob("**/[am]*.safetensors" if name != "shards" else "shards/*.safetensors"))
+    stock.flip(file, stock.bits(rand(9))[2])
+    os.utime(file, (time.time() + 5,) * 2)
+    if name == "shards":  # whose index has the CRC of the file as it was
+        with pytest.raises(ckpt.CheckpointError, match="CRC"):
+            ckpt.sync(tmp_path / name, tmp_path / "copy", overwrite=True)
+    else:
+        ckpt.sync(file, tmp_path / "copy", overwrite=True)
+        assert (tmp_path / "copy").read_bytes() == file.read_bytes()
+
+
+def test_a_repeat_reads_no_data(tmp_path, read):
+    ckpt.save(tmp_path / "run/step-1", {"t": rand(1 << 18)})
+    stock.dcp.save({"t": rand(1 << 18)}, checkpoint_id=tmp_path / "run/step-2", no_dist=True)
+    ckpt.sync(tmp_path / "run", tmp_path / "copy")
+    read.clear()
+    assert len(ckpt.sync(tmp_path / "run", tmp_path / "copy").unchanged) == 2 and sum(read) < 1 << 16
+
+
+def test_a_step_that_was_met_between_two_parts_is_finished(root, tmp_path):
+    for part in ("model", "optimizer"):
+        write_dcp(tmp_path / "run/step-1" / part, {f"{part}_w": rand(3)})
+        ckpt.sync(tmp_path / "run", root)
+    assert files(root) == files(tmp_path / "run")
+
+
+def test_a_rank_without_data_is_copied_too(root, tmp_path):
+    converters.reshard(write_dcp(tmp_path / "a", {"t": rand(3)}), tmp_path / "b", ckpt.Topology(4))
+    ckpt.sync(tmp_path / "b", root)
+    assert files(root) == files(tmp_path / "b") and ckpt.verify(root).ok
+
+
+def test_what_a_run_holds_beside_its_steps_is_named(tmp_path):
+    write_dcp(steps(tmp_path / "run", 1) / "final", {"t": rand(3)})
+    result = ckpt.sync(tmp_path / "run", tmp_path / "copy")
+    assert [(note.kind, note.key) for note in result.notes] == [("skipped", "final")]
+
+
+def test_a_step_that_does_not_open_fails_the_sync_after_the_others(tmp_path):
+    (steps(tmp_path / "run", 1, 2) / "step-2/.metadata").write_bytes(b"\x80\x04nonsense")
+    with pytest.raises(ckpt.CheckpointError, match="step-2"):
+        ckpt.sync(tmp_path / "run", tmp_path / "copy")
+    assert os.listdir(tmp_path / "copy") == ["step-1"]
+
+
+def test_each_step_costs_the_same_in_a_longer_run(tmp_path, monkeypatch):
+    calls, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda *args, **options: calls.append(1) or stat(*args, **options))
+    one, costs = write_dcp(tmp_path / "one", {"t": rand(3)}), []
+    for count in (10, 60):
+        for step in range(count):
+            shutil.copytree(one, tmp_path / f"run{count}/step-{step}")
+        calls.clear()
+        ckpt.sync(tmp_path / f"run{count}", tmp_path / f"copy{count}", keep=3, keep_every=2)
+        costs.append(len(calls) / count)
+    assert costs[1] <= 1.1 * costs[0]
 
 
 @pytest.mark.slow

@@ -1,19 +1,58 @@
-"""Writes safetensors shards and their index."""
+"""Writes safetensors: one file, or shards and their index."""
 
 from collections.abc import Mapping, Sequence
 
-from ckpt.commit.destination import Destination
+from ckpt.core.catalog import Catalog
+from ckpt.core.errors import CheckpointError
+from ckpt.core.file_layout import FileLayout
+from ckpt.core.notes import Note
 from ckpt.core.tensors import LazyTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
-from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile, WriteUnit
-from ckpt.formats.output import Finished, Output
-from ckpt.formats.provenance import Provenance
-from ckpt.formats.safetensors.header import safetensors_layout
+from ckpt.formats.base import Format
+from ckpt.formats.file_output import file_output
+from ckpt.formats.manifest import MANIFEST_ATTRIBUTE
+from ckpt.formats.output import Attempt, Footprint, Output, OutputRequest, Publication
+from ckpt.formats.safetensors.header import CODES, METADATA, safetensors_layout
 from ckpt.formats.safetensors.index import INDEX, encode_index
-from ckpt.storage.location import Location
-from ckpt.tables.table import TableCatalog
+
+
+def safetensors_output(format: Format, request: OutputRequest) -> Output:
+    catalog = request.catalog
+    _check_tensors(catalog)
+    request.provenance.notes += [Note("dropped", key, "safetensors holds only tensors") for key in catalog.values()]
+    metadata = {"format": "pt", **request.origin.source.metadata}
+    if request.shard_bytes:
+        shards = _fill_shards(catalog.tensors(), request.shard_bytes)
+        return ShardedOutput(Footprint(request.location, format, [INDEX]), request, shards, metadata)
+
+    def lay_out(save_id: str) -> FileLayout:
+        manifest = request.provenance.manifest(catalog, save_id)
+        return safetensors_layout(catalog.tensors(), {**metadata, MANIFEST_ATTRIBUTE: manifest.to_json().decode()})
+
+    return file_output(Footprint(request.location, format), lay_out)
+
+
+def _check_tensors(catalog: Catalog) -> None:
+    for key, tensor in catalog.tensors().items():
+        if tensor.dtype.name not in CODES or key == METADATA:
+            raise CheckpointError(
+                f"safetensors cannot hold {key!r}, of {tensor.dtype}. Leave it out with --exclude, or use --to torch."
+            )
+
+
+def _fill_shards(tensors: Mapping[str, LazyTensor], max_bytes: int) -> list[dict[str, LazyTensor]]:
+    """Deals the tensors out in order. None is split, so one above `max_bytes` gets a shard to itself."""
+    shards: list[dict[str, LazyTensor]] = [{}]
+    size = 0
+    for key, tensor in tensors.items():
+        if size and size + tensor.nbytes > max_bytes:
+            shards.append({})
+            size = 0
+        shards[-1][key] = tensor
+        size += tensor.nbytes
+    return shards
 
 
 class ShardedOutput(Output):
@@ -21,48 +60,37 @@ class ShardedOutput(Output):
 
     def __init__(
         self,
-        folder: Location,
-        catalog: TableCatalog,
-        provenance: Provenance,
-        max_bytes: int,
+        footprint: Footprint,
+        request: OutputRequest,
+        shards: Sequence[Mapping[str, LazyTensor]],
         metadata: Mapping[str, str],
     ) -> None:
-        super().__init__(Destination(folder, [INDEX]))
-        self._catalog, self._provenance, self._metadata = catalog, provenance, metadata
-        self._shards: list[dict[str, LazyTensor]] = [{}]
-        size = 0
-        for key, tensor in catalog.tensors().items():
-            if size and size + tensor.nbytes > max_bytes:
-                self._shards.append({})
-                size = 0
-            self._shards[-1][key] = tensor
-            size += tensor.nbytes
+        super().__init__(footprint)
+        self._request = request
+        self._shards = shards
+        self._metadata = metadata
 
     def _names(self, suffix: str) -> list[str]:
         count = len(self._shards)
         return [f"model-{number:05d}-of-{count:05d}{suffix}.safetensors" for number in range(1, count + 1)]
 
-    def units(self, save_id: str, resources: Resources) -> Sequence[Unit]:
-        files = [OutFile(self.destination.folder, name) for name in self._names(f"-{save_id}")]
-        return [
-            WriteUnit.of_layout(file, safetensors_layout(shard, self._metadata))
-            for file, shard in zip(files, self._shards)
-        ]
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        units = []
+        for name, shard in zip(self._names(f"-{attempt.save_id}"), self._shards):
+            layout = safetensors_layout(shard, self._metadata)
+            units.append(WriteUnit.of_layout(OutFile(self.footprint.folder, name), layout))
+        return units
 
-    def finish(self, save_id: str, receipts: Sequence[Receipt]) -> Finished:
-        folder, written = self.destination.folder, files_of(receipts)
-        names = self._names("") if folder.store.is_local and self.destination.is_new(INDEX) else list(written)
-        manifest = self._provenance.manifest(self._catalog, save_id)
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        written = files_of(receipts)
+        keeps_save_id = self.footprint.folder.is_remote or attempt.replaces
+        names = list(written) if keeps_save_id else self._names("")
+        manifest = self._request.provenance.manifest(self._request.catalog, attempt.save_id)
         manifest.files = dict(zip(names, written.values()))
-        homes = {key: name for name, shard in zip(names, self._shards) for key in shard}
-        index = encode_index(homes, sum(tensor.nbytes for tensor in self._catalog.tensors().values()), manifest)
-
-        def publish() -> list[str]:
-            for old, new in zip(written, names):
-                if old != new:
-                    (folder / old).move_to(folder / new)
-            folder.sync_folder()
-            self.destination.write_marker(INDEX, index)
-            return names
-
-        return Finished({name: record.size for name, record in written.items()}, publish)
+        weight_map = {key: name for name, shard in zip(names, self._shards) for key in shard}
+        total_size = sum(tensor.nbytes for shard in self._shards for tensor in shard.values())
+        return Publication(
+            written={name: record.size for name, record in written.items()},
+            moves={} if keeps_save_id else dict(zip(written, names)),
+            contents={INDEX: encode_index(weight_map, total_size, manifest)},
+        )

@@ -1,0 +1,77 @@
+"""Which of the files at a destination a new checkpoint replaces. All others stay."""
+
+import posixpath
+
+from ckpt.commit.journal import job_records
+from ckpt.formats.dcp.format import DCP
+from ckpt.formats.folder import FolderListing
+from ckpt.formats.loose_files import LooseFiles
+from ckpt.formats.names import SCRATCH, is_leftover
+from ckpt.formats.output import Footprint
+from ckpt.formats.registry import FORMATS, format_of, markers_in
+from ckpt.formats.status import Committed, Foreign, Status
+
+
+def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> set[str]:
+    """Returns the old checkpoint's files, and those that a reader would take for a part of the new one."""
+    formats = {new.format, *(format for format in FORMATS.values() if format.markers(listing.files))}
+    if DCP.is_begun(listing.files):
+        formats.add(DCP)
+    if isinstance(status, Committed) and not status.source.parts:
+        formats.add(format_of(status.source))
+    names = {name for format in formats for name in format.owned_files(listing.files)}
+    for part in {*new.parts, *_old_parts(new, listing, status), *_unfinished_parts(listing)}:
+        names.update(f"{part}/{name}" for name in DCP.owned_files(listing.subfolders.get(part, {})))
+    if isinstance(status, Committed):
+        source = status.source
+        # One file of any name may be no more than an `rng.pt`, written ahead of the checkpoint that it belongs to.
+        is_whole = not names.isdisjoint(source.markers) or len(source.data_files) > 1 or is_loose(new)
+        if is_whole and names.issuperset(marker for marker in source.markers if "/" in marker):
+            names.update(status.files.own)
+            names.update(name for name in status.files.recorded_side_files if name in status.files.listing)
+    return names
+
+
+def is_loose(new: Footprint) -> bool:
+    """Whether the checkpoint has no marker that is known by its name, as rank files have none."""
+    return not markers_in([posixpath.basename(marker) for marker in new.markers])
+
+
+def _old_parts(new: Footprint, listing: FolderListing, status: Status) -> list[str]:
+    """Returns the DCP subfolders that together are the checkpoint here.
+
+    A folder that merely has some checkpoint inside it opens too, but that one is nobody's to replace.
+    """
+    if markers_in(listing.files) or isinstance(status, Foreign):
+        return []
+    parts = listing.dcp_subfolders()
+    manifest = status.source.manifest if isinstance(status, Committed) else None
+    is_one_checkpoint = "model" in parts or new.parts.intersection(parts) or (manifest and manifest.parts)
+    return parts if is_one_checkpoint else []
+
+
+def _unfinished_parts(listing: FolderListing) -> list[str]:
+    """Returns the subfolders that hold nothing but the files of jobs that were started here."""
+    save_ids = job_records(SCRATCH, listing.files)
+    parts = []
+    for name, files in listing.subfolders.items():
+        is_unfinished = all(map(is_leftover, files))
+        if is_unfinished and any(save_id in file for save_id in save_ids for file in files):
+            parts.append(name)
+    return parts
+
+
+def rivals(new: Footprint, listing: FolderListing, gone: set[str]) -> list[str]:
+    """Returns what would keep the folder from opening as the new checkpoint, once the files `gone` are."""
+    if markers_in(new.markers):
+        return []  # a marker in the top folder decides
+    kept = {*new.names, *gone}
+    names = [
+        subfolder
+        for subfolder, files in listing.subfolders.items()
+        if subfolder not in new.parts and DCP.is_begun([name for name in files if f"{subfolder}/{name}" not in kept])
+    ]
+    if is_loose(new):
+        staying = {name: info for name, info in listing.files.items() if name not in kept and not is_leftover(name)}
+        names += LooseFiles(listing.location, staying).checkpoint_files()
+    return names

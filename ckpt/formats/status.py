@@ -1,0 +1,88 @@
+"""What lies at a path, as a type. Whoever might replace or remove something asks here first."""
+
+from dataclasses import dataclass
+
+from ckpt.core.catalog import Globals
+from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError, NotACheckpointError, StorageError
+from ckpt.formats.dcp.format import DCP
+from ckpt.formats.files import StoredFiles
+from ckpt.formats.folder import FolderListing
+from ckpt.formats.names import REMOVING, has_save_id, is_leftover
+from ckpt.formats.registry import markers_in, read_folder, read_source
+from ckpt.formats.source import Source
+from ckpt.formats.undo_log import UNDO_LOG
+from ckpt.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Committed:
+    """A checkpoint whose metadata opens, and whose files are all there."""
+
+    source: Source
+    files: StoredFiles
+
+
+@dataclass(frozen=True)
+class Incomplete:
+    """A save or a copy that has not finished, or that has lost a file. If it is ours, it may be replaced unasked."""
+
+    error: CheckpointError
+    is_ours: bool
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A checkpoint that may be whole, but that does not open here: damaged, too new, or past a limit."""
+
+    error: CheckpointError
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Files that are no checkpoint, or that are several."""
+
+    error: CheckpointError
+
+
+@dataclass(frozen=True)
+class Empty:
+    """Nothing, or an empty folder."""
+
+    error: CheckpointError
+
+
+Status = Committed | Incomplete | Unreadable | Foreign | Empty
+
+
+def probe(location: Location, allow: Globals) -> Status:
+    """Reads metadata only. It raises only if the store fails, since then nothing is known."""
+    info = location.info()
+    if info is None:
+        return Empty(MissingFileError(f"{location} does not exist. Check the path."))
+    listing = FolderListing(location) if info.is_folder else None
+    try:
+        source = read_folder(listing, allow) if listing else read_source(location, allow)
+        files = StoredFiles(source)
+        files.check()
+    except (IncompleteError, MissingFileError) as error:
+        return Incomplete(error, is_ours=listing is not None and _is_our_work(listing))
+    except NotACheckpointError as error:
+        return Empty(error) if listing and not listing.children else Foreign(error)
+    except StorageError:
+        raise
+    except CheckpointError as error:
+        return Unreadable(error)
+    return Committed(source, files)
+
+
+def _is_our_work(listing: FolderListing) -> bool:
+    """Whether a job of ours has been here, and no other writer has left a checkpoint or a part of one."""
+    if REMOVING in listing.files or UNDO_LOG in listing.files:
+        return True
+    for files in (listing.files, *listing.subfolders.values()):
+        data_files = DCP.data_files(files)
+        if not all(map(has_save_id, data_files)):
+            return False
+        if markers_in(files) and not any(map(has_save_id, files)):
+            return False
+    return any(map(is_leftover, listing.all_files()))

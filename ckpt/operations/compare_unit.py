@@ -1,0 +1,88 @@
+"""The unit that compares bands of two tensors."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt.core.arrays import Array, raw_bytes
+from ckpt.core.blobs import Extent
+from ckpt.core.boxes import Box
+from ckpt.core.context import Context
+from ckpt.core.stats import RowDifference
+from ckpt.core.tensors import LazyTensor
+from ckpt.engine.cutting import Wanted, cut_steps, in_units
+from ckpt.engine.pool import Advance
+from ckpt.engine.receipts import Receipt
+from ckpt.engine.resources import unit_bytes
+
+
+class Pair(NamedTuple):
+    """Two tensors of one shape. `remark` is added to the message if they differ."""
+
+    key: str
+    a: LazyTensor
+    b: LazyTensor
+    remark: str = ""
+
+
+class CompareUnit:
+    """Counts the rows that differ in the context's stats."""
+
+    memory = 0
+
+    def __init__(self, bands: list[tuple[Pair, Box]]) -> None:
+        self._bands = bands
+        self.nbytes = sum(box.numel * pair.a.dtype.itemsize for pair, box in bands)
+
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        def extents(block: tuple[Pair, Box]) -> list[Extent]:
+            pair, box = block
+            return [*pair.a.extents(box, context), *pair.b.extents(box, context)]
+
+        blocks = ((pair, box) for pair, band in self._bands for box in band.blocks(context.block_bytes // 8))
+        last_counted = None  # a very wide row comes in several blocks
+        for pair, box in context.reader.ahead(blocks, extents):
+            a = pair.a.numpy(context, box)
+            b = pair.b.numpy(context, box)
+            differs = _differs(a, b)
+            if differs.any():
+                rows = np.flatnonzero(differs.reshape(len(box.rows), -1).any(axis=1)) + box.rows.start
+                count = len(rows) - 1 if last_counted == (pair.key, rows[0]) else len(rows)
+                context.stats.add_difference(pair.key, RowDifference(count, _largest_gap(a[differs], b[differs])))
+                last_counted = (pair.key, rows[-1])
+            advance(a.nbytes)
+        return Receipt()
+
+
+def compare_units(pairs: list[Pair]) -> dict[int, CompareUnit]:
+    by_key = {pair.key: pair for pair in pairs}
+    size = unit_bytes(sum(pair.a.nbytes for pair in pairs))
+    steps = cut_steps((Wanted.whole(pair.key, pair.a) for pair in pairs), size)
+    units = {}
+    for number, group in enumerate(in_units(steps, size)):
+        units[number] = CompareUnit([(by_key[piece.key], piece.box) for step in group for piece in step.pieces])
+    return units
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+def _differs(a: Array, b: Array) -> Array:
+    """Compares bits where the dtypes are equal, so that NaN equals itself and -0 differs from 0."""
+    if a.dtype != b.dtype:
+        a = _widened(a)
+        b = _widened(b)
+        return np.asarray((a != b) & ~(np.isnan(a) & np.isnan(b)))
+    word = np.dtype(f"u{min(a.itemsize, 8)}")
+    differs = raw_bytes(a).view(word) != raw_bytes(b).view(word)
+    if a.itemsize > 8:  # complex128 has two words
+        differs = differs.reshape(-1, 2).any(axis=1)
+    return np.asarray(differs).reshape(a.shape)
+
+
+def _largest_gap(a: Array, b: Array) -> float:
+    if a.dtype == b.dtype and a.dtype.kind in "iu":  # a float could not tell large neighbours apart
+        return float((np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).max())
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.abs(_widened(a) - _widened(b)), nan=np.inf, posinf=np.inf).max())

@@ -1,0 +1,165 @@
+"""Removes the old steps of a run."""
+
+import posixpath
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from ckpt.core.catalog import Globals
+from ckpt.core.errors import some
+from ckpt.core.notes import Note
+from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.names import REMOVING, is_leftover
+from ckpt.formats.registry import markers_in, require_existing
+from ckpt.formats.status import Committed, Incomplete, Status, Unreadable, probe
+from ckpt.operations.retention import Contents, KeptSteps, Retention
+from ckpt.operations.runs import Run
+from ckpt.storage.links import link_targets
+from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+
+_REMOVING_TEXT = b"being removed\n"
+_ABANDONED_SECONDS = 6 * 3600  # no save goes this long without finishing a file
+
+
+@dataclass(frozen=True)
+class PruneResult:
+    """`notes` name the old steps that stay although their number would let them go."""
+
+    removed: list[str]
+    dry_run: bool
+    notes: list[Note]
+
+
+def prune(
+    root: PathLike,
+    *,
+    keep: int,
+    keep_every: int | None = None,
+    dry_run: bool = False,
+    allow: Allow = (),
+    storage_options: StorageOptions = None,
+) -> PruneResult:
+    """Removes each `step-N` folder for which `keep` newer, complete steps can stand in.
+
+    Args:
+        root: the folder that holds the steps.
+        keep: how many of the newest complete steps stay.
+        keep_every: each step that is a multiple of this stays too.
+        dry_run: whether only to report what would be removed.
+        allow: classes, or their dotted names, that pickles may use beyond the built-in list.
+        storage_options: for fsspec, if the path is a URL.
+    """
+    retention = Retention(keep, keep_every)
+    location = locate(root, storage_options)
+    require_existing(location)
+    return prune_run(location, retention, resolve(allow), dry_run=dry_run)
+
+
+def prune_run(
+    root: Location,
+    retention: Retention,
+    allow: Globals,
+    *,
+    own_only: bool = False,
+    protected: Collection[int] = (),
+    also_linked_from: Location | None = None,
+    dry_run: bool = False,
+) -> PruneResult:
+    """Prunes a run.
+
+    Args:
+        own_only: whether to leave the checkpoints that have no manifest of ours.
+        protected: steps that stay in any case.
+        also_linked_from: another folder, whose links must not be broken.
+    """
+    if retention.keep is None:
+        return PruneResult([], dry_run, [])
+    run = Run(root)
+    notes: list[Note] = []
+    expired = _expired_steps(run, retention, allow, own_only, protected, notes)
+    if expired and not root.is_remote:
+        expired = _without_link_targets(run, expired, also_linked_from, notes)
+    if not dry_run:
+        for folder in expired:
+            _remove_step(folder)
+    return PruneResult([str(folder) for folder in expired], dry_run, notes)
+
+
+def _expired_steps(
+    run: Run, retention: Retention, allow: Globals, own_only: bool, protected: Collection[int], notes: list[Note]
+) -> list[Location]:
+    """Returns the steps that newer ones displace, oldest first."""
+
+    def contents_of(folder: Location) -> Contents | None:
+        status = probe(folder, allow)
+        return Contents.of(status) if isinstance(status, Committed) else None
+
+    kept = KeptSteps(retention.keep, contents_of)
+    expired = []
+    for number, folder in reversed(run.steps):
+        if folder.store.is_link(folder.path):
+            continue  # it stays, and does not count: it may be an older step under a new name
+        if not retention.pins(number) and number not in protected and kept.displace(Contents()):
+            status = probe(folder, allow)
+            contents = Contents.of(status) if isinstance(status, Committed) else Contents()
+            if not kept.displace(contents):
+                message = f"it stays, because too few newer steps have its {some(kept.lack(contents))}"
+                notes.append(Note("skipped", folder.name, message))
+            elif _may_remove(folder, status, own_only):
+                expired.append(folder)
+                continue
+            elif isinstance(status, Unreadable):
+                notes.append(Note("skipped", folder.name, f"it stays, because it does not open: {status.error}"))
+        kept.add(folder)
+    return expired[::-1]
+
+
+def _may_remove(folder: Location, status: Status, own_only: bool) -> bool:
+    """Only a complete checkpoint that nobody is writing to may go, or abandoned work of ours."""
+    files = status.files.listing if isinstance(status, Committed) else folder.walk()
+    if REMOVING in files:
+        return True
+    is_recent = any(time.time() - info.modified < _ABANDONED_SECONDS for info in files.values())
+    if isinstance(status, Incomplete):
+        return all(map(is_leftover, files)) and not is_recent
+    if not isinstance(status, Committed) or (own_only and status.source.manifest is None):
+        return False
+    known = {*status.files.own, *status.files.side_files}
+    # The size tells another job's work from the note of a prune that failed before the note had its name.
+    has_unfinished_files = any(name not in known and info.size > len(_REMOVING_TEXT) for name, info in files.items())
+    return not (is_recent and has_unfinished_files)
+
+
+def _without_link_targets(
+    run: Run, expired: list[Location], also_linked_from: Location | None, notes: list[Note]
+) -> list[Location]:
+    """Spares each step that a link leads to or through, from anything in the run that stays."""
+    candidates = {folder.resolved().path: folder for folder in expired}
+    going = set(expired)
+    holders = [folder for _, folder in run.steps if folder not in going]
+    holders += [run.root / name for name in run.others]
+    if also_linked_from:
+        holders.append(also_linked_from)
+    while holders:
+        holder = holders.pop()
+        for target in map(PurePath, link_targets(holder)):
+            for path in (target, *target.parents):
+                folder = candidates.pop(str(path), None)
+                if folder:
+                    notes.append(Note("skipped", folder.name, f"it stays, because a link at {holder} leads into it"))
+                    holders.append(folder)
+    return list(candidates.values())
+
+
+def _remove_step(folder: Location) -> None:
+    """The markers go first, so that no reader finds it complete with files gone. A note says that the rest follows."""
+    (folder / REMOVING).write_bytes(_REMOVING_TEXT)
+    real_folder = folder.resolved()
+    for name in folder.walk():
+        subfolder, basename = posixpath.split(name)
+        if markers_in([basename]) and (folder / subfolder).resolved() == real_folder / subfolder:
+            (folder / name).remove()
+    for name in folder.children().keys() - {REMOVING}:
+        (folder / name).remove_tree()
+    folder.remove_tree()

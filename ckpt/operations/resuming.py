@@ -1,0 +1,79 @@
+"""Which step of a run a job resumes from, and what becomes of those that it passes over."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ckpt.core.catalog import Globals
+from ckpt.core.errors import DamagedError, MissingFileError, UsageError, some
+from ckpt.formats.names import new_save_id
+from ckpt.formats.registry import markers_in
+from ckpt.formats.status import Committed, Incomplete, Unreadable, probe
+from ckpt.operations.retention import Contents, top_level_name
+from ckpt.operations.runs import Run
+from ckpt.storage.location import Location
+
+
+class FoundStep(NamedTuple):
+    """`root` is an index into the roots that were searched."""
+
+    step: int
+    root: int
+    name: str
+
+
+def newest_step(
+    roots: Sequence[Location], wanted: int | None, names: Collection[str], allow: Globals
+) -> tuple[FoundStep | None, list[str]]:
+    """Returns the step to load, and a message for each newer one that is passed over.
+
+    A step is passed over if it is unfinished or damaged, or if it lacks some of the job's top-level `names` and an
+    older one has them all. One that may be sound and does not open raises, since the job would lose its progress.
+
+    Args:
+        roots: the places to look in. Of equal steps, that in the first root is taken.
+        wanted: the only step to consider, or None for all.
+    """
+    steps = [FoundStep(number, n, folder.name) for n, root in enumerate(roots) for number, folder in Run(root).steps]
+    if not steps and markers_in(roots[0].children()):
+        raise UsageError(f"{roots[0]} is one checkpoint. Give the folder above it, or use ckpt.load.")
+    needed = Contents(frozenset(map(top_level_name, names)))
+    passed: list[str] = []
+    fallback: tuple[FoundStep, list[str]] | None = None
+    for found in sorted(steps, key=lambda found: (-found.step, found.root)):
+        if wanted not in (None, found.step):
+            continue
+        status = probe(roots[found.root] / found.name, allow)
+        if isinstance(status, Committed):
+            lacking = Contents.of(status).lacks(needed)
+            if not lacking:
+                return found, passed
+            fallback = fallback or (found, list(passed))
+            passed.append(f"Step {found.step} is passed over: it has no {some(lacking)}.")
+        elif isinstance(status, Unreadable) and not isinstance(status.error, DamagedError) and not fallback:
+            raise status.error
+        else:
+            passed.append(f"Step {found.step} is passed over: {status.error}")
+    if fallback:
+        return fallback
+    if wanted is not None:
+        raise MissingFileError(passed[0] if passed else f"{roots[0]} has no step {wanted}. `ckpt ls` lists them.")
+    return None, passed
+
+
+def make_way(folder: Location, allow: Globals) -> str:
+    """Sets a step aside that `newest_step` passes over and that a save may not replace, so that the job can go on.
+
+    Returns a message if it has done so.
+    """
+    status = probe(folder, allow)
+    is_damaged = isinstance(status, Unreadable) and isinstance(status.error, DamagedError)
+    if not is_damaged and not (isinstance(status, Incomplete) and not status.is_ours):
+        return ""
+    assert not isinstance(status, Committed)
+    aside = folder.parent / f"{folder.name}.broken-{new_save_id()}"
+    if folder.is_remote:
+        for name in folder.walk():
+            (folder / name).move_to(aside / name)
+    else:
+        folder.move_to(aside)
+    return f"{folder} was in the way, and has been moved to {aside}: {status.error}"

@@ -1,0 +1,99 @@
+"""Which steps of a run stay. `prune`, `sync` and the manager share this one rule.
+
+A step displaces an older one only if it can stand in for it. To be a valid checkpoint is not enough: `rng.pt` is one,
+and so is the `model/` of a step whose `optimizer/` was never written.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ckpt.core.errors import UsageError
+from ckpt.formats.registry import WEIGHT_SUFFIXES, markers_in
+from ckpt.formats.status import Committed
+from ckpt.storage.location import Location
+from ckpt.tables.keys import unwrapped
+
+
+@dataclass(frozen=True)
+class Retention:
+    """The newest `keep` complete steps stay, and so does each multiple of `keep_every`."""
+
+    keep: int | None = None
+    keep_every: int | None = None
+
+    def __post_init__(self) -> None:
+        if any(number is not None and number < 1 for number in (self.keep, self.keep_every)):
+            raise UsageError("The number of checkpoints to keep, and the interval, must be at least 1.")
+
+    def pins(self, step: int) -> bool:
+        """Whether the step stays, whatever comes after it."""
+        return self.keep is None or bool(self.keep_every and step % self.keep_every == 0)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a step holds, in outline.
+
+    Attributes:
+        names: the top-level names of its state.
+        files: its parts, and the side files and folders that hold state too. Numbers in their names are left out.
+    """
+
+    names: frozenset[str] = frozenset()
+    files: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(status: Committed) -> Contents:
+        names = {top_level_name(key) for key in status.source.catalog.entries}
+        state_files = [name.partition("/")[0] for name in status.files.side_files if _holds_state(name)]
+        files = {*status.source.parts, *(re.sub("[0-9]+", "N", name) for name in state_files)}
+        return Contents(frozenset(names), frozenset(files))
+
+    def lacks(self, other: Contents) -> list[str]:
+        """Returns what the other step has and this one has not."""
+        return sorted({*(other.names - self.names), *(other.files - self.files)})
+
+
+def top_level_name(key: str) -> str:
+    return unwrapped(key).partition(".")[0]
+
+
+def _holds_state(side_file: str) -> bool:
+    name = posixpath.basename(side_file)
+    return name.endswith(WEIGHT_SUFFIXES) or bool(markers_in([name])) or ".rank_" in name
+
+
+class KeptSteps:
+    """The steps that stay, added from the newest to the oldest. Each is opened only if an older one depends on it."""
+
+    def __init__(self, keep: int | None, contents_of: Callable[[Location], Contents | None]) -> None:
+        self._keep = keep
+        self._contents_of = contents_of
+        self._folders: list[Location] = []
+        self._contents: dict[Location, Contents | None] = {}
+
+    def add(self, folder: Location) -> None:
+        self._folders.append(folder)
+
+    def displace(self, contents: Contents) -> bool:
+        """Whether enough of these steps can stand in for an older one. `Contents()` asks for any complete ones."""
+        if self._keep is None or len(self._folders) < self._keep:
+            return False
+        count = 0
+        for folder in self._folders:
+            if folder not in self._contents:
+                self._contents[folder] = self._contents_of(folder)
+            newer = self._contents[folder]
+            if newer is not None and not newer.lacks(contents):
+                count += 1
+                if count == self._keep:
+                    return True
+        return False
+
+    def lack(self, contents: Contents) -> list[str]:
+        """Returns what some of the complete steps that `displace` has opened do not have of an older one."""
+        return sorted({name for newer in self._contents.values() if newer for name in newer.lacks(contents)})
