@@ -35,7 +35,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path, help="a file of figures to update")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(BENCHMARKS):
+    unknown = set(args.names) - set(BENCHMARKS)
+    if unknown:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     missed = []

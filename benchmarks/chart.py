@@ -15,7 +15,11 @@ _JOBS = [
 ]
 _PANELS = [("seconds", "Time for 2 GiB, on 2 cores", "{:.1f} s"), ("peak_mib", "Peak memory of a process", "{:,} MiB")]
 _TOOLS = [("stock", "#9aa4b2"), ("ckpt", "#1f6feb")]
-_LEFT, _PANEL, _BAR, _TOP, _ROW = 120, 340, 215, 40, 52
+_LEFT = 120
+_PANEL = 340
+_BAR = 215
+_TOP = 40
+_ROW = 52
 
 
 def _marks() -> Iterator[str]:
@@ -24,11 +28,13 @@ def _marks() -> Iterator[str]:
         yield f'<text x="12" y="{_TOP + row * _ROW + 23}">{title}</text>'
     for panel, (field, title, label) in enumerate(_PANELS):
         values = [[results[benchmark][name][field] for name in names] for _, benchmark, *names in _JOBS]
-        x, largest = _LEFT + panel * _PANEL, max(map(max, values))
+        x = _LEFT + panel * _PANEL
+        largest = max(map(max, values))
         yield f'<text x="{x}" y="24" font-weight="bold">{title}</text>'
         for row, pair in enumerate(values):
             for n, (value, (tool, colour)) in enumerate(zip(pair, _TOOLS)):
-                y, width = _TOP + row * _ROW + 20 * n, round(_BAR * value / largest)
+                y = _TOP + row * _ROW + 20 * n
+                width = round(_BAR * value / largest)
                 yield f'<rect x="{x}" y="{y}" width="{width}" height="17" fill="{colour}"/>'
                 yield f'<text x="{x + width + 6}" y="{y + 13}">{tool} {label.format(value)}</text>'
 

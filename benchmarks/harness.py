@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-MiB, GiB = 1 << 20, 1 << 30
+MiB = 1 << 20
+GiB = 1 << 30
 Command = Sequence[object]
 
 
@@ -47,7 +48,8 @@ def run(command: Command) -> Measurement:
     assert process.stdout
     output = process.stdout.read()
     os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters go when it is reaped
-    seconds, read = time.perf_counter() - started, bytes_read(process.pid)
+    seconds = time.perf_counter() - started
+    read = bytes_read(process.pid)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
@@ -104,7 +106,8 @@ class Bench:
                 runs[name].append(run(command))
         results = []
         for name, all_runs in runs.items():
-            seconds, peak = statistics.median(r.seconds for r in all_runs), max(r.peak_mib for r in all_runs)
+            seconds = statistics.median(one.seconds for one in all_runs)
+            peak = max(one.peak_mib for one in all_runs)
             results.append(self.record(name, replace(all_runs[-1], seconds=seconds, peak_mib=peak)))
         return results
 
@@ -118,7 +121,9 @@ class Bench:
         print(f"         {name}: {value:.2f}", flush=True)
 
     def target(self, name: str, value: float, *, at_least: float = 0, at_most: float = float("inf")) -> None:
-        met, goal = at_least <= value <= at_most, f">= {at_least:g}" if at_least else f"<= {at_most:g}"
+        met = at_least <= value <= at_most
+        goal = f">= {at_least:g}" if at_least else f"<= {at_most:g}"
         self.figures[name] = {"value": round(value, 3), "target": goal, "met": met}
-        self.missed += [name] * (not met)
+        if not met:
+            self.missed.append(name)
         print(f"  {'met   ' if met else 'MISSED'} {name}: {value:.2f} (target {goal})", flush=True)

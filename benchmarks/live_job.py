@@ -42,7 +42,9 @@ def job(folder: Path, repeats: int) -> None:
     _apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": 0.1})
     plan = sharding_plan.construct_module_sharding_plan(bags, {"t": sharding_plan.row_wise()}, device_type="cpu")
     model = DistributedModelParallel(torch.nn.ModuleDict({"ebc": bags}), plan=ShardingPlan({"ebc": plan}))
-    state, path, futures = {"model": model, "optim": model.fused_optimizer}, folder / "out", []
+    state = {"model": model, "optim": model.fused_optimizer}
+    path = folder / "out"
+    futures = []
     shard = model.state_dict()["ebc.embedding_bags.t.weight"].local_shards()[0].tensor
     spare = shard.clone()
     calls: dict[str, Callable[[], Any]] = {

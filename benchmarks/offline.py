@@ -15,7 +15,8 @@ def two_gib(bench: Bench) -> Path:
 
 
 def reshard(bench: Bench) -> None:
-    source, out = two_gib(bench), bench.folder / "out"
+    source = two_gib(bench)
+    out = bench.folder / "out"
     commands = {
         "reshard: dcp.load + dcp.save on 2 ranks": script("stock", "reshard", source, out),
         "reshard: durable copy": durable_copy(source, out),
@@ -31,7 +32,8 @@ def reshard(bench: Bench) -> None:
 
 
 def convert(bench: Bench) -> None:
-    source, out = two_gib(bench), bench.folder / "out.pt"
+    source = two_gib(bench)
+    out = bench.folder / "out.pt"
     commands = {
         "convert: dcp_to_torch_save": script("stock", "consolidate", source, out),
         "convert: ckpt": ckpt("convert", source, out),
@@ -44,7 +46,10 @@ def convert(bench: Bench) -> None:
 
 def collisions(bench: Bench) -> None:
     """10 million slots from 4 ranks to 8. The index is the same work at any width."""
-    slots, (mapped, plain, out) = 10_000_000, (bench.folder / name for name in ("mapped", "plain", "out"))
+    slots = 10_000_000
+    mapped = bench.folder / "mapped"
+    plain = bench.folder / "plain"
+    out = bench.folder / "out"
     for dim in (64, 16):
         run(script("stock", "collisions", mapped, slots, dim))
         run(script("stock", "make", plain, slots * (4 * dim + 24) // (4 * dim), dim))
@@ -63,7 +68,9 @@ def collisions(bench: Bench) -> None:
 
 
 def export(bench: Bench) -> None:
-    source, theirs, out = two_gib(bench), bench.folder / "stock.pt", bench.folder / "out.pt"
+    source = two_gib(bench)
+    theirs = bench.folder / "stock.pt"
+    out = bench.folder / "out.pt"
     commands = {
         "export: consolidate, load, quantize, save": script("stock", "export", source, theirs),
         "export: ckpt": ckpt("convert", source, out, "--quantize", "int8"),

@@ -11,7 +11,8 @@ from benchmarks.offline import TO_COLUMNS, two_gib
 
 def tables(bench: Bench) -> None:
     """1,000 tables with Adagrad state, each in 50 row shards of 16 x 64: 100,000 chunks, 391 MiB."""
-    source, out = bench.folder / "many", bench.folder / "out"
+    source = bench.folder / "many"
+    out = bench.folder / "out"
     run(script("stock", "many", source, 1000, 50, 16, 64, "with state"))
     commands = {"import DCP and read the metadata": script("metadata", source), "ckpt inspect": ckpt("inspect", source)}
     stock, ours = bench.race(commands)
@@ -86,7 +87,10 @@ _TABLES += [(128, "float16", 16, 2), (512, "float32", 64, 64)]
 
 def shapes(bench: Bench) -> None:
     """2 GiB between each two of row-, column- and table-wise, all written by stock DCP."""
-    source, out, ratios, reads = bench.folder / "source", bench.folder / "out", [], []
+    source = bench.folder / "source"
+    out = bench.folder / "out"
+    ratios = []
+    reads = []
     for dim, dtype, by_rows, by_columns in _TABLES:
         forms = {"row": (0, by_rows, "row_wise"), "column": (1, by_columns, f"column_wise:{by_columns}")}
         forms["table"] = (0, 1, "table_wise")

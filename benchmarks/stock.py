@@ -2,13 +2,14 @@
 
 import importlib
 import json
+import math
 import os
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -25,12 +26,18 @@ dcp: Any = torch_dcp
 def on_ranks(world_size: int, work: Callable[[], object]) -> None:
     """Forks after the imports, which flatters stock: under torchrun each rank would import torch itself."""
     with tempfile.TemporaryDirectory() as folder:
-        children = [os.fork() or _rank(rank, world_size, folder, work) for rank in range(world_size)]
-        if any([os.waitpid(child, 0)[1] for child in children]):  # noqa: C419
+        children = []
+        for rank in range(world_size):
+            child = os.fork()
+            if child == 0:
+                _rank(rank, world_size, folder, work)
+            children.append(child)
+        statuses = [os.waitpid(child, 0)[1] for child in children]
+        if any(statuses):
             sys.exit(1)
 
 
-def _rank(rank: int, world_size: int, folder: str, work: Callable[[], object]) -> int:
+def _rank(rank: int, world_size: int, folder: str, work: Callable[[], object]) -> NoReturn:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
@@ -46,10 +53,13 @@ def _rank(rank: int, world_size: int, folder: str, work: Callable[[], object]) -
 
 def sharded(shape: tuple[int, ...], dim: int, count: int, dtype: torch.dtype, fill: bool = False) -> Any:
     """Cut into `count` shards along `dim`, dealt out to the ranks in turn."""
-    block, shards = -(-shape[dim] // count), []
+    block = math.ceil(shape[dim] / count)
+    shards = []
     for index in range(dist.get_rank(), count, dist.get_world_size()):
-        offsets, sizes = [0] * len(shape), list(shape)
-        offsets[dim], sizes[dim] = index * block, min(block, shape[dim] - index * block)
+        offsets = [0] * len(shape)
+        sizes = list(shape)
+        offsets[dim] = index * block
+        sizes[dim] = min(block, shape[dim] - index * block)
         tensor = torch.empty(sizes, dtype=dtype)
         place = ShardMetadata(offsets, sizes, f"rank:{dist.get_rank()}/cpu")
         shards.append(Shard(tensor.uniform_(-1, 1) if fill else tensor, place))
@@ -68,10 +78,14 @@ def many(path: str, tables: str, shards: str, rows: str, dim: str = "64", with_s
     """Row-wise tables, with `rows` in each shard."""
 
     def work() -> None:
-        state, height = {}, int(shards) * int(rows)
+        state = {}
+        height = int(shards) * int(rows)
         for name in (f"t{number}" for number in range(int(tables))):
             weight = f"ebc.embedding_bags.{name}.weight"
-            for key in [f"model.{weight}", *[f"optim.state.{weight}.{name}.momentum1"] * bool(with_state)]:
+            keys = [f"model.{weight}"]
+            if with_state:
+                keys.append(f"optim.state.{weight}.{name}.momentum1")
+            for key in keys:
                 state[key] = sharded((height, int(dim)), 0, int(shards), torch.float32, fill=True)
         dcp.save(state, checkpoint_id=path)
 
@@ -82,7 +96,8 @@ def collisions(path: str, slots: str, dim: str) -> None:
     """An LFU table on 4 ranks, 90% full of ids below 2**40, with its rows in random order as after long training."""
 
     def work() -> None:
-        rank, height = dist.get_rank(), int(slots) // 4
+        rank = dist.get_rank()
+        height = int(slots) // 4
         names = ("sorted_raw_ids", "remapped_ids_mapping", "counts")
         buffers = {name: sharded((int(slots),), 0, 4, torch.int64) for name in names}
         ids, mapping, counts = (buffer.local_tensor() for buffer in buffers.values())
@@ -142,9 +157,11 @@ def load(source: str) -> None:
     def work() -> None:
         state = column_state(source)
         dist.barrier()
-        started, before = time.perf_counter(), bytes_read()
+        started = time.perf_counter()
+        before = bytes_read()
         dcp.load(state, checkpoint_id=source)
-        dist.all_reduce(total := torch.tensor(bytes_read() - before))
+        total = torch.tensor(bytes_read() - before)
+        dist.all_reduce(total)
         if dist.get_rank() == 0:
             print(json.dumps([time.perf_counter() - started, total.item()]))
 

@@ -27,7 +27,8 @@ def _save(model: Any, path: Path) -> None:
 
 def plain(path: Path) -> None:
     """`user` in two column blocks and `item` by rows, with row-wise Adagrad."""
-    model, device = serve.Model(), rank_device()
+    model = serve.Model()
+    device = rank_device()
     _apply_optimizer_in_backward(RowWiseAdagrad, list(model.ebc.parameters()), {"lr": 0.05})
     plan = serve.plan_for(model, device.type, user=sp.column_wise(ranks=[0, 1]), item=sp.row_wise())
     sharded = DistributedModelParallel(model, device=device, plan=plan)
@@ -38,11 +39,9 @@ def plain(path: Path) -> None:
 
 def managed_collision(path: Path) -> None:
     """400 slots, with ids so uneven that they overflow on 8 ranks."""
-    tables, meta, device = (
-        [EmbeddingBagConfig(400, 16, "user", feature_names=["user"])],
-        torch.device("meta"),
-        rank_device(),
-    )
+    tables = [EmbeddingBagConfig(400, 16, "user", feature_names=["user"])]
+    meta = torch.device("meta")
+    device = rank_device()
     id_map = mc.MCHManagedCollisionModule(400, meta, mc.LFU_EvictionPolicy(), eviction_interval=1, input_hash_size=1000)
     bags = EmbeddingBagCollection(tables, device=meta)
     module = ManagedCollisionEmbeddingBagCollection(bags, mc.ManagedCollisionCollection({"user": id_map}, tables))

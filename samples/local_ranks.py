@@ -40,7 +40,8 @@ def run_ranks(
         for process in ranks:
             process.kill()
             process.join()
-        if errors := sorted(Path(folder).glob("error-*"), key=lambda file: file.stat().st_mtime_ns):
+        errors = sorted(Path(folder).glob("error-*"), key=lambda file: file.stat().st_mtime_ns)
+        if errors:
             raise RankError(errors[0].read_text())
         if any(process.exitcode for process in ranks):
             raise RankError(f"The ranks ended with exit codes {[process.exitcode for process in ranks]}.")

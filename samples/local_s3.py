@@ -46,7 +46,8 @@ def local_s3(folder: Path) -> Iterator[dict[str, str]]:
     command = [str(tool("weed")), "server", *flags.split(), *(f"-{name}={port}" for name, port in ports.items())]
     with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server:
         try:
-            _make_bucket(endpoint := f"http://127.0.0.1:{ports['s3.port']}")
+            endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+            _make_bucket(endpoint)
             yield {**CREDENTIALS, **ISOLATED, "AWS_ENDPOINT_URL": endpoint}
         finally:
             server.kill()  # it would take half a minute over SIGTERM

@@ -36,7 +36,8 @@ class ShardedTower(EmbeddingStateDictBase):
 
 def job() -> list[str]:
     bags = EmbeddingBagCollection([EmbeddingBagConfig(10, 8, "user")], device=torch.device("meta"))
-    sharder, env = EmbeddingBagCollectionSharder(), ShardingEnv.from_process_group(torch.distributed.group.WORLD)
+    sharder = EmbeddingBagCollectionSharder()
+    env = ShardingEnv.from_process_group(torch.distributed.group.WORLD)
     shardings = {"user": sharding_plan.row_wise()}
     plan = sharding_plan.construct_module_sharding_plan(bags, shardings, sharder, device_type=rank_device().type)
     tower = ShardedTower(sharder.shard(bags, plan, env, rank_device()))

@@ -21,7 +21,9 @@ from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device, shard_2d
 
 ROWS = {"user": 5000, "item": 2000, "city": 100}
-DIM, DENSE_FEATURES, BATCH = 32, 8, 64
+DIM = 32
+DENSE_FEATURES = 8
+BATCH = 64
 
 
 def build(group_size: int | None) -> tuple[Any, Any]:

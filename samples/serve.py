@@ -46,7 +46,8 @@ def plan_for(model: Model, device_type: str, **tables: Any) -> Any:
 
 
 def train(path: Path) -> None:
-    model, device = Model(), rank_device()
+    model = Model()
+    device = rank_device()
     _apply_optimizer_in_backward(RowWiseAdagrad, list(model.ebc.parameters()), {"lr": 0.05})
     plan = plan_for(model, device.type, user=sp.row_wise(), item=sp.table_wise(0))
     sharded = shard_2d(model, plan=plan, sharding_group_size=2)
@@ -66,11 +67,13 @@ def serve(export: Path) -> nn.Module:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        trained, export = Path(folder, "trained"), Path(folder, "export.safetensors")
+        trained = Path(folder, "trained")
+        export = Path(folder, "export.safetensors")
         run_ranks(4, train, trained)
         subprocess.run([sys.executable, "-m", "ckpt", "convert", trained, export, "--quantize", "int8"], check=True)
         served = serve(export)
-        ckpt.load(trained, {"model": (whole := Model("cpu"))})
+        whole = Model("cpu")
+        ckpt.load(trained, {"model": whole})
     with torch.no_grad():
         got = served(batch(0, next(served.parameters()).device)).cpu()
         gap = (got - quantize_inference_model(whole)(batch(0, torch.device("cpu")))).abs().max()
