@@ -11,25 +11,20 @@ _FEW = 8  # so many boxes are cheaper to try than to look up
 
 
 class Intervals:
-    """Half-open intervals, sorted by their starts."""
+    """Half-open intervals. `order` has their indices, sorted by their starts."""
 
     def __init__(self, intervals: Sequence[range]) -> None:
         starts = [interval.start for interval in intervals]
-        self._order = sorted(range(len(intervals)), key=starts.__getitem__)
+        self.order = sorted(range(len(intervals)), key=starts.__getitem__)
         self._starts = sorted(starts)
-        self._furthest_stops = list(itertools.accumulate((intervals[index].stop for index in self._order), max))
+        self._furthest_stops = list(itertools.accumulate((intervals[index].stop for index in self.order), max))
 
-    def near(self, start: int, stop: int) -> list[int]:
-        """Returns the indices of all that start before `stop` and end after `start`, and perhaps of others."""
-        return self._order[self._window(start, stop)]
+    def near(self, start: int, stop: int) -> range:
+        """Returns the places in `order` of all that start before `stop` and end after `start`.
 
-    def count_near(self, start: int, stop: int) -> int:
-        """Returns how many indices `near` would give. It is 0 exactly when no interval overlaps."""
-        window = self._window(start, stop)
-        return max(0, int(window.stop - window.start))
-
-    def _window(self, start: int, stop: int) -> slice:
-        return slice(bisect.bisect_right(self._furthest_stops, start), bisect.bisect_left(self._starts, stop))
+        Others may be among them, but the result is empty if there is no such interval.
+        """
+        return range(bisect.bisect_right(self._furthest_stops, start), bisect.bisect_left(self._starts, stop))
 
 
 class BoxIndex:
@@ -51,9 +46,12 @@ class BoxIndex:
         if len(self._boxes) <= 2:
             return range(len(self._boxes))
         rows = box.rows
-        if len(box.sizes) > 1:
-            by_rows = self.rows.count_near(rows.start, rows.stop)
+        order = self.rows.order
+        places = self.rows.near(rows.start, rows.stop)
+        if len(places) > _FEW and len(box.sizes) > 1:
             columns = box.columns
-            if by_rows > _FEW and self.columns.count_near(columns.start, columns.stop) < by_rows:
-                return sorted(self.columns.near(columns.start, columns.stop))
-        return sorted(self.rows.near(rows.start, rows.stop))
+            by_columns = self.columns.near(columns.start, columns.stop)
+            if len(by_columns) < len(places):
+                order = self.columns.order
+                places = by_columns
+        return sorted(order[places.start : places.stop])

@@ -147,7 +147,7 @@ class StoredTensor(LazyTensor):
                 yield chunk, part
 
     def has_seam(self, column: int) -> bool:
-        return self._index.columns.count_near(column, column) == 0
+        return not self._index.columns.near(column, column)
 
     @property
     def column_blocks(self) -> int:

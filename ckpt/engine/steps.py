@@ -68,9 +68,12 @@ class Step:
         itemsize = tensor.dtype.itemsize
         boxes = [piece.box for piece in self.pieces]
         band = Box.around(boxes)
-        reads = tensor.column_blocks * math.prod(band.sizes[1:]) // max(1, math.prod(tensor.shape[1:]))
-        max_numel = _block_bytes(context, max(reads, len(self.pieces))) // itemsize
-        if band.numel <= max_numel:
+        max_numel = context.block_bytes // itemsize
+        numel = band.numel
+        if numel > max_numel:
+            reads = tensor.column_blocks * math.prod(band.sizes[1:]) // math.prod(tensor.shape[1:])
+            max_numel = _block_bytes(context, max(reads, len(self.pieces))) // itemsize
+        if numel <= max_numel:
             yield Block(tensor, band, list(zip(self.pieces, boxes)))
             return
 

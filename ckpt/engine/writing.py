@@ -162,9 +162,10 @@ class _Writer:
             if tail:
                 upload.write(position + len(head) + len(data), tail)
 
-        self._written[piece] = (done, crc)
         if is_last:
             self.finish_piece(piece, done, crc, tail)
+        else:
+            self._written[piece] = (done, crc)
 
     def upload(self, file: OutFile) -> Upload:
         """Returns the upload of a file, which is started on first use."""
