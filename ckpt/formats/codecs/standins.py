@@ -115,6 +115,13 @@ class Record:
         pass
 
 
+class AnyState(Record):
+    """A Record that takes any pickled state, such as that of a class with slots."""
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(attributes_in(state))
+
+
 def record(name: str) -> type[Record]:
     """Returns a new Record class of this name."""
     return type(name, (Record,), {})
@@ -246,7 +253,7 @@ _UNSUPPORTED_GLOBALS: dict[str, Any] = {
     "torch._utils._rebuild_nested_tensor": lambda *_: _NESTED,
     "torch.nested._internal.nested_tensor._rebuild_njt": lambda *_: _NESTED,
     "torch.nested._internal.nested_tensor.NestedTensor": record("NestedTensor"),
-    "torch._dynamo.decorators._DimRange": record("DimRange"),
+    "torch._dynamo.decorators._DimRange": AnyState,
     "torch.nn.parameter.UninitializedParameter": lambda *_: _LAZY,
     "torch.nn.parameter.UninitializedBuffer": lambda *_: _LAZY,
 }

@@ -80,9 +80,15 @@ def too_deep(what: object) -> LimitError:
 
 
 def map_leaves(node: Any, convert: Callable[[Any], Any]) -> Any:
-    """Returns a copy with each leaf converted. Containers keep their types, and named tuples count as leaves."""
+    """Returns a copy with each leaf converted.
+
+    Containers keep their types, and named tuples count as leaves. A sequence of nothing but numbers and text is copied
+    as it is, since it may be very long.
+    """
     kind: Any = type(node)
     if kind in _SEQUENCES:
+        if only_scalars(node):
+            return kind(node)
         return kind(map_leaves(child, convert) for child in node)
     if kind is collections.deque:
         return kind((map_leaves(child, convert) for child in node), node.maxlen)

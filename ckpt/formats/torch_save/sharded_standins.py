@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape, boundaries, even_split
 from ckpt.core.topology import MAX_WORLD_SIZE
-from ckpt.formats.codecs.standins import Record, View, attributes_in, checked_shape, with_extras
+from ckpt.formats.codecs.standins import AnyState, View, attributes_in, checked_shape, with_extras
 from ckpt.formats.codecs.unsupported import Unsupported
 
 SHARDED_MARK = b"_rebuild_wrapper_subclass"  # the pickle of each sharded tensor has this name
@@ -32,14 +32,7 @@ class LocalShards(NamedTuple):
     world_size: int = 1
 
 
-class _AnyState(Record):
-    """Takes any arguments and any state."""
-
-    def __setstate__(self, state: Any) -> None:
-        vars(self).update(attributes_in(state))
-
-
-class OnMeta(_AnyState):
+class OnMeta(AnyState):
     """A tensor without values. That is also how TorchRec's wrapper is saved on a rank without a shard."""
 
 
@@ -69,7 +62,7 @@ def _getattr(owner: Any, name: str) -> type:
     """Pickle protocols below 4 find a nested class with `getattr`. Only this one is on the list."""
     if (owner.__name__, name) != ("ShardedTensor", "ProcessGroupState"):
         raise ValueError(f"it asks for the attribute {name!r}")
-    return _AnyState
+    return AnyState
 
 
 def _wrapper_subclass(_cls: type, dtype: Any, shape: Any, *_: Any) -> LocalShards | Unsupported:
@@ -182,7 +175,7 @@ def _shards(local: View, ranges: list[list[range]]) -> list[tuple[Box, View]]:
 
 
 SHARDED_GLOBALS: dict[str, Any] = {
-    **{name: type(name.rpartition(".")[2], (_AnyState,), {}) for name in _CLASSES},
+    **{name: type(name.rpartition(".")[2], (AnyState,), {}) for name in _CLASSES},
     "builtins.getattr": _getattr,
     "torch._tensor._rebuild_from_type_v2": _from_type,
     "torch._utils._rebuild_meta_tensor_no_storage": OnMeta,

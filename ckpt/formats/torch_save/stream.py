@@ -9,7 +9,7 @@ import pickletools
 from collections.abc import Mapping
 
 from ckpt.core.blobs import Blob, Extent
-from ckpt.core.errors import check_limit
+from ckpt.core.errors import UnsupportedError, check_limit
 from ckpt.core.reader import Reader
 from ckpt.core.text import MiB
 from ckpt.formats.codecs.standins import Storage
@@ -19,12 +19,13 @@ from ckpt.formats.codecs.zip_reader import big_endian
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _COUNT_BYTES = 8
+_HEAD_BYTES = 32
 
 
 def is_stream(head: bytes) -> bool:
     """Returns whether a file starts with the magic number, in any pickle protocol."""
     if head.startswith(b"\x80"):
-        return _MAGIC.to_bytes(10, "little") in head[:24]
+        return _MAGIC.to_bytes(10, "little") in head[:_HEAD_BYTES]
     return head.startswith(b"L%d" % _MAGIC)
 
 
@@ -51,6 +52,7 @@ class Stream:
     """
 
     def __init__(self, file: Blob, size: int, reader: Reader) -> None:
+        self._file = file
         self._size = size
         stream = _BoundedFile(Extent(file, 0, size), reader)
         ends = []
@@ -76,5 +78,9 @@ class Stream:
         if position > self._size:
             raise ValueError(f"it has {self._size:,} bytes, where its pickle describes {position:,}")
         if position < self._size:
+            with Reader() as reader:
+                following = reader.read(self._file, position, min(_HEAD_BYTES, self._size - position))
+            if is_stream(following):
+                raise UnsupportedError(f"{self._file} holds several saves in a row. Save each to a file of its own.")
             raise ValueError(f"it has {self._size - position:,} bytes after its last storage")
         return starts
