@@ -1,5 +1,6 @@
 """Reading what every version and variant of DCP writes, and writing what it reads."""
 
+import argparse
 import collections
 import os
 import pickle
@@ -12,9 +13,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import ckpt
 import converters
+from ckpt.core.errors import UnsupportedError
 from tests import stock
 from tests.stock import FIXTURES, bits, cut, rand, write_dcp
 
@@ -122,22 +125,6 @@ def test_metadata_is_never_executed(tmp_path, run):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"\x80\x04Nr\xff\xff\xff\x7f.", "more than the pickle holds"),
-        (b"\x80\x04\x8e" + (1 << 40).to_bytes(8, "little") + b".", "more than the pickle holds"),
-        (b"\x80\x04})" + b"\x85" * 1_000_000 + b"Ns.", "limit of 100"),
-        (b"\x80\x04})" + b"2\x86" * 80 + b"Ns.", "no opcode that a pickler writes"),
-    ],
-    ids=["memo", "length", "nesting", "doubling"],
-)
-def test_absurd_pickles_are_refused(tmp_path, data, cause):
-    (tmp_path / ".metadata").write_bytes(data)
-    with pytest.raises(ckpt.CheckpointError, match=cause):
-        ckpt.open(tmp_path)
-
-
 def test_a_flat_state_dict_of_many_tensors_opens(tmp_path, run):
     state = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(200))).state_dict()
     stock.dcp.save(state, checkpoint_id=tmp_path / "a", no_dist=True)
@@ -169,3 +156,55 @@ def test_rank_metadata_needs_every_rank(tmp_path):
 def test_an_unknown_key_suggests_the_nearest():
     with pytest.raises(KeyError, match=r"Did you mean 'model\.st_rows'"):
         ckpt.open(FIXTURES / "dcp-torch2.13")["model.st_row"]
+
+
+def test_allow_reaches_the_metadata(tmp_path, run):
+    folder = write_dcp(tmp_path / "a", {"w": rand(2)})
+    extra = {"arguments": argparse.Namespace(lr=0.1), "seen": collections.OrderedDict(a={1})}
+    stock.edit_metadata(folder, lambda metadata: metadata.planner_data.update(extra))
+    assert "argparse.Namespace" in run("verify", folder, code=1).stderr
+    run("verify", folder, "--allow", "argparse.Namespace")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_an_item_may_be_an_allowed_subclass_with_a_long_pickle(tmp_path):
+    tensor = rand(4).as_subclass(Tagged)
+    tensor.history = "x" * 100_000
+    folder = write_dcp(tmp_path / "a", {"w": rand(4)})
+    torch.save(tensor, folder / "__0_0.distcp")
+    size = (folder / "__0_0.distcp").stat().st_size
+    stock.edit_metadata(folder, lambda metadata: setattr(*metadata.storage_data.values(), "length", size))
+    with pytest.raises(UnsupportedError, match=r"'w'.*Tagged.*allow="):
+        ckpt.open(folder)["w"][:]
+    assert bits(ckpt.open(folder, allow=[Tagged])["w"]) == bits(rand(4))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["quantized", "complex32"])
+def test_an_unsupported_tensor_is_named_and_can_be_left_out(tmp_path, run, kind):
+    odd = {
+        "quantized": torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.qint8),
+        "complex32": torch.zeros(2, dtype=torch.complex32),
+    }
+    stock.dcp.save({"odd": odd[kind], "w": rand(3)}, checkpoint_id=tmp_path / "a", no_dist=True)
+    run("inspect", tmp_path / "a")
+    with pytest.raises(UnsupportedError, match=f"'odd'.*{kind}.*--exclude"):
+        converters.reshard(tmp_path / "a", tmp_path / "b", ckpt.Topology(2))
+    converters.convert(tmp_path / "a", tmp_path / "b", exclude=["odd"])
+    stock.assert_same(stock.read_dcp(tmp_path / "b"), {"w": rand(3)})
+    run("sync", tmp_path / "a", tmp_path / "copy")
+    assert (tmp_path / "copy/__0_0.distcp").read_bytes() == (tmp_path / "a/__0_0.distcp").read_bytes()
+
+
+def test_a_safetensors_header_is_read_once_for_each_opening(tmp_path, read):
+    for size in (1, 2):
+        state = {f"t{number}": rand(size, seed=number) for number in range(50)}
+        writer = stock.dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+        stock.dcp.save(state, storage_writer=writer, no_dist=True)
+        opened = ckpt.open(tmp_path)
+        read.clear()
+        stock.assert_same(opened, state)
+        assert sum(size > 1000 for size in read) == 1

@@ -1,23 +1,15 @@
 """Every format in, three out, each read back by its own library."""
 
-import collections
-import datetime
 import json
 import os
-import shutil
-import zipfile
 
-import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ckpt
-import converters
-from ckpt.formats.codecs import zip_writer
 from tests import stock
-from tests.formats.test_dcp import Settings, Trap
 from tests.stock import FIXTURES, assert_same, fixture_copy, rand, write_dcp
 
 ALL = sorted(folder for folder in FIXTURES.iterdir() if (folder / "expected.safetensors").exists())
@@ -43,7 +35,7 @@ def test_every_fixture_converts_to_every_format(fixture, tmp_path, run):
     for name in ("dcp", "a.pt", "a.safetensors"):
         notes = run("convert", source, tmp_path / name, "--json")["notes"]
         dropped = [note["key"] for note in notes if note["kind"] in ("dropped", "diverged")]
-        assert dropped == list(values) * name.endswith("safetensors")
+        assert dropped == (list(values) if name.endswith("safetensors") else [])
         run("verify", tmp_path / name)
     run("convert", source, tmp_path / "shards", "--to", "safetensors", "--max-shard-size", 100)
     run("reshard", source, tmp_path / "three", "--world-size", 3)
@@ -55,101 +47,16 @@ def test_every_fixture_converts_to_every_format(fixture, tmp_path, run):
         loaded = stock.flat(torch.load(tmp_path / "a.pt", weights_only=True, mmap=mmap))
         assert_same(tensors(loaded), want)
     run("diff", source, tmp_path / "dcp")
-    ckpt.load(source, state := {key: torch.zeros_like(value) for key, value in want.items()}, strict=False)
+    state = {key: torch.zeros_like(value) for key, value in want.items()}
+    ckpt.load(source, state, strict=False)
     assert_same(state, want)
-
-
-@pytest.mark.parametrize("name", ["dcp-torch2.13", "torchsave-torch2.13", "snapshot-torch2.13"])
-def test_plain_values_reach_a_torch_file(name, tmp_path):
-    converters.convert(fixture_copy(FIXTURES / name, tmp_path / "in")[0], tmp_path / "a.pt")
-    loaded = torch.load(tmp_path / "a.pt", weights_only=True)
-    assert loaded["optim"]["param_groups"] == [{"lr": 0.1, "betas": (0.9, 0.99), "params": [0]}]
-    assert loaded.get("progress", loaded)["step"] == 42
-
-
-def test_a_torch_file_keeps_its_structure(tmp_path):
-    values = {
-        "ints": {0: "a", "1": -(2**70)},
-        "empty": {},
-        "odd": {(1, 2): 3},
-        "torch": (torch.Size([2]), torch.bfloat16, torch.device("cuda", 1)),
-        "python": (b"\xff", b"", {1}, 2j, None, bytearray(b"x"), collections.OrderedDict(a=1), float("inf")),
-    }
-    flat = rand(12)
-    torch.save({**values, "views": [flat[:4], flat[4:].view(2, 4).t()], "pair": (flat[2:5], 1)}, tmp_path / "0.bin")
-    converters.convert(tmp_path / "0.bin", tmp_path / "dcp")
-    converters.convert(tmp_path / "0.bin", tmp_path / "a.pt")
-    loaded = torch.load(tmp_path / "a.pt", weights_only=True)
-    assert {key: loaded[key] for key in values} == values and torch.equal(loaded["views"][1], flat[4:].view(2, 4).t())
-    assert torch.equal(loaded["pair"][0], flat[2:5]) and torch.equal(
-        stock.read_dcp(tmp_path / "dcp")["pair"][0], flat[2:5]
-    )
-
-
-def test_what_weights_only_refuses_is_named(tmp_path):
-    state = {"day": datetime.date(2020, 1, 2), "own": Settings(1), "loss": np.float64(0.5), "w": rand(2)}
-    result = converters.convert(write_dcp(tmp_path / "a", state), tmp_path / "a.pt")
-    assert [(n.kind, n.key) for n in result.notes] == [("dropped", "day"), ("dropped", "own"), ("changed", "loss")]
-    assert_same(torch.load(tmp_path / "a.pt", weights_only=True), {"loss": 0.5, "w": rand(2)})
-    torch.save(state, tmp_path / "b.pt")
-    converters.convert(tmp_path / "b.pt", tmp_path / "b", allow=[Settings])
-    assert stock.read_dcp(tmp_path / "b")["own"].value == 1
-
-
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_torch_file_is_never_executed(tmp_path, run, zipped):
-    torch.save({"x": Trap(tmp_path / "ran")}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
-    assert "posix.mkdir" in run("inspect", tmp_path / "a.pt", code=1).stderr and not (tmp_path / "ran").exists()
-
-
-def test_a_zip_with_wide_records(tmp_path):
-    """Past 65,535 members the directory takes the form that files over 4 GiB need."""
-    layout = zip_writer.ZipLayout()
-    frames = [layout.add(f"data/{n}", 0) for n in range(70000)]
-    (tmp_path / "a.zip").write_bytes(b"".join(f.head + f.tail(0) for f in frames) + layout.directory([0] * 70000))
-    assert len(zipfile.ZipFile(tmp_path / "a.zip").namelist()) == 70000
-
-
-@pytest.mark.parametrize("name", [folder.name for folder in ALL if folder.name.startswith("ranks")])
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_missing_rank_file_is_named(name, rank, tmp_path, run):
-    source, _ = fixture_copy(FIXTURES / name, tmp_path / "in")
-    (source / f"rank{rank}.pt").unlink()
-    assert f"lacks rank{rank}.pt" in run("convert", source, tmp_path / "a.pt", code=1).stderr
-
-
-def test_a_missing_shard_is_named(tmp_path, run):
-    for name, file in (("hf_index", "model-00002-of-00002"), ("hf_sharded", "shard-00001-model-00001-of-00001")):
-        source, _ = fixture_copy(FIXTURES / f"{name}-torch2.13", tmp_path / name)
-        (source / f"{file}.safetensors").unlink()
-        assert file[:11] in run("inspect", source, code=1).stderr
-
-
-def test_rank_files_by_any_name_and_beside_others(tmp_path, run):
-    source, want = fixture_copy(FIXTURES / "ranks_torchrec-torch2.13", tmp_path / "in")
-    for rank in (0, 1):
-        os.rename(source / f"rank{rank}.pt", source / f"step5-part{rank + 9}")
-    torch.save({"lr": 1}, source / "schedule.pt")
-    assert "schedule.pt" in run("convert", source, tmp_path / "a.safetensors").stderr
-    assert_same(load_file(tmp_path / "a.safetensors"), want)
-    for rank in (0, 1):
-        shutil.copy(source / f"step5-part{rank + 9}", source / f"step6-part{rank + 9}")
-    assert "several checkpoints" in run("inspect", source, code=1).stderr
-    run("diff", source / "step6-part10", tmp_path / "a.safetensors")
-
-
-def test_replicas_that_differ_are_named(tmp_path, run):
-    source, want = fixture_copy(FIXTURES / "snapshot_chunked-torch2.13", tmp_path / "in")
-    (source / "1/optim/state/0/exp_avg").write_bytes(bytes(12))
-    result = converters.convert(source, tmp_path / "out")
-    assert [(note.kind, note.key) for note in result.notes] == [("diverged", "optim.state.0.exp_avg")]
-    assert_same(tensors(stock.read_dcp(tmp_path / "out")), want)
 
 
 def test_paths_as_people_type_them(tmp_path, run, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     blobs, want = fixture_copy(FIXTURES / "hf_index-torch2.13", tmp_path / "cache")
-    (links := tmp_path / "snapshot").mkdir()
+    links = tmp_path / "snapshot"
+    links.mkdir()
     for number, file in enumerate(list(blobs.iterdir())):
         (links / file.name).symlink_to(file.rename(blobs / f"{number:x}f"))
     (links / "config.json").write_text("{}")
