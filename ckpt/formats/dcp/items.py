@@ -17,6 +17,7 @@ from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue
 from ckpt.formats.codecs.zip_reader import Archive
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.torch_save.values import elements_of
+from ckpt.storage.location import Location
 
 _TINY_ITEM = 16 * KiB
 
@@ -45,7 +46,11 @@ class ItemCache:
     def header(self, blob: Blob, start: int, reader: Reader) -> Header:
         """Returns the safetensors header that all the items of a file share."""
         if (blob, start) not in self._headers:
-            self._headers[blob, start] = read_header(blob, start, reader)
+            header = read_header(blob, start, reader)
+            # DCP writes the tensors last. They have no checksum, so only the size shows that they have been shifted.
+            if isinstance(blob, Location) and blob.size() > header.stop:
+                raise ValueError("the file has bytes after its last tensor")
+            self._headers[blob, start] = header
         return self._headers[blob, start]
 
 
