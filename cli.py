@@ -16,14 +16,12 @@ from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note, note_lines
 from ckpt.core.text import normal_name, parse_options
 from ckpt.core.topology import Topology
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.report import render
 from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
-from ckpt.storage.location import locate
 from ckpt.tables.sharding import SHARDING_TYPES
+from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
 from converters.formats import FORMATS
-from converters.optimizers import DENSE_OPTIMIZERS
-from converters.resharding import LAYOUTS, planned
+from converters.resharding import LAYOUTS, plan_for
 from converters.result import result_lines
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -77,6 +75,13 @@ writing = options(
     spreading,
     working,
 )
+source_blocks = click.option(
+    "--source-blocks",
+    multiple=True,
+    metavar="[TABLE=]WIDTHS",
+    help="The column blocks that a table was trained with, where SRC does not record them: widths (8+24), or a count "
+    "of equal ones. Repeatable.",
+)
 planning = options(
     click.option("--world-size", type=int, required=True, metavar="N", help="Ranks in the target job."),
     click.option("--sharding-group-size", type=int, metavar="G", help="Ranks in one sharding group, for 2D."),
@@ -91,6 +96,7 @@ planning = options(
         "with its module path, or a glob. Repeatable; the last match wins.",
     ),
     click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
+    source_blocks,
 )
 routing = options(
     click.option(
@@ -212,7 +218,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @click.option("--quantize", multiple=True, metavar="[TABLE=]int8|int4", help="Quantize tables row by row. Repeatable.")
 @click.option("--resize", multiple=True, metavar="TABLE=ROWS", help="Keep the leading rows, and add random ones.")
 @click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize adds.")
-@options(routing, writing, reading, as_json)
+@options(source_blocks, routing, writing, reading, as_json)
 def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC in another format, with edits.
 
@@ -240,15 +246,10 @@ def plan_command(src: str, **args: Any) -> None:
     Example:
       ckpt plan A --world-size 8 > plan.json
     """
-    catalog, tables = planned(
-        Checkpoint(locate(src, args["storage_options"]), args["allow"]),
-        _topology(args),
-        args["sharding"],
-        args["plan"],
-        args["storage_options"],
-    )
-    show(note_lines(catalog.notes), err=True)
-    click.echo(catalog.plan(tables.values()).to_json(), nl=False)
+    topology = _topology(args)
+    plan, notes = plan_for(src, topology, **args)
+    show(note_lines(notes), err=True)
+    click.echo(plan.to_json(), nl=False)
 
 
 @main.command("inspect")

@@ -1,8 +1,11 @@
 """`convert`: a checkpoint in another format, edited on the way."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ckpt.commit.job import JobOptions
+from ckpt.core.context import Context
+from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
@@ -10,14 +13,17 @@ from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.dcp.parts import parts_after_edits
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import TableCatalog
-from ckpt.transforms import quantize as quantization
-from ckpt.transforms.optimizer_state import check_movable
+from ckpt.transforms import moving
+from ckpt.transforms.cast import cast
+from ckpt.transforms.quantize import chosen_bits
+from ckpt.transforms.quantize import quantize as quantize_tables
 from ckpt.transforms.recut import recut
-from converters import casting, formats, renaming, resizing
-from converters.id_maps import IdMover, refuse_strays
-from converters.optimizers import with_moved_state
+from ckpt.transforms.resize import resize as resize_tables
+from converters import formats, renaming
+from converters.options import parse_dtype, parse_routing, parse_rows, with_source_blocks
 from converters.planner import choose_plan
 from converters.result import Result
 from converters.selecting import select
@@ -36,6 +42,7 @@ def convert(
     quantize: Overrides | None = None,
     resize: Overrides = (),
     seed: int = 0,
+    source_blocks: Overrides = (),
     input_hash_size: Overrides = (),
     drop_overflow: bool = False,
     max_shard_size: int | str | None = None,
@@ -49,53 +56,93 @@ def convert(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Result:
-    """Writes SRC as "dcp", "safetensors" or "torch"; by default as DST's suffix says.
+    """Writes a checkpoint in another format, edited on the way.
 
-    The edits take what the command line takes, or a mapping in place of `A=B` strings. All of them name keys and
-    tables as the source does, since renaming comes last. DCP keeps the source's ranks; the others are for one process.
+    DCP keeps the source's ranks and folders. The other formats are for one process. Every edit names keys and tables
+    as the source does, since renaming comes last.
+
+    Args:
+        src: The checkpoint, in any format.
+        dst: The file or folder to write.
+        to: "dcp", "safetensors" or "torch". By default the suffix of `dst` decides.
+        include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
+        exclude: Keys to leave out, named likewise. A table takes its optimizer state along.
+        rename: `OLD=NEW` strings or a mapping. Each replaces whole dot-separated segments, in turn.
+        dtype: A floating-point dtype or its name, for the weights. Optimizer state keeps its own.
+        quantize: `[TABLE=]int8` or `[TABLE=]int4` strings, or a mapping.
+        resize: `TABLE=ROWS` strings, or a mapping.
+        seed: Decides the values of the rows that `resize` adds.
+        source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
+            `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
+        input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
+            strings, or a mapping.
+        drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.
+        max_shard_size: Writes a folder of safetensors files of at most this size, in bytes or as text such as "5GB".
+        overwrite: Whether a checkpoint at `dst` may be replaced.
+        dry_run: Whether to only work out and check the job, and write nothing.
+        resume: Whether to continue the same job where it was interrupted.
+        engine: "threads", or "torchrun" to share the work among the ranks of a launcher.
+        memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
+        workers: The number of threads.
+        progress: Is called with the bytes done and the bytes in all.
+        allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
+        storage_options: Passed on to fsspec, for `src` and `dst`.
+
+    Returns:
+        What was written, with a note for each step that was not exact or had to be assumed.
+
+    Raises:
+        CheckpointError: If the job is refused or fails. The message names the cause and the fix.
     """
-    options = JobOptions(overwrite, dry_run, resume, Resources.of(memory, workers), progress, team_of(engine))
-    location = locate(dst, storage_options)
-    target = formats.choose_format(dst, location, to, max_shard_size)
+    resources = Resources.of(memory, workers)
+    options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
+    target = formats.choose_format(dst, locate(dst, storage_options), to, max_shard_size)
+    is_dcp = target.format == "dcp"
     checkpoint = Checkpoint(locate(src, storage_options), allow)
-    catalog = select(checkpoint.catalog, include, exclude)
-    catalog.notes += checkpoint.divergence(catalog.entries)
-    mover = IdMover(catalog, input_hash_size, drop_overflow, options.resources.between(checkpoint.location))
-    rows = resizing.new_rows(catalog, resize)
-    catalog = _as_it_is(catalog, mover) if target.format == "dcp" else _for_one_process(catalog, mover)
-    bits = quantization.chosen_bits(catalog, quantize or ())
-    catalog = quantization.quantize(resizing.resize(catalog, rows, seed, mover), bits)
+    catalog, notes = with_source_blocks(checkpoint, select(checkpoint.catalog, include, exclude), source_blocks)
+    originals = catalog.tables
+    moving.require_rows(catalog, with_side_files=is_dcp)
+    notes += checkpoint.divergence(catalog.entries)
+
+    routing = parse_routing(catalog, input_hash_size, drop_overflow)
+    rows = parse_rows(catalog, resize)
+    bits = chosen_bits(catalog, quantize or ())
+    with resources.between(checkpoint.location).context() as context:
+        if is_dcp:
+            catalog, move_notes = moving.record_input_hash_sizes(catalog, routing, context)
+        else:
+            catalog, move_notes = _for_one_process(catalog, routing, context)
+        catalog, resize_notes = resize_tables(catalog, rows, seed, routing, context)
+    catalog, quantize_notes = quantize_tables(catalog, bits)
+    notes += [*move_notes, *resize_notes, *quantize_notes]
     catalog = recut(catalog, only=[*rows, *bits])
     if dtype is not None:
-        catalog = casting.cast(catalog, dtype)
+        catalog, cast_notes = cast(catalog, parse_dtype(dtype))
+        notes += cast_notes
     catalog, new_keys = renaming.rename(catalog, rename)
+    parts, part_notes = parts_after_edits(catalog, checkpoint.source.parts if is_dcp else {})
     return write(
         checkpoint,
         catalog,
         target,
         options,
-        notes=catalog.notes,
-        parts={},
+        notes=[*notes, *part_notes],
+        parts=parts,
         layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
-        origins={new_keys[key]: table for key, table in checkpoint.catalog.tables.items() if key in new_keys},
+        origins={new_keys[key]: table for key, table in originals.items()},
         settings=[new_keys, seed, target.shard_bytes, drop_overflow],
     )
 
 
-def _as_it_is(catalog: TableCatalog, mover: IdMover) -> TableCatalog:
-    """Nothing moves, but an input hash size is checked and recorded."""
-    catalog.tables = mover.move_all(catalog, catalog.tables, only_named=True)
-    return catalog
-
-
-def _for_one_process(catalog: TableCatalog, mover: IdMover) -> TableCatalog:
-    """Tables keep their type and column blocks, so a later `reshard` gives them back as they were."""
+def _for_one_process(
+    catalog: TableCatalog, routing: moving.IdRouting, context: Context
+) -> tuple[TableCatalog, list[Note]]:
+    """Moves all tables to one rank. They keep their type and column blocks, so that `reshard` can give them back."""
     if catalog.topology.world_size == 1:
-        catalog.tables = mover.move_all(catalog, catalog.tables)
-        return catalog
-    for table in catalog.tables.values():
-        check_movable(table)
-    refuse_strays(catalog, sharded_only=True)
-    tables = mover.move_all(catalog, choose_plan(catalog, Topology(1), (), None))
-    catalog.topology = Topology(1)
-    return with_moved_state(catalog, tables, None)
+        # Nothing is cut, but one tensor may still hold the ids of several shards, end to end.
+        by_id = {key: table for key, table in catalog.tables.items() if table.id_map}
+        return moving.move_tables(catalog, by_id, routing, context)
+    moving.refuse_stray_ids(catalog, sharded_only=True)
+    tables, plan_notes = choose_plan(catalog, Topology(1))
+    catalog, move_notes = moving.move_tables(catalog, tables, routing, context)
+    return replace(catalog, topology=Topology(1)), [*plan_notes, *move_notes]

@@ -1,21 +1,20 @@
 """`--rename OLD=NEW`."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from msgspec import structs
-
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError, suggestion
+from ckpt.tables.classify import record_for, renamed_buffer
 from ckpt.tables.keys import shared_start, unwrapped
-from ckpt.tables.recognize import record_for, with_distinct_names
-from ckpt.tables.table import IdMap, State, Table, TableCatalog
-from converters.selecting import listed
+from ckpt.tables.recognize import with_distinct_names
+from ckpt.tables.table import State, Table, TableCatalog
+from converters.options import listed
 
 Renames = Mapping[str, str] | Iterable[str]
-Rule = tuple[list[str], list[str]]
 
 
 class _Segment(NamedTuple):
@@ -25,109 +24,196 @@ class _Segment(NamedTuple):
     level: int
 
 
+class _Rule(NamedTuple):
+    """Replaces one run of whole segments by another."""
+
+    old: list[str]
+    new: list[str]
+
+    @staticmethod
+    def parse(text: str) -> "_Rule":
+        old, equals, new = (part.strip().strip(".") for part in text.partition("="))
+        if not old or not equals:
+            raise UsageError(f"Write the rename {text!r} as OLD=NEW, or as OLD= to remove OLD.")
+        return _Rule(old.split("."), new.split(".") if new else [])
+
+    def apply(self, segments: list[_Segment]) -> list[_Segment]:
+        # New segments stay on the levels of those that they stand in for. Any others go to the deepest.
+        aligned = len(self.old) if len(self.old) == len(self.new) else shared_start(self.old, self.new)
+        result = []
+        index = 0
+        while index < len(segments):
+            found = segments[index : index + len(self.old)]
+            if [segment.text for segment in found] == self.old:
+                for position, text in enumerate(self.new):
+                    result.append(_Segment(text, found[position if position < aligned else -1].level))
+                index += len(self.old)
+            else:
+                result.append(segments[index])
+                index += 1
+        return result
+
+    def apply_to_text(self, name: str) -> str:
+        if self.old[0] not in name:
+            return name
+        return _text(self.apply(_segments((name,))))
+
+
 def rename(catalog: TableCatalog, renames: Renames) -> tuple[TableCatalog, dict[str, str]]:
-    """Each rule sees the result of the one before. Also returns each new key by the old one."""
-    keys = {key: key for key in catalog.entries}
-    for rule in map(_parse, map("=".join, renames.items()) if isinstance(renames, Mapping) else listed(renames)):
-        catalog, step = _apply(catalog, rule)
-        keys = {first: step[key] for first, key in keys.items()}
-    return catalog, keys
+    """Returns the renamed catalog, and each new key by the old one. Each rule sees the result of the one before."""
+    texts = [f"{old}={new}" for old, new in renames.items()] if isinstance(renames, Mapping) else listed(renames)
+    if not texts:
+        return catalog, {key: key for key in catalog.entries}
+    renamer = _Renamer(catalog)
+    for text in texts:
+        renamer.apply(_Rule.parse(text))
+    return renamer.result(), renamer.keys
 
 
-def _parse(text: str) -> Rule:
-    old, equals, new = (part.strip().strip(".") for part in text.partition("="))
-    if not old or not equals:
-        raise UsageError(f"Write the rename {text!r} as OLD=NEW, or as OLD= to remove OLD.")
-    return old.split("."), new.split(".") if new else []
+class _Renamer:
+    """Follows every key through the rules, by its original key. A rule looks only at the keys that it changes."""
+
+    def __init__(self, catalog: TableCatalog) -> None:
+        self._catalog = catalog
+        self._paths = dict(catalog.paths)
+        self._settings = dict(catalog.settings)
+        self.keys = {key: key for key in catalog.entries}
+        self._originals = dict(self.keys)  # by the present key
+        self._with_segment: dict[str, set[str]] = defaultdict(set)
+        for key in catalog.entries:
+            for segment in key.split("."):
+                self._with_segment[segment].add(key)
+
+    def apply(self, rule: _Rule) -> None:
+        old = ".".join(rule.old)
+        candidates = min((self._with_segment[segment] for segment in rule.old), key=len)
+        hits = sorted(key for key in candidates if f".{old}." in f".{self.keys[key]}.")
+        if not hits:
+            segments = [segment for segment, keys in self._with_segment.items() if keys]
+            raise UsageError(f"No key has the whole segments {old!r}.{suggestion(old, segments)}")
+        paths = {key: _path(rule.apply(_segments(self._paths[key])), self._paths[key]) for key in hits}
+        parameters: dict[str, str] = {}
+        for key in hits:
+            if key in self._catalog.tables and paths[key]:
+                self._follow_weight(self._catalog.tables[key], rule, paths, parameters)
+        self._move(paths, old)
+
+        settings = {}
+        for optimizer, own in self._settings.items():
+            renamed = {parameters.get(name) or rule.apply_to_text(name): values for name, values in own.items()}
+            settings[rule.apply_to_text(optimizer)] = renamed
+        self._settings = settings
+
+    def _follow_weight(self, table: Table, rule: _Rule, paths: dict[str, KeyPath], parameters: dict[str, str]) -> None:
+        """Adds the new paths of the keys that are named after a weight, and its new name in each optimizer."""
+        table.kind.require_rows(table)  # a dump is found by its table's name
+        weight = self.keys[table.key]
+        for state in table.states:
+            present = State.at(self.keys[state.key], state.name, state.fused, state.form)
+            paths[state.key], old_name, new_name = _state_path(self._paths[state.key], present, weight, rule)
+            parameters[old_name] = new_name
+        *parents, last = paths[table.key]
+        for key in table.scales:
+            paths[key] = (*parents, f"{last}{key.removeprefix(table.key)}")
+        old_table = _table_name(weight)
+        new_table = _table_name(key_of(paths[table.key]))
+        for key in table.kind.buffers.values():
+            path = paths.get(key, self._paths[key])
+            if path and new_table and old_table != new_table:
+                *segments, name = _segments(path)
+                segments.append(_Segment(renamed_buffer(name.text, old_table, new_table), name.level))
+                paths[key] = _path(segments, path)
+
+    def _move(self, paths: Mapping[str, KeyPath], old: str) -> None:
+        for original in paths:
+            del self._originals[self.keys[original]]
+            for segment in self.keys[original].split("."):
+                self._with_segment[segment].discard(original)
+        for original, path in paths.items():
+            if not path:
+                raise UsageError(f"Removing {old!r} leaves {original!r} without a name. Give it a new one.")
+            key = key_of(path)
+            other = self._originals.setdefault(key, original)
+            if other != original:
+                raise UsageError(f"{other!r} and {original!r} collide: both would become {key!r}. Change --rename.")
+            self.keys[original] = key
+            self._paths[original] = path
+            for segment in key.split("."):
+                self._with_segment[segment].add(original)
+
+    def result(self) -> TableCatalog:
+        catalog = self._catalog
+        keys = self.keys
+        tables = {keys[key]: self._renamed_table(table) for key, table in catalog.tables.items()}
+        return replace(
+            catalog,
+            entries={keys[key]: entry for key, entry in catalog.entries.items()},
+            paths={keys[key]: path for key, path in self._paths.items()},
+            tables=with_distinct_names(tables),
+            sharded_dense={keys[key]: dim for key, dim in catalog.sharded_dense.items()},
+            settings=self._settings,
+            is_classified=False,
+        )
+
+    def _renamed_table(self, table: Table) -> Table:
+        keys = self.keys
+        key = keys[table.key]
+        if "." in key and key != table.key:
+            path = self._paths[table.key]
+            named = record_for(key, unwrapped(str(path[-1])))
+            # A flat key does not show where the model's own prefix ends.
+            keeps_module = len(path) == 1 and f".{named.module}".endswith(f".{table.record.module}")
+            table = table.with_record(name=named.name, module=table.record.module if keeps_module else named.module)
+        return replace(
+            table,
+            key=key,
+            states=tuple(State.at(keys[state.key], state.name, state.fused, state.form) for state in table.states),
+            kind=table.kind.with_buffers({name: keys[own] for name, own in table.kind.buffers.items()}),
+            scales=tuple(keys[own] for own in table.scales),
+            unclaimed=tuple(keys[own] for own in table.unclaimed),
+        )
 
 
-def _apply(catalog: TableCatalog, rule: Rule) -> tuple[TableCatalog, dict[str, str]]:
-    old = ".".join(rule[0])
-    if not (hits := [key for key in catalog.entries if f".{old}." in f".{key}."]):
-        segments = (segment for key in catalog.entries for segment in key.split("."))
-        raise UsageError(f"No key has the whole segments {old!r}.{suggestion(old, segments)}")
-    paths, parameters = dict(catalog.paths), dict[str, str]()
-    paths.update({key: _path(_replaced(_segments(paths[key]), rule), paths[key]) for key in hits})
-    for table in (catalog.tables[key] for key in hits if key in catalog.tables):
-        paths.update({s.key: _followed(catalog.paths[s.key], s, table, rule, parameters) for s in table.states})
-        for key in catalog.scales_of(table) if paths[table.key] else ():
-            *parents, name = paths[table.key]
-            paths[key] = (*parents, f"{name}{key.removeprefix(table.key)}")
-    keys = _checked_keys(paths, old)
-    result = TableCatalog(notes=catalog.notes, topology=catalog.topology)
-    for key, entry in catalog.entries.items():
-        result.add(paths[key], entry)
-    result.sharded_dense = {keys[key]: dim for key, dim in catalog.sharded_dense.items()}
-    tables = {keys[key]: _table(table, keys, paths[key]) for key, table in catalog.tables.items()}
-    result.tables = with_distinct_names(tables)
-    result.settings = {
-        _text(name, rule): {parameters.get(own) or _text(own, rule): values for own, values in settings.items()}
-        for name, settings in catalog.settings.items()
-    }
-    return result, keys
+def _state_path(path: KeyPath, state: State, weight: str, rule: _Rule) -> tuple[KeyPath, str, str]:
+    """Returns the new path of a renamed weight's state, and the parameter's old and new name in the optimizer.
+
+    The optimizer knows the parameter by the end of its key, which a rule such as `model.a=model.b` would miss.
+    """
+    weight_segments = weight.split(".")
+    owner_segments = state.owner.split(".")
+    shared = shared_start(weight_segments[::-1], owner_segments[::-1])
+    prefix_length = len(weight_segments) - shared
+    # The levels mark which segments are the model's prefix (0), and which the parameter's name (1).
+    marked = [_Segment(text, 0 if index < prefix_length else 1) for index, text in enumerate(weight_segments)]
+    renamed = rule.apply(marked)
+
+    segments = _segments(path)
+    owner_end = len(owner_segments)
+    optimizer = rule.apply(segments[: owner_end - shared])
+    parameter = [_Segment(segment.text, segments[owner_end - 1].level) for segment in renamed if segment.level == 1]
+    table_name = []
+    if state.fused and len(renamed) > 1:
+        table_name.append(_Segment(renamed[-2].text, segments[owner_end].level))
+    new_path = _path([*optimizer, *parameter, *table_name, segments[-1]], path)
+    return new_path, ".".join(weight_segments[prefix_length:]), _text(parameter)
 
 
-def _checked_keys(paths: Mapping[str, KeyPath], old: str) -> dict[str, str]:
-    origins: dict[str, str] = {}
-    for key, path in paths.items():
-        if not path:
-            raise UsageError(f"Removing {old!r} leaves {key!r} without a name. Give it a new one.")
-        if (other := origins.setdefault(key_of(path), key)) != key:
-            raise UsageError(f"{other!r} and {key!r} collide: both would become {key_of(path)!r}. Change --rename.")
-    return {key: new for new, key in origins.items()}
+def _table_name(weight: str) -> str:
+    return weight.rpartition(".")[0].rpartition(".")[2]
 
 
 def _segments(path: KeyPath) -> list[_Segment]:
     return [_Segment(text, level) for level, step in enumerate(path) for text in str(step).split(".")]
 
 
+def _text(segments: Iterable[_Segment]) -> str:
+    return ".".join(segment.text for segment in segments)
+
+
 def _path(segments: list[_Segment], old: KeyPath) -> KeyPath:
-    """A level that is unchanged keeps its type: it may be a list's index."""
-    levels = {level: ".".join(s.text for s in group) for level, group in itertools.groupby(segments, lambda s: s.level)}
-    return tuple(old[level] if text == str(old[level]) else text for level, text in levels.items())
-
-
-def _text(name: str, rule: Rule) -> str:
-    return ".".join(segment.text for segment in _replaced(_segments((name,)), rule))
-
-
-def _replaced(segments: list[_Segment], rule: Rule) -> list[_Segment]:
-    (old, new), result, index = rule, [], 0
-    # New segments stay on the levels of those that they stand in for. Any others go to the deepest.
-    aligned = len(old) if len(old) == len(new) else shared_start(old, new)
-    while index < len(segments):
-        found = segments[index : index + len(old)]
-        if [segment.text for segment in found] == old:
-            result += [_Segment(text, found[n if n < aligned else -1].level) for n, text in enumerate(new)]
-            index += len(old)
-        else:
-            result.append(segments[index])
-            index += 1
-    return result
-
-
-def _followed(path: KeyPath, state: State, table: Table, rule: Rule, parameters: dict[str, str]) -> KeyPath:
-    """The optimizer knows the parameter by the end of its key, which a rule such as `model.a=model.b` misses."""
-    weight, owner, segments = table.key.split("."), state.owner.split("."), _segments(path)
-    shared = shared_start(weight[::-1], owner[::-1])
-    renamed = _replaced(
-        _segments((".".join(weight[:-shared]), ".".join(weight[-shared:])))[shared == len(weight) :], rule
-    )
-    parameter = [_Segment(s.text, segments[len(owner) - 1].level) for s in renamed if s.level == 1]
-    parameters[".".join(weight[-shared:])] = ".".join(segment.text for segment in parameter)
-    name = [_Segment(s.text, segments[len(owner)].level) for s in renamed[-2:-1] if state.fused]
-    return _path([*_replaced(segments[: len(owner) - shared], rule), *parameter, *name, segments[-1]], path)
-
-
-def _table(table: Table, keys: Mapping[str, str], path: KeyPath) -> Table:
-    key, record = keys[table.key], table.record
-    if key == table.key and not table.id_map and all(keys[state.key] == state.key for state in table.states):
-        return table
-    states = [replace(s, key=keys[s.key], owner=keys[s.key].rsplit(".", 1 + s.fused)[0]) for s in table.states]
-    if "." in key and key != table.key:
-        named = record_for(key, unwrapped(str(path[-1])))
-        # A flat key does not show where the model's own prefix ends.
-        stays = len(path) == 1 and f".{named.module}".endswith(f".{record.module}")
-        record = structs.replace(record, name=named.name, module=record.module if stays else named.module)
-    id_map = table.id_map and IdMap({name: keys[own] for name, own in table.id_map.keys.items()})
-    return replace(table, key=key, record=record, states=tuple(states), id_map=id_map)
+    """Joins the segments of each level. A level that is unchanged keeps its type, since it may be a list's index."""
+    steps = []
+    for level, group in itertools.groupby(segments, key=lambda segment: segment.level):
+        text = _text(group)
+        steps.append(old[level] if text == str(old[level]) else text)
+    return tuple(steps)

@@ -1,10 +1,13 @@
 """`reshard`: a checkpoint for another topology or plan."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
 
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, one_of
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
@@ -13,20 +16,26 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions, locate
-from ckpt.tables.owners import FUSED_STATE
 from ckpt.tables.plan import Plan, read_plan
 from ckpt.tables.table import Table, TableCatalog
-from ckpt.transforms.optimizer_state import check_movable
+from ckpt.transforms import moving
+from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
 from ckpt.transforms.recut import recut
 from converters.formats import Target
-from converters.id_maps import IdMover, refuse_strays
-from converters.optimizers import note_unnamed_state, with_moved_state
+from converters.options import parse_routing, with_source_blocks
 from converters.planner import choose_plan
 from converters.result import Result
 from converters.writing import write
 
 LAYOUTS = ("sharded", "dtensor")
-_DYNAMIC_TABLE = re.compile(r"([^/]+)_emb_keys\.rank_\d+\.world_size_\d+$")
+
+
+class _Planned(NamedTuple):
+    """The source's catalog under the target's topology, its tables as they are to be, and what was assumed."""
+
+    catalog: TableCatalog
+    tables: Mapping[str, Table]
+    notes: list[Note]
 
 
 def reshard(
@@ -36,6 +45,7 @@ def reshard(
     *,
     sharding: Overrides = (),
     plan: PathLike | None = None,
+    source_blocks: Overrides = (),
     layout: str | None = None,
     dense_optimizer: str | None = None,
     input_hash_size: Overrides = (),
@@ -50,93 +60,140 @@ def reshard(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Result:
-    """Writes SRC again as a DCP checkpoint for `topology`.
+    """Writes a checkpoint again, as a DCP checkpoint for another topology.
 
-    `sharding` holds `[TABLE=]TYPE[:BLOCKS]` strings, or maps TABLE to `TYPE[:BLOCKS]`; it overrides the file `plan`.
-    `input_hash_size` is one number for all managed-collision tables, `TABLE=N` strings, or a mapping.
-    `progress` is called with the bytes done and the bytes in all.
+    Args:
+        src: The checkpoint, in any format.
+        dst: The folder to write.
+        topology: The ranks of the job that is to load it.
+        sharding: `[TABLE=]TYPE[:BLOCKS]` strings, or a mapping from TABLE to `TYPE[:BLOCKS]`. It overrides `plan`.
+            By default each table keeps its type and its column blocks.
+        plan: A plan file, from `ckpt plan` or `ckpt.save_plan`.
+        source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
+            `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
+        layout: "sharded" or "dtensor", which is only recorded. By default 2D is "dtensor".
+        dense_optimizer: The optimizer of tables that become data-parallel, if no other parameter's state shows it.
+        input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
+            strings, or a mapping.
+        drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.
+        overwrite: Whether a checkpoint at `dst` may be replaced.
+        dry_run: Whether to only work out and check the job, and write nothing.
+        resume: Whether to continue the same job where it was interrupted.
+        engine: "threads", or "torchrun" to share the work among the ranks of a launcher.
+        memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
+        workers: The number of threads.
+        progress: Is called with the bytes done and the bytes in all.
+        allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
+        storage_options: Passed on to fsspec, for `src` and `dst`.
+
+    Returns:
+        What was written, with a note for each step that was not exact or had to be assumed.
+
+    Raises:
+        CheckpointError: If the job is refused or fails. The message names the cause and the fix.
     """
-    options = JobOptions(overwrite, dry_run, resume, Resources.of(memory, workers), progress, team_of(engine))
-    layout, folder = _layout(layout, topology), locate(dst, storage_options)
+    resources = Resources.of(memory, workers)
+    options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
+    layout = _layout(layout, topology)
+    folder = locate(dst, storage_options)
     checkpoint = Checkpoint(locate(src, storage_options), allow)
-    _refuse_dynamic_tables(checkpoint)
-    catalog, tables = planned(checkpoint, topology, sharding, plan, storage_options)
-    catalog.notes += checkpoint.divergence(catalog.entries)
-    mover = IdMover(catalog, input_hash_size, drop_overflow, options.resources.between(checkpoint.location))
-    tables = mover.move_all(catalog, tables)
-    catalog = recut(with_moved_state(catalog, tables, dense_optimizer))
+    catalog, tables, notes = _plan(checkpoint, topology, sharding, plan, source_blocks, storage_options)
+    notes += checkpoint.divergence(catalog.entries)
+    routing = parse_routing(catalog, input_hash_size, drop_overflow)
+    with resources.between(checkpoint.location).context() as context:
+        moved, move_notes = moving.move_tables(catalog, tables, routing, context, _dense_state(dense_optimizer))
     return write(
         checkpoint,
-        catalog,
+        recut(moved),
         Target(folder),
         options,
-        notes=catalog.notes,
+        notes=[*notes, *move_notes],
         parts=checkpoint.source.parts,
         layout=layout,
-        origins=checkpoint.catalog.tables,
-        settings=[topology, dense_optimizer, drop_overflow],
+        origins=catalog.tables,
+        settings=[topology, dense_optimizer, drop_overflow, [table.blocks for table in catalog.tables.values()]],
     )
 
 
-def planned(
+def plan_for(
+    src: PathLike,
+    topology: Topology,
+    *,
+    sharding: Overrides = (),
+    plan: PathLike | None = None,
+    source_blocks: Overrides = (),
+    allow: Allow = (),
+    storage_options: StorageOptions = None,
+) -> tuple[Plan, list[Note]]:
+    """Returns the plan that `reshard` would use with the same arguments, and notes on what it assumed.
+
+    A table whose column blocks are unknown has a rank for each block, and no widths.
+    """
+    checkpoint = Checkpoint(locate(src, storage_options), allow)
+    catalog, tables, notes = _plan(checkpoint, topology, sharding, plan, source_blocks, storage_options)
+    shown = []
+    for table in tables.values():
+        if not table.has_known_blocks:
+            table = replace(table, sharding=structs.replace(table.sharding, column_blocks=()))
+        shown.append(table)
+    return catalog.plan(shown), notes
+
+
+def _plan(
     checkpoint: Checkpoint,
     topology: Topology,
     sharding: Overrides,
     plan_file: PathLike | None,
+    source_blocks: Overrides,
     storage_options: StorageOptions,
-) -> tuple[TableCatalog, dict[str, Table]]:
-    """The catalog with notes on what was assumed, and its tables as they are to be."""
-    catalog = checkpoint.catalog.copy()
+) -> _Planned:
+    catalog, notes = with_source_blocks(checkpoint, checkpoint.catalog, source_blocks)
+    moving.require_rows(catalog, with_side_files=False)  # a dump holds one file for each of the old ranks
+    moving.refuse_stray_ids(catalog)
+    moving.refuse_stray_state(catalog)
+    notes += unnamed_state_notes(catalog, catalog.tables.values())
     for table in catalog.tables.values():
-        check_movable(table)
-    refuse_strays(catalog)
-    _check_strays(catalog)
-    note_inferences(catalog)
+        if table.inferred:
+            notes.append(Note("inferred", table.full_name, f"{table.sharding.sharding_type}, from its keys and chunks"))
+
     plan = read_plan(locate(plan_file, storage_options)) if plan_file else None
-    catalog.topology = _filled_in(topology, catalog, plan)
-    return catalog, choose_plan(catalog, catalog.topology, sharding, plan)
-
-
-def _filled_in(target: Topology, catalog: TableCatalog, plan: Plan | None) -> Topology:
-    """What the user has left open comes from the plan file, or else from the source."""
     if plan:
-        planned = [module.topology(plan.world_size) for module in plan.modules.values()]
-        if planned and target == Topology(plan.world_size) and not any(t.group_size == t.world_size for t in planned):
-            return planned[0]
-        return target
-    node = catalog.topology.node_size
-    if target.node_size is None and node and node < target.group_size and target.group_size % node == 0:
-        catalog.note("inferred", "", f"nodes of {node} ranks, as in the source; --node-size changes it")
-        return replace(target, node_size=node)
+        target = _topology_from_plan(topology, plan)
+    else:
+        target = _with_node_size_of(catalog.topology, topology)
+        if target != topology:
+            notes.append(
+                Note("inferred", "", f"nodes of {target.node_size} ranks, as in the source; --node-size changes it")
+            )
+    tables, plan_notes = choose_plan(catalog, target, sharding, plan)
+    return _Planned(replace(catalog, topology=target), tables, [*notes, *plan_notes])
+
+
+def _topology_from_plan(target: Topology, plan: Plan) -> Topology:
+    """Returns the plan's 2D topology if the user gave only the world size, and the target otherwise."""
+    planned = [module.topology(plan.world_size) for module in plan.modules.values()]
+    is_all_2d = all(topology.group_size < topology.world_size for topology in planned)
+    if planned and is_all_2d and target == Topology(plan.world_size):
+        return planned[0]
+    return target
+
+
+def _with_node_size_of(source: Topology, target: Topology) -> Topology:
+    """Returns the target with the source's node size, if the user gave none and it fits."""
+    size = source.node_size
+    if target.node_size is None and size and size < target.group_size and target.group_size % size == 0:
+        return replace(target, node_size=size)
     return target
 
 
 def _layout(layout: str | None, topology: Topology) -> str:
     """Both layouts store the same bytes. The manifest records which the job is meant to use."""
-    return one_of(layout or LAYOUTS[topology.sharding_group_size is not None], LAYOUTS, "a layout")
+    if layout:
+        return one_of(layout, LAYOUTS, "a layout")
+    return "sharded" if topology.sharding_group_size is None else "dtensor"
 
 
-def _check_strays(catalog: TableCatalog) -> None:
-    """State that no table claims is copied, which is only right if it does not depend on the table's blocks."""
-    owned = {state.key for table in catalog.tables.values() for state in table.states}
-    for key, tensor in catalog.tensors().items():
-        if key not in owned and FUSED_STATE.match(key) and len(tensor.shape) == 1:
-            raise CheckpointError(
-                f"{key!r} is row-wise optimizer state, but its table is not in the checkpoint, so its column blocks "
-                "are unknown. Give the folder that holds both the model and the optimizer."
-            )
-    note_unnamed_state(catalog, catalog.tables.values())
-
-
-def _refuse_dynamic_tables(checkpoint: Checkpoint) -> None:
-    for match in filter(None, map(_DYNAMIC_TABLE.search, checkpoint.files.side_files)):
-        raise CheckpointError(
-            f"Table {match[1]!r} is a dynamic table, kept in one file of ids for each rank ({match[0]}). "
-            "It cannot be moved by slicing; use its own library to load it on other ranks."
-        )
-
-
-def note_inferences(catalog: TableCatalog) -> None:
-    for table in catalog.tables.values():
-        if table.inferred:
-            catalog.note("inferred", table.full_name, f"{table.sharding.sharding_type}, from its keys and chunks")
+def _dense_state(optimizer: str | None) -> Forms | None:
+    if not optimizer:
+        return None
+    return DENSE_OPTIMIZERS[one_of(optimizer, DENSE_OPTIMIZERS, "a known dense optimizer")]

@@ -5,50 +5,89 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckpt.core.errors import UsageError, suggestion
-from ckpt.tables.table import IdMap, Table, TableCatalog
-
-
-def listed(values: Iterable[str]) -> list[str]:
-    return [values] if isinstance(values, str) else list(values)
+from ckpt.tables.keys import keys_below
+from ckpt.tables.table import Form, Table, TableCatalog
+from converters.options import listed
 
 
 def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]) -> TableCatalog:
-    """An excluded table takes its optimizer state along. An included one brings only its scales."""
-    kept = {key for pattern in listed(include) for key in _matches(catalog, pattern)} or set(catalog.entries)
-    kept.update(key for table in catalog.tables.values() if table.key in kept for key in catalog.scales_of(table))
-    for key in (key for pattern in listed(exclude) for key in _matches(catalog, pattern)):
-        kept.difference_update(catalog.keys_of(catalog.tables[key]) if key in catalog.tables else [key])
+    """Returns the catalog with only the included keys, and without the excluded ones.
+
+    An excluded table takes its optimizer state and id map along. An included weight brings only its scales.
+    """
+    included = listed(include)
+    excluded = listed(exclude)
+    if not included and not excluded:
+        return catalog
+    finder = _KeyFinder(catalog)
+    kept = set() if included else set(catalog.entries)
+    dumps = set() if included else {dump.table for dump in catalog.stray_dumps}
+    for pattern in included:
+        kept.update(finder.keys(pattern))
+        dumps.update(finder.dumps(pattern))
+    for table in catalog.tables.values():
+        if table.key in kept:
+            kept.update(table.scales)
+    for pattern in excluded:
+        dumps.difference_update(finder.dumps(pattern))
+        for key in finder.keys(pattern):
+            kept.difference_update(catalog.keys_of(catalog.tables[key]) if key in catalog.tables else [key])
     if catalog.entries and not kept:
         raise UsageError("--include and --exclude leave nothing to write. `ckpt inspect --keys` lists the keys.")
-    return _only(catalog, kept)
+
+    settings = {}
+    for optimizer, values in catalog.settings.items():
+        state = finder.at_or_below(optimizer)
+        if not state or not kept.isdisjoint(state):
+            settings[optimizer] = values
+    return replace(
+        catalog,
+        entries={key: entry for key, entry in catalog.entries.items() if key in kept},
+        paths={key: path for key, path in catalog.paths.items() if key in kept},
+        tables={key: _with_only(table, kept) for key, table in catalog.tables.items() if key in kept},
+        sharded_dense={key: dim for key, dim in catalog.sharded_dense.items() if key in kept},
+        settings=settings,
+        stray_dumps=tuple(dump for dump in catalog.stray_dumps if dump.table in dumps),
+    )
 
 
-def _only(catalog: TableCatalog, kept: set[str]) -> TableCatalog:
-    result = catalog.copy()
-    for key in catalog.entries.keys() - kept:
-        result.remove(key)
-    result.sharded_dense = {key: dim for key, dim in catalog.sharded_dense.items() if key in kept}
-    result.tables = {key: _table(table, kept) for key, table in catalog.tables.items() if key in kept}
-    emptied = {name for name in catalog.settings if _below(name, catalog.entries) and not _below(name, kept)}
-    result.settings = {name: settings for name, settings in catalog.settings.items() if name not in emptied}
-    return result
-
-
-def _table(table: Table, kept: set[str]) -> Table:
-    """Without its id map, a managed-collision table is just rows, and they stay where they are."""
-    id_map = IdMap({name: key for name, key in table.id_map.keys.items() if key in kept} if table.id_map else {})
+def _with_only(table: Table, kept: set[str]) -> Table:
     states = tuple(state for state in table.states if state.key in kept)
-    return replace(table, states=states, id_map=id_map if id_map.is_sorted or id_map.is_hashed else None)
+    has_row_wise_state = any(state.form is Form.ROW_WISE for state in states)
+    return replace(
+        table,
+        states=states,
+        kind=table.kind.with_buffers({name: key for name, key in table.kind.buffers.items() if key in kept}),
+        scales=tuple(key for key in table.scales if key in kept),
+        unclaimed=tuple(key for key in table.unclaimed if key in kept),
+        unknown_blocks=table.unknown_blocks if has_row_wise_state else None,
+    )
 
 
-def _below(prefix: str, keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if f"{key}.".startswith(f"{prefix}.")]
+class _KeyFinder:
+    """Finds what a pattern stands for. Only a glob has to look at every key."""
 
+    def __init__(self, catalog: TableCatalog) -> None:
+        self._catalog = catalog
+        self._sorted_keys = sorted(catalog.entries)
 
-def _matches(catalog: TableCatalog, pattern: str) -> list[str]:
-    """A key may contain `*` or `[`, so the pattern is tried as plain text first."""
-    keys = _below(pattern, catalog.entries) or [key for key in catalog.entries if fnmatchcase(key, pattern)]
-    try:
-        return keys or [key for table in catalog.match(pattern) for key in catalog.keys_of(table)]
-    except UsageError:
-        raise UsageError(f"No key matches {pattern!r}.{suggestion(pattern, catalog.entries)}") from None
+    def at_or_below(self, prefix: str) -> list[str]:
+        keys = keys_below(self._sorted_keys, prefix)
+        return [prefix, *keys] if prefix in self._catalog.entries else keys
+
+    def dumps(self, pattern: str) -> list[str]:
+        """Returns the names of the matching dynamic tables that have no key."""
+        names = [dump.table for dump in self._catalog.stray_dumps]
+        return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+    def keys(self, pattern: str) -> list[str]:
+        """Returns the matching keys. A key may contain `*` or `[`, so the pattern is tried as plain text first."""
+        catalog = self._catalog
+        keys = self.at_or_below(pattern)
+        if not keys and any(character in pattern for character in "*?["):
+            keys = [key for key in catalog.entries if fnmatchcase(key, pattern)]
+        if not keys:
+            keys = [key for table in catalog.find(pattern) for key in catalog.keys_of(table)]
+        if not keys and not self.dumps(pattern):
+            raise UsageError(f"No key matches {pattern!r}.{suggestion(pattern, catalog.entries)}")
+        return keys

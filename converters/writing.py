@@ -51,7 +51,7 @@ def write(
     identity = _identity(checkpoint, catalog, [target.format, layout, settings, parts])
     provenance = Provenance(layout, identity.job, checkpoint.history, [*notes, *_format_notes(checkpoint, target)])
     request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes)
-    output = _with_side_files(FORMATS[target.format].output(request), checkpoint, provenance)
+    output = _with_side_files(FORMATS[target.format].output(request), checkpoint, catalog, provenance)
     _check_target(checkpoint, output.footprint, options)
     destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
     stats = Stats()
@@ -121,16 +121,19 @@ def _format_notes(checkpoint: Checkpoint, target: Target) -> list[Note]:
     return notes
 
 
-def _with_side_files(output: Output, checkpoint: Checkpoint, provenance: Provenance) -> Output:
+def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatalog, provenance: Provenance) -> Output:
     """Copies along the side files for which the output has a place, and notes what becomes of each."""
     footprint = output.footprint
     marked_folders = {"", *footprint.parts}
+    left_out = checkpoint.catalog.dump_files() - catalog.dump_files()
     copied = {}
     for name, size in checkpoint.files.side_files.items():
         subfolder, basename = posixpath.split(name)
         would_be_claimed = markers_in([basename]) or footprint.format.owned_files([basename])
         if name != name.encode(errors="replace").decode():
             note = Note("skipped", printable(name), "its name is not UTF-8, so the manifest cannot list it")
+        elif name in left_out:
+            note = Note("skipped", name, "its dynamic table was left out")
         elif footprint.is_file:
             note = Note("skipped", name, "it is not part of the checkpoint, and one file has no room for it")
         elif subfolder in marked_folders and would_be_claimed:

@@ -1,4 +1,4 @@
-"""A checkpoint's contents: key -> a lazy tensor or a plain value."""
+"""A checkpoint's contents: each key with its lazy tensor or plain value."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
 
@@ -20,21 +19,27 @@ class Value(ABC):
 
     @abstractmethod
     def decode(self, reader: Reader, allow: Globals) -> Any:
-        """The object. Tensors inside it stay lazy."""
+        """Returns the object. Tensors inside it stay lazy."""
 
     @abstractmethod
     def encoded(self) -> LazyTensor:
-        """Its bytes as `torch.save` writes them."""
+        """Returns its bytes as `torch.save` writes them."""
 
 
 Entry = LazyTensor | Value
 
 
-@dataclass
+@dataclass(frozen=True)
 class Catalog:
-    entries: dict[str, Entry] = field(default_factory=dict)
-    paths: dict[str, KeyPath] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    """A flattened state dict. It never changes: a transform returns a new one.
+
+    Attributes:
+        entries: The tensor or value of each dotted key, in the order in which they were saved.
+        paths: Where each key sits in the nested state dict.
+    """
+
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    paths: Mapping[str, KeyPath] = field(default_factory=dict)
 
     @staticmethod
     def of(leaves: Iterable[tuple[KeyPath, Entry]]) -> Catalog:
@@ -47,14 +52,6 @@ class Catalog:
             paths[key] = path
         return Catalog(entries, paths)
 
-    def add(self, path: KeyPath, entry: Entry) -> str:
-        key = key_of(path)
-        self.entries[key], self.paths[key] = entry, path
-        return key
-
-    def remove(self, key: str) -> None:
-        del self.entries[key], self.paths[key]
-
     def tensor(self, key: str) -> LazyTensor:
         entry = self.entries[key]
         assert isinstance(entry, LazyTensor), key
@@ -66,9 +63,7 @@ class Catalog:
     def values(self) -> dict[str, Value]:
         return {key: entry for key, entry in self.entries.items() if isinstance(entry, Value)}
 
-    def note(self, kind: str, key: str, message: str) -> None:
-        self.notes.append(Note(kind, key, message))
-
 
 def key_of(path: KeyPath) -> str:
+    """Returns the dotted key that DCP gives to this place in a nested state dict."""
     return ".".join(map(str, path))

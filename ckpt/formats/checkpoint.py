@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ckpt.core.catalog import Globals
+from ckpt.core.errors import StorageError
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.topology import Topology
 from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
@@ -15,11 +16,18 @@ from ckpt.formats.registry import read_source
 from ckpt.formats.replicas import divergence
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
+from ckpt.tables.infer import confirmed_by_chunks
 from ckpt.tables.recognize import recognize
 from ckpt.tables.table import TableCatalog
 
+# TorchEasyRec and NVIDIA's examples keep the vectors of dynamic tables in a folder beside the model's.
+_MODEL_FOLDERS = ("model", "torch_module")
+_DUMP_FOLDERS = ("dynamicemb", "dynamicemb_module")
+
 
 class Checkpoint:
+    """A checkpoint in any format. Opening it reads its metadata, and none of its tensors."""
+
     def __init__(self, location: Location, allow: Allow = ()) -> None:
         allowed = resolve(allow)
         self._open(location, read_source(location, allowed), allowed)
@@ -38,30 +46,68 @@ class Checkpoint:
         self.manifest = source.manifest
         self.files = StoredFiles(source)
 
-    @functools.cached_property
+    @property
     def catalog(self) -> TableCatalog:
-        manifest = self.manifest
-        stored = replace(self.source.catalog, notes=list(self.source.notes))
-        with paused_gc():
-            if manifest is None:
-                return recognize(stored, Topology(self.source.world_size))
-            catalog = recognize(stored, manifest.topology, manifest.known_tables())
-        tensors = catalog.tensors()
-        dense = {k: dim for k, dim in manifest.sharded_dense.items() if k in tensors and dim < len(tensors[k].shape)}
-        return replace(catalog, topology=manifest.topology, sharded_dense=dense, settings=manifest.optimizers)
+        """Its keys, with the tables that they belong to."""
+        return self._recognized[0]
 
     @property
     def notes(self) -> list[Note]:
         """What the reader and the recognition of tables had to assume."""
-        return list(self.catalog.notes)
+        return [*self.source.notes, *self._recognized[1]]
 
     @property
     def history(self) -> list[Note]:
         """The inexact steps that led to it."""
-        return [note for note in self.manifest.notes if note.kind in INEXACT] if self.manifest else []
+        if self.manifest is None:
+            return []
+        return [note for note in self.manifest.notes if note.kind in INEXACT]
+
+    @functools.cached_property
+    def _recognized(self) -> tuple[TableCatalog, list[Note]]:
+        stored = self.source.catalog
+        manifest = self.manifest
+        side_files = [*self.files.side_files, *self._files_of_neighbouring_dumps()]
+        if manifest is None:
+            with paused_gc():
+                return recognize(stored, Topology(self.source.world_size), side_files=side_files)
+
+        tensors = stored.tensors()
+        known = manifest.known_tables()
+        if manifest.roles is None:
+            for key in manifest.inferred_tables.keys() & tensors.keys():
+                known[key] = confirmed_by_chunks(known[key], tensors[key])
+        with paused_gc():
+            catalog, notes = recognize(
+                stored,
+                manifest.topology,
+                known,
+                roles=manifest.roles,
+                roles_are_complete=manifest.roles_are_complete,
+                side_files=side_files,
+            )
+        owned = catalog.table_keys()
+        sharded_dense = {}
+        for key, dim in manifest.sharded_dense.items():
+            if key in tensors and key not in owned and dim < len(tensors[key].shape):
+                sharded_dense[key] = dim
+        catalog = replace(
+            catalog, topology=manifest.topology, sharded_dense=sharded_dense, settings=manifest.optimizers
+        )
+        return catalog, notes
+
+    def _files_of_neighbouring_dumps(self) -> list[str]:
+        """Returns the files of dynamic tables beside this checkpoint, if it is the model's folder of a step."""
+        folder = self.source.folder
+        if folder.name not in _MODEL_FOLDERS:
+            return []
+        try:
+            return [f"../{name}/{file}" for name in _DUMP_FOLDERS for file in (folder.parent / name).walk()]
+        except StorageError:
+            return []  # the right to read a checkpoint need not reach beyond it, and placeholders still show
 
     def divergence(self, keys: Iterable[str]) -> list[Note]:
-        """Names those of the keys that several ranks have stored with different values.
+        """Returns a note for those of the keys that several ranks have stored with different values.
 
         It reads data, so it checks the files first. `reshard`, `convert` and `load_model` count on that check.
         """

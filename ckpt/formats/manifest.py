@@ -11,6 +11,7 @@ from ckpt.core.file_layout import FileRecord
 from ckpt.core.notes import Note
 from ckpt.core.topology import Topology
 from ckpt.tables.plan import Plan
+from ckpt.tables.roles import Role
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableRecord
 
@@ -20,7 +21,10 @@ READABLE_COPY = "ckpt.json"
 
 
 class InferredTable(msgspec.Struct, frozen=True):
-    """Its column blocks are facts that other chunks would lose. The rest is a guess, so it is not in the plan."""
+    """A table whose sharding type and ranks are guesses, so that it is not in the plan.
+
+    It has column blocks only if they are facts, which the chunks of this checkpoint may no longer show.
+    """
 
     record: TableRecord
     sharding: TableSharding
@@ -28,6 +32,8 @@ class InferredTable(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """The fields are described in docs/manifest.md."""
+
     format_version: int = FORMAT_VERSION
     save_id: str
     job: str = ""  # a digest of the source and the options that made it
@@ -36,6 +42,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     plan: Plan
     tables: dict[str, TableRecord] = {}  # by the weight's key
     inferred_tables: dict[str, InferredTable] = {}
+    roles: dict[str, Role] | None = None  # of the keys that belong to tables, except plain weights
+    roles_are_complete: bool = False  # whether all other keys are known to belong to none
     sharded_dense: dict[str, int] = {}
     optimizers: dict[str, dict[str, dict[str, Any]]] = {}  # see TableCatalog.settings
     int_keys: dict[str, list[int]] = {}  # key -> the steps of its path that are integers in a dict, and text in DCP
@@ -48,15 +56,16 @@ class Manifest(msgspec.Struct, kw_only=True):
         return msgspec.json.encode(self)
 
     def known_tables(self) -> dict[str, Table]:
+        """Returns the recorded tables by the key of their weight, with their names and sharding only."""
         modules = self.plan.modules
         topologies = {name: module.topology(self.plan.world_size) for name, module in modules.items()}
-        planned = {
-            key: Table(key, record, modules[record.module].tables[record.name], topologies[record.module])
-            for key, record in self.tables.items()
-        }
-        return planned | {
-            key: Table(key, t.record, t.sharding, t.topology, inferred=True) for key, t in self.inferred_tables.items()
-        }
+        tables = {}
+        for key, record in self.tables.items():
+            sharding = modules[record.module].tables[record.name]
+            tables[key] = Table(key, record, sharding, topologies[record.module])
+        for key, table in self.inferred_tables.items():
+            tables[key] = Table(key, table.record, table.sharding, table.topology, inferred=True)
+        return tables
 
 
 class _Version(msgspec.Struct):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.trees import int_key_steps
 from ckpt.formats.manifest import InferredTable, Manifest
+from ckpt.tables.roles import Weight
 from ckpt.tables.table import TableCatalog
 
 
@@ -19,20 +20,29 @@ class Provenance:
     side_files: list[str] = field(default_factory=list)
 
     def manifest(self, catalog: TableCatalog, save_id: str) -> Manifest:
-        known = {key: table for key, table in catalog.tables.items() if not table.inferred}
+        """Returns the manifest of this catalog, without the records of its files."""
+        planned = {}
+        inferred = {}
+        for key, table in catalog.tables.items():
+            if table.inferred:
+                inferred[key] = InferredTable(table.record, table.sharding, table.topology)
+            else:
+                planned[key] = table
+        int_keys = {key: int_key_steps(path) for key, path in catalog.paths.items()}
         return Manifest(
             save_id=save_id,
             job=self.job,
             layout=self.layout,
             topology=catalog.topology,
-            plan=catalog.plan(known.values()),
-            tables={key: table.record for key, table in known.items()},
-            inferred_tables={
-                key: InferredTable(t.record, t.sharding, t.topology) for key, t in catalog.tables.items() if t.inferred
-            },
-            sharded_dense=catalog.sharded_dense,
-            optimizers=catalog.settings,
-            int_keys={key: steps for key, path in catalog.paths.items() if (steps := int_key_steps(path))},
+            plan=catalog.plan(planned.values()),
+            tables={key: table.record for key, table in planned.items()},
+            inferred_tables=inferred,
+            # The role of a plain table's weight follows from its entry above.
+            roles={key: role for key, role in catalog.roles().items() if role != Weight(key)},
+            roles_are_complete=catalog.is_classified,
+            sharded_dense=dict(catalog.sharded_dense),
+            optimizers=dict(catalog.settings),
+            int_keys={key: steps for key, steps in int_keys.items() if steps},
             side_files=self.side_files,
             notes=[*self.history, *self.notes],
         )

@@ -78,7 +78,7 @@ def load_model(
         modules[collection.path] = collection.in_place_of_float(module)
         tables.update(_table_targets(collection, module, sources))
     _fill(checkpoint, sources, tables, resources)
-    for note in sources.catalog.notes:
+    for note in sources.notes:
         if note.kind in ("cast", "diverged"):
             warnings.warn(str(note), CheckpointWarning, stacklevel=3)
     return _replaced(model, modules).eval().requires_grad_(False)
@@ -105,7 +105,7 @@ def _materialize(model: nn.Module, device: torch.device) -> None:
 
 
 def _judge(checkpoint: Checkpoint, sources: Sources, strict: bool) -> None:
-    sources.catalog.notes += checkpoint.divergence(sources.catalog.entries)
+    sources.notes += checkpoint.divergence(sources.catalog.entries)
     problems = sources.problems[:10]
     if (unused := sources.unused()) and strict:
         problems.append(f"nothing in the model takes {some(unused)} (strict=False skips them)")
@@ -147,4 +147,4 @@ def _fill(checkpoint: Checkpoint, sources: Sources, targets: Mapping[str, LiveTe
     receipts = list(run_units(units, resources).values())
     with resources.context() as context:
         settle(receipts, checkpoint.source.stored_tensors(), context)
-    sources.catalog.notes += overflow_notes(total_stats(receipts))
+    sources.notes += overflow_notes(total_stats(receipts))

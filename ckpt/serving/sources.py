@@ -8,12 +8,14 @@ import torch
 from ckpt.core.arrays import BYTE, is_float
 from ckpt.core.catalog import Entry, Value
 from ckpt.core.errors import CheckpointError, some, suggestion
+from ckpt.core.notes import Note
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides, format_shape
 from ckpt.serving.collections import Collection
 from ckpt.state.tensors import numpy_dtype
 from ckpt.tables.keys import KeyIndex, unwrapped
-from ckpt.tables.table import QBIAS, QSCALE, TableCatalog
+from ckpt.tables.kinds.base import Method, refuse
+from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
 from ckpt.transforms.cast import Cast
 from ckpt.transforms.quantize import chosen_bits, quantize
 
@@ -35,9 +37,11 @@ class Sources:
         self._index = KeyIndex(catalog.entries, [self.prefix + key for key in self._own])
         self._saved = {key: self._index.find(self.prefix + key) for key in self._own}
         self._chosen = chosen_bits(catalog, choices or ())
-        known = [saved for key in tables if (saved := self._saved[key]) and saved in catalog.tables]
+        known = [saved for saved in map(self._saved.get, tables) if saved and saved in catalog.tables]
+        for weight in known:
+            self._check_kind(catalog.tables[weight])
         floats = [key for key in known if is_float(catalog.tensor(key).dtype)]
-        self.catalog = quantize(catalog, {key: self._chosen.get(key, 8) for key in floats})
+        self.catalog, self.notes = quantize(catalog, {key: self._chosen.get(key, 8) for key in floats})
         self.entries: dict[str, Entry] = {}
         self.bits: dict[str, int] = {}
         self.problems: list[str] = []
@@ -47,6 +51,13 @@ class Sources:
                 self._take_table(key, saved, tables[key]) if key in tables else self._take_dense(key, saved, dense[key])
         if missing := [self.prefix + key for key, saved in self._saved.items() if not saved]:
             self.problems.append(f"it lacks {some(missing)}.{suggestion(missing[0], self.unused())}".rstrip("."))
+
+    def _check_kind(self, table: Table) -> None:
+        """Serving cuts rows as its plan says, so they must mean the same in one piece, and keep their id map."""
+        method = table.move(table.unsharded())
+        takes_id_map = any(self._index.wanted_as(key) for key in table.kind.buffers.values())
+        if method is Method.BY_POSITION and not takes_id_map:
+            refuse(table, table.refusal)
 
     def unused(self) -> list[str]:
         """Without a prefix, only what lies under one of the model's own names is the model's."""
@@ -82,7 +93,7 @@ class Sources:
                 self.problems.append(f"{saved!r} is {there} in the checkpoint and {here} here")
             elif source.dtype != dtype:
                 self.entries[key] = Cast(saved, source, dtype)
-                self.catalog.note("cast", saved, f"from {source.dtype} to {dtype}")
+                self.notes.append(Note("cast", saved, f"from {source.dtype} to {dtype}"))
 
 
 def _prefix(catalog: TableCatalog, own: Sequence[str]) -> str:

@@ -145,11 +145,18 @@ def load_plan(path: PathLike, *, device_type: str | None = None, storage_options
 def _read(location: Location) -> Plan:
     info = location.info()
     try:
-        manifest = Checkpoint(location).manifest
+        checkpoint = Checkpoint(location)
     except NotACheckpointError:
         if info and not info.is_folder:
             return read_plan(location)
         raise
+    for table in checkpoint.catalog.tables.values():
+        if not table.has_known_blocks:
+            raise CheckpointError(
+                f"{location} records no plan for table {table.full_name!r}, because the widths of its "
+                f"{table.blocks.count} column blocks are unknown. Run `ckpt reshard` with --source-blocks first."
+            )
+    manifest = checkpoint.manifest
     if manifest is None or not manifest.tables:
         raise CheckpointError(f"{location} records no plan. Make one with `ckpt plan`, or run `ckpt reshard` first.")
     return manifest.plan

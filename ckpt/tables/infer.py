@@ -4,51 +4,80 @@ Column blocks are read off the chunks, so they are facts. The type and the ranks
 which rank wrote a chunk. A wrong guess changes a table's default placement, never a value.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
-from msgspec.structs import replace
+from msgspec import structs
 
-from ckpt.core.boxes import Shape, Shard, even_split
+from ckpt.core.boxes import Shape, even_split
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.sharding import TableSharding
+from ckpt.tables.table import Table
 
 
 def infer_shardings(weights: Mapping[str, LazyTensor], world_size: int) -> tuple[dict[str, TableSharding], Topology]:
-    shardings = {key: _from_shards(weight.shape, weight.shards) for key, weight in weights.items()}
-    by_rows = {key: s for key, s in shardings.items() if s.sharding_type == types.ROW_WISE}
-    widest = max((len(s.ranks) for s in by_rows.values()), default=0)
+    """Returns the sharding of each weight, and the topology with the node size that they agree on, if any."""
+    shardings = {key: _from_shards(weight) for key, weight in weights.items()}
+    row_wise = {key: sharding for key, sharding in shardings.items() if sharding.sharding_type == types.ROW_WISE}
+    most_shards = max((len(sharding.ranks) for sharding in row_wise.values()), default=0)
+    widest = [sharding.ranks for sharding in row_wise.values() if len(sharding.ranks) == most_shards]
     # In 2D, row-wise tables are narrower than the world too, but replicas take turns to write their shards.
-    is_2d = widest < world_size and not all(_on_one_node(s.ranks) for s in by_rows.values() if len(s.ranks) == widest)
-    nodes = {len(s.ranks) // len(s.widths) for s in shardings.values() if s.sharding_type == types.GRID_SHARD}
-    for key, sharding in by_rows.items():
+    is_2d = most_shards < world_size and not all(map(_is_one_node, widest))
+
+    node_sizes = set()
+    for key, sharding in shardings.items():
         count = len(sharding.ranks)
-        if count < widest or (count < world_size and not is_2d):
-            shardings[key] = replace(sharding, sharding_type=types.TABLE_ROW_WISE)
-            nodes.add(count)
-    node_size = nodes.pop() if len(nodes) == 1 and world_size % min(nodes) == 0 else None
-    return shardings, Topology(world_size, node_size=node_size)
+        if sharding.sharding_type == types.GRID_SHARD:
+            node_sizes.add(count // len(sharding.widths))
+        elif key in row_wise and (count < most_shards or (count < world_size and not is_2d)):
+            shardings[key] = structs.replace(sharding, sharding_type=types.TABLE_ROW_WISE)
+            node_sizes.add(count)
+    if len(node_sizes) == 1 and world_size % min(node_sizes) == 0:
+        return shardings, Topology(world_size, node_size=min(node_sizes))
+    return shardings, Topology(world_size)
 
 
-def _on_one_node(ranks: Shape) -> bool:
+def confirmed_by_chunks(table: Table, weight: LazyTensor) -> Table:
+    """Returns an inferred table from a manifest without roles, with only those column blocks that are facts.
+
+    Such a manifest may hold equal blocks that were made up from the length of the row-wise state, also when the
+    weight's chunks show the true ones. Unequal blocks were always read off some chunks.
+    """
+    recorded = table.sharding
+    if len(set(recorded.widths)) > 1 or len(table.heights) > 1 or weight.shape != recorded.shape:
+        return table
+    stored = _from_shards(weight)
+    if stored.widths == recorded.widths and len(stored.ranks) == len(stored.widths):
+        return table
+    return replace(table, sharding=stored)
+
+
+def _is_one_node(ranks: Shape) -> bool:
     return ranks[0] % len(ranks) == 0 and ranks == tuple(range(ranks[0], ranks[0] + len(ranks)))
 
 
-def _from_shards(shape: Shape, shards: Sequence[Shard]) -> TableSharding:
-    ordered = sorted((box.offsets[1], box.offsets[0], box.sizes, rank) for box, rank in shards if box.sizes[1])
-    columns: dict[tuple[int, int], list[int]] = {}
+def _from_shards(weight: LazyTensor) -> TableSharding:
+    shape = weight.shape
+    ordered = sorted((box.offsets[1], box.offsets[0], box.sizes, rank) for box, rank in weight.shards if box.sizes[1])
+    heights_by_block: dict[tuple[int, int], list[int]] = {}
     for column, _, (height, width), _ in ordered:
-        columns.setdefault((column, width), []).append(height)
-    widths, splits = tuple(width for _, width in columns), {tuple(heights) for heights in columns.values()}
-    if sum(widths) != shape[1] or len(splits) != 1:  # not a grid, so not TorchRec's work
+        heights_by_block.setdefault((column, width), []).append(height)
+    widths = tuple(width for _, width in heights_by_block)
+    row_splits = {tuple(heights) for heights in heights_by_block.values()}
+    if sum(widths) != shape[1] or len(row_splits) != 1:  # not a grid, so not TorchRec's work
         return TableSharding(types.TABLE_WISE, shape, ranks=(0,))
-    heights = splits.pop()
-    kinds = (types.COLUMN_WISE, types.GRID_SHARD) if len(widths) > 1 else (types.TABLE_WISE, types.ROW_WISE)
+
+    heights = row_splits.pop()
+    if len(widths) > 1:
+        sharding_type = types.GRID_SHARD if len(heights) > 1 else types.COLUMN_WISE
+    else:
+        sharding_type = types.ROW_WISE if len(heights) > 1 else types.TABLE_WISE
     return TableSharding(
-        kinds[len(heights) > 1],
+        sharding_type,
         shape,
         column_blocks=widths if len(widths) > 1 else (),
         row_blocks=() if heights == even_split(shape[0], len(heights)) else heights,
-        ranks=tuple(rank for *_, rank in ordered),
+        ranks=tuple(rank for _, _, _, rank in ordered),
     )

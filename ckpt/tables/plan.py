@@ -19,7 +19,7 @@ PLAN_VERSION = 1
 
 
 class ModulePlan(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The group is recorded for each module, because one 2D model may use several."""
+    """One module's tables and its sharding group, which is its own because one 2D model may use several."""
 
     sharding_group_size: int | None = None
     node_size: int | None = None
@@ -42,7 +42,7 @@ class Plan(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     @staticmethod
     def of(world_size: int, tables: Iterable[tuple[str, str, TableSharding, Topology]]) -> Plan:
-        """From the module, name, sharding and topology of each table."""
+        """Makes a plan from the module, name, sharding and topology of each table."""
         modules: dict[str, ModulePlan] = {}
         for module, name, sharding, topology in tables:
             if module not in modules:
@@ -52,7 +52,8 @@ class Plan(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                     inter_host=topology.inter_host,
                     tables={},
                 )
-            if name in modules[module].tables or modules[module].topology(world_size).group_size != topology.group_size:
+            group_size = modules[module].sharding_group_size or world_size
+            if name in modules[module].tables or group_size != topology.group_size:
                 raise UsageError(
                     f"Table {name!r} does not fit module {module!r}, whose tables need distinct names and one "
                     "sharding group size. Keep it in a module of its own."
@@ -61,12 +62,13 @@ class Plan(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return Plan(world_size=world_size, modules=modules)
 
     def to_json(self) -> str:
-        """Indented, with each list on one line."""
+        """Returns the plan as indented JSON, with each list on one line."""
         text = json.dumps(msgspec.to_builtins(self), indent=2)
         return re.sub(r"\[\n[\d,\s]+\]", lambda match: str(json.loads(match[0])), text) + "\n"
 
 
 def read_plan(file: Location) -> Plan:
+    """Returns the plan in a JSON file that a user may have edited."""
     try:
         # Given bytes, json works out the encoding itself: Notepad's byte-order mark, PowerShell's UTF-16.
         tree = json.loads(file.read_bytes(limit=GiB), object_pairs_hook=_without_repeats)

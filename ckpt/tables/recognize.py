@@ -1,132 +1,210 @@
-"""Finds the tables among a catalog's keys, and the optimizer state of each."""
+"""Builds a catalog's tables from the roles of its keys."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
 from ckpt.core.boxes import Shape, cut_dims
 from ckpt.core.catalog import Catalog
-from ckpt.core.errors import some
-from ckpt.core.text import format_shape
+from ckpt.core.notes import Note
+from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
-from ckpt.tables.id_maps import with_id_maps
+from ckpt.tables.classify import classify, form_for, module_path, record_for
 from ckpt.tables.infer import infer_shardings
-from ckpt.tables.owners import FUSED_STATE, states_by_table
-from ckpt.tables.table import Form, State, Table, TableCatalog, TableRecord
+from ckpt.tables.kinds.base import Candidate, Plain, TableKind
+from ckpt.tables.kinds.key_value import KeyValue, find_dumps
+from ckpt.tables.kinds.managed_collision import ManagedCollision
+from ckpt.tables.kinds.pruned import Pruned
+from ckpt.tables.roles import Form, IdMap, OptimizerState, Role, Scale, Unclaimed, Weight, tables_of
+from ckpt.tables.table import State, Table, TableCatalog, TableRecord, Unknown
 
-_WEIGHT = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings|embedding_modules|embedding_tables)\.[^.]+\.weight$")
-# Feature-processed and managed-collision modules hold their tables in a child, but are planned as a whole.
-_INNER_COLLECTION = re.compile(r"(^|\.)_embedding_(module|bag_collection|collection)$")
+KINDS: tuple[type[TableKind], ...] = (KeyValue, Pruned, ManagedCollision)  # the first that detects a table has it
 
 
-def recognize(catalog: Catalog, topology: Topology, known: Mapping[str, Table] | None = None) -> TableCatalog:
-    """`known` holds the tables that a manifest or a live model describes. The others are inferred."""
+@dataclass
+class _Members:
+    """The keys whose roles name one table."""
+
+    kind: str = Plain.name
+    states: list[State] = field(default_factory=list)
+    buffers: dict[str, str] = field(default_factory=dict)
+    scales: list[str] = field(default_factory=list)
+    unclaimed: list[str] = field(default_factory=list)
+
+
+def recognize(
+    catalog: Catalog,
+    topology: Topology,
+    known: Mapping[str, Table] | None = None,
+    *,
+    roles: Mapping[str, Role] | None = None,
+    roles_are_complete: bool = False,
+    side_files: Collection[str] = (),
+) -> tuple[TableCatalog, list[Note]]:
+    """Returns the catalog with its tables, and a note for each thing that had to be assumed.
+
+    Args:
+        catalog: The stored keys.
+        topology: The ranks that wrote it, as far as they are known.
+        known: The tables that a manifest or a live model describes. The sharding of all others is inferred.
+        roles: The roles that a manifest records.
+        roles_are_complete: Whether keys without a role belong to no table. Otherwise they are classified by their text.
+        side_files: The other files in and beside the checkpoint's folder, where dynamic tables keep their vectors.
+    """
     tensors = catalog.tensors()
-    tables = {k: t for k, t in (known or {}).items() if k in tensors and tensors[k].shape[:1] == (t.rows,)}
-    # A fused optimizer's keys give away a table under any name, so modules of users' own are found too.
-    fused = {tuple(match[1].split(".")[-3:]) for key in tensors if (match := FUSED_STATE.match(key))}
-    weights = {
-        key: tensor
-        for key, tensor in tensors.items()
-        if key not in tables and len(tensor.shape) == 2 and tensor.nbytes and _is_weight(key, fused)
-    }
-    shardings, seen = infer_shardings(weights, topology.world_size)
+    described = {}
+    for key, table in (known or {}).items():
+        if key in tensors and tensors[key].shape[:1] == (table.rows,):
+            described[key] = table
+    found: dict[str, Role] = {key: Weight(key) for key in described}
+    for key, role in (roles or {}).items():
+        # One part of a checkpoint may be opened without the part that has the table.
+        if key in tensors and all(table in described for table in tables_of(role)):
+            found[key] = role
+    notes: list[Note] = []
+    if not roles_are_complete:
+        found, notes = classify(catalog, found)
+
+    members = _members_by_table(found)
+    undescribed = {key: tensors[key] for key in members if key not in described}
+    inferred, seen = _infer_tables(catalog, undescribed, described.values(), topology.world_size)
+    candidates = []
+    for key in tensors:
+        if key in members:
+            table = _with_members(described.get(key) or inferred[key], members[key], catalog)
+            candidates.append(Candidate(table, members[key].kind, members[key].buffers))
+    tables = _with_kinds(candidates, catalog, side_files)
+    notes += [unknown_blocks_note(table) for table in tables.values() if table.unknown_blocks]
+
+    names = {table.name for table in tables.values()}
+    owned = {key for table in tables.values() for key in table.kind.keys(table)}
+    result = TableCatalog(
+        catalog.entries,
+        catalog.paths,
+        topology if known else seen,
+        tables,
+        sharded_dense=_cut_dimensions({key: tensor for key, tensor in tensors.items() if key not in owned}),
+        stray_dumps=tuple(dump for dump in find_dumps(side_files) if dump.table not in names),
+    )
+    return result, notes
+
+
+def unknown_blocks_note(table: Table) -> Note:
+    message = (
+        f"its row-wise state is for {table.blocks.count} column blocks, whose widths the checkpoint does not record; "
+        "--source-blocks states them"
+    )
+    return Note("unchecked", table.full_name, message)
+
+
+def _members_by_table(roles: Mapping[str, Role]) -> dict[str, _Members]:
+    members = {key: _Members(role.kind) for key, role in roles.items() if isinstance(role, Weight)}
+    for key, role in roles.items():
+        if isinstance(role, OptimizerState):
+            members[role.table].states.append(State.at(key, role.name, role.fused, role.form))
+        elif isinstance(role, IdMap):
+            members[role.table].buffers[role.name] = key
+        elif isinstance(role, Scale):
+            members[role.table].scales.append(key)
+        elif isinstance(role, Unclaimed):
+            for table in role.tables:
+                members[table].unclaimed.append(key)
+    return members
+
+
+def _infer_tables(
+    catalog: Catalog, weights: Mapping[str, LazyTensor], others: Iterable[Table], world_size: int
+) -> tuple[dict[str, Table], Topology]:
+    shardings, topology = infer_shardings(weights, world_size)
     records = {key: record_for(key, str(catalog.paths[key][-1])) for key in weights}
-    for key, record in distinct(records, [table.record for table in tables.values()]).items():
-        tables[key] = Table(key, record, shardings[key], seen, inferred=True)
-    result = TableCatalog(dict(catalog.entries), dict(catalog.paths), list(catalog.notes), topology if known else seen)
-    states = states_by_table(result, tables)
-    pruning = [key for key in tensors if "_itep_module" in key]
-    found = (_with_states(tables[key], states.get(key, []), result) for key in tensors if key in tables)
-    for table in with_id_maps(found, tensors):
-        result.tables[table.key] = replace(table, obstacle=table.obstacle or _obstacle(table, result, pruning))
-    owned = result.table_keys()
-    for key, tensor in tensors.items():
-        if key not in owned and len(tensor.shards) > 1:
-            result.sharded_dense[key] = min(cut_dims([shard.box for shard in tensor.shards], tensor.shape), default=0)
-    return result
+    records = _distinct(records, [table.record for table in others])
+    tables = {key: Table(key, record, shardings[key], topology, inferred=True) for key, record in records.items()}
+    return tables, topology
 
 
-def _is_weight(key: str, fused: set[tuple[str, ...]]) -> bool:
-    return bool(_WEIGHT.search(key)) or (key.endswith(".weight") and tuple(key.split(".")[-3:]) in fused)
-
-
-def record_for(key: str, parameter: str) -> TableRecord:
-    """The names that a TorchRec plan uses, from the weight's key and its name within the model."""
-    return TableRecord(_INNER_COLLECTION.sub("", ".".join(parameter.split(".")[:-3])), key.split(".")[-2])
-
-
-def distinct(records: Mapping[str, TableRecord], taken: Iterable[TableRecord] = ()) -> dict[str, TableRecord]:
+def _distinct(records: Mapping[str, TableRecord], taken: Iterable[TableRecord] = ()) -> dict[str, TableRecord]:
     """A plan knows a table by its module and name. Where two share both, their modules get more of the key."""
-    result, others = dict(records), list(taken)
-    for dropped in (3, 2):  # segments: the container's name is kept only if that is all they differ in
+    result = dict(records)
+    others = list(taken)
+    for own_segments in (3, 2):  # the container's name is kept only if that is all they differ in
         counts = Counter((record.module, record.name) for record in (*result.values(), *others))
-        shared = {module for (module, _), count in counts.items() if count > 1}
-        for key in [key for key, record in result.items() if record.module in shared]:
-            module = _INNER_COLLECTION.sub("", ".".join(key.split(".")[:-dropped]))
-            result[key] = structs.replace(result[key], module=module)
+        ambiguous = {module for (module, _), count in counts.items() if count > 1}
+        for key, record in result.items():
+            if record.module in ambiguous:
+                result[key] = structs.replace(record, module=module_path(key, own_segments))
     return result
 
 
 def with_distinct_names(tables: Mapping[str, Table]) -> dict[str, Table]:
-    records = distinct({key: table.record for key, table in tables.items()})
-    return {key: t if t.record is records[key] else replace(t, record=records[key]) for key, t in tables.items()}
+    """Returns the tables, with longer module paths for those that a plan could not tell apart."""
+    records = _distinct({key: table.record for key, table in tables.items()})
+    result = dict(tables)
+    for key, record in records.items():
+        if record is not tables[key].record:
+            result[key] = replace(tables[key], record=record)
+    return result
 
 
-def _with_states(table: Table, states: list[State], catalog: TableCatalog) -> Table:
-    shapes = {state: catalog.tensor(state.key).shape for state in states}
+def _with_members(table: Table, members: _Members, catalog: Catalog) -> Table:
+    shapes = {state: catalog.tensor(state.key).shape for state in members.states}
     if table.inferred:
-        table = replace(table, sharding=_refined(table, shapes, catalog))
-    return replace(table, states=tuple(replace(s, form=form_of(s, shape, table)) for s, shape in shapes.items()))
+        table = _refined_by_state(table, shapes)
+    states = []
+    for state, shape in shapes.items():
+        if state.form is Form.ROW_WISE and shape != (table.rows * table.blocks.count,):
+            state = replace(state, form=Form.UNKNOWN)
+        states.append(state)
+    return replace(table, states=tuple(states), scales=tuple(members.scales), unclaimed=tuple(members.unclaimed))
 
 
-def _refined(table: Table, shapes: Mapping[State, Shape], catalog: TableCatalog) -> types.TableSharding:
-    """What the optimizer state shows and the weight's chunks do not."""
+def _refined_by_state(table: Table, shapes: Mapping[State, Shape]) -> Table:
+    """Adds to an inferred table what its optimizer state shows, and the weight's chunks do not."""
     sharding = table.sharding
+    is_whole = sharding.sharding_type == types.TABLE_WISE
     if shapes and not any(state.fused for state in shapes):
-        if sharding.sharding_type == types.TABLE_WISE:
-            return types.TableSharding(types.DATA_PARALLEL, sharding.shape)
-        return structs.replace(sharding, compute_kernel=types.DENSE)
-    flat = next((shape[0] for s, shape in shapes.items() if len(shape) == 1 and s.name != "iter"), 0)
-    blocks, rest = divmod(flat, table.rows)
-    if sharding.sharding_type == types.TABLE_WISE and blocks > 1 and not rest and table.dim % blocks == 0:
-        catalog.note("inferred", table.full_name, f"its row-wise state has {blocks} column blocks, taken to be equal")
-        widths = (table.dim // blocks,) * blocks
-        return types.TableSharding(types.COLUMN_WISE, sharding.shape, widths, ranks=sharding.ranks * blocks)
-    return sharding
+        if is_whole:
+            return replace(table, sharding=types.TableSharding(types.DATA_PARALLEL, sharding.shape))
+        return replace(table, sharding=structs.replace(sharding, compute_kernel=types.DENSE))
+    counts = (shape[0] // table.rows for state, shape in shapes.items() if state.form is Form.ROW_WISE)
+    count = next(counts, 1)
+    if len(sharding.widths) > 1 or not 1 < count <= table.dim:
+        return table
+    # The weight was joined since it was trained, and the widths of its blocks were lost with the cuts.
+    if is_whole:
+        sharding = structs.replace(sharding, sharding_type=types.COLUMN_WISE)
+    return replace(table, sharding=sharding, unknown_blocks=Unknown(count))
 
 
 def form_of(state: State, shape: Shape, table: Table) -> Form:
-    if shape == table.sharding.shape:
-        return Form.ELEMENT_WISE
-    if state.fused and state.name == "iter" and len(shape) == 1:
-        return Form.PER_SHARD
-    if state.fused and shape == (table.rows * len(table.sharding.widths),):
-        return Form.ROW_WISE
-    if not state.fused and shape == (table.rows, 1):
-        return Form.COLUMN
-    return Form.SCALAR if shape == () or (shape == (1,) and not state.fused) else Form.UNKNOWN
+    """Returns how an optimizer tensor of this shape lines up with the table and its column blocks."""
+    form = form_for(state.name, state.fused, shape, table.sharding.shape)
+    if form is Form.ROW_WISE and shape != (table.rows * table.blocks.count,):
+        return Form.UNKNOWN
+    return form
 
 
-def _obstacle(table: Table, catalog: TableCatalog, pruning: list[str]) -> str:
-    if f"{table.key}_id" in catalog.entries or f"{table.key.removesuffix('weight')}bucket" in catalog.entries:
-        return "it is a virtual table, whose rows are found through stored ids and buckets"
-    if table.sharding.kernel in types.UNMOVABLE_KERNELS:
-        return f"it runs on the {table.sharding.kernel} kernel (an SSD, virtual or dynamic table)"
-    if table.id_map and not (table.id_map.is_sorted or table.id_map.is_hashed):
-        return f"its managed-collision module is of an unknown kind, with the buffers {some(table.id_map.keys)}"
-    module = ".".join(table.key.split(".")[:-4])
-    for key in pruning:
-        if key.startswith(module) and table.name in key.split(".") and "._embedding_" in f".{table.key}":
-            return f"it is a pruned (ITEP) table, whose rows are found through {key!r}"
-    for state in table.states:
-        if state.form is Form.UNKNOWN:
-            return (
-                f"its optimizer state {state.key!r} has shape {format_shape(catalog.tensor(state.key).shape)}, which "
-                "does not line up with it (of a sharded table on the dense kernel, stock DCP keeps one rank's state)"
-            )
-    return ""
+def _with_kinds(candidates: list[Candidate], catalog: Catalog, side_files: Collection[str]) -> dict[str, Table]:
+    tables = {found.table.key: found.table for found in candidates}
+    for kind in KINDS:
+        detected = kind.detect(candidates, catalog, side_files)
+        candidates = [found for found in candidates if found.table.key not in detected]
+        for key, own in detected.items():
+            table = replace(tables[key], kind=own)
+            if table.id_map and table.inferred and table.sharding.sharding_type != types.DATA_PARALLEL:
+                # TorchRec shards managed-collision tables in one way only, whatever the chunks suggest.
+                table = replace(table, sharding=structs.replace(table.sharding, sharding_type=types.ROW_WISE))
+            tables[key] = table
+    return tables
+
+
+def _cut_dimensions(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
+    """Returns the first dimension along which each of the sharded tensors is cut."""
+    dimensions = {}
+    for key, tensor in tensors.items():
+        boxes = [shard.box for shard in tensor.shards]
+        if len(boxes) > 1:
+            dimensions[key] = min(cut_dims(boxes, tensor.shape), default=0)
+    return dimensions

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
+from ckpt.core.boxes import Shape
 from ckpt.core.catalog import Catalog
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.topology import Topology
+from ckpt.tables.kinds.base import Method, Plain, TableKind
+from ckpt.tables.kinds.key_value import Dump, KeyValue
+from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.plan import Plan
-from ckpt.tables.sharding import TableSharding
-
-
-class Form(enum.Enum):
-    """How optimizer state lines up with a table of [rows, dim] in K column blocks."""
-
-    ELEMENT_WISE = "element-wise"  # [rows, dim]
-    ROW_WISE = "row-wise"  # [K * rows], where [k * rows + r] belongs to row r of block k
-    COLUMN = "one column"  # [rows, 1], from TorchRec's RowWiseAdagrad as a dense optimizer
-    PER_SHARD = "per shard"  # [shards], a fused kernel's step counter
-    SCALAR = "scalar"  # a dense optimizer's step counter
-    UNKNOWN = "unknown"
-
+from ckpt.tables.roles import Form as Form
+from ckpt.tables.roles import IdMap, OptimizerState, Role, Scale, Unclaimed, Weight
+from ckpt.tables.sharding import TABLE_WISE, TableSharding
 
 COUNTERS = (Form.SCALAR, Form.PER_SHARD)
+
+# What a quantized table's key gets at its end, for its two other tensors.
+QSCALE = "_qscale"
+QBIAS = "_qbias"
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,30 @@ class State:
     fused: bool
     form: Form
 
+    @staticmethod
+    def at(key: str, name: str, fused: bool, form: Form) -> State:
+        """Returns the state of this key, with the owner that the key shows."""
+        owner = key.rsplit(".", 2 if fused else 1)[0]
+        return State(key, owner, name, fused, form)
+
+
+@dataclass(frozen=True)
+class Known:
+    """Column blocks whose widths the chunks, the manifest or the user have stated."""
+
+    widths: Shape
+
+    @property
+    def count(self) -> int:
+        return len(self.widths)
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Column blocks of which only the number is known, from the length of the table's row-wise state."""
+
+    count: int
+
 
 class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the manifest keeps about a table, beside its entry in the plan."""
@@ -52,44 +75,29 @@ class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     bits: int | None = None  # of a quantized table, whose shape alone does not tell int4 from int8
 
 
-QSCALE, QBIAS = "_qscale", "_qbias"  # what a quantized table's key gets for its two other tensors
-IDS, MAPPING, SEGMENTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor"
-IDENTITIES, BUCKETS = "_hash_zch_identities", "_hash_zch_bucket"
-
-
-@dataclass(frozen=True)
-class IdMap:
-    """The buffers of a table's managed-collision module."""
-
-    keys: dict[str, str]  # by the buffer's name
-
-    @property
-    def is_sorted(self) -> bool:
-        """MCHManagedCollisionModule."""
-        return IDS in self.keys and MAPPING in self.keys
-
-    @property
-    def is_hashed(self) -> bool:
-        """HashZchManagedCollisionModule."""
-        return IDENTITIES in self.keys
-
-    @property
-    def per_slot(self) -> dict[str, str]:
-        """Those that TorchRec cuts as it cuts the table."""
-        whole = (SEGMENTS, BUCKETS, "_current_iter_tensor", "_scalar_logger._scalar_logger_steps")
-        return {name: key for name, key in self.keys.items() if name not in whole}
-
-
 @dataclass(frozen=True)
 class Table:
-    key: str  # of the weight
+    """An embedding table: its names, how it is sharded, and the keys that belong to it.
+
+    Attributes:
+        key: The key of its weight.
+        inferred: Whether its sharding type and ranks are guesses, because no plan was saved with it.
+        states: What optimizers keep for it.
+        scales: The keys of its scales and biases, if it is quantized.
+        unclaimed: The keys of sharded buffers beside it whose meaning is unknown. They keep it from moving.
+        unknown_blocks: Set if the widths of its column blocks were lost. `sharding` then has no column blocks.
+    """
+
+    key: str
     record: TableRecord
     sharding: TableSharding
     topology: Topology
     inferred: bool = False
     states: tuple[State, ...] = ()
-    id_map: IdMap | None = None
-    obstacle: str = ""  # why it cannot be moved
+    kind: TableKind = field(default_factory=Plain)
+    scales: tuple[str, ...] = ()
+    unclaimed: tuple[str, ...] = ()
+    unknown_blocks: Unknown | None = None
 
     @property
     def name(self) -> str:
@@ -108,64 +116,140 @@ class Table:
         return self.sharding.shape[1]
 
     @property
-    def refusal(self) -> str:
-        """Why the table's kind would refuse to slice it, or empty."""
-        return self.obstacle
+    def heights(self) -> Shape:
+        """The number of rows in each of its row shards."""
+        return self.sharding.heights(self.topology)
+
+    @property
+    def blocks(self) -> Known | Unknown:
+        """The column blocks that its row-wise optimizer state is kept for."""
+        return self.unknown_blocks or Known(self.sharding.widths)
 
     @property
     def has_known_blocks(self) -> bool:
-        return True
+        return self.unknown_blocks is None
+
+    @property
+    def id_map(self) -> ManagedCollision | None:
+        """Its managed-collision module's buffers, if it has some with a slot for each row."""
+        if isinstance(self.kind, ManagedCollision) and self.kind.lines_up:
+            return self.kind
+        return None
+
+    @property
+    def refusal(self) -> str:
+        """Why its kind would refuse to slice it, or an empty string."""
+        return self.kind.refusal(self)
+
+    def move(self, target: Table) -> Method:
+        """Returns how the table gets to the rows and shards of `target`, or raises its kind's refusal."""
+        return self.kind.move(self, target)
+
+    def unsharded(self) -> Table:
+        """Returns the table as one process holds it."""
+        return replace(self, sharding=TableSharding(TABLE_WISE, self.sharding.shape, ranks=(0,)), topology=Topology(1))
+
+    def with_record(self, **changes: Any) -> Table:
+        return replace(self, record=structs.replace(self.record, **changes))
 
     def describe(self) -> str:
+        if self.unknown_blocks:
+            return f"{self.sharding.sharding_type} in {self.unknown_blocks.count} blocks of unknown widths"
         return self.sharding.describe(self.topology)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TableCatalog(Catalog):
-    topology: Topology = field(default_factory=lambda: Topology(1))
-    tables: dict[str, Table] = field(default_factory=dict)  # by the weight's key
-    sharded_dense: dict[str, int] = field(default_factory=dict)  # other sharded tensors (FSDP) -> the dimension cut
-    # The optimizer's key -> a parameter's name -> what its state dict leaves out, such as the learning rate.
-    settings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    """A catalog whose tables have been recognized.
 
-    def copy(self) -> TableCatalog:
-        return replace(
-            self,
-            entries=dict(self.entries),
-            paths=dict(self.paths),
-            notes=list(self.notes),
-            tables=dict(self.tables),
-            sharded_dense=dict(self.sharded_dense),
-        )
+    Attributes:
+        tables: The tables, by the key of their weight.
+        sharded_dense: The other sharded tensors (FSDP), each with the dimension that is cut.
+        settings: By an optimizer's key and a parameter's name, what the optimizer's state dict leaves out, such as
+            the learning rate.
+        stray_dumps: The dumps of dynamic tables that have no key in the catalog.
+        is_classified: False if keys were renamed after they were classified, so that more may now belong to a table.
+    """
+
+    topology: Topology = field(default_factory=lambda: Topology(1))
+    tables: Mapping[str, Table] = field(default_factory=dict)
+    sharded_dense: Mapping[str, int] = field(default_factory=dict)
+    settings: Mapping[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    stray_dumps: tuple[Dump, ...] = ()
+    is_classified: bool = True
 
     def plan(self, tables: Iterable[Table] | None = None) -> Plan:
+        """Returns the sharding plan of these tables, by default of all."""
         chosen = self.tables.values() if tables is None else tables
-        return Plan.of(self.topology.world_size, ((t.record.module, t.name, t.sharding, t.topology) for t in chosen))
+        entries = ((table.record.module, table.name, table.sharding, table.topology) for table in chosen)
+        return Plan.of(self.topology.world_size, entries)
+
+    def roles(self) -> dict[str, Role]:
+        """Returns the role of each key that belongs to a table."""
+        roles: dict[str, Role] = {}
+        neighbours: dict[str, list[str]] = {}
+        for key, table in self.tables.items():
+            roles[key] = Weight(key, table.kind.name)
+            for state in table.states:
+                roles[state.key] = OptimizerState(key, state.name, state.form, state.fused)
+            for name, buffer in table.kind.buffers.items():
+                roles[buffer] = IdMap(key, name)
+            for scale in table.scales:
+                roles[scale] = Scale(key)
+            for buffer in table.unclaimed:
+                neighbours.setdefault(buffer, []).append(key)
+        for buffer, keys in neighbours.items():
+            roles[buffer] = Unclaimed(tuple(keys))
+        return roles
 
     def scales_of(self, table: Table) -> list[str]:
-        """The keys of a quantized table's scales and biases."""
-        return [key for key in (table.key + QSCALE, table.key + QBIAS) if key in self.entries]
+        """Returns the keys of a quantized table's scales and biases."""
+        return list(table.scales)
 
     def row_keys(self, table: Table) -> list[str]:
-        """The weight, and all that must stay in the order of its rows."""
-        return [table.key, *self.scales_of(table), *(state.key for state in table.states if state.form not in COUNTERS)]
+        """Returns the key of the weight, and of all that must stay in the order of its rows."""
+        states = [state.key for state in table.states if state.form not in COUNTERS]
+        return [table.key, *table.scales, *states]
 
     def keys_of(self, table: Table) -> list[str]:
-        id_map = table.id_map.keys.values() if table.id_map else ()
-        return [table.key, *self.scales_of(table), *(state.key for state in table.states), *id_map]
+        return table.kind.keys(table)
 
     def table_keys(self) -> set[str]:
+        """Returns all keys that belong to some table."""
         return {key for table in self.tables.values() for key in self.keys_of(table)}
+
+    def dump_files(self) -> set[str]:
+        """Returns the files in which its dynamic tables keep their vectors."""
+        kinds = [table.kind for table in self.tables.values()]
+        dumps = [kind.dump for kind in kinds if isinstance(kind, KeyValue) and kind.dump]
+        return {name for dump in (*dumps, *self.stray_dumps) for name in dump.files}
 
     def bytes_of(self, table: Table) -> int:
         return sum(self.tensor(key).nbytes for key in self.keys_of(table))
 
+    def find(self, pattern: str) -> list[Table]:
+        """Returns the tables with this name, module path and name, or key. Failing that, the pattern is a glob."""
+        if pattern in self._tables_by_name:
+            return list(self._tables_by_name[pattern])
+        tables = self.tables.values()
+        return [table for table in tables if fnmatchcase(table.name, pattern) or fnmatchcase(table.full_name, pattern)]
+
     def match(self, pattern: str) -> list[Table]:
-        """Tables by name, by name with module path, by key, or by glob. A name is tried as plain text first."""
-        names = [(t, (t.name, t.full_name, t.key, t.key.removesuffix(".weight"))) for t in self.tables.values()]
-        found = [t for t, own in names if pattern in own or t.full_name.endswith(f".{pattern}")]
-        found = found or [t for t, own in names if any(fnmatchcase(name, pattern) for name in own[:2])]
-        if not found:
-            known = (name for _, own in names for name in own[: 1 + ("." in pattern)])
-            raise UsageError(f"No table matches {pattern!r}.{suggestion(pattern, known) or ' There are no tables.'}")
-        return found
+        """Returns what `find` does, but raises a UsageError if that is nothing."""
+        found = self.find(pattern)
+        if found:
+            return found
+        known = [table.name for table in self.tables.values()]
+        if "." in pattern:
+            known += [table.full_name for table in self.tables.values()]
+        raise UsageError(f"No table matches {pattern!r}.{suggestion(pattern, known) or ' There are no tables.'}")
+
+    @functools.cached_property
+    def _tables_by_name(self) -> dict[str, list[Table]]:
+        index: dict[str, list[Table]] = {}
+        for table in self.tables.values():
+            segments = table.full_name.split(".")
+            names = {".".join(segments[start:]) for start in range(len(segments))}
+            for name in names | {table.key, table.key.removesuffix(".weight")}:
+                index.setdefault(name, []).append(table)
+        return index

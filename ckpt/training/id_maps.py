@@ -2,58 +2,82 @@
 
 from dataclasses import replace
 
-from msgspec import structs
-
 from ckpt.core.boxes import Shape, boundaries
 from ckpt.core.catalog import key_of
 from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
 from ckpt.engine.resources import Resources
 from ckpt.state.tensors import LiveTensor
-from ckpt.tables.id_maps import follows_ids
+from ckpt.tables.classify import follows_ids
 from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.kinds.base import refuse
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.live import LiveState
 from ckpt.transforms.collisions import Move, move_ids
+from ckpt.transforms.edits import TableEdit, apply_edits
 
 
 def id_map_prefix(table: Table) -> str:
     """As `LiveState.routings` has it, or empty."""
-    name, key = next(iter(table.id_map.keys.items())) if table.id_map else ("", "")
+    name, key = next(iter(table.id_map.buffers.items())) if table.id_map else ("", "")
     return unwrapped(key.removesuffix(name))
 
 
 def follow_ids(
     catalog: TableCatalog, index: KeyIndex, live: LiveState, drop_overflow: bool, resources: Resources
-) -> list[str]:
-    """Changes the catalog's entries, and returns what cannot be done."""
-    problems, moved = [], set[str]()
+) -> tuple[TableCatalog, list[Note], list[str]]:
+    """Returns the catalog with ids and rows on the live job's shards, its notes, and what cannot be done."""
+    problems = []
+    edits = []
+    moved = set()
     for table in catalog.tables.values():
-        if table.id_map and not table.obstacle and (cut := _live_cut(table, index, live)):
-            moved.update(catalog.keys_of(table))
-            try:
-                _move(catalog, table, Move(cut[0], drop_overflow=drop_overflow, shards=cut[1]), live, resources)
-            except CheckpointError as error:
-                problems.append(str(error).rstrip("."))
-    obstacles = {key: table.obstacle for key, table in catalog.tables.items() if table.obstacle}
+        cut = _live_cut(table, index, live) if table.id_map and not table.refusal else None
+        try:
+            if cut:
+                moved.update(catalog.keys_of(table))
+                move = Move(cut[0], drop_overflow=drop_overflow, shards=cut[1])
+                edits.append(_move(catalog, table, move, live, resources))
+            elif table.refusal:
+                edits.append(_stay(catalog, table, index, live))
+        except CheckpointError as error:
+            problems.append(str(error).rstrip("."))
+    refused = {key for table in catalog.tables.values() if table.refusal for key in catalog.keys_of(table)}
     for key, target in live.tensors.items():
         saved = index.find(key)
-        is_pinned = saved in obstacles or (saved not in moved and follows_ids(key))
-        if saved and is_pinned and not _has_same_shards(catalog, saved, target):
-            reason = obstacles.get(
-                saved, "it belongs to a managed-collision table, whose ids and rows are not both here"
-            )
+        is_stray = saved not in moved and saved not in refused and follows_ids(key)
+        if saved and is_stray and not _has_same_shards(catalog, saved, target):
+            reason = "it belongs to a managed-collision or pruned table, whose ids and rows are not both here"
             problems.append(f"{key!r} cannot be moved to other shards: {reason}")
-    return problems
+    catalog, notes = apply_edits(catalog, edits)
+    return catalog, notes, problems
 
 
-def _move(catalog: TableCatalog, table: Table, move: Move, live: LiveState, resources: Resources) -> None:
+def _move(catalog: TableCatalog, table: Table, move: Move, live: LiveState, resources: Resources) -> TableEdit:
     if sum(move.heights) != table.rows:
-        return  # the shape check reports it
-    if routing := live.routings.get(id_map_prefix(table)):
+        return TableEdit(table)  # the shape check reports it
+    routing = live.routings.get(id_map_prefix(table))
+    if routing:
         move = replace(move, input_hash_size=routing.input_hash_size, buckets=routing.buckets)
-        table = replace(table, record=structs.replace(table.record, decay_exponent=routing.decay_exponent))
+        table = table.with_record(decay_exponent=routing.decay_exponent)
     with resources.context() as context:
-        move_ids(catalog, table, move, context)
+        return move_ids(catalog, table, move, context)
+
+
+def _stay(catalog: TableCatalog, table: Table, index: KeyIndex, live: LiveState) -> TableEdit:
+    """Lets a table that cannot be sliced freely be loaded under its saved shards, or where its kind allows."""
+    weight = index.wanted_as(table.key)
+    for key in (table.key, *table.kind.buffers.values(), *table.unclaimed):
+        target = live.tensors.get(index.wanted_as(key) or "")
+        if target is None or (target.shape == catalog.tensor(key).shape and _has_same_shards(catalog, key, target)):
+            continue
+        if weight in live.tables:
+            table.move(live.tables[weight])
+        else:
+            refuse(table, table.refusal)
+    missing = table.kind.missing_rows()
+    if weight and missing:
+        return TableEdit(table, notes=[Note("dropped", table.full_name, f"{missing}; load them with its own library")])
+    return TableEdit(table)
 
 
 def _live_cut(table: Table, index: KeyIndex, live: LiveState) -> tuple[Shape, list[int]] | None:

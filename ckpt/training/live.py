@@ -23,8 +23,8 @@ from ckpt.state.models import tables_by_key, walk
 from ckpt.state.plans import table_sharding
 from ckpt.state.shards import LocalShard, ShardedTable, topology_of
 from ckpt.state.tensors import LiveTensor
+from ckpt.tables.classify import record_for
 from ckpt.tables.keys import unwrapped
-from ckpt.tables.recognize import record_for
 from ckpt.tables.table import Table
 from ckpt.training.optimizers import LiveOptimizer, LiveParameter
 from ckpt.training.schedules import fit_schedule

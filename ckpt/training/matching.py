@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ckpt.core.arrays import is_float
@@ -38,16 +38,18 @@ class Matcher:
     def __init__(
         self, checkpoint: Checkpoint, live: LiveState, team: Team, drop_overflow: bool, resources: Resources
     ) -> None:
-        self.catalog = replace(checkpoint.catalog.copy(), notes=list(checkpoint.source.notes))
-        self.outcome = Outcome(set(), [], [], self.catalog.notes)
+        self.outcome = Outcome(set(), [], [], list(checkpoint.source.notes))
         self.tensors: dict[str, LazyTensor] = {}
         self.values: list[tuple[Slot, Any]] = []
         self.per_rank: dict[str, Any] = {}
         self._allow, self._live = checkpoint.allow, live
-        self.index = KeyIndex(self.catalog.entries, live.paths)
+        self.index = KeyIndex(checkpoint.catalog.entries, live.paths)
+        self.catalog, notes, problems = follow_ids(checkpoint.catalog, self.index, live, drop_overflow, resources)
+        self.outcome.notes += notes
+        self.outcome.problems += problems
         self.optimizers = OptimizerMatcher(self.catalog, self.index, live)
-        self.outcome.problems += follow_ids(self.catalog, self.index, live, drop_overflow, resources)
         converted = self.optimizers.match(self.outcome.used)
+        self.outcome.notes += self.optimizers.notes
         for key in live.tensors:
             self._match_tensor(key, converted.get(key) or self._take(key))
         for key, slot in {**live.values, **live.empty}.items():
@@ -77,7 +79,7 @@ class Matcher:
         elif source.dtype != target.dtype and not _can_cast(source, target):
             problems.append(f"{key!r} is {source.dtype} in the checkpoint, which cannot become {target.dtype}")
         elif source.dtype != target.dtype and target.local:
-            self.catalog.note("cast", key, f"from {source.dtype} to {target.dtype}")
+            self.outcome.notes.append(Note("cast", key, f"from {source.dtype} to {target.dtype}"))
             self.tensors[key] = Cast(key, source, target.dtype)
         else:
             self.tensors[key] = source
@@ -131,7 +133,8 @@ class Matcher:
         elif len(saved) == world_size and (entry := self._take(per_rank_key(key, rank))):
             self.per_rank[key] = self._decoded(entry)
         else:
-            self.catalog.note("skipped", key, f"saved by {len(saved)} ranks, so with {world_size} it is left as it is")
+            message = f"saved by {len(saved)} ranks, so with {world_size} it is left as it is"
+            self.outcome.notes.append(Note("skipped", key, message))
 
 
 def _can_cast(source: LazyTensor, target: LazyTensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from ckpt.core.catalog import Value, key_of
 from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.state import internals
 from ckpt.state.tensors import torch_dtype
@@ -18,7 +19,7 @@ from ckpt.tables.recognize import form_of
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.training.live import LiveState
 from ckpt.training.optimizers import LiveParameter
-from ckpt.transforms.optimizer_state import carried, counterpart
+from ckpt.transforms.optimizer_state import convert_state, counterpart
 
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -26,6 +27,7 @@ _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 class OptimizerMatcher:
     def __init__(self, catalog: TableCatalog, index: KeyIndex, live: LiveState) -> None:
         self._catalog, self._index, self._live = catalog, index, live
+        self.notes: list[Note] = []
         self._created: list[tuple[LiveParameter, dict[str, Any]]] = []
         self._tables = {state.key: table for table in catalog.tables.values() for state in table.states}
 
@@ -48,6 +50,9 @@ class OptimizerMatcher:
             parameter.owner.state[parameter.weight] = state
         for key, optimizer in self._live.optimizers.items():
             optimizer.restore(self._catalog.settings.get(key, {}))
+
+    def _note(self, kind: str, key: str, message: str) -> None:
+        self.notes.append(Note(kind, key, message))
 
     def _saved_table(self, parameter: LiveParameter) -> Table | None:
         """With only the state that this optimizer's key has. Failing that, fused and dense were saved apart."""
@@ -107,13 +112,14 @@ class OptimizerMatcher:
             # Between two fused optimizers, another form means another rule, and the shape check refuses it.
             if state and state.form is not Form.UNKNOWN and (state.form is wanted.form or state.fused != wanted.fused):
                 used.add(state.key)
-                converted[wanted.key] = carried(self._catalog, state, old, wanted, new)
+                converted[wanted.key], notes = convert_state(self._catalog.tensor(state.key), state, old, wanted, new)
+                self.notes += notes
         if converted and old.states[0].fused != parameter.is_fused:
             converted.update(self._counters(old, new, sources, used))
         has_settings = any(unwrapped(parameter.name) in settings for settings in self._catalog.settings.values())
         if parameter.is_fused and not has_settings and any(state.name == "exp_avg_sq" for state in new.states):
             message = "stock DCP does not save fused Adam's step count; call set_optimizer_step() to restore it"
-            self._catalog.note("invented", key_of(parameter.path), message)
+            self._note("invented", key_of(parameter.path), message)
         return converted
 
     def _counters(
@@ -123,7 +129,7 @@ class OptimizerMatcher:
         for state in old.states:
             if state.form in COUNTERS and state.key not in used:
                 used.add(state.key)
-                self._catalog.note("dropped", state.key, "the fused optimizer has no counterpart for it")
+                self._note("dropped", state.key, "the fused optimizer has no counterpart for it")
         invented: dict[str, LazyTensor] = {}
         for wanted in (wanted for wanted, state in sources.items() if not state and wanted.form in COUNTERS):
             optimizer = wanted.key.partition(".state.")[0]
@@ -133,7 +139,7 @@ class OptimizerMatcher:
             invented[wanted.key] = (
                 self._catalog.tensor(step) if step and fits else ArrayTensor.full(target.shape, 0, target.dtype)
             )
-            self._catalog.note("invented", wanted.key, f"copied from {step}" if fits else "it starts at zero")
+            self._note("invented", wanted.key, f"copied from {step}" if fits else "it starts at zero")
         return invented
 
     def _live_table(self, parameter: LiveParameter, old: Table) -> Table:
@@ -145,7 +151,7 @@ class OptimizerMatcher:
         if parameter.is_fused:
             count = len(parameter.weight.metadata().shards_metadata)
             sharding = types.TableSharding(types.GRID_SHARD, shape, parameter.column_blocks, ranks=(0,) * count)
-        table, states = replace(old, sharding=sharding), []
+        table, states = replace(old, sharding=sharding, unknown_blocks=None), []
         created = next((state for own, state in self._created[-1:] if own is parameter), parameter.state)
         for name in created:
             if (tensor := self._live.tensors.get(key := f"{owner}.{name}")) is not None:
@@ -161,7 +167,7 @@ class OptimizerMatcher:
             return
         saved = settings.get(unwrapped(parameter.name), {}).get("column_blocks")
         if saved is None:
-            self._catalog.note("unchecked", owner, "saved without its table, so its column blocks are taken on trust")
+            self._note("unchecked", owner, "saved without its table, so its column blocks are taken on trust")
         elif tuple(saved) != blocks:
             raise CheckpointError(
                 f"{owner!r} was saved for column blocks {saved} and without its table, and the model has {blocks}. "

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from msgspec import structs
-
 from ckpt.core.arrays import dtype_named, is_float
-from ckpt.core.boxes import Box, Shape, cut_dims, tiles_exactly
-from ckpt.core.catalog import Catalog, KeyPath
+from ckpt.core.boxes import Box, Shape, Shard, tiles_exactly
+from ckpt.core.catalog import Catalog, Entry, KeyPath
 from ckpt.core.errors import CheckpointError, UsageError, some
+from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.internals import Routing
-from ckpt.tables.id_maps import follows_ids, is_id_map_key
+from ckpt.tables.classify import follows_ids, is_id_map_key
 from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.sharding import DATA_PARALLEL
 from ckpt.tables.table import Table, TableCatalog
@@ -27,7 +27,7 @@ _OUTCOMES = {
     "mean": "the 2D replicas differ, so their mean is stored, as sync() would give; the live model is unchanged",
     "first": "the 2D replicas differ, so replica 0 is stored",
     "whole": "the 2D replicas differ, and managed-collision tables and integer state cannot be averaged, "
-    "so they come whole from replica 0",
+    "nor pruned tables, so they come whole from replica 0",
     "plain": "the ranks hold different values, and the lowest rank's are stored; use ckpt.PerRank for state that is "
     "meant to differ",
 }
@@ -56,59 +56,56 @@ class Census:
     def __init__(self, holdings: list[Holdings]) -> None:
         self._size, self._uncompared = len(holdings), tuple(f"{key}." for key in holdings[0].uncompared)
         self._holders: dict[PieceId, list[int]] = {}
-        plain = Catalog()
+        self._entries: dict[str, Entry] = {}
+        self._paths: dict[str, KeyPath] = {}
         for rank, held in enumerate(holdings):
-            self._count(rank, held, plain)
-        self._boxes: dict[str, list[Box]] = {key: [] for key in plain.tensors()}
-        for key, box in self._holders:
-            if box is not None and box.numel:
-                self._boxes[key].append(box)
-        for key, boxes in self._boxes.items():
-            if not tiles_exactly(boxes, plain.tensor(key).shape):
+            self._count(rank, held)
+        placeholders = {key: entry for key, entry in self._entries.items() if isinstance(entry, _Placeholder)}
+        for (key, box), ranks in self._holders.items():
+            if box is not None:
+                placeholders[key].held_shards.append(Shard(box, ranks[0]))
+        for key, tensor in placeholders.items():
+            if not tiles_exactly([box for box, _ in tensor.held_shards if box.numel], tensor.shape):
                 raise CheckpointError(f"The ranks' shards do not add up to {key!r}. Every rank must save it.")
-        self.catalog = self._with_tables(plain, holdings)
+        self.catalog, self.notes = self._with_tables(Catalog(self._entries, self._paths), holdings)
 
-    def _count(self, rank: int, held: Holdings, plain: Catalog) -> None:
+    def _count(self, rank: int, held: Holdings) -> None:
         for key, (name, shape, boxes) in held.tensors.items():
             if boxes or rank == 0:  # without a shard, a rank may not know the dtype
-                if key not in plain.entries or (boxes and not self._is_held(key, plain)):
-                    plain.add(held.paths[key], _Placeholder(shape, name, bool(boxes)))
-                known = plain.entries[key]
+                if key not in self._entries or (boxes and not getattr(self._entries[key], "is_held", True)):
+                    self._entries[key] = _Placeholder(shape, name, bool(boxes))
+                    self._paths[key] = held.paths[key]
+                known = self._entries[key]
                 if boxes and not (isinstance(known, _Placeholder) and (known.shape, known.dtype.name) == (shape, name)):
                     raise UsageError(f"{key!r} has another shape or dtype on rank {rank}. Wrap it in ckpt.PerRank.")
             for box in dict.fromkeys(boxes):
                 self._holders.setdefault((key, box), []).append(rank)
         for key in held.values:
-            if isinstance(plain.entries.get(key), _Placeholder):
+            if isinstance(self._entries.get(key), _Placeholder):
                 raise UsageError(f"{key!r} is a tensor on some ranks only. Wrap it in ckpt.PerRank.")
-            if key not in plain.entries:
-                plain.add(held.paths[key], PickledValue.of_bytes(key, b""))
+            if key not in self._entries:
+                self._entries[key] = PickledValue.of_bytes(key, b"")
+                self._paths[key] = held.paths[key]
             self._holders.setdefault((key, None), []).append(rank)
 
-    @staticmethod
-    def _is_held(key: str, plain: Catalog) -> bool:
-        return getattr(plain.entries[key], "is_held", True)
-
-    def _with_tables(self, plain: Catalog, holdings: list[Holdings]) -> TableCatalog:
+    def _with_tables(self, plain: Catalog, holdings: list[Holdings]) -> tuple[TableCatalog, list[Note]]:
         tables = with_distinct_names(holdings[0].tables)
         spanning = (table.topology for table in tables.values() if table.topology.world_size == self._size)
         topology = next(spanning, Topology(self._size))
         tables = {key: replace(t, topology=within(t.topology, self._size)) for key, t in tables.items()}
-        catalog = replace(recognize(plain, topology, tables), topology=topology)
+        catalog, notes = recognize(plain, topology, tables)
+        tables = dict(catalog.tables)
         for key, table in catalog.tables.items():
             if routing := holdings[0].routings.get(id_map_prefix(table)):
-                record = structs.replace(
-                    table.record, input_hash_size=routing.input_hash_size, decay_exponent=routing.decay_exponent
+                table = table.with_record(
+                    input_hash_size=routing.input_hash_size, decay_exponent=routing.decay_exponent
                 )
-                catalog.tables[key] = replace(table, record=record, inferred=False)
-        owned = catalog.table_keys()
-        for key, boxes in self._boxes.items():
-            if len(boxes) > 1 and key not in owned:
-                catalog.sharded_dense[key] = cut_dims(boxes, catalog.tensor(key).shape)[0]
+                tables[key] = replace(table, inferred=False)
+        settings: dict[str, dict[str, dict[str, Any]]] = {}
         for held in reversed(holdings):
-            for key, settings in held.settings.items():
-                catalog.settings.setdefault(key, {}).update(settings)
-        return catalog
+            for key, own in held.settings.items():
+                settings.setdefault(key, {}).update(own)
+        return replace(catalog, topology=topology, tables=tables, settings=settings), notes
 
     def replicated(self) -> list[list[PieceId]]:
         """For each rank, the pieces that some other rank holds too."""
@@ -120,7 +117,7 @@ class Census:
         return pieces
 
     def assign(self, crcs: list[dict[PieceId, int]], policy: str) -> list[Assignment]:
-        """Replicas that agree share the writing. The catalog gets a note for each key on which they do not."""
+        """Replicas that agree share the writing. `notes` gets one for each key on which they do not."""
         differing = [p for p, ranks in self._holders.items() if len({crcs[rank].get(p) for rank in ranks}) > 1]
         outcomes = self._outcomes({key for key, _ in differing}, policy)
         differs, assignments, loads = set(differing), [Assignment() for _ in crcs], [0] * self._size
@@ -147,12 +144,12 @@ class Census:
             elif table is None:
                 outcomes[key] = "plain", None
             else:
-                averages = is_float(catalog.tensor(key).dtype) and not follows_ids(table.key)
+                averages = is_float(catalog.tensor(key).dtype) and table.kind.can_average and not follows_ids(table.key)
                 outcomes[key] = policy if averages else "whole", table
         if policy == "raise" and (refused := [key for key, (outcome, _) in outcomes.items() if outcome != "plain"]):
             raise CheckpointError(f"The 2D replicas differ in {some(refused)}. Call sync() before saving.")
         for key, (outcome, _) in outcomes.items():
-            catalog.note("diverged", key, _OUTCOMES[outcome])
+            self.notes.append(Note("diverged", key, _OUTCOMES[outcome]))
         return outcomes
 
 
@@ -167,3 +164,9 @@ class _Placeholder(ArrayTensor):
     def __init__(self, shape: Shape, dtype: str, is_held: bool) -> None:
         super().__init__(ArrayTensor.full(shape, 0, dtype_named(dtype)).array)
         self.is_held = is_held
+        self.held_shards: list[Shard] = []
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        """The ranks' real shards, from which the tables of a bare state dict get their column blocks."""
+        return self.held_shards or super().shards

@@ -160,13 +160,13 @@ class SaveJob:
 
     def _commit(self, written: list[Written]) -> Report:
         catalog = self._census.catalog
-        manifest = Provenance(self._layout, notes=catalog.notes).manifest(catalog, self._save_id)
+        manifest = Provenance(self._layout, notes=self._census.notes).manifest(catalog, self._save_id)
         manifest.files = {name: record for _, files in written for name, record in files.items()}
         items = _without_clashes([item for items, _ in written for item in items])
         self._destination.commit(dcp_publication([WrittenPart("", catalog, items, manifest)]))
         if self._then:
             self._then()
-        return Report(str(self._destination.location), catalog.notes)
+        return Report(str(self._destination.location), self._census.notes)
 
 
 def _crc_of(tensor: LazyTensor, box: Box) -> int:

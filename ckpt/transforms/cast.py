@@ -1,5 +1,7 @@
 """Another dtype, rounded as torch rounds."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ckpt.core.arrays import Array, DType, is_float
@@ -8,14 +10,32 @@ from ckpt.core.context import Context
 from ckpt.core.notes import Note
 from ckpt.core.stats import Stats
 from ckpt.core.tensors import DerivedTensor, LazyTensor
+from ckpt.tables.classify import keys_that_keep_their_dtype
+from ckpt.tables.table import TableCatalog
+
+
+def cast(catalog: TableCatalog, dtype: DType) -> tuple[TableCatalog, list[Note]]:
+    """Returns the catalog with its floating-point weights in this dtype. Optimizer state and scales keep theirs."""
+    for table in catalog.tables.values():
+        table.kind.require_rows(table)
+    entries = dict(catalog.entries)
+    notes = []
+    exempt = keys_that_keep_their_dtype(catalog)
+    for key, tensor in catalog.tensors().items():
+        if is_float(tensor.dtype) and tensor.dtype != dtype and key not in exempt:
+            entries[key] = Cast(key, tensor, dtype)
+            is_exact = dtype.itemsize >= 4 and dtype.itemsize > tensor.dtype.itemsize
+            notes.append(Note("changed" if is_exact else "cast", key, f"from {tensor.dtype} to {dtype}"))
+    return replace(catalog, entries=entries), notes
 
 
 class Cast(DerivedTensor):
-    """Finite values that the new dtype cannot hold are counted in the context's stats."""
+    """A tensor in another dtype. Finite values that the new dtype cannot hold are counted in the context's stats."""
 
     def __init__(self, key: str, source: LazyTensor, dtype: DType) -> None:
         super().__init__(source)
-        self.dtype, self._key = dtype, key
+        self.dtype = dtype
+        self._key = key
 
     def read(self, box: Box, out: Array, context: Context) -> None:
         for part in box.blocks(context.block_bytes // self.dtype.itemsize):  # it makes several copies
@@ -35,6 +55,7 @@ class Cast(DerivedTensor):
 
 
 def overflow_notes(stats: Stats) -> list[Note]:
+    """Returns a note for each tensor that had values too large for its new dtype."""
     counts = {key: count for key, count in stats.overflows.items() if count}
     return [Note("cast", key, f"{count:,.0f} values overflow the new dtype") for key, count in counts.items()]
 

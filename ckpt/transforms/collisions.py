@@ -8,10 +8,13 @@ import numpy as np
 from ckpt.core.boxes import Shape, boundaries
 from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor, LazyTensor
-from ckpt.tables.table import BUCKETS, IDS, SEGMENTS, Table, TableCatalog
+from ckpt.tables.kinds.base import refuse
+from ckpt.tables.kinds.managed_collision import BUCKETS, IDS, SEGMENTS
+from ckpt.tables.table import Table, TableCatalog
+from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.gather import Fill, Gathered, zeros
-from ckpt.transforms.optimizer_state import check_movable
 from ckpt.transforms.rerouting import Rerouting, check_shard
 from ckpt.transforms.saved_ids import SavedIds
 
@@ -20,32 +23,51 @@ MAX_SHARDS = 1024  # TorchRec's limit, from the size of its segments tensor
 
 @dataclass(frozen=True)
 class Move:
-    heights: Shape  # of the new shards; they may add up to another number of rows
-    input_hash_size: int | None = None  # as the user or a live module gives it
+    """Where a managed-collision table is to go.
+
+    Attributes:
+        heights: The rows of each new shard. They may add up to another number than the table has.
+        input_hash_size: As the user or a live module gives it.
+        drop_overflow: Whether ids that do not fit their new shard may be dropped.
+        shards: The new shards that will be read, if not all will.
+        buckets: The number of buckets of a live HashZch module.
+        fill: Makes the weight's rows that no id has.
+    """
+
+    heights: Shape
+    input_hash_size: int | None = None
     drop_overflow: bool = False
-    shards: Collection[int] | None = None  # those that will be read, if not all
-    buckets: int | None = None  # of a live HashZch module
-    fill: Fill = zeros  # for the weight's rows that no id has
+    shards: Collection[int] | None = None
+    buckets: int | None = None
+    fill: Fill = zeros
+
+    @property
+    def wanted_shards(self) -> Collection[int]:
+        return range(len(self.heights)) if self.shards is None else self.shards
 
 
-def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) -> None:
-    """Replaces the table's entries in the catalog, so that every id keeps its row, state and counters."""
+def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) -> TableEdit:
+    """Returns the edit of the table's tensors after which every id has its row, state and counters on its new shard."""
+    refuse(table, table.refusal)
     assert table.id_map
-    check_movable(table)
-    saved, edges = SavedIds(catalog, table, context), boundaries(move.heights)
+    saved = SavedIds(catalog, table, context)
+    input_hash_size = _input_hash_size(table, move)
+    tensors: dict[str, LazyTensor] = {}
+    notes: list[Note] = []
     if table.id_map.is_hashed:
         _check_buckets(saved, move)
-    elif edges != saved.edges:
-        _reroute(catalog, saved, move)
-    elif (size := _input_hash_size(table, move)) != table.record.input_hash_size:
-        for shard in range(len(move.heights)) if move.shards is None else move.shards:
-            check_shard(saved, shard, saved.read(IDS, saved.shards[shard]), None, size)
+    elif boundaries(move.heights) != saved.edges:
+        tensors, notes = _reroute(catalog, saved, move, input_hash_size)
+    elif input_hash_size != table.record.input_hash_size:
+        for shard in move.wanted_shards:
+            check_shard(saved, shard, saved.read(IDS, saved.shards[shard]), None, input_hash_size)
     context.reader.settle()
-    _note_patchwork(catalog, table)
+    return TableEdit(table, tensors, notes=[*notes, *_mixed_replica_notes(table)])
 
 
 def _input_hash_size(table: Table, move: Move) -> int | None:
-    recorded, given = table.record.input_hash_size, move.input_hash_size
+    recorded = table.record.input_hash_size
+    given = move.input_hash_size
     if None not in (recorded, given) and recorded != given:
         raise CheckpointError(
             f"Table {table.full_name!r} was saved with an input hash size of {recorded}, which contradicts {given}. "
@@ -54,33 +76,41 @@ def _input_hash_size(table: Table, move: Move) -> int | None:
     return recorded if given is None else given
 
 
-def _reroute(catalog: TableCatalog, saved: SavedIds, move: Move) -> None:
-    table, count, edges = saved.table, len(move.heights), boundaries(move.heights)
-    size, name = _input_hash_size(table, move), table.full_name
-    _check_target(saved, move, size)
-    rerouting = Rerouting(saved, edges, size, range(count) if move.shards is None else move.shards)
-    if (overflow := rerouting.overflow()) and not move.drop_overflow:
+def _reroute(
+    catalog: TableCatalog, saved: SavedIds, move: Move, input_hash_size: int | None
+) -> tuple[dict[str, LazyTensor], list[Note]]:
+    table = saved.table
+    count = len(move.heights)
+    edges = boundaries(move.heights)
+    _check_target(saved, move, input_hash_size)
+    rerouting = Rerouting(saved, edges, input_hash_size, move.wanted_shards)
+    overflow = rerouting.overflow()
+    if overflow and not move.drop_overflow:
         fit = count * (int(rerouting.counts.max()) + 1)
         raise CheckpointError(
-            f"Table {name!r} overflows: {overflow}. A size of {fit} would fit: grow it with `ckpt convert --resize "
-            f"{table.name}={fit}`, or give --drop-overflow (drop_overflow=True) to drop what it would evict first."
+            f"Table {table.full_name!r} overflows: {overflow}. A size of {fit} would fit: grow it with `ckpt convert "
+            f"--resize {table.name}={fit}`, or give --drop-overflow (drop_overflow=True) to drop what it would evict "
+            "first."
         )
+
     buffers, order = rerouting.build()
-    assert table.id_map
-    entries: dict[str, LazyTensor] = {table.id_map.keys[n]: ArrayTensor(values) for n, values in buffers.items()}
-    for key in catalog.row_keys(table):
-        entries[key] = Gathered(catalog.tensor(key), order, move.fill if key == table.key else zeros)
     if saved.has(SEGMENTS):
-        entries[table.id_map.keys[SEGMENTS]] = ArrayTensor(np.array(edges + [-1] * (MAX_SHARDS - count), np.int64))
-    catalog.entries.update(entries)
-    _note_move(catalog, saved, count, sum(order.counts))
+        buffers[SEGMENTS] = np.array(edges + [-1] * (MAX_SHARDS - count), np.int64)
+    tensors: dict[str, LazyTensor] = {table.kind.buffers[name]: ArrayTensor(values) for name, values in buffers.items()}
+    for key in catalog.row_keys(table):
+        tensors[key] = Gathered(catalog.tensor(key), order, move.fill if key == table.key else zeros)
+
+    notes = _rerouting_notes(saved, count, sum(order.counts))
     if overflow:
         lost = int(rerouting.counts.sum()) - sum(order.counts)
-        catalog.note("dropped", name, f"{lost:,} ids that its eviction policy would drop first: {overflow}")
+        message = f"{lost:,} ids that its eviction policy would drop first: {overflow}"
+        notes.append(Note("dropped", table.full_name, message))
+    return tensors, notes
 
 
 def _check_target(saved: SavedIds, move: Move, input_hash_size: int | None) -> None:
-    table, count = saved.table, len(move.heights)
+    table = saved.table
+    count = len(move.heights)
     if count > MAX_SHARDS or 0 in move.heights:
         raise UsageError(
             f"TorchRec cannot run the {sum(move.heights):,} slots of table {table.full_name!r} on {count} shards: it "
@@ -94,24 +124,28 @@ def _check_target(saved: SavedIds, move: Move, input_hash_size: int | None) -> N
         )
 
 
-def _note_move(catalog: TableCatalog, saved: SavedIds, count: int, ids: int) -> None:
-    table, before = saved.table, len(saved.shards)
+def _rerouting_notes(saved: SavedIds, count: int, ids: int) -> list[Note]:
+    table = saved.table
+    before = len(saved.shards)
+    notes = []
     if before != count:
         message = (
             f"{ids:,} ids went from {before} shards to {count}, each with its vector; "
             "ids that it does not know may get another shard's fallback vector"
         )
-        catalog.note("rerouted", table.full_name, message)
+        notes.append(Note("rerouted", table.full_name, message))
     if before == 1 < count and table.record.input_hash_size is None:
-        catalog.note("unchecked", table.full_name, "one shard cannot confirm the input hash size")
+        notes.append(Note("unchecked", table.full_name, "one shard cannot confirm the input hash size"))
+    return notes
 
 
 def _check_buckets(saved: SavedIds, move: Move) -> None:
     """An id's bucket does not depend on the ranks, so whole buckets move as plain rows do."""
-    table, count = saved.table, len(move.heights)
+    table = saved.table
+    count = len(move.heights)
     stored = int(saved.read(BUCKETS).item()) if saved.has(BUCKETS) else None
-    buckets, stays = stored or move.buckets, boundaries(move.heights) == saved.edges
-    _input_hash_size(table, move)
+    buckets = stored or move.buckets
+    stays = boundaries(move.heights) == saved.edges
     if sum(move.heights) != table.rows:
         problem = "cannot be resized, since an id's row depends on the size of its bucket"
     elif stored and move.buckets and stored != move.buckets:
@@ -130,9 +164,9 @@ def _check_buckets(saved: SavedIds, move: Move) -> None:
     raise CheckpointError(f"Table {table.full_name!r} has a HashZchManagedCollisionModule, which {problem}.")
 
 
-def _note_patchwork(catalog: TableCatalog, table: Table) -> None:
+def _mixed_replica_notes(table: Table) -> list[Note]:
     """2D replicas each admit their own ids, and stock DCP takes each tensor from whichever replica it likes."""
-    shards = len(table.sharding.heights(table.topology))
-    if table.inferred and 1 < shards < table.topology.world_size:
+    if table.inferred and 1 < len(table.heights) < table.topology.world_size:
         message = "it seems to come from stock DCP in 2D, which may take ids and rows from different replicas"
-        catalog.note("unchecked", table.full_name, message)
+        return [Note("unchecked", table.full_name, message)]
+    return []

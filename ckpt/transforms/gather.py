@@ -12,7 +12,7 @@ from ckpt.core.boxes import Box
 from ckpt.core.context import Context
 from ckpt.core.tensors import LazyTensor, Origin
 
-Fill = Callable[[Box, Array, Context], None]
+Fill = Callable[[Box, Array, Context], None]  # writes the values of a box of new rows into the array
 
 
 def zeros(box: Box, out: Array, context: Context) -> None:
@@ -20,19 +20,31 @@ def zeros(box: Box, out: Array, context: Context) -> None:
 
 
 class RowOrder(NamedTuple):
-    """Shard s starts with `counts[s]` rows whose sources ascend. New rows follow, and its last row is a copy again."""
+    """Where each row of the new table comes from.
+
+    A shard starts with rows that are taken from the source in ascending order. New rows follow, and its last row is
+    taken from the source again.
+
+    Attributes:
+        edges: The first row of each shard, and then the number of rows.
+        counts: How many ascending rows each shard starts with.
+        sources: The source row of each row.
+    """
 
     edges: list[int]
     counts: list[int]
-    sources: Array  # for each row
+    sources: Array
 
     def stretches(self, box: Box) -> Iterator[tuple[Box | None, Box | None, Box | None]]:
-        """What a box has of each shard's ascending rows, new rows and last row."""
-        first, last = (bisect.bisect_right(self.edges, row) - 1 for row in (box.rows.start, box.rows.stop - 1))
+        """Yields what a box has of each shard's ascending rows, new rows and last row."""
+        first = bisect.bisect_right(self.edges, box.rows.start) - 1
+        last = bisect.bisect_right(self.edges, box.rows.stop - 1) - 1
         for shard in range(first, last + 1):
             start, stop = self.edges[shard : shard + 2]
-            cuts = (start, start + self.counts[shard], stop - 1, stop)
-            taken, new, final = (box.intersect(box.along(0, low, high)) for low, high in zip(cuts, cuts[1:]))
+            first_new = start + self.counts[shard]
+            taken = box.intersect(box.along(0, start, first_new))
+            new = box.intersect(box.along(0, first_new, stop - 1))
+            final = box.intersect(box.along(0, stop - 1, stop))
             yield taken, new, final
 
     def of(self, box: Box) -> Array:
@@ -40,6 +52,8 @@ class RowOrder(NamedTuple):
 
 
 class _Scattered(Origin):
+    """The source, whose rows may each go to any shard."""
+
     def __init__(self, source: LazyTensor, order: RowOrder) -> None:
         super().__init__(source)
         self._order = order
@@ -48,22 +62,32 @@ class _Scattered(Origin):
         return range(self.source.shape[0])
 
     def parts(self, box: Box, rows: range) -> Iterator[Box]:
-        for taken in filter(None, (taken for taken, _, _ in self._order.stretches(box))):
+        for taken, _, _ in self._order.stretches(box):
+            if not taken:
+                continue
             low, high = self._order.of(taken).searchsorted((rows.start, rows.stop)).tolist()
             if low < high:
                 yield taken.along(0, taken.rows.start + low, taken.rows.start + high)
 
     def rest(self, box: Box) -> list[Box]:
-        ends = ([part for part in others if part] for _, *others in self._order.stretches(box))
-        return [Box.around(parts) for parts in ends if parts]
+        boxes = []
+        for _, new, final in self._order.stretches(box):
+            parts = [part for part in (new, final) if part]
+            if parts:
+                boxes.append(Box.around(parts))
+        return boxes
 
 
 class Gathered(LazyTensor):
+    """A tensor with its rows in another order."""
+
     origin: _Scattered
 
     def __init__(self, source: LazyTensor, order: RowOrder, fill: Fill = zeros) -> None:
         super().__init__(source.dtype, (order.edges[-1], *source.shape[1:]))
-        self.origin, self._order, self._fill = _Scattered(source, order), order, fill
+        self.origin = _Scattered(source, order)
+        self._order = order
+        self._fill = fill
 
     def read(self, box: Box, out: Array, context: Context) -> None:
         for taken, new, final in self._order.stretches(box):
@@ -83,10 +107,11 @@ class Gathered(LazyTensor):
         return False
 
     def _spans(self, boxes: Iterable[Box | None], context: Context) -> Iterator[tuple[Box, range]]:
-        """Parts whose source rows fit a block, each with those rows."""
+        """Yields parts whose source rows fit a block, each with those rows."""
         height = self.origin.height(context.block_bytes)
         for box in filter(None, boxes):
-            sources, done = self._order.of(box), 0
+            sources = self._order.of(box)
+            done = 0
             while done < len(sources):
                 stop = int(np.searchsorted(sources, sources[done] + height))
                 part = box.along(0, box.rows.start + done, box.rows.start + stop)

@@ -1,71 +1,90 @@
-"""Makes a table's optimizer state follow it to another sharding. `reshard` and `load` both come here."""
+"""Makes one optimizer tensor follow its table to another sharding. `reshard` and `load` both come here."""
 
 from collections.abc import Sequence
 
-from ckpt.core.boxes import Box
+from ckpt.core.boxes import Box, Shape
 from ckpt.core.context import Context
-from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.tables.sharding import format_blocks
-from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
+from ckpt.tables.table import COUNTERS, Form, State, Table
+from ckpt.transforms.blocks import require_same_count
 from ckpt.transforms.regroup import Blocks, Regrouped, changes
 
 _SECOND_MOMENTS = ("exp_avg_sq", "momentum2")
+_REGROUPINGS = {"merged": "each new value is the width-weighted mean of those it covers", "split": "values repeat"}
 
 
-def check_movable(table: Table) -> None:
-    if table.obstacle:
-        raise CheckpointError(
-            f"Table {table.full_name!r} cannot be moved by slicing: {table.obstacle}. "
-            "Load it under the sharding that it was saved with, or leave it out with `ckpt convert --exclude`."
-        )
-
-
-def role(state: State, siblings: Sequence[State]) -> str:
-    """What a dense optimizer would call it. A fused one calls Adagrad's sum and Adam's average both `momentum1`."""
+def dense_name(state: State, siblings: Sequence[State]) -> str:
+    """Returns a dense optimizer's name for it. A fused one calls Adagrad's sum and Adam's average both `momentum1`."""
     if state.form in COUNTERS:
         return "step"
     if state.fused and state.name == "momentum1":
-        return "exp_avg" if any(other.name in _SECOND_MOMENTS for other in siblings) else "sum"
+        is_adam = any(other.name in _SECOND_MOMENTS for other in siblings)
+        return "exp_avg" if is_adam else "sum"
     return "exp_avg_sq" if state.name in _SECOND_MOMENTS else state.name
 
 
 def counterpart(wanted: State, old: Table, new: Table) -> State | None:
+    """Returns the old table's state from which this state of the new table is made, or None."""
     if any(state.fused == wanted.fused for state in old.states):
-        same = [s for s in old.states if (s.name, s.fused) == (wanted.name, wanted.fused)]
-        return next((s for s in same if s.key == wanted.key), same[0] if same else None)
-    return next((s for s in old.states if role(s, old.states) == role(wanted, new.states)), None)
+        matches = [state for state in old.states if state.name == wanted.name and state.fused == wanted.fused]
+        matches.sort(key=lambda state: state.key != wanted.key)
+    else:
+        name = dense_name(wanted, new.states)
+        matches = [state for state in old.states if dense_name(state, old.states) == name]
+    return matches[0] if matches else None
 
 
-def carried(catalog: TableCatalog, state: State, old: Table, wanted: State, new: Table) -> LazyTensor:
-    """`state` of the old table as `wanted` of the new one. The catalog gets a note for each inexact step."""
-    source = catalog.tensor(state.key)
+def convert_state(
+    source: LazyTensor, state: State, old: Table, wanted: State, new: Table
+) -> tuple[LazyTensor, list[Note]]:
+    """Returns `source`, which is `state` of the old table, as `wanted` of the new one, and notes on what changed."""
+    notes = []
     if state.key != wanted.key and state.fused != wanted.fused:
-        catalog.note("changed", wanted.key, f"was {state.key}")
+        notes.append(Note("changed", wanted.key, f"was {state.key}"))
+    if state.form is wanted.form is Form.SCALAR:
+        return source, notes
     if wanted.form in COUNTERS:
-        return source if state.form is wanted.form is Form.SCALAR else _counter(catalog, state, wanted, new)
-    before, after = Blocks.of(old, state.form), Blocks.of(new, wanted.form)
+        counter, counter_notes = _convert_counter(source, wanted, new)
+        return counter, notes + counter_notes
+    if state.form is Form.ROW_WISE and not old.has_known_blocks:
+        require_same_count(old, new.blocks.count if wanted.form is Form.ROW_WISE else None)
+        message = (
+            f"copied as it is for {old.blocks.count} column blocks of unknown widths, which is right only for a job "
+            "with the blocks that it was trained with"
+        )
+        return source, [*notes, Note("unchecked", wanted.key, message)]
+    if state.form is wanted.form is Form.ELEMENT_WISE:
+        return source, notes
+
+    before = Blocks.of(old, state.form)
+    after = Blocks.of(new, wanted.form)
     if before == after:
-        return source
+        return source, notes
     for kind in changes(before, after):
-        how = "each new value is the width-weighted mean of those it covers" if kind == "merged" else "values repeat"
-        catalog.note(kind, wanted.key, f"{_describe(before)} -> {_describe(after)}; {how}")
-    return Regrouped(source, before, after)
+        notes.append(Note(kind, wanted.key, f"{_describe(before)} -> {_describe(after)}; {_REGROUPINGS[kind]}"))
+    return Regrouped(source, before, after), notes
 
 
-def state_shape(state: State, table: Table) -> tuple[int, ...]:
-    if state.form in COUNTERS:
-        return (len(table.sharding.shard_ranks(table.topology)),) if state.form is Form.PER_SHARD else ()
-    return Blocks.of(table, state.form).shape
+def state_shape(state: State, table: Table) -> Shape:
+    """Returns the shape that this state has under the table's sharding."""
+    if state.form is Form.SCALAR:
+        return ()
+    if state.form is Form.PER_SHARD:
+        return (len(table.sharding.shard_ranks(table.topology)),)
+    if state.form is Form.ROW_WISE:
+        return (table.rows * table.blocks.count,)
+    return (table.rows, 1) if state.form is Form.COLUMN else table.sharding.shape
 
 
-def _counter(catalog: TableCatalog, state: State, wanted: State, new: Table) -> LazyTensor:
-    source = catalog.tensor(state.key)
+def _convert_counter(source: LazyTensor, wanted: State, new: Table) -> tuple[LazyTensor, list[Note]]:
     with Context() as context:
         steps = source.numpy(context, Box.whole(source.shape))
+    notes = []
     if steps.min() != steps.max():
-        catalog.note("merged", wanted.key, f"the shards' step counts differ; all now have {steps.max()}")
-    return ArrayTensor.full(state_shape(wanted, new), steps.max(), source.dtype)
+        notes.append(Note("merged", wanted.key, f"the shards' step counts differ; all now have {steps.max()}"))
+    return ArrayTensor.full(state_shape(wanted, new), steps.max(), source.dtype), notes
 
 
 def _describe(blocks: Blocks) -> str:

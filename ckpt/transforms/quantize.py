@@ -17,44 +17,58 @@ from ckpt.core.tensors import LazyTensor, Origin
 from ckpt.core.text import Overrides, format_size, normal_name, pairs
 from ckpt.tables.sharding import TABLE_WISE, TableSharding
 from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
-from ckpt.transforms.optimizer_state import check_movable
+from ckpt.transforms.edits import TableEdit, apply_edits
 
-_HALF, _FLOAT = np.dtype(np.float16), np.dtype(np.float32)
+_HALF = np.dtype(np.float16)
+_FLOAT = np.dtype(np.float32)
 _LARGEST_HALF = float(np.finfo(_HALF).max)
 
 
 def chosen_bits(catalog: TableCatalog, choices: Overrides) -> dict[str, int]:
-    """By the weight's key, from `[TABLE=]BITS`. The last match wins."""
+    """Returns the bits of each table by the key of its weight, from `[TABLE=]BITS`. The last match wins."""
     bits = {}
     for pattern, text in pairs(choices):
-        if (number := normal_name(text).removeprefix("int")) not in ("8", "4"):
+        number = normal_name(text).removeprefix("int")
+        if number not in ("8", "4"):
             raise UsageError(f"Tables are quantized to int8 or int4, not to {text!r}.")
         bits.update({table.key: int(number) for table in catalog.match(pattern)})
     return bits
 
 
-def quantize(catalog: TableCatalog, bits: Mapping[str, int]) -> TableCatalog:
-    result = catalog.copy()
-    for key, count in bits.items():
-        table, weight = catalog.tables[key], catalog.tensor(key)
-        _check(table, weight, count)
-        rows = Origin(fused := _FusedRows(table, weight, count))
-        width, (*parents, name) = fused.shape[1] - 4, catalog.paths[key]
-        result.entries[key] = _Columns(rows, 0, width, BYTE)
-        for suffix, start in ((QSCALE, width), (QBIAS, width + 2)):
-            result.add((*parents, f"{name}{suffix}"), _Columns(rows, start, 1, _HALF))
-        record, sharding = structs.replace(table.record, bits=count), _in_bytes(table.sharding, count)
-        result.tables[key] = replace(table, record=record, sharding=sharding, states=(), inferred=False)
-        sizes = f"{format_size(weight.nbytes)} of {weight.dtype} became {format_size(fused.nbytes)} of int{count}"
-        result.note("quantized", key, sizes)
-        for state in table.states:
-            result.remove(state.key)
-            result.note("dropped", state.key, "a quantized table keeps no optimizer state")
-    return result
+def quantize(catalog: TableCatalog, bits: Mapping[str, int]) -> tuple[TableCatalog, list[Note]]:
+    """Returns the catalog with these tables quantized to this many bits, by the key of their weight."""
+    return apply_edits(catalog, [_quantize_table(catalog, catalog.tables[key], count) for key, count in bits.items()])
+
+
+def _quantize_table(catalog: TableCatalog, table: Table, bits: int) -> TableEdit:
+    weight = catalog.tensor(table.key)
+    _check(table, weight, bits)
+    fused = _FusedRows(table, weight, bits)
+    origin = Origin(fused)
+    width = fused.shape[1] - 4
+    *parents, name = catalog.paths[table.key]
+    tensors: dict[str, LazyTensor] = {table.key: _Columns(origin, 0, width, BYTE)}
+    paths = {}
+    for suffix, start in ((QSCALE, width), (QBIAS, width + 2)):
+        tensors[table.key + suffix] = _Columns(origin, start, 1, _HALF)
+        paths[table.key + suffix] = (*parents, f"{name}{suffix}")
+
+    quantized = replace(
+        table.with_record(bits=bits),
+        sharding=_in_bytes(table.sharding, bits),
+        states=(),
+        scales=tuple(paths),
+        inferred=False,
+        unknown_blocks=None,
+    )
+    sizes = f"{format_size(weight.nbytes)} of {weight.dtype} became {format_size(fused.nbytes)} of int{bits}"
+    notes = [Note("quantized", table.key, sizes)]
+    notes += [Note("dropped", state.key, "a quantized table keeps no optimizer state") for state in table.states]
+    return TableEdit(quantized, tensors, paths, [state.key for state in table.states], notes)
 
 
 def _check(table: Table, weight: LazyTensor, bits: int) -> None:
-    check_movable(table)
+    table.move(table)  # every row stays in its place, but a kind that is not understood is refused
     if not is_float(weight.dtype):
         raise UsageError(f"Table {table.full_name!r} is {weight.dtype} already. Quantize the checkpoint it came from.")
     if table.dim * bits % 8:
@@ -65,13 +79,15 @@ def _in_bytes(sharding: TableSharding, bits: int) -> TableSharding:
     shape = (sharding.shape[0], sharding.shape[1] * bits // 8)
     if any(width * bits % 8 for width in sharding.widths):
         return TableSharding(TABLE_WISE, shape, ranks=sharding.ranks[:1])
-    return structs.replace(sharding, shape=shape, column_blocks=tuple(w * bits // 8 for w in sharding.column_blocks))
+    column_blocks = tuple(width * bits // 8 for width in sharding.column_blocks)
+    return structs.replace(sharding, shape=shape, column_blocks=column_blocks)
 
 
 def quantization_notes(stats: Stats) -> list[Note]:
-    errors = stats.quantization_errors
+    """Returns a note with the measured error of each quantized table."""
     return [
-        Note("quantized", key, f"the error is at most {e.largest:.3g}, RMS {e.rms:.3g}") for key, e in errors.items()
+        Note("quantized", key, f"the error is at most {error.largest:.3g}, RMS {error.rms:.3g}")
+        for key, error in stats.quantization_errors.items()
     ]
 
 
@@ -80,7 +96,9 @@ class _FusedRows(LazyTensor):
 
     def __init__(self, table: Table, source: LazyTensor, bits: int) -> None:
         super().__init__(BYTE, (table.rows, table.dim * bits // 8 + 4))
-        self._table, self._source, self._bits = table, source, bits
+        self._table = table
+        self._source = source
+        self._bits = bits
 
     def _source_box(self, rows: range) -> Box:
         return Box((rows.start, 0), (len(rows), self._table.dim))
@@ -98,7 +116,9 @@ class _FusedRows(LazyTensor):
 
     def _quantize(self, values: Array, out: Array, rows: range, context: Context) -> None:
         """Uses `values` as scratch. Every step is in float32 and in FBGEMM's order, since each one rounds."""
-        low, high, top = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True), 2**self._bits - 1
+        low = values.min(axis=1, keepdims=True)
+        high = values.max(axis=1, keepdims=True)
+        top = 2**self._bits - 1
         self._refuse_unrepresentable(low, high, rows)
         bias = low.astype(_HALF)
         scale = ((high - bias.astype(_FLOAT)) / _FLOAT.type(top)).astype(_HALF)
@@ -109,20 +129,22 @@ class _FusedRows(LazyTensor):
             np.rint(values, out=levels).clip(0, top, out=levels)
             copy_into(out[:, :-4], _packed(levels.astype(BYTE), self._bits))
             values -= levels
-        out[:, -4:-2], out[:, -2:] = scale.view(BYTE), bias.view(BYTE)
+        out[:, -4:-2] = scale.view(BYTE)
+        out[:, -2:] = bias.view(BYTE)
         values *= scale.astype(_FLOAT)
-        self._count(values, context)
+        self._record_errors(values, context)
 
     def _refuse_unrepresentable(self, low: Array, high: Array, rows: range) -> None:
-        if len(bad := np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))):
+        bad = np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))
+        if len(bad):
             worst = max(low[bad[0], 0], high[bad[0], 0], key=abs)
+            value = "NaN" if np.isnan(worst) else f"{worst:g}, which is beyond fp16"
             raise CheckpointError(
-                f"Table {self._table.full_name!r} cannot be quantized: row {rows[bad[0]]} holds "
-                f"{'NaN' if np.isnan(worst) else f'{worst:g}, which is beyond fp16'}. "
+                f"Table {self._table.full_name!r} cannot be quantized: row {rows[bad[0]]} holds {value}. "
                 "Its training has probably diverged; use an earlier checkpoint."
             )
 
-    def _count(self, errors: Array, context: Context) -> None:
+    def _record_errors(self, errors: Array, context: Context) -> None:
         flat = errors.reshape(-1)
         largest = max(float(flat.max()), -float(flat.min()))
         error = QuantizationError(flat.size, float(np.einsum("i,i", flat, flat)), largest)
@@ -130,7 +152,7 @@ class _FusedRows(LazyTensor):
 
 
 def _packed(levels: Array, bits: int) -> Array:
-    """int4 has its first value in the low half of a byte."""
+    """Returns the levels as bytes. int4 has its first value in the low half of a byte."""
     if bits == 8:
         return levels
     both = levels.view("<u2")
@@ -144,11 +166,13 @@ class _Columns(LazyTensor):
 
     def __init__(self, origin: Origin, start: int, width: int, dtype: DType) -> None:
         super().__init__(dtype, (origin.source.shape[0], width))
-        self.origin, self._start = origin, start
+        self.origin = origin
+        self._start = start
 
     def read(self, box: Box, out: Array, context: Context) -> None:
         height = self.origin.height(context.block_bytes)
-        low, high = (self._start + column * self.dtype.itemsize for column in (box.offsets[1], box.stops[1]))
+        low = self._start + box.offsets[1] * self.dtype.itemsize
+        high = self._start + box.stops[1] * self.dtype.itemsize
         for start in range(0, len(out), height):
             with self.origin.values(box.rows[start : start + height], context) as rows:
                 copy_into(out[start : start + height], rows[:, low:high].view(self.dtype))

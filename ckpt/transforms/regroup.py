@@ -1,7 +1,9 @@
 """Optimizer state under other column blocks: a block's value is the width-weighted mean of the ones it covers."""
 
+import bisect
+import functools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.tables.table import Form, Table
 
 
-class Blocks(NamedTuple):
+@dataclass(frozen=True)
+class Blocks:
     """State seen as one value for each row and column block. Element-wise state has blocks one column wide."""
 
     form: Form
@@ -22,8 +25,18 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def of(table: Table, form: Form) -> "Blocks":
-        widths = {Form.ELEMENT_WISE: (1,) * table.dim, Form.COLUMN: (table.dim,)}.get(form, table.sharding.widths)
-        return Blocks(form, table.rows, widths)
+        """Returns the blocks of a table's state. For row-wise state, the table's blocks must be known."""
+        if form is Form.ELEMENT_WISE:
+            return Blocks(form, table.rows, (1,) * table.dim)
+        if form is Form.COLUMN:
+            return Blocks(form, table.rows, (table.dim,))
+        assert table.has_known_blocks, table.key
+        return Blocks(form, table.rows, table.sharding.widths)
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """The first column of each block, and then the number of columns."""
+        return boundaries(self.widths)
 
     @property
     def shape(self) -> Shape:
@@ -35,22 +48,32 @@ class Blocks(NamedTuple):
         return Box((rows.start, block), (len(rows), 1))
 
     def overlaps(self, start: int, stop: int) -> list[tuple[int, int, int]]:
-        """Each block under these columns, and the columns that it shares with them."""
-        edges = boundaries(self.widths)
-        clipped = ((k, max(low, start), min(high, stop)) for k, (low, high) in enumerate(zip(edges, edges[1:])))
-        return [(k, low, high) for k, low, high in clipped if low < high]
+        """Returns each block under these columns, and the columns that it shares with them."""
+        edges = self.edges
+        blocks = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+        return [(block, max(edges[block], start), min(edges[block + 1], stop)) for block in blocks]
 
 
 def changes(old: Blocks, new: Blocks) -> list[str]:
-    """The inexact steps between two sets of blocks. Boundaries decide: 16+16 and 8+24 have the same shape."""
-    before, after = set(boundaries(old.widths)), set(boundaries(new.widths))
-    return ["merged"] * bool(before - after) + ["split"] * bool(after - before)
+    """Returns the inexact steps between two sets of blocks. Edges decide: 16+16 and 8+24 have the same shape."""
+    before = set(old.edges)
+    after = set(new.edges)
+    steps = []
+    if before - after:
+        steps.append("merged")
+    if after - before:
+        steps.append("split")
+    return steps
 
 
 class Regrouped(LazyTensor):
+    """State that was kept for the old blocks, as it is for the new ones."""
+
     def __init__(self, source: LazyTensor, old: Blocks, new: Blocks) -> None:
         super().__init__(source.dtype, new.shape)
-        self._source, self._old, self._new = source, old, new
+        self._source = source
+        self._old = old
+        self._new = new
 
     def read(self, box: Box, out: Array, context: Context) -> None:
         for rows, start, stop, index in self._strips(box):
@@ -63,25 +86,27 @@ class Regrouped(LazyTensor):
                 yield from self._source.extents(part, context)
 
     def _strips(self, box: Box) -> Iterator[tuple[range, int, int, tuple[slice, ...]]]:
-        """Parts of a box with one value for each row: the rows, the table's columns, and the index in the box."""
-        new, wanted = self._new, box.rows
+        """Yields the parts of a box that have one value for each row: rows, table columns, and index in the box."""
+        new = self._new
+        wanted = box.rows
         if new.form is Form.ELEMENT_WISE:
             first = box.offsets[1]
             for _, start, stop in self._old.overlaps(first, box.stops[1]):
                 yield wanted, start, stop, (slice(None), slice(start - first, stop - first))
             return
-        edges = boundaries(new.widths)
+        edges = new.edges
         for block in range(wanted.start // new.rows, (wanted.stop - 1) // new.rows + 1):
             base = block * new.rows
-            low, high = max(wanted.start, base), min(wanted.stop, base + new.rows)
+            low = max(wanted.start, base)
+            high = min(wanted.stop, base + new.rows)
             index = (slice(low - wanted.start, high - wanted.start),)
             yield range(low - base, high - base), edges[block], edges[block + 1], index
 
     def _parts(self, rows: range, start: int, stop: int) -> list[tuple[Box, int]]:
-        """The source's boxes under a strip, each with the number of columns that one of its values stands for."""
+        """Returns the source's boxes under a strip, each with the number of columns that one value stands for."""
         if self._old.form is Form.ELEMENT_WISE:
             return [(Box((rows.start, start), (len(rows), stop - start)), 1)]
-        return [(self._old.box(rows, k), high - low) for k, low, high in self._old.overlaps(start, stop)]
+        return [(self._old.box(rows, block), high - low) for block, low, high in self._old.overlaps(start, stop)]
 
     def _mean(self, rows: range, start: int, stop: int, context: Context) -> Array:
         parts = self._parts(rows, start, stop)

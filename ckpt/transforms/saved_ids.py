@@ -10,16 +10,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.boxes import Box, boundaries
+from ckpt.core.boxes import Box, boundaries, ceil_div
 from ckpt.core.context import Context
-from ckpt.tables.table import IDS, MAPPING, SEGMENTS, Table, TableCatalog
+from ckpt.tables.kinds.managed_collision import IDS, MAPPING, SEGMENTS
+from ckpt.tables.table import Table, TableCatalog
 
 EMPTY = np.iinfo(np.int64).max
 
 
 def receivers(ids: Array, input_hash_size: int, shards: int) -> Array:
-    """The shard to which TorchRec's input distribution sends each id. FBGEMM reads ids as unsigned."""
-    unsigned, block = ids.view(np.uint64), -(-input_hash_size // shards)
+    """Returns the shard to which TorchRec's input distribution sends each id. FBGEMM reads ids as unsigned."""
+    unsigned = ids.view(np.uint64)
+    block = ceil_div(input_hash_size, shards)
     result = unsigned // np.uint64(block) if block else np.full(len(ids), shards, np.uint64)
     beyond = result >= shards
     result[beyond] = unsigned[beyond] % np.uint64(shards)
@@ -27,13 +29,17 @@ def receivers(ids: Array, input_hash_size: int, shards: int) -> Array:
 
 
 class SavedIds:
+    """Reads the buffers of one managed-collision table."""
+
     def __init__(self, catalog: TableCatalog, table: Table, context: Context) -> None:
         assert table.id_map
-        self.table, self._context = table, context
-        self._tensors = {name: catalog.tensor(key) for name, key in table.id_map.keys.items()}
+        self.table = table
+        self._context = context
+        self._tensors = {name: catalog.tensor(key) for name, key in table.id_map.buffers.items()}
         self.counters = [name for name in table.id_map.per_slot if name not in (IDS, MAPPING)]
 
     def read(self, name: str, slots: range | None = None) -> Array:
+        """Returns these slots of a buffer, by default all of it."""
         tensor = self._tensors[name]
         box = Box.whole(tensor.shape)
         return tensor.numpy(self._context, box if slots is None else box.along(0, slots.start, slots.stop))
@@ -43,8 +49,11 @@ class SavedIds:
 
     @functools.cached_property
     def edges(self) -> list[int]:
-        """Chunks are trusted before the stored segments, which a stock load under another world size leaves stale."""
-        edges = boundaries(self.table.sharding.heights(self.table.topology))
+        """The first slot of each shard, and then the number of slots.
+
+        Chunks are trusted before the stored segments, which a stock load under another world size leaves stale.
+        """
+        edges = boundaries(self.table.heights)
         if len(edges) > 2 or not self.has(SEGMENTS):
             return edges
         segments = [edge for edge in self.read(SEGMENTS).tolist() if edge >= 0]
@@ -58,8 +67,9 @@ class SavedIds:
         return [range(start, stop) for start, stop in zip(self.edges, self.edges[1:])]
 
     def problems(self, shard: int, ids: Array, mapping: Array | None) -> Iterator[tuple[str, str]]:
-        """The name of each buffer that TorchRec would misread, and why."""
-        slots, used = range(*self.edges[shard : shard + 2]), int(np.count_nonzero(ids != EMPTY))
+        """Yields the name of each buffer that TorchRec would misread, and why."""
+        slots = self.shards[shard]
+        used = int(np.count_nonzero(ids != EMPTY))
         if (ids[1:] < ids[:-1]).any():
             yield IDS, f"the ids of shard {shard} are not sorted"
         elif (ids[:used][1:] == ids[:used][:-1]).any():
@@ -74,13 +84,15 @@ class SavedIds:
         if not taken.all():
             yield MAPPING, f"shard {shard} maps several slots to one row"
 
-    def strangers(self, shard: int, ids: Array, input_hash_size: int) -> str:
-        """Says so if the shard has ids that would never be sent to it."""
-        ids, count = ids[ids != EMPTY], len(self.edges) - 1
-        homes = receivers(ids, input_hash_size, count)
-        if not len(wrong := np.flatnonzero(homes != shard)):
+    def misrouted_ids(self, shard: int, ids: Array, input_hash_size: int) -> str:
+        """Describes the shard's ids that would never be sent to it. Returns an empty string if there are none."""
+        ids = ids[ids != EMPTY]
+        count = len(self.shards)
+        destinations = receivers(ids, input_hash_size, count)
+        wrong = np.flatnonzero(destinations != shard)
+        if not len(wrong):
             return ""
         return (
             f"under an input hash size of {input_hash_size}, {len(wrong):,} of the {len(ids):,} ids in shard {shard} "
-            f"of {count} belong elsewhere, such as {ids[wrong[0]]} in shard {homes[wrong[0]]}"
+            f"of {count} belong elsewhere, such as {ids[wrong[0]]} in shard {destinations[wrong[0]]}"
         )

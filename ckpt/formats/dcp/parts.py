@@ -1,76 +1,178 @@
-"""A checkpoint that is several DCP folders side by side, such as `model/` and `optimizer/`."""
+"""A checkpoint that is several DCP folders side by side, such as `model/` and `optimizer/`.
+
+It is read as one catalog, in which every key starts with the name of its part. A part's manifest knows its own tables
+by the part's own keys, and those of other parts by their keys in the whole.
+"""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from ckpt.core.catalog import Catalog
-from ckpt.core.errors import CheckpointError, IncompleteError, some
+from ckpt.core.catalog import Catalog, Entry, KeyPath, key_of
+from ckpt.core.errors import CheckpointError, IncompleteError, NotACheckpointError, some
+from ckpt.core.notes import Note
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
+from ckpt.tables.plan import ModulePlan
+from ckpt.tables.roles import Role, tables_of, with_table_keys
 from ckpt.tables.table import TableCatalog
+
+Parts = Mapping[str, tuple[str, ...]]  # a part's folder -> what its paths get in front: that name, or nothing
 
 
 def join_parts(folder: Location, parts: Mapping[str, Source]) -> Source:
-    """A part's keys get its folder's name in front, unless they all start with it already."""
+    """Returns the parts as one source. A part's keys get its folder's name in front, unless all start with it."""
     _check_parts(folder, parts)
-    joined = Source("dcp", folder, Catalog(), [], {}, max(part.world_size for part in parts.values()))
+    prefixes: dict[str, tuple[str, ...]] = {}
+    leaves: list[tuple[KeyPath, Entry]] = []
+    markers = []
+    data_files = {}
+    notes = []
     for name, part in parts.items():
-        catalog = part.catalog
-        prefix = joined.parts[name] = () if all(key.startswith(f"{name}.") for key in catalog.entries) else (name,)
-        for key, entry in catalog.entries.items():
-            joined.catalog.add((*prefix, *catalog.paths[key]), entry)
-        joined.markers += [f"{name}/{marker}" for marker in part.markers]
-        joined.data_files.update({f"{name}/{file}": size for file, size in part.data_files.items()})
-        if part.manifest:
-            joined.manifest = _add_manifest(joined.manifest, part.manifest, name, "".join(f"{p}." for p in prefix))
-    if len(joined.catalog.entries) < sum(len(part.catalog.entries) for part in parts.values()):
+        entries = part.catalog.entries
+        prefix = () if all(key.startswith(f"{name}.") for key in entries) else (name,)
+        prefixes[name] = prefix
+        leaves += [((*prefix, *part.catalog.paths[key]), entry) for key, entry in entries.items()]
+        markers += [f"{name}/{marker}" for marker in part.markers]
+        data_files.update({f"{name}/{file}": size for file, size in part.data_files.items()})
+        for note in part.notes:
+            notes.append(replace(note, key=key_of((*prefix, note.key))) if note.key in entries else note)
+    catalog = Catalog.of(leaves)
+    if len(catalog.entries) < len(leaves):
         raise CheckpointError(f"The keys of {some(parts)} in {folder} collide. Name one of these folders.")
-    return joined
+    return Source(
+        "dcp",
+        folder,
+        catalog,
+        markers,
+        data_files,
+        world_size=max(part.world_size for part in parts.values()),
+        manifest=_join_manifests(parts, prefixes),
+        parts=prefixes,
+        notes=notes,
+    )
 
 
 def _check_parts(folder: Location, parts: Mapping[str, Source]) -> None:
-    manifests = [part.manifest for part in parts.values() if part.manifest and part.manifest.parts]
-    save_ids = {name: part.manifest and part.manifest.save_id for name, part in parts.items()}
-    for manifest in manifests:
-        if strangers := [name for name in manifest.parts if save_ids.get(name) != manifest.save_id]:
+    manifests = {name: part.manifest for name, part in parts.items() if part.manifest}
+    save_ids = {name: manifest.save_id for name, manifest in manifests.items()}
+    for manifest in manifests.values():
+        missing = [name for name in manifest.parts if save_ids.get(name) != manifest.save_id]
+        if missing:
             raise IncompleteError(
-                f"{folder} is incomplete: {some(strangers)} is missing or comes from another save than its "
+                f"{folder} is incomplete: {some(missing)} is missing or comes from another save than its "
                 "neighbours. Run the job that wrote it again."
             )
-    key_sets = [frozenset(part.catalog.entries) for part in parts.values()]
-    if "model" not in parts and len(set(key_sets)) < len(key_sets):
-        raise CheckpointError(f"{folder} is a folder of checkpoints ({some(parts)}). Name one of them.")
+    key_sets = {frozenset(part.catalog.entries) for part in parts.values()}
+    if "model" not in parts and len(key_sets) < len(parts):
+        raise NotACheckpointError(f"{folder} is a folder of checkpoints ({some(parts)}). Name one of them.")
 
 
-def _add_manifest(total: Manifest | None, part: Manifest, name: str, prefix: str) -> Manifest:
-    total = total or structs.replace(part, tables={}, inferred_tables={}, sharded_dense={}, optimizers={}, files={})
-    total.tables.update({prefix + key: record for key, record in part.tables.items()})
-    total.inferred_tables.update({prefix + key: table for key, table in part.inferred_tables.items()})
-    total.sharded_dense.update({prefix + key: dim for key, dim in part.sharded_dense.items()})
-    total.optimizers.update({prefix + key: settings for key, settings in part.optimizers.items()})
-    total.files.update({f"{name}/{file}": record for file, record in part.files.items()})
-    for path, module in part.plan.modules.items():
-        total.plan.modules.setdefault(path, module).tables.update(module.tables)
-    return total
+def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | None:
+    manifests = {name: part.manifest for name, part in parts.items() if part.manifest}
+    if not manifests:
+        return None
+    first = next(iter(manifests.values()))
+    joined = Manifest(
+        format_version=first.format_version,
+        save_id=first.save_id,
+        job=first.job,
+        layout=first.layout,
+        topology=first.topology,
+        plan=structs.replace(first.plan, modules=_join_plans(manifests)),
+        parts=first.parts,
+    )
+    roles: dict[str, Role] = {}
+    for name, manifest in manifests.items():
+        steps = len(prefixes[name])
+        prefix = f"{name}." if steps else ""
+        joined.tables.update({prefix + key: record for key, record in manifest.tables.items()})
+        joined.inferred_tables.update({prefix + key: table for key, table in manifest.inferred_tables.items()})
+        joined.sharded_dense.update({prefix + key: dim for key, dim in manifest.sharded_dense.items()})
+        joined.optimizers.update({prefix + key: settings for key, settings in manifest.optimizers.items()})
+        joined.files.update({f"{name}/{file}": record for file, record in manifest.files.items()})
+        for key, positions in manifest.int_keys.items():
+            joined.int_keys[prefix + key] = [position + steps for position in positions]
+        joined.side_files += manifest.side_files
+        joined.notes += manifest.notes
+        table_keys = {key: prefix + key for key in (*manifest.tables, *manifest.inferred_tables)}
+        roles.update({prefix + key: _rekeyed(role, table_keys) for key, role in (manifest.roles or {}).items()})
+    # Parts that one job wrote all repeat its notes and side files.
+    joined.side_files = list(dict.fromkeys(joined.side_files))
+    joined.notes = list(dict.fromkeys(joined.notes))
+
+    if all(manifest.roles is not None for manifest in manifests.values()):
+        joined.roles = roles
+    # A part that was saved by itself knows nothing of its neighbours' tables.
+    is_one_save = set(first.parts) == set(parts)
+    tables = joined.tables.keys() | joined.inferred_tables.keys()
+    finds_its_tables = all(tables.issuperset(tables_of(role)) for role in roles.values())
+    joined.roles_are_complete = first.roles_are_complete and is_one_save and finds_its_tables
+    return joined
 
 
-def split_parts(catalog: TableCatalog, parts: Mapping[str, tuple[str, ...]]) -> dict[str, TableCatalog]:
-    """The inverse of `join_parts`, by the prefix for the part's file names."""
+def _join_plans(manifests: Mapping[str, Manifest]) -> dict[str, ModulePlan]:
+    modules: dict[str, ModulePlan] = {}
+    for manifest in manifests.values():
+        for path, module in manifest.plan.modules.items():
+            modules.setdefault(path, structs.replace(module, tables={})).tables.update(module.tables)
+    return modules
+
+
+def _rekeyed(role: Role, table_keys: Mapping[str, str]) -> Role:
+    return with_table_keys(role, lambda key: table_keys.get(key, key))
+
+
+@dataclass(frozen=True)
+class _Part(TableCatalog):
+    """One folder's share of a catalog. The roles of its keys may refer to tables in other folders."""
+
+    own_roles: Mapping[str, Role] = field(default_factory=dict)
+
+    def roles(self) -> dict[str, Role]:
+        return dict(self.own_roles)
+
+
+def split_parts(catalog: TableCatalog, parts: Parts) -> dict[str, TableCatalog]:
+    """Undoes `join_parts`. Returns each part by the prefix of its file names, which is empty if there are no parts."""
     if not parts:
         return {"": catalog}
-    result = {}
-    for name, added in parts.items():
-        part = result[f"{name}/"] = TableCatalog(notes=catalog.notes, topology=catalog.topology)
-        for key in (key for key in catalog.settings if key.startswith(f"{name}.")):
-            part.settings[key.split(".", len(added))[-1]] = catalog.settings[key]
-        for key in (key for key in catalog.entries if key.startswith(f"{name}.")):
-            own = part.add(catalog.paths[key][len(added) :], catalog.entries[key])
-            if key in catalog.tables:
-                part.tables[own] = replace(catalog.tables[key], key=own)
-            if key in catalog.sharded_dense:
-                part.sharded_dense[own] = catalog.sharded_dense[key]
+    roles = catalog.roles()
+    result = {f"{name}/": _part(catalog, roles, name, len(prefix)) for name, prefix in parts.items()}
     assert sum(len(part.entries) for part in result.values()) == len(catalog.entries)
     return result
+
+
+def _part(catalog: TableCatalog, roles: Mapping[str, Role], name: str, added_steps: int) -> TableCatalog:
+    paths = {key: path[added_steps:] for key, path in catalog.paths.items() if key.startswith(f"{name}.")}
+    own = {key: key_of(path) for key, path in paths.items()}
+    settings = {key: values for key, values in catalog.settings.items() if f"{key}.".startswith(f"{name}.")}
+    return _Part(
+        entries={own[key]: entry for key, entry in catalog.entries.items() if key in own},
+        paths={own[key]: path for key, path in paths.items()},
+        topology=catalog.topology,
+        tables={own[key]: replace(table, key=own[key]) for key, table in catalog.tables.items() if key in own},
+        sharded_dense={own[key]: dim for key, dim in catalog.sharded_dense.items() if key in own},
+        settings={key.split(".", added_steps)[-1]: values for key, values in settings.items()},
+        is_classified=catalog.is_classified,
+        own_roles={own[key]: _rekeyed(role, own) for key, role in roles.items() if key in own},
+    )
+
+
+def parts_after_edits(catalog: Catalog, parts: Parts) -> tuple[Parts, list[Note]]:
+    """Returns the parts that an edited catalog still has keys for.
+
+    If a renamed key no longer starts with the name of a part, there are none: the result is one folder, with a note.
+    """
+    if not parts:
+        return {}, []
+    used = set()
+    for key, path in catalog.paths.items():
+        name = next((name for name in parts if key.startswith(f"{name}.")), None)
+        if name is None or path[: len(parts[name])] != parts[name]:
+            message = f"the result is one folder and not {some(parts)}, because {key!r} belongs to none of them"
+            return {}, [Note("changed", "", message)]
+        used.add(name)
+    return {name: prefix for name, prefix in parts.items() if name in used}, []

@@ -1,0 +1,114 @@
+"""Takes tables to other shardings, each as its kind says, with their optimizer state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ckpt.core.context import Context
+from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
+from ckpt.tables.classify import follows_ids, is_fused_state
+from ckpt.tables.kinds.base import Method, refusal_error
+from ckpt.tables.table import Form, Table, TableCatalog
+from ckpt.transforms.collisions import Move, move_ids
+from ckpt.transforms.edits import TableEdit, apply_edits
+from ckpt.transforms.gather import Fill, zeros
+from ckpt.transforms.optimizer_keys import convert_states
+
+
+@dataclass(frozen=True)
+class IdRouting:
+    """What the user says about moving managed-collision tables.
+
+    Attributes:
+        input_hash_sizes: By the key of a table's weight, where the checkpoint does not record it.
+        drop_overflow: Whether ids that do not fit their new shard may be dropped.
+    """
+
+    input_hash_sizes: Mapping[str, int] = field(default_factory=dict)
+    drop_overflow: bool = False
+
+
+def move_tables(
+    catalog: TableCatalog,
+    targets: Mapping[str, Table],
+    routing: IdRouting,
+    context: Context,
+    dense_optimizer: Mapping[str, Form] | None = None,
+) -> tuple[TableCatalog, list[Note]]:
+    """Returns the catalog with `targets` in place of its tables. `recut` then gives the tensors their new shards.
+
+    Args:
+        catalog: The tables as they are.
+        targets: Some or all of the tables as they are to be, by the key of their weight.
+        routing: How managed-collision tables move.
+        context: For reading id maps.
+        dense_optimizer: The state that the dense optimizer keeps, by name, if the catalog does not show it.
+    """
+    edits = []
+    targets = dict(targets)
+    for key, target in targets.items():
+        table = catalog.tables[key]
+        if table.move(target) is Method.BY_ID:
+            edit = move_by_id(catalog, table, target, routing, context)
+            edits.append(edit)
+            targets[key] = replace(target, record=edit.table.record)
+    catalog, id_notes = apply_edits(catalog, edits)
+    catalog, state_notes = convert_states(catalog, targets, dense_optimizer)
+    return catalog, [*id_notes, *state_notes]
+
+
+def move_by_id(
+    catalog: TableCatalog, table: Table, target: Table, routing: IdRouting, context: Context, fill: Fill = zeros
+) -> TableEdit:
+    """Returns the edit that takes a managed-collision table's ids to the target's shards, and records its routing."""
+    size = routing.input_hash_sizes.get(table.key, table.record.input_hash_size)
+    edit = move_ids(catalog, table, Move(target.heights, size, routing.drop_overflow, fill=fill), context)
+    return replace(edit, table=table.with_record(input_hash_size=size))
+
+
+def record_input_hash_sizes(
+    catalog: TableCatalog, routing: IdRouting, context: Context
+) -> tuple[TableCatalog, list[Note]]:
+    """Checks the given input hash sizes against the saved ids, and returns the catalog with them on record."""
+    tables = [catalog.tables[key] for key in routing.input_hash_sizes]
+    return apply_edits(catalog, [move_by_id(catalog, table, table, routing, context) for table in tables])
+
+
+def require_rows(catalog: TableCatalog, *, with_side_files: bool) -> None:
+    """Refuses tables whose vectors a copy of the catalog would leave behind.
+
+    Args:
+        catalog: What is to be copied.
+        with_side_files: Whether the checkpoint's side files go along, and will mean what they meant.
+    """
+    for table in catalog.tables.values():
+        if not (with_side_files and table.kind.has_rows_in_side_files):
+            table.kind.require_rows(table)
+    for dump in catalog.stray_dumps:
+        if not (with_side_files and dump.is_inside):
+            raise refusal_error(dump.table, dump.describe())
+
+
+def refuse_stray_ids(catalog: TableCatalog, *, sharded_only: bool = False) -> None:
+    """Refuses an id map without its rows, and rows without their id map, since they can only move together."""
+    owned = {key for table in catalog.tables.values() if table.kind.buffers for key in catalog.keys_of(table)}
+    for key, tensor in catalog.tensors().items():
+        if key in owned or not tensor.shape or not follows_ids(key):
+            continue
+        if len(tensor.shards) > 1 or not sharded_only:
+            raise CheckpointError(
+                f"{key!r} belongs to a managed-collision or pruned table, whose ids and rows are not both in the "
+                "checkpoint, so it cannot be moved. Give or --include them all, or leave it out with "
+                "`ckpt convert --exclude`."
+            )
+
+
+def refuse_stray_state(catalog: TableCatalog) -> None:
+    """Refuses row-wise state that no table claims. Copying it would be right only if the table kept its blocks."""
+    owned = catalog.table_keys()
+    for key, tensor in catalog.tensors().items():
+        if key not in owned and len(tensor.shape) == 1 and is_fused_state(key):
+            raise CheckpointError(
+                f"{key!r} is row-wise optimizer state, but its table is not in the checkpoint, so its column blocks "
+                "are unknown. Give the folder that holds both the model and the optimizer."
+            )
