@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import zlib
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -60,6 +62,7 @@ def test_what_is_left_out_is_never_read(source, convert):
         (["--rename", "model"], "OLD=NEW"),
         (["--dtype", "int8"], "--quantize"),
         (["--resize", "t=0"], "at least one row"),
+        (["--resize", "t=1,5"], "TABLE=ROWS"),
         (["--resize", "u=5"], "No table matches 'u'"),
         (["--to", "onnx"], "not a format"),
         (["--to", "torch", "--max-shard-size", "1G"], "--to safetensors"),
@@ -132,6 +135,16 @@ def test_resize(convert, tmp_path):
     assert len(new.unique(dim=0)) == len(new)
     assert_same(convert(resize=["t=40000"], seed=1, workers=7, memory="1MiB"), large)
     assert not torch.equal(convert(resize=["t=40000"], seed=2)[WEIGHT], large[WEIGHT])
+
+
+@pytest.mark.parametrize("widths", [[8, 24], [8, 6000], [400_000]], ids=str)
+def test_new_rows_are_one_stream_however_they_are_cut(tmp_path, widths):
+    dim = sum(widths)
+    source = write_dcp(tmp_path / "a", stock.one_table(cut(rand(1, dim), 1, widths)))
+    converters.convert(source, tmp_path / "b", resize={"t": 4}, seed=3, memory="1MiB")
+    stream = np.random.Generator(np.random.PCG64([3, zlib.crc32(b"'ebc.t'")]))
+    expected = torch.from_numpy(stream.uniform(-0.5, 0.5, (4, dim))).float()
+    assert torch.equal(stock.read_dcp(tmp_path / "b")[WEIGHT][1:], expected[1:])
 
 
 def test_edits_compose_and_are_remembered(source, tmp_path, run):
