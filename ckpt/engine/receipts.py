@@ -43,7 +43,6 @@ class Receipt(msgspec.Struct):
         files: the files that it has written, by name.
         unsettled: the source payloads of which it has read only a part, with the runs that it has read.
         stats: what transforms have counted.
-        is_copied: for a file that is synced, whether the destination lacked it.
         findings: the damage that it has found.
     """
 
@@ -51,7 +50,6 @@ class Receipt(msgspec.Struct):
     files: dict[str, FileRecord] = {}
     unsettled: list[tuple[PayloadName, list[Run]]] = []
     stats: Stats = msgspec.field(default_factory=Stats)
-    is_copied: bool = False
     findings: list[Finding] = []
 
     def close(self, context: Context) -> None:

@@ -30,8 +30,8 @@ class Format(ABC):
         """Returns the files that a reader of this format would take for a part of the checkpoint, by their names."""
         return self.markers(listing)
 
-    def recognizes(self, head: bytes) -> bool:
-        """Whether a file that starts with these bytes is of this format."""
+    def recognizes(self, head: bytes, name: str) -> bool:
+        """Whether a file that starts with these bytes is of this format. Its name counts only where they cannot tell."""
         return False
 
     @abstractmethod

@@ -7,7 +7,7 @@ import re
 
 from ckpt.core.errors import CheckpointError, IncompleteError, some
 from ckpt.formats.dcp.format import DCP
-from ckpt.formats.names import is_leftover
+from ckpt.formats.names import is_leftover, is_scratch
 from ckpt.formats.source import Source
 from ckpt.storage.store import Info
 
@@ -115,7 +115,7 @@ class StoredFiles:
 def _is_unfinished(name: str, inner_checkpoints: set[str]) -> bool:
     """A side folder may hold a checkpoint of ours, whose data files are named as leftovers are."""
     subfolder, basename = posixpath.split(name)
-    if subfolder in inner_checkpoints and DCP.data_files([basename]):
+    if subfolder in inner_checkpoints and DCP.data_files([basename]) and not is_scratch(name):
         return False
     return is_leftover(name)
 

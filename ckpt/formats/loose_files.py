@@ -26,13 +26,18 @@ class LooseFiles:
         for name in sorted(files, key=_in_natural_order):
             by_pattern.setdefault(name_pattern(name), []).append(name)
         self._series = {names[0]: names for names in by_pattern.values()}
-        self._heads = {first: head_of(folder / first, files[first].size) for first in self._series}
+        self._heads: dict[str, bytes] = {}
+        for first in self._series:
+            head = head_of(folder / first, files[first].size)
+            is_doubtful = TORCH_SAVE.recognizes(head, first) and len(self._series) > 1
+            if not (is_doubtful and TORCH_SAVE.is_other_zip(folder / first, files[first].size)):
+                self._heads[first] = head
 
     def checkpoint_files(self) -> list[str]:
         """Returns every file that starts as a checkpoint does."""
         found = []
         for first, head in self._heads.items():
-            if TORCH_SAVE.recognizes(head) or SAFETENSORS.recognizes(head):
+            if TORCH_SAVE.recognizes(head, first) or SAFETENSORS.recognizes(head, first):
                 found += self._series[first]
         return found
 
@@ -52,19 +57,19 @@ class LooseFiles:
             raise several_checkpoints(self._folder, names)
         if not names:
             return None
-        format = TORCH_SAVE if TORCH_SAVE.recognizes(self._heads[names[0]]) else SAFETENSORS
+        format = TORCH_SAVE if TORCH_SAVE.recognizes(self._heads[names[0]], names[0]) else SAFETENSORS
         return format.read(self._folder / names[0], allow)
 
     def _safetensors_sets(self) -> list[str]:
         """Returns one file of each: a Hugging Face model, an index, or the files that DCP writes for each rank."""
         if SINGLE_FILE in self._files and "config.json" in self._files:
             return [SINGLE_FILE]
-        return [first for first, head in self._heads.items() if is_index(head) or RANK_FILE.fullmatch(first)]
+        return [first for first, head in self._heads.items() if is_index(head, first) or RANK_FILE.fullmatch(first)]
 
     def _torch_rank_files(self, allow: Globals) -> list[str]:
         firsts = []
         for first, head in self._heads.items():
-            may_be = re.search("[0-9]", first) and TORCH_SAVE.recognizes(head)
+            may_be = re.search("[0-9]", first) and TORCH_SAVE.recognizes(head, first)
             if may_be and TORCH_SAVE.is_rank_file(self._folder / first, self._files[first].size, allow):
                 firsts.append(first)
         if len(firsts) > 1:

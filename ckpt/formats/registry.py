@@ -69,9 +69,9 @@ def _read_file(file: Location, info: Info, allow: Globals) -> Source:
             return read_folder(FolderListing(file.parent), allow, folder_format)
     head = head_of(file, info.size)
     for format in FORMATS.values():
-        if format.recognizes(head):
+        if format.recognizes(head, file.name):
             source = format.read(file, allow)
-            source.owns_folder = is_index(head)
+            source.owns_folder = is_index(head, file.name)
             source.marker_infos = {file.name: info}
             return source
     refuse_lfs_pointer(file, head)

@@ -1,5 +1,6 @@
 """The unit that compares bands of two tensors."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,23 +36,36 @@ class CompareUnit:
         self.nbytes = sum(box.numel * pair.a.dtype.itemsize for pair, box in bands)
 
     def run(self, context: Context, advance: Advance) -> Receipt:
-        def extents(block: tuple[Pair, Box]) -> list[Extent]:
-            pair, box = block
+        def extents(block: tuple[Pair, Box, Box]) -> list[Extent]:
+            pair, _, box = block
             return [*pair.a.extents(box, context), *pair.b.extents(box, context)]
 
-        blocks = ((pair, box) for pair, band in self._bands for box in band.blocks(context.block_bytes // 8))
-        last_counted = None  # a very wide row comes in several blocks
-        for pair, box in context.reader.ahead(blocks, extents):
+        blocks = ((pair, band, box) for pair, band in self._bands for box in _blocks(pair, band, context))
+        counted: dict[tuple[str, Box], Array] = {}  # for the band whose rows each come in several blocks
+        for pair, band, box in context.reader.ahead(blocks, extents):
             a = pair.a.numpy(context, box)
             b = pair.b.numpy(context, box)
-            differs = _differs(a, b)
-            if differs.any():
-                rows = np.flatnonzero(differs.reshape(len(box.rows), -1).any(axis=1)) + box.rows.start
-                count = len(rows) - 1 if last_counted == (pair.key, rows[0]) else len(rows)
-                context.stats.add_difference(pair.key, RowDifference(count, _largest_gap(a[differs], b[differs])))
-                last_counted = (pair.key, rows[-1])
             advance(a.nbytes)
+            differs = _differs(a, b)
+            if not differs.any():
+                continue
+            rows = differs.reshape(len(box.rows), -1).any(axis=1)
+            if box.sizes[1:] != band.sizes[1:]:
+                if (pair.key, band) not in counted:
+                    counted = {(pair.key, band): np.zeros(len(band.rows), bool)}
+                is_counted = counted[pair.key, band][box.within(band)[0]]
+                rows &= ~is_counted
+                is_counted |= rows
+            difference = RowDifference(int(rows.sum()), _largest_gap(a[differs], b[differs]))
+            context.stats.add_difference(pair.key, difference)
         return Receipt()
+
+
+def _blocks(pair: Pair, band: Box, context: Context) -> Iterator[Box]:
+    """Cuts a band as suits the side that is stored transposed, if one is."""
+    max_numel = context.block_bytes // 8
+    leading = pair.b if pair.a.tiling_dims(band, max_numel, context) is None else pair.a
+    return leading.blocks(band, max_numel, context)
 
 
 def compare_units(pairs: list[Pair]) -> dict[int, CompareUnit]:

@@ -13,7 +13,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, boundaries
 from ckpt.core.catalog import Entry, Value
 from ckpt.core.context import Context
-from ckpt.core.errors import some
+from ckpt.core.errors import UnsupportedError, some
 from ckpt.core.notes import Note
 from ckpt.core.stats import RowDifference
 from ckpt.core.tensors import LazyTensor
@@ -22,7 +22,7 @@ from ckpt.engine.pool import Progress, run_units
 from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.codecs.unpickle import Allow, ForbiddenGlobalError
+from ckpt.formats.codecs.unpickle import Allow
 from ckpt.operations.compare_unit import Pair, compare_units
 from ckpt.operations.id_maps import compare_by_id
 from ckpt.operations.opened import decode_to_numpy
@@ -201,7 +201,7 @@ def _are_equal_values(a: Entry, left: Checkpoint, b: Entry, right: Checkpoint) -
         return False
     try:
         return _are_equal_objects(decode_to_numpy(a, left.allow), decode_to_numpy(b, right.allow))
-    except ForbiddenGlobalError:
+    except UnsupportedError:
         with Context() as context:
             if np.array_equal(a.encoded().numpy(context), b.encoded().numpy(context)):
                 return True

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -100,3 +101,25 @@ def test_a_checkpoint_inside_a_side_folder_is_copied_whole(tmp_path):
     converters.reshard(tmp_path / "a", tmp_path / "b", ckpt.Topology(2))
     ckpt.sync(tmp_path / "a", tmp_path / "c")
     assert all(ckpt.diff(tmp_path / "a/ema", tmp_path / name / "ema").equal for name in "bc")
+
+
+def test_another_kind_of_zip_is_a_side_file(tmp_path):
+    torch.save({"w": rand(3)}, tmp_path / "model.pt")
+    np.savez(tmp_path / "vocabulary1.npz", ids=np.arange(3))
+    assert ckpt.inspect(tmp_path).side_files == ["vocabulary1.npz"]
+
+
+def test_an_index_that_starts_with_the_users_own_metadata(tmp_path):
+    source, want = stock.fixture_copy(FIXTURES / "hf_index-torch2.13", tmp_path / "in")
+    index = source / "model.safetensors.index.json"
+    index.write_text(json.dumps({"notes": "x" * 500, **json.loads(index.read_text())}))
+    stock.assert_same(ckpt.open(index), want)
+
+
+@pytest.mark.parametrize("name", ["dcp", "a.safetensors"])
+def test_what_another_format_cannot_keep_is_noted_or_refused(name, tmp_path):
+    torch.save(torch.nn.BatchNorm1d(2).state_dict(), tmp_path / "a.pt")
+    assert any("_metadata" in note.message for note in converters.convert(tmp_path / "a.pt", tmp_path / name).notes)
+    torch.save({"s": torch.eye(2).to_sparse()}, tmp_path / "a.pt")
+    with pytest.raises(ckpt.CheckpointError, match="sparse"):
+        converters.convert(tmp_path / "a.pt", tmp_path / name, overwrite=True)

@@ -105,3 +105,14 @@ def test_diff_looks_into_containers_and_allowed_objects(tmp_path):
     assert ckpt.diff(tmp_path / "a", tmp_path / "b", allow=[argparse.Namespace]).equal
     different = ckpt.diff(tmp_path / "a", tmp_path / "c", allow=[argparse.Namespace]).differences
     assert [difference.key for difference in different] == ["recent", "args"]
+
+
+def test_diff_counts_each_row_once_in_a_transposed_tensor(tmp_path):
+    table = rand(1500, 1500)
+    changed = table.clone()
+    changed[[3, 1400]] += 1
+    torch.save({"w": table}, tmp_path / "a.pt")
+    torch.save({"w": changed.T.contiguous().T}, tmp_path / "b.pt")
+    for pair in (("a.pt", "b.pt"), ("b.pt", "a.pt")):
+        (difference,) = ckpt.diff(*(tmp_path / name for name in pair), memory="1MiB").differences
+        assert difference.rows == 2

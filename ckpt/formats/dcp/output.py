@@ -17,6 +17,7 @@ from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.formats.dcp.parts import split_parts
 from ckpt.formats.manifest import READABLE_COPY, Manifest
 from ckpt.formats.output import Attempt, Footprint, Output, OutputRequest, Publication
+from ckpt.formats.restructure import structure_notes
 
 
 class WrittenPart(NamedTuple):
@@ -32,6 +33,7 @@ class DcpOutput(Output):
     def __init__(self, format: Format, request: OutputRequest) -> None:
         self._catalog = request.catalog
         self._provenance = request.provenance
+        self._provenance.notes += structure_notes(request.catalog, request.origin.source)
         self._parts = split_parts(request.catalog, request.parts)
         self._items: dict[str, list[Item]] = {}
         super().__init__(Footprint(request.location, format, [prefix + METADATA for prefix in self._parts]))

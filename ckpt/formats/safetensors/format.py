@@ -26,8 +26,8 @@ class SafetensorsFormat(Format):
     def owned_files(self, listing: Collection[str]) -> list[str]:
         return [name for name in listing if name in (INDEX, SINGLE_FILE) or SHARD_FILE.fullmatch(name)]
 
-    def recognizes(self, head: bytes) -> bool:
-        return is_safetensors(head) or is_index(head)
+    def recognizes(self, head: bytes, name: str) -> bool:
+        return is_safetensors(head) or is_index(head, name)
 
     def read(self, location: Location, allow: Globals) -> Source:
         """The file of one rank stands for those of all."""
@@ -57,7 +57,7 @@ def _read_shard(file: Location, allow: Globals) -> Source:
     head = head_of(file, info.size)
     if is_safetensors(head):
         return read_safetensors(file, header_of(file), info.size)
-    if TORCH_SAVE.recognizes(head):
+    if TORCH_SAVE.recognizes(head, file.name):
         return TORCH_SAVE.read_alone(file, info.size, allow)
     refuse_lfs_pointer(file, head)
     raise DamagedError(f"{file} is listed in the index, but does not start as a shard does. Restore it.")

@@ -14,6 +14,7 @@ from ckpt.formats.base import Format
 from ckpt.formats.file_output import file_output
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE
 from ckpt.formats.output import Attempt, Footprint, Output, OutputRequest, Publication
+from ckpt.formats.restructure import structure_notes
 from ckpt.formats.safetensors.header import CODES, METADATA, safetensors_layout
 from ckpt.formats.safetensors.index import INDEX, encode_index
 
@@ -21,6 +22,7 @@ from ckpt.formats.safetensors.index import INDEX, encode_index
 def safetensors_output(format: Format, request: OutputRequest) -> Output:
     catalog = request.catalog
     _check_tensors(catalog)
+    request.provenance.notes += structure_notes(catalog, request.origin.source)
     request.provenance.notes += [Note("dropped", key, "safetensors holds only tensors") for key in catalog.values()]
     metadata = {"format": "pt", **request.origin.source.metadata}
     if request.shard_bytes:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ckpt.core.background import overlapped
 from ckpt.core.catalog import Globals
+from ckpt.core.errors import DamagedError, NotACheckpointError
 from ckpt.core.file_layout import FileLayout
 from ckpt.formats.base import Format
 from ckpt.formats.file_output import file_output
@@ -21,7 +22,7 @@ from ckpt.storage.store import Info
 class TorchSaveFormat(Format):
     name = "torch"
 
-    def recognizes(self, head: bytes) -> bool:
+    def recognizes(self, head: bytes, name: str) -> bool:
         return is_torch(head)
 
     def read(self, location: Location, allow: Globals) -> Source:
@@ -38,6 +39,16 @@ class TorchSaveFormat(Format):
     def read_ranks(self, folder: Location, listing: Mapping[str, Info], names: Sequence[str], allow: Globals) -> Source:
         files = overlapped(lambda name: TorchFile(folder / name, listing[name].size, allow), names, folder.requests)
         return read_torch_files(folder, files)
+
+    def is_other_zip(self, file: Location, size: int) -> bool:
+        """Whether a file that starts as torch's do is some other archive, such as a `.npz`."""
+        try:
+            TorchFile(file, size, {})
+        except NotACheckpointError:
+            return True
+        except DamagedError:
+            pass  # which is reported if this file turns out to be the checkpoint
+        return False
 
     def is_rank_file(self, file: Location, size: int, allow: Globals) -> bool:
         return TorchFile(file, size, allow).is_sharded

@@ -16,7 +16,7 @@ class TorchSnapshotFormat(Format):
         return [name for name in listing if name == SNAPSHOT_METADATA]
 
     def read(self, location: Location, allow: Globals) -> Source:
-        return read_snapshot(location)
+        return read_snapshot(location, allow)
 
 
 TORCHSNAPSHOT = TorchSnapshotFormat()
