@@ -40,7 +40,7 @@ class Dump:
 
     def describe(self) -> str:
         folder = posixpath.dirname(self.files[0]) or "."
-        return f"it is a dynamic table, whose ids and vectors are not in the state dict but in a dump ({folder}/)"
+        return f"{self.table!r} is a dynamic table, whose ids and vectors are in a dump ({folder}/), not in its weight"
 
 
 def find_dumps(side_files: Iterable[str]) -> list[Dump]:
