@@ -137,7 +137,10 @@ def ceil_div(dividend: int, divisor: int) -> int:
 def even_split(size: int, parts: int) -> Shape:
     """Returns sizes as TorchRec and `torch.chunk` cut: rounded up, so that the last ones may be short or empty."""
     block = ceil_div(size, parts)
-    return tuple([max(0, min(block, size - index * block)) for index in range(parts)])
+    full, rest = divmod(size, block) if block else (0, 0)
+    # Repeating tuples takes no Python for each part, of which a plan may have millions.
+    sizes = (block,) * full + (rest,) + (0,) * (parts - full)
+    return sizes[:parts]
 
 
 def boundaries(sizes: Sequence[int]) -> list[int]:

@@ -31,7 +31,7 @@ class Format(ABC):
         return self.markers(listing)
 
     def recognizes(self, head: bytes, name: str) -> bool:
-        """Whether a file that starts with these bytes is of this format. Its name counts only where they cannot tell."""
+        """Whether a file that starts with these bytes is of this format. Its name counts if they cannot tell."""
         return False
 
     @abstractmethod

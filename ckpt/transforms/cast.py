@@ -38,7 +38,9 @@ class Cast(DerivedTensor):
         self._key = key
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        for part in box.blocks(context.block_bytes // self.dtype.itemsize):  # it makes several copies
+        for part in self.source.blocks(
+            box, context.block_bytes // self.dtype.itemsize, context
+        ):  # it makes several copies
             self._read_block(part, out[part.within(box)], context)
 
     def _read_block(self, box: Box, out: Array, context: Context) -> None:
