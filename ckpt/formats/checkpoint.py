@@ -92,7 +92,12 @@ class Checkpoint:
             if key in tensors and key not in owned and dim < len(tensors[key].shape):
                 sharded_dense[key] = dim
         catalog = replace(
-            catalog, topology=manifest.topology, sharded_dense=sharded_dense, settings=manifest.optimizers
+            catalog,
+            topology=manifest.topology,
+            sharded_dense=sharded_dense,
+            settings=manifest.optimizers,
+            containers=manifest.containers,
+            ranks=manifest.ranks,
         )
         return catalog, notes
 

@@ -9,6 +9,7 @@ import msgspec
 from ckpt.core.errors import CheckpointError, parsing
 from ckpt.core.file_layout import FileRecord
 from ckpt.core.notes import Note
+from ckpt.core.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Role
@@ -47,6 +48,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     sharded_dense: dict[str, int] = {}
     optimizers: dict[str, dict[str, dict[str, Any]]] = {}  # see TableCatalog.settings
     int_keys: dict[str, list[int]] = {}  # key -> the steps of its path that are integers in a dict, and text in DCP
+    containers: dict[str, ContainerRecord] = {}
+    ranks: dict[str, RankRecord] = {}
     files: dict[str, FileRecord] = {}
     side_files: list[str] = []
     parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint

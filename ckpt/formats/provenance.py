@@ -43,6 +43,8 @@ class Provenance:
             sharded_dense=dict(catalog.sharded_dense),
             optimizers=dict(catalog.settings),
             int_keys={key: steps for key, steps in int_keys.items() if steps},
+            containers=dict(catalog.containers),
+            ranks=dict(catalog.ranks),
             side_files=self.side_files,
             notes=[*self.history, *self.notes],
         )

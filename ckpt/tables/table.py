@@ -14,6 +14,7 @@ from msgspec import structs
 from ckpt.core.boxes import Shape
 from ckpt.core.catalog import Catalog
 from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.tables.kinds.base import Method, Plain, TableKind
 from ckpt.tables.kinds.key_value import Dump, KeyValue
@@ -167,6 +168,8 @@ class TableCatalog(Catalog):
         sharded_dense: The other sharded tensors (FSDP), each with the dimension that is cut.
         settings: By an optimizer's key and a parameter's name, what the optimizer's state dict leaves out, such as
             the learning rate.
+        containers: What the paths do not show of the dicts and tuples that were taken apart, by their keys.
+        ranks: Which ranks hold what, for the entries that they do not all hold alike.
         stray_dumps: The dumps of dynamic tables that have no key in the catalog.
         is_classified: False if keys were renamed after they were classified, so that more may now belong to a table.
     """
@@ -175,6 +178,8 @@ class TableCatalog(Catalog):
     tables: Mapping[str, Table] = field(default_factory=dict)
     sharded_dense: Mapping[str, int] = field(default_factory=dict)
     settings: Mapping[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    containers: Mapping[str, ContainerRecord] = field(default_factory=dict)
+    ranks: Mapping[str, RankRecord] = field(default_factory=dict)
     stray_dumps: tuple[Dump, ...] = ()
     is_classified: bool = True
 

@@ -1,0 +1,41 @@
+"""What flattening a job's state into keys would lose. The manifest keeps these records, by dotted key."""
+
+from typing import Any
+
+import msgspec
+
+RANK_COPIES = "ckpt_ranks"  # the top-level name under which ranks' own values of a key are stored
+
+
+class ContainerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A dict or tuple that is not simply a `dict` of text and integer keys. The top level's key is empty.
+
+    Attributes:
+        type: The dotted name of its class, such as `collections.OrderedDict`.
+        default_factory: That of a `defaultdict`'s factory.
+        keys: The `repr` of each of its keys, in order. It is given only where the paths of the entries cannot show
+            them: for an empty dict, a dict that holds one, and keys such as tuples, which paths have as text.
+        versions: For a module's state dict, the entries of its `_metadata` that are not `{"version": 1}`.
+    """
+
+    type: str = "builtins.dict"
+    default_factory: str = ""
+    keys: tuple[str, ...] | None = None
+    versions: dict[str, dict[str, Any]] | None = None
+
+
+class RankRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An entry that is not sharded, and that the ranks do not all hold alike.
+
+    Attributes:
+        world_size: The number of ranks that saved it.
+        groups: The ranks that hold it, in groups that hold the same value. That of the first group is stored under
+            the key itself, and that of each other under `rank_copy_key`.
+    """
+
+    world_size: int
+    groups: tuple[tuple[int, ...], ...]
+
+
+def rank_copy_key(key: str, group: tuple[int, ...]) -> str:
+    return f"{RANK_COPIES}.rank_{group[0]}.{key}"
