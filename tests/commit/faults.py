@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import random
+import secrets
 import threading
 
 from ckpt.core.errors import StorageError
@@ -15,20 +17,31 @@ LOCAL_OPERATIONS = [
     (InPlace, "publish"),
     (_Handle, "read_into"),
 ]
+LOCAL_READS = ("info", "list", "read_into")
+REMOTE_READS = ("look at", "list", "read")
 
 
 class Faults:
-    """Fails operation number `at`: before it acts, after it has, or from then on, which is what a kill looks like."""
+    """Fails operation number `at`: before it acts, after it has, or from then on, which is what a kill looks like.
+
+    Attributes:
+        writes: for each operation of the current run, whether it can change the store.
+    """
 
     def __init__(self, monkeypatch, store):
-        self.at, self.mode, self.count, self._lock = None, "", 0, threading.Lock()
+        self.at = None
+        self.mode = ""
+        self.writes = []
+        self._lock = threading.Lock()
         for owner, name in LOCAL_OPERATIONS if store is LOCAL else [(RemoteStore, "attempt")]:
-            monkeypatch.setattr(owner, name, self._wrap(getattr(owner, name)))
+            monkeypatch.setattr(owner, name, self._wrap(name, getattr(owner, name)))
 
-    def _wrap(self, operation):
+    def _wrap(self, name, operation):
         def call(*args, **options):
+            is_read = args[1] in REMOTE_READS if name == "attempt" else name in LOCAL_READS
             with self._lock:
-                number, self.count = self.count, self.count + 1
+                number = len(self.writes)
+                self.writes.append(not is_read)
             if self.at is None or number < self.at or (number > self.at and self.mode != "for good"):
                 return operation(*args, **options)
             if self.mode == "after":
@@ -37,22 +50,57 @@ class Faults:
 
         return call
 
+    def run(self, work, at, mode):
+        """Returns `writes` as it was at the end of the work."""
+        self.at = at
+        self.mode = mode
+        self.writes = []
+        try:
+            work()
+        except StorageError as error:
+            assert "injected" in str(error)
+        self.at = None
+        return list(self.writes)
+
+
+def files_in(folder):
+    """Returns the bytes of each file, in the order in which they were written."""
+    files = locate(folder).walk()
+    names = sorted(files, key=lambda name: files[name].modified)
+    return {name: (locate(folder) / name).read_bytes(1 << 30) for name in names}
+
 
 def each_fault(root, monkeypatch, prepare, work, modes=("before", "after", "for good")):
-    """Yields a folder after each failed run. On S3, where a run is slow, only kills are tried."""
+    """Yields a folder in each state that a failed run can leave. On S3, where a run is slow, only kills are tried.
+
+    A read changes nothing. So a failure after it is a failure before it, and a kill there is a kill at the next write.
+    """
     faults = Faults(monkeypatch, locate(root).store)
     monkeypatch.setattr(os, "fsync", lambda _: None)
+    names = random.Random()  # every run gives its files the same names, so that equal states can be told
+    monkeypatch.setattr(secrets, "randbelow", names.randrange)
+    monkeypatch.setattr(secrets, "token_hex", lambda size: names.randbytes(size).hex())
+    prepare(f"{root}/prepared")
+    prepared = files_in(f"{root}/prepared")
+    numbers = itertools.count()
+    seen = set()
+
+    def run(at, mode):
+        folder = f"{root}/{next(numbers)}"
+        for name, data in prepared.items():
+            (locate(folder) / name).write_bytes(data)
+        names.seed(0)
+        return folder, faults.run(lambda: work(folder), at, mode)
+
+    folder, writes = run(None, "")
+    assert writes.count(True) > 3
+    yield folder
     for mode in ["for good"] if root.startswith("s3") else modes:
-        for at in itertools.count():
-            prepare(folder := f"{root}/{mode}-{at}")
-            faults.at, faults.mode, faults.count = at, mode, 0
-            try:
-                work(folder)
-            except StorageError as error:
-                assert "injected" in str(error)
-            faults.at, is_past_the_end = None, faults.count <= at
-            yield folder
-            locate(folder).remove_tree()
-            if is_past_the_end:
-                assert at > 5
-                break
+        for at, is_write in enumerate(writes):
+            if not is_write and mode != "before":
+                continue
+            folder, _ = run(at, mode)
+            state = frozenset(files_in(folder).items())
+            if state not in seen:
+                seen.add(state)
+                yield folder
