@@ -9,20 +9,15 @@ from ckpt.formats.output import Footprint
 
 
 class Claim:
+    """A file that is created exclusively before a commit, and removed after it."""
+
     def __init__(self, footprint: Footprint) -> None:
         self._location = footprint.location
         self.file = footprint.folder / f"{footprint.scratch}claim"
 
-    def is_held(self) -> bool:
-        return self.file.info() is not None
-
-    def release_stale(self) -> None:
-        """A claim is held for moments, so one that is there at the start of a job belongs to a job that died."""
-        if self.is_held():
-            self.file.remove()
-
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Holds the claim for a block, or raises if another job does."""
         try:
             self.file.write_bytes(secrets.token_hex(8).encode(), exclusive=True)
         except ExistsError:
@@ -34,6 +29,7 @@ class Claim:
                 self.file.remove()
 
     def lost(self) -> ExistsError:
+        """Returns the error for a job that another has beaten to the commit."""
         return ExistsError(
             f"Another job has committed to {self._location} while this one ran, so this one's work is discarded. "
             "Give each job its own destination."

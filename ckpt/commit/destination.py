@@ -37,6 +37,14 @@ _log = logging.getLogger("ckpt")
 
 
 class Destination:
+    """Used by one process of a job, in this order: `refuse_existing`, `begin`, and `commit` or `discard`.
+
+    Args:
+        footprint: where the new checkpoint will lie.
+        overwrite: whether it may replace another.
+        allow: the classes that the old checkpoint's metadata may use.
+    """
+
     def __init__(self, footprint: Footprint, overwrite: bool, allow: Globals) -> None:
         self.footprint = footprint
         self.location = footprint.location
@@ -47,6 +55,7 @@ class Destination:
         self._has_published = False
 
     def survey(self) -> Survey:
+        """Takes a fresh look."""
         return Survey(self.footprint, self._allow)
 
     @functools.cached_property
@@ -67,6 +76,7 @@ class Destination:
         found = self.at_start
         self.refuse_rivals()
         if self.overwrite:
+            self.refuse_links(self.footprint.names)
             return
         taken = [name for name in self.footprint.names if name in found.files]
         is_ours = not self.footprint.is_file and isinstance(found.status, Incomplete) and found.status.is_ours
@@ -84,6 +94,7 @@ class Destination:
             )
 
     def exists_error(self, names: Collection[str]) -> ExistsError:
+        """Returns the refusal to replace these files without `overwrite`."""
         fix = "Choose another destination, or give --overwrite (overwrite=True)."
         if self.footprint.is_file:
             return ExistsError(f"{self.location} already exists. {fix}")
@@ -102,30 +113,48 @@ class Destination:
                 "Move that away, or choose another destination."
             )
 
+    def refuse_links(self, names: Collection[str]) -> None:
+        """Refuses to replace those of these files that lie in a linked folder: they may be another checkpoint's."""
+        subfolders = {posixpath.dirname(name) for name in names if name in self.at_start.files}
+        for subfolder in sorted(subfolders - {""}):
+            target = (self.folder / subfolder).resolved()
+            if not self.folder.contains(target):
+                raise ExistsError(
+                    f"{self.folder / subfolder} leads to {target} by a link, and files there would be replaced. "
+                    "Remove the link, or choose another destination."
+                )
+
     def begin(self) -> None:
+        """Prepares for the first write, so that the old checkpoint opens until the commit."""
         found = self.at_start
-        self._claim.release_stale()
+        # A claim is held for moments, so one that is there at the start belongs to a job that died.
+        if self._claim.file.name in found.files:
+            self._claim.file.remove()
         has_top_marker = bool(markers_in(found.listing.files))
         if not self.footprint.is_file and not has_top_marker and found.files and isinstance(found.status, Committed):
             markers = set(found.status.source.markers)
             if markers <= {*found.replaced, *self.footprint.names}:
                 (self.folder / OVERWRITING).write_bytes(b"")
 
-    def check_unchanged(self) -> None:
-        if self.survey().markers != self.at_start.markers:
+    def _check_unchanged(self, now: Survey) -> None:
+        """Raises if another job has committed since this one started, be it in other subfolders than ours."""
+        if now.markers != self.at_start.markers:
+            raise self._claim.lost()
+        appeared = now.files.keys() - self.at_start.files.keys()
+        if any(markers_in([posixpath.basename(name)]) and name in now.replaced for name in appeared):
             raise self._claim.lost()
 
     def before_upload(self) -> None:
         """For one file in an object store, whose upload is its commit."""
-        self.check_unchanged()
+        self._check_unchanged(self.survey())
         self._has_published = True
 
     def commit(self, publication: Publication) -> None:
+        """Makes the written files the checkpoint, and removes the old one."""
         with self._claim.held():
             # Listed before the commit, so that the files of a job that starts after it are safe.
             now = self.survey()
-            if now.markers != self.at_start.markers:
-                raise self._claim.lost()
+            self._check_unchanged(now)
             if now.undo_log:
                 undo(self.folder)
                 now = self.survey()
@@ -185,10 +214,11 @@ class Destination:
     def discard(self, save_id: str, keep_job_record: bool = False) -> None:
         """Removes a failed job's files, unless they may have become a checkpoint after all."""
         with suppress(CheckpointError):
-            if self._has_published or self._claim.is_held():
+            if self._has_published:
                 return
             now = self.survey()
-            if isinstance(now.status, Committed) and now.status.source.save_id == save_id:
+            manifest = now.status.source.manifest if isinstance(now.status, Committed) else None
+            if self._claim.file.name in now.files or (manifest and manifest.save_id == save_id):
                 return
             names = [name for name in now.files if save_id in name and not (keep_job_record and name.endswith("-job"))]
             overlapped(Location.remove, [self.folder / name for name in names], self.folder.requests)
@@ -200,7 +230,7 @@ class Destination:
         if not isinstance(error, StorageError) or self._has_published:
             return
         try:
-            self.check_unchanged()
+            self._check_unchanged(self.survey())
         except ExistsError as lost:
             raise lost from error
         except StorageError:
@@ -240,6 +270,7 @@ class Destination:
 
 
 def refuse_overlap(source: Location, destination: Location) -> None:
+    """Raises if writing to the destination could change the source."""
     if source.contains(destination) or destination.contains(source):
         raise UsageError(
             f"The destination {destination} and the source {source} are the same, or one lies inside the other. "

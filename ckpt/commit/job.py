@@ -23,6 +23,8 @@ _log = logging.getLogger("ckpt")
 
 @dataclass
 class JobOptions:
+    """What the user may choose for any job that writes."""
+
     overwrite: bool = False
     dry_run: bool = False
     resume: bool = False
@@ -124,8 +126,12 @@ class Job:
 
         return run_units(units, self.options.resources, self.options.progress, record)
 
+    def _check_source(self) -> None:
+        """Raises if the source was saved again. Its side files count only where some are copied."""
+        self.source.check_unchanged(side_files=bool(self.output.footprint.other_files))
+
     def _before_upload(self) -> None:
-        self.source.check_unchanged()
+        self._check_source()
         self.destination.before_upload()
 
     def _commit(self, attempt: Attempt, shares: list[dict[int, Receipt]]) -> None:
@@ -138,7 +144,7 @@ class Job:
         if publication is None:
             self.destination.tidy()
             return
-        self.source.check_unchanged()
+        self._check_source()
         self.destination.commit(publication)
 
     def _clean_up(self, error: BaseException, save_id: str) -> None:
@@ -150,7 +156,7 @@ class Job:
             self.destination.explain(error)
             if isinstance(error, (DamagedError, MissingFileError)):
                 with suppress(StorageError):
-                    self.source.check_unchanged()
+                    self._check_source()
         except (ExistsError, SourceChangedError) as cause:
             has_lost = isinstance(cause, ExistsError)
             keeps_work = False

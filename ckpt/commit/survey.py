@@ -17,7 +17,11 @@ from ckpt.storage.store import Info
 
 
 class Survey:
-    """What lies at a destination at one moment, and what a new checkpoint would replace of it."""
+    """What lies at a destination at one moment, and what a new checkpoint would replace of it.
+
+    Attributes:
+        files: the files in the folder, one level below it, and wherever else the new checkpoint has some.
+    """
 
     def __init__(self, footprint: Footprint, allow: Globals) -> None:
         self._footprint = footprint
@@ -30,7 +34,9 @@ class Survey:
 
     @functools.cached_property
     def status(self) -> Status:
-        return probe(self._footprint.location, self._allow)
+        if self._footprint.is_file:
+            return probe(self._footprint.location, self._allow)
+        return probe(self._footprint.location, self._allow, self.listing)
 
     @functools.cached_property
     def undo_log(self) -> UndoLog | None:
@@ -39,6 +45,7 @@ class Survey:
 
     @functools.cached_property
     def replaced(self) -> set[str]:
+        """The old checkpoint's files, and those that a reader would take for a part of the new one."""
         if self._footprint.is_file or not self.files:
             return set()
         return replaced_files(self._footprint, self.listing, self.status)
@@ -53,6 +60,7 @@ class Survey:
 
     @property
     def scratch(self) -> list[str]:
+        """The scratch files of all jobs that have written to this destination."""
         prefix = self._footprint.scratch
         folders = {"", *self._footprint.parts}
         return [

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import StorageError
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.topology import Topology
@@ -14,7 +13,6 @@ from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.registry import read_source
 from ckpt.formats.replicas import divergence
-from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.infer import confirmed_by_chunks
 from ckpt.tables.recognize import recognize
@@ -29,22 +27,11 @@ class Checkpoint:
     """A checkpoint in any format. Opening it reads its metadata, and none of its tensors."""
 
     def __init__(self, location: Location, allow: Allow = ()) -> None:
-        allowed = resolve(allow)
-        self._open(location, read_source(location, allowed), allowed)
-
-    @classmethod
-    def of(cls, location: Location, source: Source, allow: Allow = ()) -> Checkpoint:
-        """Returns the checkpoint of a source that has been read already."""
-        checkpoint = cls.__new__(cls)
-        checkpoint._open(location, source, resolve(allow))
-        return checkpoint
-
-    def _open(self, location: Location, source: Source, allow: Globals) -> None:
         self.location = location
-        self.allow = allow
-        self.source = source
-        self.manifest = source.manifest
-        self.files = StoredFiles(source)
+        self.allow = resolve(allow)
+        self.source = read_source(location, self.allow)
+        self.manifest = self.source.manifest
+        self.files = StoredFiles(self.source)
 
     @property
     def catalog(self) -> TableCatalog:

@@ -91,16 +91,22 @@ class StoredFiles:
                     "Restore it from another copy, or use an earlier checkpoint."
                 )
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, side_files: bool = True) -> None:
         """Raises if a file has been written since the checkpoint was opened.
 
         A CRC cannot show this: each chunk may match its own, and still come from another save than its neighbour.
+
+        Args:
+            side_files: whether those count too. Logs never do, since a running job keeps adding to them.
         """
-        before = {name: self.listing.get(name) for name in (*self.source.data_files, *self.side_files)}
+        names = list(self.source.data_files)
+        if side_files:
+            names += [name for name in self.side_files if not _LOG_FILE.search(name)]
+        before = {name: self.listing.get(name) for name in names}
         before.update(self.source.marker_infos)
         now = self._list()
         for name, info in before.items():
-            if _version(info) != _version(now.get(name)) and not _LOG_FILE.search(name):
+            if _version(info) != _version(now.get(name)):
                 raise SourceChangedError(
                     f"{self.source.folder / name} changed while it was read, so the result could mix two saves. "
                     "Run it again once nothing writes there, or work on a step that is not saved again."

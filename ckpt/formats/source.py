@@ -29,7 +29,6 @@ class Source:
         parts: For each subfolder, what its paths got in front.
         value_replicas: Each rank's copy of each plain value.
         metadata: The user's own strings in a safetensors header.
-        stock_save_id: The id that stock DCP recorded, if any.
         notes: What its reader had to assume, or cannot read.
         structure: The containers of the state dict, where the format records them.
     """
@@ -45,15 +44,9 @@ class Source:
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     value_replicas: Mapping[str, list[Value]] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
-    stock_save_id: str = ""
     marker_infos: Mapping[str, Info | None] = field(default_factory=dict)  # as they were before they were read
     notes: list[Note] = field(default_factory=list)
     structure: Structure = field(default_factory=Structure)
-
-    @property
-    def save_id(self) -> str:
-        """The id of the save that wrote it, which is empty where the format records none."""
-        return self.manifest.save_id if self.manifest else self.stock_save_id
 
     @functools.cached_property
     def items_by_file(self) -> dict[Blob, list[tuple[StoredTensor, Chunk]]]:

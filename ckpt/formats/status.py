@@ -7,7 +7,7 @@ from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError,
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.folder import FolderListing
-from ckpt.formats.names import REMOVING, has_save_id, is_leftover
+from ckpt.formats.names import REMOVING, has_save_id, is_leftover, is_scratch
 from ckpt.formats.registry import markers_in, read_folder, read_source
 from ckpt.formats.source import Source
 from ckpt.formats.undo_log import UNDO_LOG
@@ -54,12 +54,16 @@ class Empty:
 Status = Committed | Incomplete | Unreadable | Foreign | Empty
 
 
-def probe(location: Location, allow: Globals) -> Status:
-    """Reads metadata only. It raises only if the store fails, since then nothing is known."""
-    info = location.info()
-    if info is None:
-        return Empty(MissingFileError(f"{location} does not exist. Check the path."))
-    listing = FolderListing(location) if info.is_folder else None
+def probe(location: Location, allow: Globals, listing: FolderListing | None = None) -> Status:
+    """Says what lies at a path, from its metadata. It raises only if the store fails, since then nothing is known.
+
+    A caller that has just listed the folder passes that `listing`, which saves two requests.
+    """
+    if listing is None or not listing.children:
+        info = location.info()
+        if info is None:
+            return Empty(MissingFileError(f"{location} does not exist. Check the path."))
+        listing = FolderListing(location) if info.is_folder else None
     try:
         source = read_folder(listing, allow) if listing else read_source(location, allow)
         files = StoredFiles(source)
@@ -79,6 +83,9 @@ def _is_our_work(listing: FolderListing) -> bool:
     """Whether a job of ours has been here, and no other writer has left a checkpoint or a part of one."""
     if REMOVING in listing.files or UNDO_LOG in listing.files:
         return True
+    has_finished_part = any(markers_in(files) for files in listing.subfolders.values())
+    if has_finished_part and not any(map(is_scratch, listing.files)):
+        return False  # a job of its own wrote that subfolder, and it may be all that is left of a model
     for files in (listing.files, *listing.subfolders.values()):
         data_files = DCP.data_files(files)
         if not all(map(has_save_id, data_files)):

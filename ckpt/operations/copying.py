@@ -41,6 +41,7 @@ class CopyPlan:
 
 
 def copy_footprint(files: StoredFiles, location: Location) -> Footprint:
+    """Returns where a copy of the checkpoint would lie."""
     source = files.source
     if not source.owns_folder and len(files.own) == 1:
         return Footprint(location, format_of(source))
@@ -66,18 +67,21 @@ def plan_copy(files: StoredFiles, destination: Destination, resources: Resources
     wanted = [name for name in targets if name not in equal]
     superseded = found.replaced - set(targets)
     lost = _lost_files(files, found, [present[name] for name in wanted if name in present], superseded)
-    is_other = bool(found.files and not destination.footprint.is_file and _other_markers(found, targets))
-    if not destination.overwrite and (lost or is_other or (found.undo_log and found.undo_log.set_aside)):
-        raise destination.exists_error(lost or _other_markers(found, targets))
+    if not destination.overwrite:
+        hidden = [] if destination.footprint.is_file else _other_markers(found, targets)
+        if lost or hidden or (found.undo_log and found.undo_log.set_aside):
+            raise destination.exists_error(lost or hidden)
     destination.refuse_rivals()
+    destination.refuse_links([targets[name] for name in wanted])
     direct = {name for name in wanted if name not in unsettled and _can_go_direct(name, files, destination)}
     return CopyPlan(wanted, direct, found.staying(), bool(wanted or lost or found.scratch))
 
 
 def _other_markers(found: Survey, targets: dict[str, str]) -> list[str]:
     """Returns the markers of a complete checkpoint at the destination that the source does not have."""
-    status = found.status
-    return [name for name in status.source.markers if name not in targets] if isinstance(status, Committed) else []
+    if not found.files or not isinstance(found.status, Committed):
+        return []
+    return [name for name in found.status.source.markers if name not in targets]
 
 
 def _lost_files(files: StoredFiles, found: Survey, differing: list[str], superseded: set[str]) -> list[str]:
@@ -105,6 +109,8 @@ def _can_go_direct(name: str, files: StoredFiles, destination: Destination) -> b
 
 
 class CopyOutput(Output):
+    """Writes the files that a plan wants, byte for byte."""
+
     is_resumable = False  # a later attempt compares the files instead
     writes_fixed_names = True
 

@@ -18,7 +18,6 @@ from ckpt.operations.runs import Run
 from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
-_REMOVING_TEXT = b"being removed\n"
 _ABANDONED_SECONDS = 6 * 3600  # no save goes this long without finishing a file
 
 
@@ -126,8 +125,8 @@ def _may_remove(folder: Location, status: Status, own_only: bool) -> bool:
     if not isinstance(status, Committed) or (own_only and status.source.manifest is None):
         return False
     known = {*status.files.own, *status.files.side_files}
-    # The size tells another job's work from the note of a prune that failed before the note had its name.
-    has_unfinished_files = any(name not in known and info.size > len(_REMOVING_TEXT) for name, info in files.items())
+    # An empty one is no job's work. It may be the note of a prune that failed before the note had its name.
+    has_unfinished_files = any(name not in known and info.size for name, info in files.items())
     return not (is_recent and has_unfinished_files)
 
 
@@ -154,7 +153,7 @@ def _without_link_targets(
 
 def _remove_step(folder: Location) -> None:
     """The markers go first, so that no reader finds it complete with files gone. A note says that the rest follows."""
-    (folder / REMOVING).write_bytes(_REMOVING_TEXT)
+    (folder / REMOVING).write_bytes(b"")  # empty, so that it fits on a full disk
     real_folder = folder.resolved()
     for name in folder.walk():
         subfolder, basename = posixpath.split(name)

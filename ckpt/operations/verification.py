@@ -56,7 +56,7 @@ def verify(
     checks = _file_checks(checkpoint)
     share = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
     receipts = team.gather_and_broadcast(lambda: run_units(share, resources, progress), in_order)
-    team.run_on_rank0(checkpoint.files.check_unchanged)
+    team.run_on_rank0(lambda: checkpoint.files.check_unchanged(side_files=False))
     problems = [*_coverage_findings(checkpoint), *(finding for receipt in receipts for finding in receipt.findings)]
     notes = list(checkpoint.source.notes)
     if not problems:  # otherwise ids and replicas may not be readable

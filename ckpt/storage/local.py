@@ -75,6 +75,17 @@ def _trying(verb: str, path: str) -> Iterator[None]:
         raise _failure(verb, path, error) from error
 
 
+def _hard_link(source: str, target: str) -> bool:
+    """Gives a file a second name. Returns False where that is not allowed."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError as error:
+        if error.errno in _NOT_ALLOWED:
+            return False
+        raise
+    return True
+
+
 class _File:
     """A file that is opened on first use, and kept open if there is a permit for it."""
 
@@ -211,11 +222,11 @@ class LocalStore(Store):
                 os.unlink(path)
 
     def move(self, source: str, target: str, exclusive: bool) -> None:
-        if exclusive and self.link(source, target):  # unlike a rename, this fails if the name is taken
-            self.remove(source)
-            return
         self._make_parent(target)
         with _trying("write", target):
+            if exclusive and _hard_link(source, target):  # unlike a rename, this fails if the name is taken
+                self.remove(source)
+                return
             if exclusive and os.path.lexists(target):  # some mounts have no hard links, and no folder can have one
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
             os.replace(source, target)
@@ -227,18 +238,6 @@ class LocalStore(Store):
             if error.errno in _NOT_ALLOWED:
                 return False
             raise _failure("swap", f"{first} with {second}", error) from error
-        return True
-
-    def link(self, source: str, target: str) -> bool:
-        self._make_parent(target)
-        try:
-            os.link(source, target, follow_symlinks=False)
-        except OSError as error:
-            if error.errno in _NOT_ALLOWED:
-                return False
-            if error.errno == errno.ENOENT:
-                raise _failure("link", f"{source} as {target}", error) from error
-            raise _failure("write", target, error) from error
         return True
 
     def is_link(self, path: str) -> bool:

@@ -112,13 +112,6 @@ class Store(ABC):
         """Swaps two existing folders in one atomic step. Returns False, with nothing changed, where it cannot."""
         return False
 
-    def link(self, source: str, target: str) -> bool:
-        """Gives a file a second name, without a copy. Returns False where it cannot.
-
-        If `source` is a symbolic link, `target` becomes the same link. If `target` is taken, ExistsError is raised.
-        """
-        return False
-
     def sync_folder(self, path: str) -> None:  # noqa: B027
         """Makes the folder's names durable, where publishing has not."""
 

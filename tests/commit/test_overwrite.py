@@ -166,6 +166,41 @@ def test_a_linked_part_loses_only_its_link(made, tmp_path):
     assert seen(target) == seen(made("one part", 2)) and seen(elsewhere) == seen(made("two parts", 1))
 
 
+@pytest.mark.parametrize("job", ["reshard", "sync"])
+def test_nothing_is_replaced_behind_a_linked_part(job, made, tmp_path):
+    elsewhere = shutil.copytree(made("two parts", 1), tmp_path / "elsewhere")
+    target = shutil.copytree(made("one part", 1), tmp_path / "out")
+    (target / "optimizer").symlink_to(elsewhere / "optimizer")
+    with pytest.raises(ckpt.CheckpointError, match="Remove the link"):
+        JOBS[job](made("two parts", 2), target, overwrite=True)
+    assert seen(elsewhere) == seen(target) == seen(made("two parts", 1))
+
+
+def test_a_finished_part_beside_a_killed_one_is_not_replaced_unasked(made, tmp_path):
+    for name in ("model", "optimizer"):
+        ckpt.save(tmp_path / name, {name: rand(3)})
+    for name in (".metadata", "ckpt.json"):
+        (tmp_path / "optimizer" / name).unlink()
+    before = stock.snapshot(tmp_path)
+    for job in JOBS.values():
+        with pytest.raises(ckpt.CheckpointError, match="already exists"):
+            job(made("dcp", 2), tmp_path)
+    assert stock.snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(["dcp", "two parts"])))
+def test_a_job_loses_to_one_that_commits_in_other_folders(first, second, made, tmp_path):
+    waiting = [made(first, 1)]
+
+    def overtake(done, total):
+        while waiting:
+            JOBS["reshard"](waiting.pop(), tmp_path, overwrite=True)
+
+    with pytest.raises(ckpt.CheckpointError, match="Another job"):
+        JOBS["reshard"](made(second, 2), tmp_path, workers=1, progress=overtake)
+    assert seen(tmp_path) == seen(made(first, 1))
+
+
 def test_a_save_goes_beside_what_the_job_has_put_there(tmp_path):
     write_dcp(tmp_path / "dataloader", {"position": 3})
     torch.save(torch.get_rng_state(), tmp_path / "rng.pt")
@@ -182,7 +217,7 @@ def test_parts_are_not_written_beside_a_checkpoint_that_would_join_them(made, tm
 
 
 @pytest.mark.parametrize("target", ["out", "out.pt", "memory://changing/out.pt"])
-@pytest.mark.parametrize("source", ["latest", "latest.safetensors"])
+@pytest.mark.parametrize("source", ["latest", "latest.safetensors", "latest.out"])
 def test_a_source_that_is_saved_again_meanwhile_is_refused(source, target, tmp_path):
     def save(value):
         state = {f"w{n}": torch.full((512, 1024), value) for n in range(4)}
@@ -199,6 +234,21 @@ def test_a_source_that_is_saved_again_meanwhile_is_refused(source, target, tmp_p
             tmp_path / source, target, workers=1, progress=lambda done, _: done and [save(value) for value in saves]
         )
     assert not locate(target).walk() and not (locate(target).info() or locate(tmp_path).info()).size
+
+
+def test_a_side_file_that_is_not_read_may_change(made, tmp_path):
+    source = shutil.copytree(made("dcp", 1), tmp_path / "in")
+
+    def add_a_line(done=0, total=0):
+        with open(source / "metrics.csv", "a") as file:
+            file.write("0.5\n")
+
+    add_a_line()
+    assert ckpt.verify(source, progress=add_a_line).ok
+    converters.convert(source, tmp_path / "out.pt", progress=add_a_line)
+    assert ckpt.diff(source, tmp_path / "out.pt").equal
+    with pytest.raises(ckpt.CheckpointError, match=r"metrics\.csv changed"):
+        converters.convert(source, tmp_path / "out", progress=add_a_line)
 
 
 @pytest.mark.parametrize("job", [*JOBS, "save", "one file"])

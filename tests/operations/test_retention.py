@@ -1,5 +1,6 @@
 """`prune`, `sync --keep` and the manager never remove the only checkpoint that a job could resume from."""
 
+import errno
 import os
 import shutil
 
@@ -89,3 +90,14 @@ def test_logs_beside_an_old_step_do_not_keep_it(tmp_path):
     shutil.copytree(tmp_path / "step-1", tmp_path / "step-2")
     (tmp_path / "step-1/eval.json").write_text("{}")
     assert ckpt.prune(tmp_path, keep=1).removed == [str(tmp_path / "step-1")]
+
+
+def test_a_full_disk_can_be_pruned(tmp_path, monkeypatch):
+    def no_space(descriptor, data, offset):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    for step in (1, 2):
+        whole(tmp_path / f"step-{step}")
+    monkeypatch.setattr(os, "pwrite", no_space)
+    ckpt.prune(tmp_path, keep=1)
+    assert os.listdir(tmp_path) == ["step-2"]

@@ -186,7 +186,8 @@ def test_within_one_store_the_server_copies(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(s3_store.S3Store, "read_range", lambda *args: reads.append(args[1]) or read_range(*args))
     monkeypatch.setattr(s3_store, "_COPY_PART_BYTES", 8 << 20)
     result = ckpt.sync(f"{s3}/a", f"{s3}/b")
-    assert all(name.endswith(".metadata") for name in reads) and [note.kind for note in result.notes] == ["unchecked"]
+    assert {name.rpartition("/")[2] for name in reads} == {".metadata", "ckpt.json"}  # the commit writes these two
+    assert [note.kind for note in result.notes] == ["unchecked"]
     assert files(f"{s3}/a") == files(f"{s3}/b")
 
 

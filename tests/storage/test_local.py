@@ -95,20 +95,19 @@ def test_exchange_swaps_folders_or_says_that_it_cannot(tmp_path, monkeypatch):
     assert not LOCAL.exchange(f"{tmp_path}/a", f"{tmp_path}/b")
 
 
-def test_link_gives_a_second_name_or_says_that_it_cannot(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_an_exclusive_move_replaces_nothing(has_hard_links, tmp_path, monkeypatch):
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", failing_with(errno.EXDEV))
     (tmp_path / "a").write_bytes(b"a")
-    (tmp_path / "symlink").symlink_to("nowhere")
-    assert LOCAL.link(f"{tmp_path}/a", f"{tmp_path}/sub/a")
-    assert (tmp_path / "sub/a").samefile(tmp_path / "a")
-    assert LOCAL.link(f"{tmp_path}/symlink", f"{tmp_path}/sub/symlink")
-    assert os.readlink(tmp_path / "sub/symlink") == "nowhere"
+    (tmp_path / "b").write_bytes(b"b")
+    LOCAL.move(f"{tmp_path}/a", f"{tmp_path}/sub/a", exclusive=True)
     with pytest.raises(ExistsError):
-        LOCAL.link(f"{tmp_path}/a", f"{tmp_path}/sub/a")
-    monkeypatch.setattr(os, "link", failing_with(errno.EXDEV))
-    assert not LOCAL.link(f"{tmp_path}/a", f"{tmp_path}/b")
+        LOCAL.move(f"{tmp_path}/b", f"{tmp_path}/sub/a", exclusive=True)
+    assert (tmp_path / "sub/a").read_bytes() == b"a" and not (tmp_path / "a").exists()
     monkeypatch.setattr(os, "link", failing_with(errno.EIO))
     with pytest.raises(StorageError):
-        LOCAL.link(f"{tmp_path}/a", f"{tmp_path}/b")
+        LOCAL.move(f"{tmp_path}/b", f"{tmp_path}/c", exclusive=True)
 
 
 def test_the_stamp_shows_a_replaced_file_but_not_a_new_link(tmp_path):

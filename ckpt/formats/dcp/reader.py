@@ -62,7 +62,6 @@ def read_dcp(folder: Location, names: Collection[str], allow: Globals) -> Source
         world_size,
         builder.manifest,
         value_replicas=builder.values,
-        stock_save_id=builder.save_id,
         notes=unsupported_notes(catalog),
     )
 
@@ -107,7 +106,6 @@ class _Builder:
         self.sizes: dict[str, int] = {}
         self.values: dict[str, list[Value]] = {}
         self.manifest: Manifest | None = None
-        self.save_id = ""
         self._folder = folder
         self._cache = ItemCache(allow)
         self._files: dict[str, tuple[Location, int]] = {}  # each data file and its rank, by name
@@ -118,7 +116,6 @@ class _Builder:
         attributes = vars(metadata)
         if attributes.get(MANIFEST_ATTRIBUTE):
             self.manifest = parse_manifest(attributes[MANIFEST_ATTRIBUTE], file)
-        self.save_id += str(getattr(attributes.get("storage_meta"), "save_id", None) or "")
         if not isinstance(metadata.storage_data, dict):
             raise UnsupportedError(
                 f"{file} was written by a storage writer other than DCP's FileSystemWriter. "
