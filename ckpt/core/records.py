@@ -16,12 +16,14 @@ class ContainerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         keys: The `repr` of each of its keys, in order. It is given only where the paths of the entries cannot show
             them: for an empty dict, a dict that holds one, and keys such as tuples, which paths have as text.
         versions: For a module's state dict, the entries of its `_metadata` that are not `{"version": 1}`.
+        modules: The names of all entries of that `_metadata`, unless they are just the modules that its keys show.
     """
 
     type: str = "builtins.dict"
     default_factory: str = ""
     keys: tuple[str, ...] | None = None
     versions: dict[str, dict[str, Any]] | None = None
+    modules: tuple[str, ...] | None = None
 
 
 class RankRecord(msgspec.Struct, frozen=True, omit_defaults=True):

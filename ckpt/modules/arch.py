@@ -14,8 +14,9 @@ from torchrec.optim.fused import FusedOptimizerModule
 
 from ckpt.core.errors import UsageError
 from ckpt.modules.ebc import EmbeddingBagCollectionSharder
-from ckpt.state import internals
 from ckpt.state.base import EmbeddingStateDictBase
+from ckpt.state.compat.sharders import adopt_plumbing
+from ckpt.state.compat.tables import key_value_tables, tables_of
 from ckpt.state.shards import ShardedTable
 
 Arrange = Callable[[Any], Any]  # from a KeyedTensor of pooled features. It holds no tables, so sharding can free them.
@@ -107,13 +108,13 @@ class ShardedPooledArch(EmbeddingStateDictBase, ShardedEmbeddingModule, FusedOpt
         self._arrange = module.arrange
         self._unsharded_type = type(module)
         self.add_module(self._container, bags.embedding_bags)
-        internals.adopt_plumbing(self, bags)
+        adopt_plumbing(self, bags)
         for _, optimizer in bags.fused_optimizer.optimizers:
             optimizer.params = {self.table_key(key.split(".")[1]): weight for key, weight in optimizer.params.items()}
         self._keep_weights(module)
 
     def sharded_tables(self) -> Iterable[ShardedTable]:
-        return internals.tables_of(self.bags)
+        return tables_of(self.bags)
 
     def table_key(self, name: str) -> str:
         return f"{self._container}.{name}.weight"
@@ -160,7 +161,7 @@ class PooledArchSharder(EmbeddingBagCollectionSharder):
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
     ) -> Any:
         bags = super().shard(module.bags, params, env, device, module_fqn)
-        names = internals.key_value_tables(bags)
+        names = key_value_tables(bags)
         if names:
             raise UsageError(f"{type(module).__name__} cannot hold the virtual or SSD table {names[0]!r}.")
         return self.sharded_module_type(module, bags)

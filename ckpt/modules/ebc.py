@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torchrec.distributed import embeddingbag
 
-from ckpt.state import internals
 from ckpt.state.base import EmbeddingStateDictBase
+from ckpt.state.compat.sharders import BareShardedBags, module_order
+from ckpt.state.compat.tables import key_value_tables, tables_of
 from ckpt.state.shards import ShardedTable
 
 
-class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, internals.BareShardedBags):
+class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, BareShardedBags):
     """TorchRec's sharded collection, with the state dict of the base class."""
 
     def sharded_tables(self) -> Iterable[ShardedTable]:
-        if internals.key_value_tables(self):
+        if key_value_tables(self):
             return []
-        return internals.tables_of(self)
+        return tables_of(self)
 
     def table_key(self, name: str) -> str:
         return f"embedding_bags.{name}.weight"
@@ -30,7 +31,7 @@ class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
     ) -> Any:
         codecs = self.qcomm_codecs_registry
-        order = internals.module_order(self)
+        order = module_order(self)
         return ShardedEmbeddingBagCollection(module, params, env, self.fused_params, device, codecs, module_fqn, order)
 
     @property

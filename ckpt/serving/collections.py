@@ -13,7 +13,7 @@ from torchrec.quant import embedding_modules as quant
 
 from ckpt.core.errors import UsageError
 from ckpt.modules.arch import Arrange, PooledArch
-from ckpt.state import internals
+from ckpt.state.compat.inference import tables_and_processors
 
 _COVERED = (EmbeddingBagCollection, EmbeddingCollection, FeatureProcessedEmbeddingBagCollection)
 _QUANTIZED = (quant.EmbeddingBagCollection, quant.EmbeddingCollection)
@@ -22,7 +22,7 @@ _QUANTIZED = (quant.EmbeddingBagCollection, quant.EmbeddingCollection)
 class Collection:
     def __init__(self, path: str, module: Any) -> None:
         self.path, self._module = path, module
-        self._tables, self.processors = internals.tables_and_processors(module)
+        self._tables, self.processors = tables_and_processors(module)
         self.is_pooled = not isinstance(module, EmbeddingCollection)
         configs = self._tables.embedding_bag_configs() if self.is_pooled else self._tables.embedding_configs()
         self.configs = {config.name: config for config in configs}

@@ -23,7 +23,7 @@ from ckpt.formats.codecs.unpickle import Allow
 from ckpt.serving.collections import Collection, collections_of
 from ckpt.serving.placement import Placement
 from ckpt.serving.sources import Sources
-from ckpt.state import internals
+from ckpt.state.compat.inference import materialize, quantized_shards
 from ckpt.state.shards import LocalShard
 from ckpt.state.tensors import LiveTensor
 from ckpt.state.values import decode
@@ -101,7 +101,7 @@ def _materialize(model: nn.Module, device: torch.device) -> None:
                     f"{f'{path}.{name}'.lstrip('.')!r} is on the meta device, and no checkpoint holds it. "
                     "Create it on a real device."
                 )
-    internals.materialize(model, device)
+    materialize(model, device)
 
 
 def _judge(checkpoint: Checkpoint, sources: Sources, strict: bool) -> None:
@@ -128,7 +128,7 @@ class _Repeated(LiveTensor):
 
 def _table_targets(collection: Collection, module: Any, sources: Sources) -> Iterator[tuple[str, LiveTensor]]:
     shards: dict[str, list[LocalShard]] = {}
-    for name, (row, column), (weight, scale, bias) in internals.quantized_shards(module):
+    for name, (row, column), (weight, scale, bias) in quantized_shards(module):
         key = collection.keys[name]
         shards.setdefault(key, []).append(LocalShard.at((row, column * sources.bits[key] // 8), weight))
         for suffix, tensor in ((QSCALE, scale), (QBIAS, bias)):

@@ -1,7 +1,7 @@
 """The state dict of a sharded embedding module, written once."""
 
 from ckpt.state.base import EmbeddingStateDictBase
-from ckpt.state.internals import tables_of
+from ckpt.state.compat.tables import tables_of
 from ckpt.state.shards import ShardedTable
 
 __all__ = ["EmbeddingStateDictBase", "ShardedTable", "tables_of"]

@@ -6,60 +6,76 @@ from typing import Any
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
-from ckpt.state import internals
 from ckpt.state.base import EmbeddingStateDictBase
+from ckpt.state.compat.collisions import collision_modules, collision_sharding
+from ckpt.state.compat.tables import is_collection, table_key, tables_of
 from ckpt.state.layouts import emit
 from ckpt.state.shards import ShardedTable, local_shards
 from ckpt.tables.keys import unwrapped
 
 
 def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]:
-    """`model.state_dict()` with every sharded table as a ShardedTensor ("sharded") or a DTensor ("dtensor").
+    """Returns `model.state_dict()` with every sharded table in one layout. It copies no table, and waits for no rank.
 
-    No table is copied, and no rank waits for another.
+    Args:
+        model: Any module that is or holds sharded modules.
+        layout: "sharded" for ShardedTensors or "dtensor" for DTensors. By default, what TorchRec would choose.
     """
     state = model.state_dict()
-    sharded = {**tables_by_key(model, state), **(id_maps_by_key(model, state) if layout else {})}
-    state.update({key: emit(table, layout) for key, table in sharded.items() if not table.is_data_parallel})
+    sharded = tables_by_key(model, state)
+    if layout:
+        sharded.update(id_maps_by_key(model, state))
+    for key, table in sharded.items():
+        if not table.is_data_parallel:
+            state[key] = emit(table, layout)
     return state
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its key prefixes. The wrappers override `named_modules`, each in its own way."""
+    """Yields every module under each of its key prefixes. Wrappers override `named_modules`, each in its own way."""
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
             yield from walk(child, f"{prefix}{name}.")
 
 
-def tables_by_key(model: nn.Module, state: Mapping[str, Any]) -> dict[str, ShardedTable]:
+def tables_in(module: nn.Module) -> dict[str, ShardedTable]:
+    """Returns every sharded table in or below a module, by its unwrapped key. It calls no `state_dict()`."""
     found = {}
-    for prefix, module in walk(model):
-        if isinstance(module, EmbeddingStateDictBase):
-            found.update({prefix + module.table_key(table.name): table for table in module.sharded_tables()})
-        elif internals.is_collection(module):
-            container = "embedding_bags" if hasattr(module, "embedding_bags") else "embeddings"
-            found.update({f"{prefix}{container}.{t.name}.weight": t for t in internals.tables_of(module)})
-    keys = {unwrapped(key): key for key in state}
-    return {keys[unwrapped(path)]: table for path, table in found.items() if unwrapped(path) in keys}
-
-
-def id_maps_by_key(model: nn.Module, state: Mapping[str, Any]) -> dict[str, ShardedTable]:
-    """The buffers of managed-collision modules, which are cut by rows as their tables are."""
-    found = {}
-    sharded = {unwrapped(key): key for key, value in state.items() if isinstance(value, ShardedTensor)}
-    for prefix, module in walk(model):
-        for own_prefix, name, id_map in internals.collision_modules(module):
-            keys = (sharded.get(unwrapped(prefix + own_prefix + buffer)) for buffer in id_map.state_dict())
-            for key in filter(None, keys):
-                if placed := internals.collision_sharding(module, name):
-                    value, sharding = state[key], _with_shards(placed[0], state[key])
-                    found[key] = ShardedTable(
-                        name, tuple(value.size()), value.dtype, sharding, placed[1], local_shards(value)
-                    )
+    for prefix, child in walk(module):
+        if isinstance(child, EmbeddingStateDictBase):
+            for table in child.sharded_tables():
+                found[unwrapped(prefix + child.table_key(table.name))] = table
+        elif is_collection(child):
+            for table in tables_of(child):
+                found[unwrapped(prefix + table_key(child, table.name))] = table
     return found
 
 
-def _with_shards(sharding: Any, buffer: ShardedTensor) -> Any:
+def tables_by_key(model: nn.Module, state: Mapping[str, Any]) -> dict[str, ShardedTable]:
+    """Returns the sharded tables of a model by their keys in its state dict."""
+    keys = {unwrapped(key): key for key in state}
+    return {keys[name]: table for name, table in tables_in(model).items() if name in keys}
+
+
+def id_maps_by_key(model: nn.Module, state: Mapping[str, Any]) -> dict[str, ShardedTable]:
+    """Returns the sharded buffers of managed-collision modules, which are cut by rows as their tables are."""
+    found = {}
+    sharded = {unwrapped(key): key for key, value in state.items() if isinstance(value, ShardedTensor)}
+    for prefix, module in walk(model):
+        for own_prefix, name, id_map in collision_modules(module):
+            placed = collision_sharding(module, name)
+            if placed is None:
+                continue
+            for buffer in id_map.state_dict():
+                key = sharded.get(unwrapped(prefix + own_prefix + buffer))
+                if key is not None:
+                    found[key] = _as_table(name, state[key], *placed)
+    return found
+
+
+def _as_table(name: str, buffer: ShardedTensor, sharding: Any, env: Any) -> ShardedTable:
+    """Describes a buffer that is on the ranks of a table with this ParameterSharding."""
     spec = type(sharding.sharding_spec)(buffer.metadata().shards_metadata)
-    return type(sharding)(sharding.sharding_type, sharding.compute_kernel, sharding.ranks, spec)
+    own_sharding = type(sharding)(sharding.sharding_type, sharding.compute_kernel, sharding.ranks, spec)
+    return ShardedTable(name, tuple(buffer.size()), buffer.dtype, own_sharding, env, local_shards(buffer))

@@ -19,7 +19,7 @@ from ckpt.core.boxes import Shape, even_split
 from ckpt.core.errors import CheckpointError, CheckpointWarning, NotACheckpointError, UsageError
 from ckpt.core.topology import Topology
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.state import internals
+from ckpt.state.compat.sharders import context_of
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables import sharding as types
 from ckpt.tables.plan import Plan, read_plan
@@ -50,7 +50,7 @@ def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = No
     model, tables = _owner_2d(plan), []
     world_size = dist.get_world_size() if model else _planned_size(plan)
     for path, module in plan.plan.items():
-        topology = _topology(model and internals.context_of(model, path), module, world_size)
+        topology = _topology(model and context_of(model, path), module, world_size)
         for name, sharding in module.items():
             tables.append((path, name, table_sharding(sharding, topology), topology))
     locate(file, storage_options).write_bytes(Plan.of(world_size, tables).to_json().encode())

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from ckpt.core.arrays import DTYPE_NAMES, Array, DType, copy_into, dtype_named
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
 from ckpt.core.tensors import LazyTensor
-from ckpt.state.shards import LocalShard, local_shards
+from ckpt.state.compat.dtensors import local_tensor, wrapped_shards
+from ckpt.state.shards import LocalShapes, LocalShard, is_sharded, local_shards
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def numpy_dtype(dtype: torch.dtype) -> DType:
+    """Returns numpy's equal of a torch dtype."""
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPE_NAMES:
         raise UsageError(f"Tensors of {dtype} are not supported. Convert them to an ordinary dtype.")
@@ -22,20 +25,52 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
+    """Returns torch's equal of a numpy dtype."""
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
 
 
 def as_numpy(tensor: torch.Tensor) -> Array:
-    """The same memory. The detour through integers is for the dtypes that torch will not hand to numpy."""
+    """Returns an array in the same memory. It goes through integers, since torch will not hand every dtype to numpy."""
     if tensor.is_complex():
         return tensor.numpy()
     return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy().view(numpy_dtype(tensor.dtype))
 
 
 def as_torch(array: Array) -> torch.Tensor:
+    """Returns a tensor in the same memory."""
     if array.dtype.kind == "c":
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(numpy_dtype(_SAME_SIZE[array.itemsize]))).view(torch_dtype(array.dtype))
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Returns whether a value is a tensor that is not sharded, and that `LiveTensor.of` takes."""
+    return isinstance(value, torch.Tensor) and not is_sharded(value) and _problem(value) is None
+
+
+def _problem(tensor: torch.Tensor) -> str | None:
+    """Returns why the memory of an unsharded tensor cannot be read or filled, and the fix. None if it can."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "belongs to a lazy module, and has no values yet. Run the module once first."
+    if tensor.is_nested:
+        return "is a nested tensor. Keep the list that its .unbind() gives."
+    if tensor.layout != torch.strided:
+        return f"is not dense, but {tensor.layout}. Keep its .to_dense()."
+    if tensor.is_quantized:
+        return "is a quantized tensor. Keep its .dequantize()."
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, a tensor that wraps others. Keep the tensors inside it."
+    if tensor.is_meta and tensor.numel() > 0:
+        return "is on the meta device, and has no values. Move it to a real device first, as with .to_empty()."
+    if str(tensor.dtype).removeprefix("torch.") not in DTYPE_NAMES:
+        return f"is of {tensor.dtype}, which is not supported. Keep its .view(torch.uint8)."
+    return None
+
+
+def _check(key: str, tensor: torch.Tensor) -> None:
+    problem = _problem(tensor)
+    if problem:
+        raise UsageError(f"{key!r} {problem}")
 
 
 class LiveTensor(LazyTensor):
@@ -47,37 +82,59 @@ class LiveTensor(LazyTensor):
         self._arrays = [as_numpy(tensor) if _is_plain_memory(tensor) else None for _, tensor in local]
 
     @staticmethod
-    def of(key: str, value: torch.Tensor) -> "LiveTensor":
-        local = local_shards(value)
-        if any(tensor.is_meta or tensor.layout != torch.strided for box, tensor in local if box.numel):
-            raise UsageError(f"{key!r} is sparse or on the meta device. Make it a dense tensor with memory first.")
-        return LiveTensor(local[0].tensor.dtype if local else value.dtype, tuple(value.size()), local)
+    def of(key: str, value: torch.Tensor, local_shapes: LocalShapes | None = None) -> "LiveTensor":
+        """Returns this rank's part of a tensor, without a copy. It refuses a tensor that has no plain memory.
+
+        Args:
+            key: Names the tensor in errors.
+            value: A tensor, a ShardedTensor or a DTensor.
+            local_shapes: Each rank's `local_shape(value)`. All ranks need them if any has an `irregular_shape`.
+        """
+        # These come first, because such tensors may not even have a shape or views.
+        if not is_sharded(value):
+            _check(key, value)
+        elif isinstance(value, DTensor) and wrapped_shards(value) is None:
+            _check(key, local_tensor(value))
+        local = local_shards(value, local_shapes, what=repr(key))
+        if is_sharded(value):
+            for shard in local:
+                _check(key, shard.tensor)
+        dtype = local[0].tensor.dtype if local else value.dtype
+        return LiveTensor(dtype, tuple(value.size()), local)
 
     @property
     def boxes(self) -> list[Box]:
         return [shard.box for shard in self.local]
 
     def _under(self, box: Box) -> list[tuple[Box, torch.Tensor, Array | None]]:
-        """Each local part of a box, with the memory that holds it."""
-        return [
-            (part, tensor[part.within(own)], None if array is None else array[part.within(own)])
-            for (own, tensor), array in zip(self.local, self._arrays)
-            if (part := own.intersect(box))
-        ]
+        """Returns each local part of a box, with its memory as a tensor and, where possible, as an array."""
+        parts = []
+        for (own, tensor), array in zip(self.local, self._arrays):
+            part = own.intersect(box)
+            if part:
+                index = part.within(own)
+                parts.append((part, tensor[index], None if array is None else array[index]))
+        return parts
 
     def view(self, box: Box) -> Array | None:
         return next((array for part, _, array in self._under(box) if part == box), None)
 
     def read(self, box: Box, out: Array, context: Context) -> None:
         for part, tensor, array in self._under(box):
-            source = as_numpy(_bounce_buffer(tensor, context).copy_(tensor)) if array is None else array
-            copy_into(out[part.within(box)], source)
+            if array is None:
+                array = as_numpy(_bounce_buffer(tensor, context).copy_(tensor))
+            copy_into(out[part.within(box)], array)
 
     def write(self, box: Box, values: Array, context: Context) -> None:
+        """Fills the local parts of a box with its values."""
         for part, tensor, array in self._under(box):
-            buffer = _bounce_buffer(tensor, context) if array is None else tensor
-            copy_into(as_numpy(buffer) if array is None else array, values[part.within(box)])
-            if array is None:
+            if array is not None:
+                copy_into(array, values[part.within(box)])
+                continue
+            buffer = _bounce_buffer(tensor, context)
+            copy_into(as_numpy(buffer), values[part.within(box)])
+            # A tensor that was made in inference mode can be changed only in it, and each thread has its own mode.
+            with torch.inference_mode(tensor.is_inference()):
                 tensor.copy_(buffer)
 
 
@@ -86,7 +143,7 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
 
 
 def _bounce_buffer(like: torch.Tensor, context: Context) -> torch.Tensor:
-    """One block of pinned memory for each reader, through which a GPU tensor passes."""
+    """Returns a buffer through which a tensor passes that numpy cannot see. Each worker has one, pinned for GPUs."""
 
     def allocate(size: int) -> Array:
         return torch.empty(max(size, context.block_bytes), dtype=torch.uint8, pin_memory=like.is_cuda).numpy()

@@ -17,7 +17,8 @@ from torchrec.optim.keyed import KeyedOptimizer
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.formats.codecs.trees import IntKey
-from ckpt.state import internals
+from ckpt.state.compat.collisions import Routing, collision_modules, forget_history, routing_of
+from ckpt.state.compat.tables import is_collection, key_value_tables, load_without_tables, sharding_strategy
 from ckpt.state.layouts import layout_name
 from ckpt.state.models import tables_by_key, walk
 from ckpt.state.plans import table_sharding
@@ -73,7 +74,7 @@ class LiveState:
         self.tables: dict[str, Table] = {}
         self.optimizers: dict[str, LiveOptimizer] = {}
         self.schedulers: dict[str, tuple[Any, dict[str, Any]]] = {}
-        self.routings: dict[str, internals.Routing] = {}  # by the prefix of a managed-collision module's keys
+        self.routings: dict[str, Routing] = {}  # by the prefix of a managed-collision module's keys
         self.layout = "sharded"
         self.on_loaded: list[Callable[[], object]] = []
         self._by_weight: dict[int, tuple[ShardedTable, Table]] = {}
@@ -143,16 +144,16 @@ class LiveState:
                 for own, weight in module._parameters.items()
                 if (name := keys.get(unwrapped(prefix + own), "")) in tables
             )
-            for own_prefix, _, id_map in internals.collision_modules(module):
-                self.routings[unwrapped(key_of((*path, prefix + own_prefix)))] = internals.routing_of(id_map)
-                self.on_loaded.append(functools.partial(internals.forget_history, id_map))
+            for own_prefix, _, id_map in collision_modules(module):
+                self.routings[unwrapped(key_of((*path, prefix + own_prefix)))] = routing_of(id_map)
+                self.on_loaded.append(functools.partial(forget_history, id_map))
         # The kernels are filled in place. TorchRec's own load would copy each table once more, if it did not fail.
         rest = copy.copy(state)
         for name in (name for name, table in tables.items() if not table.is_data_parallel):
             del rest[name]
         self._visit_children(path, rest)
-        collections = [module for _, module in walk(model) if internals.is_collection(module)]
-        self.on_loaded.append(lambda: internals.load_without_tables(model, collections, rest))
+        collections = [module for _, module in walk(model) if is_collection(module)]
+        self.on_loaded.append(lambda: load_without_tables(model, collections, rest))
         self.on_loaded += [table.purge for table in tables.values()]
 
     def _add_table(self, path: KeyPath, live: ShardedTable) -> None:
@@ -217,12 +218,12 @@ def _own_containers(state: Any) -> Any:
 
 def _refuse_unsupported(model: nn.Module) -> None:
     for prefix, module in walk(model):
-        if internals.is_collection(module) and (names := internals.key_value_tables(module)):
+        if is_collection(module) and (names := key_value_tables(module)):
             raise CheckpointError(
                 f"Table {unwrapped(prefix + names[0])!r} is a virtual, SSD or dynamic table, which is not supported. "
                 "Use torch.distributed.checkpoint for this model."
             )
-        if internals.sharding_strategy(module) == ShardingStrategy.FULLY_SHARDED:
+        if sharding_strategy(module) == ShardingStrategy.FULLY_SHARDED:
             raise CheckpointError(
                 f"{unwrapped(prefix).rstrip('.')!r} uses the 2D strategy FULLY_SHARDED, which has not been run with "
                 "this library and is refused. Use ShardingStrategy.DEFAULT."

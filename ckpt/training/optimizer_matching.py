@@ -11,7 +11,7 @@ from ckpt.core.catalog import Value, key_of
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor, LazyTensor
-from ckpt.state import internals
+from ckpt.state.compat.optimizers import wrapped_optimizer
 from ckpt.state.tensors import torch_dtype
 from ckpt.tables import sharding as types
 from ckpt.tables.keys import KeyIndex, unwrapped
@@ -72,7 +72,7 @@ class OptimizerMatcher:
         prefix = f"{unwrapped(key_of(parameter.path))}."
         saved = {unwrapped(key).removeprefix(prefix): key for key in self._index.below(key_of(parameter.path))}
         state = {name: self._like(parameter, key) for name, key in saved.items() if "." not in name}
-        if (saved or old) and isinstance(internals.wrapped_optimizer(parameter.owner), torch.optim.Adam):
+        if (saved or old) and isinstance(wrapped_optimizer(parameter.owner), torch.optim.Adam):
             names = (*_ADAM_STATE, *(name for name in state if name == "max_exp_avg_sq"))
             state = {name: state[name] if name in state else self._fresh(parameter, name == "step") for name in names}
         if state:
@@ -99,7 +99,7 @@ class OptimizerMatcher:
     def _fresh(self, parameter: LiveParameter, is_scalar: bool) -> torch.Tensor:
         if not is_scalar:
             return torch.zeros_like(parameter.weight, requires_grad=False)
-        defaults = internals.wrapped_optimizer(parameter.owner).defaults
+        defaults = wrapped_optimizer(parameter.owner).defaults
         on_device = defaults.get("fused") or defaults.get("capturable")
         return torch.zeros((), device=parameter.weight.device if on_device else "cpu")
 

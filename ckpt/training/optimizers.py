@@ -12,7 +12,7 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.catalog import KeyPath
 from ckpt.formats.codecs.trees import IntKey
-from ckpt.state import internals
+from ckpt.state.compat.optimizers import kernel_settings, optimizer_parts, restore_kernel
 from ckpt.state.shards import ShardedTable
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table
@@ -52,7 +52,7 @@ class LiveOptimizer:
         self.has_settings = not self._is_keyed  # a torch optimizer's are among its keys
         self.groups: list[dict[str, Any]] = [] if self._is_keyed else optimizer.state_dict()["param_groups"]
         if self._is_keyed:
-            parts = internals.optimizer_parts(optimizer)
+            parts = optimizer_parts(optimizer)
             found = [(prefix + name, weight, part) for prefix, part in parts for name, weight in part.params.items()]
         else:
             weights = (weight for group in optimizer.param_groups for weight in group["params"])
@@ -77,7 +77,7 @@ class LiveOptimizer:
         settings: Settings = {}
         for group, parameters in self._by_group():
             plain = {name: value for name, value in group.items() if name != "params" and _is_plain(value)}
-            kernel = internals.kernel_settings(parameters[0].owner) if parameters else {}
+            kernel = kernel_settings(parameters[0].owner) if parameters else {}
             for parameter in parameters:
                 fused = {"kernel": kernel, "column_blocks": parameter.column_blocks} if parameter.is_fused else {}
                 settings[unwrapped(parameter.name)] = {"group": plain, **fused}
@@ -92,7 +92,7 @@ class LiveOptimizer:
                 self.has_settings = True
                 known = {name: v for name, v in saved["group"].items() if name in group or name == "initial_lr"}
                 group.update({name: tuple(v) if isinstance(v, list) else v for name, v in known.items()})
-                internals.restore_kernel(parameters[0].owner, saved.get("kernel", {}))
+                restore_kernel(parameters[0].owner, saved.get("kernel", {}))
 
     def loaded(self) -> None:
         if self._is_keyed:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ckpt.core.errors import UsageError
-from ckpt.state import internals
+from ckpt.state.compat.pipelines import attachments, detach, queued_batches
 
 
 @contextmanager
@@ -14,18 +14,18 @@ def detached(pipeline: Any) -> Iterator[None]:
 
     Takes a TrainPipelineSparseDist, a StagedTrainPipeline, or the latter's SparseDataDistUtil.
     """
-    owners = internals.attachments(pipeline)
+    owners = attachments(pipeline)
     if not owners:
         raise UsageError(f"This {type(pipeline).__name__} has nothing to detach. Give its SparseDataDistUtil, if any.")
     with ExitStack() as stack:
         for owner in owners:
-            stack.callback(internals.detach(owner))
+            stack.callback(detach(owner))
         yield
 
 
 def batches_in_flight(pipeline: Any) -> int:
     """The batches that it has pulled and not yet trained on. The position to save is the pulled count minus this."""
-    count = internals.queued_batches(pipeline)
+    count = queued_batches(pipeline)
     if count is None:
         raise UsageError(f"A {type(pipeline).__name__} holds no batches. Give the pipeline itself.")
     return count

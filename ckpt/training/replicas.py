@@ -14,7 +14,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.torch_save.values import PickledValue
-from ckpt.state.internals import Routing
+from ckpt.state.compat.collisions import Routing
 from ckpt.tables.classify import follows_ids, is_id_map_key
 from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.sharding import DATA_PARALLEL

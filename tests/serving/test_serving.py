@@ -16,7 +16,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 
 import ckpt
 import converters
-from ckpt.state import internals
+from ckpt.state.compat.inference import quantized_shards
 from tests import jobs, zoo
 from tests.jobs import Spec
 
@@ -99,7 +99,7 @@ def test_outputs_equal_torchrecs_own(trained, name, bits):
         assert_serves(served, references[bits], exact="row" not in name)
         assert type(served.zoo.fp).__name__ == "ShardedQuantFeatureProcessedEmbeddingBagCollection"
         whole = references[bits].zoo.ebc._emb_modules[0].split_embedding_weights_with_scale_bias(2)[0]
-        for _, (row, column), parts in internals.quantized_shards(served.zoo.ebc):
+        for _, (row, column), parts in quantized_shards(served.zoo.ebc):
             for part, own, first in zip(parts, whole, (column * bits // 8, 0, 0)):
                 assert torch.equal(part, own[row : row + len(part), first : first + part.shape[1]])
 

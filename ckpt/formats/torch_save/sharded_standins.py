@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DType
-from ckpt.core.boxes import Box, Shape, boundaries, even_split
+from ckpt.core.boxes import Box, Shape
+from ckpt.core.placements import Cut, local_parts
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.standins import AnyState, View, attributes_in, checked_shape, with_extras
 from ckpt.formats.codecs.unsupported import Unsupported
@@ -13,6 +14,7 @@ SHARDED_MARK = b"_rebuild_wrapper_subclass"  # the pickle of each sharded tensor
 
 _MAX_BOXES = 1 << 16
 _TOO_MANY_BOXES = Unsupported(f"a DTensor with more than {_MAX_BOXES:,} strided shards", "save its .full_tensor()")
+_IRREGULAR = Unsupported("a DTensor that is not cut as its placements say", "save it with ckpt.save")
 _PARTIAL = Unsupported("a DTensor that is still to be reduced", "save its .full_tensor()")
 
 
@@ -107,7 +109,7 @@ def _dtensor(tensor: LocalShards, local: Any, spec: Any) -> LocalShards | Unsupp
         return tensor._replace(shards=local.shards)
     if isinstance(local, OnMeta) or mesh["_coordinate_on_dim"] is None:  # this rank has no part of it
         return tensor
-    ranges = [[range(size)] for size in tensor.shape]  # for each dimension, the indices that this rank has
+    cuts = []
     for placement, count, index in zip(spec.placements, mesh_shape, mesh["_coordinate_on_dim"], strict=True):
         if type(placement).__name__ == "Replicate":
             continue
@@ -116,10 +118,15 @@ def _dtensor(tensor: LocalShards, local: Any, spec: Any) -> LocalShards | Unsupp
         split_factor = vars(placement).get("split_factor", 1)
         if not 0 <= index < count <= MAX_WORLD_SIZE or split_factor < 1:
             raise ValueError("a DTensor has an impossible mesh")
-        if split_factor * math.prod(max(1, len(own)) for own in ranges) > _MAX_BOXES:
-            return _TOO_MANY_BOXES
-        ranges[placement.dim] = _shard_of(ranges[placement.dim], split_factor, count, index)
-    return tensor._replace(shards=_shards(local, ranges))
+        cuts.append(Cut(placement.dim, count, index, split_factor))
+    if math.prod(cut.split_factor for cut in cuts) > _MAX_BOXES:
+        return _TOO_MANY_BOXES
+    if not math.prod(local.shape):
+        return tensor
+    parts = local_parts(tensor.shape, cuts, local.shape)
+    if parts is None:
+        return _IRREGULAR
+    return tensor._replace(shards=[(part.whole, _part_of(local, part.local)) for part in parts])
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
@@ -128,50 +135,9 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     return tuple(mesh["mesh"].shape)  # older versions of torch keep the ranks as a tensor
 
 
-def _shard_of(ranges: list[range], split_factor: int, count: int, index: int) -> list[range]:
-    """Returns one rank's indices. `_StridedShard` first cuts them into `split_factor` pieces, and shards each."""
-    shard = []
-    piece_edges = _chunk_edges(ranges, split_factor)
-    for start, stop in zip(piece_edges, piece_edges[1:]):
-        piece = _slice(ranges, start, stop)
-        edges = _chunk_edges(piece, count)
-        shard += _slice(piece, edges[index], edges[index + 1])
-    return shard
-
-
-def _chunk_edges(ranges: list[range], count: int) -> list[int]:
-    """Returns where `torch.chunk` would cut the indices in these ranges."""
-    return list(boundaries(even_split(sum(map(len, ranges)), count)))
-
-
-def _slice(ranges: list[range], start: int, stop: int) -> list[range]:
-    """Slices the ranges as if they were one list of indices."""
-    parts = []
-    position = 0
-    for indices in ranges:
-        part = indices[max(start - position, 0) : max(stop - position, 0)]
-        if part:
-            parts.append(part)
-        position += len(indices)
-    return parts
-
-
-def _shards(local: View, ranges: list[list[range]]) -> list[tuple[Box, View]]:
-    """Returns the boxes that a local tensor holds. Under `_StridedShard` there are several."""
-    if not all(ranges) or not math.prod(local.shape):
-        return []
-    if local.shape != tuple(sum(map(len, own)) for own in ranges):
-        raise ValueError("a DTensor's local tensor does not have the shape that its placements give")
-    shards = [(Box((), ()), local.offset)]
-    for own, stride in zip(ranges, local.strides):
-        starts = boundaries([len(indices) for indices in own])
-        extended = []
-        for box, offset in shards:
-            for indices, start in zip(own, starts):
-                longer = Box((*box.offsets, indices.start), (*box.sizes, len(indices)))
-                extended.append((longer, offset + start * stride))
-        shards = extended
-    return [(box, local._replace(offset=offset, shape=box.sizes)) for box, offset in shards]
+def _part_of(view: View, box: Box) -> View:
+    skipped = sum(offset * stride for offset, stride in zip(box.offsets, view.strides))
+    return view._replace(offset=view.offset + skipped, shape=box.sizes)
 
 
 SHARDED_GLOBALS: dict[str, Any] = {

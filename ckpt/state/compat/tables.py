@@ -1,0 +1,94 @@
+"""The tables of TorchRec's sharded collections."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.modules.embedding_configs import data_type_to_dtype
+
+from ckpt.state.shards import LocalShard, ShardedTable
+from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
+
+
+def lookups_of(collection: Any) -> list[Any]:
+    """Returns a collection's lookups. That of the data-parallel tables sits in a DistributedDataParallel."""
+    return [lookup.module if isinstance(lookup, DistributedDataParallel) else lookup for lookup in collection._lookups]
+
+
+def is_collection(module: nn.Module) -> bool:
+    """Returns whether a module is a sharded EmbeddingBagCollection or EmbeddingCollection."""
+    return hasattr(module, "module_sharding_plan") and hasattr(module, "_table_name_to_config")
+
+
+def key_value_tables(collection: Any) -> list[str]:
+    """Returns the names of the tables whose rows are not in a tensor: virtual, SSD, or on a custom kernel."""
+    return [
+        name
+        for name, config in collection._table_name_to_config.items()
+        if config.use_virtual_table or collection.module_sharding_plan[name].compute_kernel in UNMOVABLE_KERNELS
+    ]
+
+
+def tables_of(collection: Any) -> list[ShardedTable]:
+    """Returns the tables of a sharded collection, as this rank's kernels hold them. Key-value tables are left out.
+
+    Args:
+        collection: A sharded EmbeddingBagCollection or EmbeddingCollection.
+    """
+    plan = collection.module_sharding_plan
+    skipped = key_value_tables(collection)
+    shards: dict[str, list[LocalShard]] = {name: [] for name in plan if name not in skipped}
+    kernels: dict[str, Any] = {}
+    for lookup in lookups_of(collection):
+        for kernel in lookup._emb_modules:
+            configs = kernel.config.embedding_tables
+            if configs[0].name not in shards or plan[configs[0].name].sharding_type == DATA_PARALLEL:
+                continue
+            for config, weight in zip(configs, kernel.split_embedding_weights()):
+                shards[config.name].append(LocalShard.at(config.local_metadata.shard_offsets, weight))
+                kernels[config.name] = kernel
+
+    tables = []
+    for name, config in collection._table_name_to_config.items():
+        if name not in shards:
+            continue
+        # The dense kernel keeps fp32, whatever the config says.
+        dtype = torch.float32 if plan[name].compute_kernel == DENSE else data_type_to_dtype(config.data_type)
+        shape = (config.num_embeddings, config.embedding_dim)
+        table = ShardedTable(name, shape, dtype, plan[name], collection._env, shards[name])
+        if name in kernels:
+            table = replace(table, flush=kernels[name].flush, purge=kernels[name].purge)
+        tables.append(table)
+    return tables
+
+
+def table_key(collection: nn.Module, name: str) -> str:
+    """Returns a table's key within the state dict of a sharded collection."""
+    container = "embedding_bags" if hasattr(collection, "embedding_bags") else "embeddings"
+    return f"{container}.{name}.weight"
+
+
+def load_without_tables(model: nn.Module, collections: Iterable[nn.Module], state: Mapping[str, Any]) -> None:
+    """Loads a state dict that lacks the tables, which were filled in place.
+
+    The collections' own hooks are off meanwhile, since EmbeddingCollection's would insist on finding each table.
+    """
+    own_hooks = [(collection, collection._load_state_dict_pre_hooks) for collection in collections]
+    for collection, hooks in own_hooks:
+        kept = (item for item in hooks.items() if getattr(item[1], "__name__", "") != "_pre_load_state_dict_hook")
+        collection._load_state_dict_pre_hooks = OrderedDict(kept)
+    try:
+        model.load_state_dict(state, strict=False)
+    finally:
+        for collection, hooks in own_hooks:
+            collection._load_state_dict_pre_hooks = hooks
+
+
+def sharding_strategy(module: nn.Module) -> Any:
+    """Returns the ShardingStrategy of a module under 2D sharding, and None for any other."""
+    env = getattr(getattr(module, "bags", module), "_env", None)
+    return getattr(env, "sharding_strategy", None)
