@@ -1,4 +1,4 @@
-"""Makes one optimizer tensor follow its table to another sharding. `reshard` and `load` both come here."""
+"""Makes one optimizer tensor follow its table to another sharding."""
 
 from collections.abc import Sequence
 
@@ -37,16 +37,19 @@ def counterpart(wanted: State, old: Table, new: Table) -> State | None:
 
 
 def convert_state(
-    source: LazyTensor, state: State, old: Table, wanted: State, new: Table
+    source: LazyTensor, state: State, old: Table, wanted: State, new: Table, shape: Shape | None = None
 ) -> tuple[LazyTensor, list[Note]]:
-    """Returns `source`, which is `state` of the old table, as `wanted` of the new one, and notes on what changed."""
+    """Returns `source`, which is `state` of the old table, as `wanted` of the new one, and notes on what changed.
+
+    `shape` is that of `wanted`, if the new table does not tell: a counter may be a scalar or have one element.
+    """
     notes = []
     if state.key != wanted.key and state.fused != wanted.fused:
         notes.append(Note("changed", wanted.key, f"was {state.key}"))
     if state.form is wanted.form is Form.SCALAR:
         return source, notes
     if wanted.form in COUNTERS:
-        counter, counter_notes = _convert_counter(source, wanted, new)
+        counter, counter_notes = _convert_counter(source, wanted, state_shape(wanted, new) if shape is None else shape)
         return counter, notes + counter_notes
     if state.form is Form.ROW_WISE and not old.has_known_blocks:
         require_same_count(old, new.blocks.count if wanted.form is Form.ROW_WISE else None)
@@ -78,13 +81,13 @@ def state_shape(state: State, table: Table) -> Shape:
     return (table.rows, 1) if state.form is Form.COLUMN else table.sharding.shape
 
 
-def _convert_counter(source: LazyTensor, wanted: State, new: Table) -> tuple[LazyTensor, list[Note]]:
+def _convert_counter(source: LazyTensor, wanted: State, shape: Shape) -> tuple[LazyTensor, list[Note]]:
     with Context() as context:
         steps = source.numpy(context, Box.whole(source.shape))
     notes = []
     if steps.min() != steps.max():
         notes.append(Note("merged", wanted.key, f"the shards' step counts differ; all now have {steps.max()}"))
-    return ArrayTensor.full(state_shape(wanted, new), steps.max(), source.dtype), notes
+    return ArrayTensor.full(shape, steps.max(), source.dtype), notes
 
 
 def _describe(blocks: Blocks) -> str:
