@@ -19,9 +19,8 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import MiB, format_shape, format_size
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.codecs.standins import TorchDType
-from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.torch_save.building import Builder
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
 _CHECK_UP_TO = 256 * MiB  # a look at a few rows should not read a terabyte
@@ -120,13 +119,8 @@ class OpenCheckpoint(Mapping[str, Any]):
 
 
 def decode_to_numpy(value: Value, allow: Globals) -> Any:
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, LazyTensor):
-            return Tensor(leaf)[...]
-        return leaf.numpy if isinstance(leaf, TorchDType) else leaf
-
-    with Context() as context:
-        return map_leaves(value.decode(context.reader, allow), convert)
+    """Returns the object in a plain value, with arrays in place of its tensors."""
+    return Builder.build(value, allow)
 
 
 def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> OpenCheckpoint:

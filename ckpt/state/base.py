@@ -13,23 +13,31 @@ from ckpt.state.shards import ShardedTable, local_shards
 
 
 class EmbeddingStateDictBase(ABC, nn.Module):
-    """A subclass says where its tables are and what their keys are called.
+    """The base of a sharded embedding module. A subclass says where its tables are, and what their keys are called.
 
     Every rank gets every key. Sharded tables are ShardedTensors or DTensors that share memory with the kernels.
     Data-parallel tables are left to `nn.Module`, as the plain parameters that they are.
+
+    Attributes:
+        layout: "sharded" for ShardedTensors or "dtensor" for DTensors. By default, what TorchRec would choose.
     """
 
-    layout: str | None = None  # "sharded" or "dtensor"; by default, what TorchRec would choose
+    layout: str | None = None
 
     @abstractmethod
     def sharded_tables(self) -> Iterable[ShardedTable]:
-        """For tables that TorchRec's kernels hold, this is `tables_of(the sharded collection)`."""
+        """Returns the module's tables. For those in TorchRec's kernels, that is `tables_of(the sharded collection)`."""
 
     @abstractmethod
     def table_key(self, name: str) -> str:
-        """The table's key within this module, as the unsharded module has it."""
+        """Returns a table's key within this module, as the unsharded module has it.
+
+        Args:
+            name: The name of one of the `sharded_tables`.
+        """
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the state dict with the tables in it. It takes the arguments of `nn.Module.state_dict`."""
         tables = list(self.sharded_tables())
         for table in tables:
             table.flush()
@@ -48,9 +56,11 @@ class EmbeddingStateDictBase(ABC, nn.Module):
             if table.is_data_parallel:
                 continue
             if key not in state_dict:
-                missing_keys += [key] * (key not in parameters)  # else its own module reports it
+                if key not in parameters:  # otherwise the parameter's own module reports it
+                    missing_keys.append(key)
                 continue
-            if problem := _load_table(table, state_dict.pop(key)):
+            problem = _load_table(table, state_dict.pop(key))
+            if problem:
                 errors.append(f"{key}: {problem}")
             if key in parameters:  # torch goes on to the parameter's own module; this leaves it nothing to do
                 state_dict[key] = parameters[key]
@@ -58,18 +68,19 @@ class EmbeddingStateDictBase(ABC, nn.Module):
 
 
 def _load_table(table: ShardedTable, value: object) -> str | None:
-    """Copies by offsets from either layout or a full tensor. Returns the problem, if any, with the table untouched."""
+    """Fills a table from either layout or a full tensor. If it cannot, it changes nothing and returns the reason."""
     if not isinstance(value, torch.Tensor):
         return f"expected a tensor, but got a {type(value).__name__}."
     if tuple(value.size()) != table.shape:
         shapes = f"{format_shape(tuple(value.size()))} was given for a table of {format_shape(table.shape)}"
         return f"size mismatch: {shapes}. `ckpt convert --resize` changes a table's rows."
-    copies = [
-        (target.tensor[part.within(target.box)], source.tensor[part.within(source.box)])
-        for target in table.local_shards
-        for source in local_shards(value)
-        if (part := target.box.intersect(source.box))
-    ]
+    sources = local_shards(value)
+    copies = []
+    for own in table.local_shards:
+        for given in sources:
+            part = own.box.intersect(given.box)
+            if part:
+                copies.append((own.tensor[part.within(own.box)], given.tensor[part.within(given.box)]))
     if sum(target.numel() for target, _ in copies) != sum(shard.box.numel for shard in table.local_shards):
         return "this rank was given other shards than its own. ckpt.load moves tables between plans."
     table.flush()

@@ -9,21 +9,42 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from msgspec import structs
+from torch import nn
 from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
-from torchrec.distributed import types as trec
 from torchrec.distributed.comm import get_local_size
-from torchrec.distributed.model_parallel import DMPCollection
+from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 from torchrec.distributed.sharding_plan import placement
+from torchrec.distributed.types import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    CacheParams,
+    DataType,
+    EmbeddingModuleShardingPlan,
+    KeyValueParams,
+    MultiPassPrefetchConfig,
+    ParameterSharding,
+    ShardingPlan,
+)
 
 from ckpt.core.boxes import Shape, even_split
 from ckpt.core.errors import CheckpointError, CheckpointWarning, NotACheckpointError, UsageError
 from ckpt.core.topology import Topology
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.state.compat.sharders import context_of
+from ckpt.state.compat.sharders import context_of, sharding_groups_2d, world_size_of
+from ckpt.state.models import walk
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
-from ckpt.tables import sharding as types
 from ckpt.tables.plan import Plan, read_plan
-from ckpt.tables.sharding import TableSharding
+from ckpt.tables.sharding import (
+    DATA_PARALLEL,
+    FUSED,
+    GRID_SHARD,
+    ROW_WISE,
+    TABLE_ROW_WISE,
+    TableSharding,
+    check_blocks,
+    check_ranks,
+    sharding_type,
+)
 
 # The fields of ParameterSharding that tune a kernel, and the types that JSON does not keep.
 _OPTIONS = (
@@ -35,61 +56,128 @@ _OPTIONS = (
     "key_value_params",
 )
 _TYPES = {
-    "cache_params": trec.CacheParams,
-    "key_value_params": trec.KeyValueParams,
-    "multipass_prefetch_config": trec.MultiPassPrefetchConfig,
-    "algorithm": trec.CacheAlgorithm,
-    "bounds_check_mode": trec.BoundsCheckMode,
-    "output_dtype": trec.DataType,
-    "precision": trec.DataType,
+    "cache_params": CacheParams,
+    "key_value_params": KeyValueParams,
+    "multipass_prefetch_config": MultiPassPrefetchConfig,
+    "algorithm": CacheAlgorithm,
+    "bounds_check_mode": BoundsCheckMode,
+    "output_dtype": DataType,
+    "precision": DataType,
 }
 
 
 def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = None) -> None:
-    """Writes a TorchRec ShardingPlan as the JSON that `--plan` takes. Any rank may call it; all write the same."""
-    model, tables = _owner_2d(plan), []
-    world_size = dist.get_world_size() if model else _planned_size(plan)
+    """Writes a sharding plan as the JSON that `--plan` takes. Any rank may call it, and all write the same.
+
+    Args:
+        plan: The DistributedModelParallel or DMPCollection, or a module around it. TorchRec's bare ShardingPlan works
+            too, but it does not say whether it is 2D, so it is refused if it may be and its model is not found.
+        file: The file to write.
+        storage_options: Passed on to fsspec, if `file` is a URL.
+    """
+    if isinstance(plan, nn.Module):
+        model = _sharded_model(plan)
+        plan = model.plan
+    else:
+        model = _owner_2d(plan)
+    is_2d = isinstance(model, DMPCollection)
+    if is_2d:
+        world_size = dist.get_world_size()
+    elif model is not None:
+        world_size = world_size_of(model)
+    else:
+        world_size = _planned_size(plan)
+    tables = []
     for path, module in plan.plan.items():
-        topology = _topology(model and context_of(model, path), module, world_size)
+        topology = _topology(context_of(model, path) if is_2d else None, module, world_size)
         for name, sharding in module.items():
             tables.append((path, name, table_sharding(sharding, topology), topology))
     locate(file, storage_options).write_bytes(Plan.of(world_size, tables).to_json().encode())
 
 
-def _owner_2d(plan: Any) -> Any:
-    """DMPCollection rewrites its plan in place with this process's global ranks, and leaves no mark on it."""
-    models = (item for item in gc.get_objects() if issubclass(type(item), DMPCollection))
-    return next((model for model in models if getattr(model, "plan", None) is plan), None)
+def _sharded_model(module: nn.Module) -> Any:
+    models = {child for _, child in walk(module) if isinstance(child, DistributedModelParallel)}
+    if len(models) != 1:
+        raise UsageError(
+            f"The {type(module).__name__} holds {len(models)} sharded models. "
+            "Give save_plan one DistributedModelParallel or DMPCollection."
+        )
+    return models.pop()
+
+
+def _owner_2d(plan: Any) -> DMPCollection | None:
+    """Returns the 2D model of a plan, if it has one.
+
+    DMPCollection rewrites its plan in place with this process's global ranks, and leaves no mark on it. So the model
+    is looked for among all objects, which misses one that is gone or that `gc.freeze()` hides.
+    """
+    for item in gc.get_objects():
+        if issubclass(type(item), DMPCollection) and getattr(item, "plan", None) is plan:
+            return item
+    groups = sharding_groups_2d()
+    for module in plan.plan.values():
+        used = {rank for sharding in module.values() for rank in sharding.ranks or ()}
+        if not any(used <= group for group in groups):
+            return None
+    if not plan.plan:
+        return None
+    raise UsageError(
+        "This plan may be that of a 2D model, and a plan does not say what its sharding group is. "
+        "Pass the model instead: ckpt.save_plan(model, file)."
+    )
 
 
 def _planned_size(plan: Any) -> int:
-    """A plan that no 2D model has taken yet is for one sharding group, which row-wise and data-parallel tables span."""
-    shardings = [sharding for module in plan.plan.values() for sharding in module.values()]
-    used = 1 + max((rank for sharding in shardings for rank in sharding.ranks or ()), default=0)
-    spans_all = any(sharding.sharding_type in (types.ROW_WISE, types.DATA_PARALLEL) for sharding in shardings)
-    return used if spans_all or not dist.is_initialized() else max(used, dist.get_world_size())
+    """Returns the number of ranks that a plan without a model is for.
+
+    A plan that no 2D model has taken yet is for one sharding group, which row-wise and data-parallel tables span.
+    """
+    size = 1
+    spans_all = False
+    for module in plan.plan.values():
+        for sharding in module.values():
+            size = max(size, 1 + max(sharding.ranks or [0]))
+            if sharding.sharding_type in (ROW_WISE, DATA_PARALLEL):
+                spans_all = True
+    if spans_all or not dist.is_initialized():
+        return size
+    return max(size, dist.get_world_size())
 
 
 def _topology(context: Any, module: Any, world_size: int) -> Topology:
-    """A plan does not hold its topology, but table-row-wise shards span a node."""
-    group = context.sharding_group_size if context else world_size
-    spans = (_row_shards(s) for s in module.values() if s.sharding_type in (types.TABLE_ROW_WISE, types.GRID_SHARD))
-    node = next(spans, None) or (context and context.node_group_size) or get_local_size(group)
+    """Returns the topology of one module's plan. `context` is DMPCollection's for that module, and None in 1D."""
+    group_size = context.sharding_group_size if context else world_size
+    node_size = _node_size(module)
+    if not node_size and context:
+        node_size = context.node_group_size
+    if not node_size:
+        node_size = get_local_size(group_size)
+    has_nodes = node_size < group_size and group_size % node_size == 0
     return Topology(
         world_size,
-        sharding_group_size=group if context else None,
-        node_size=node if node < group and group % node == 0 else None,
+        sharding_group_size=group_size if context else None,
+        node_size=node_size if has_nodes else None,
         inter_host=bool(context and context.use_inter_host_allreduce),
     )
 
 
-def _row_shards(sharding: Any) -> int:
-    return sum(shard.shard_offsets[1] == 0 for shard in sharding.sharding_spec.shards)
+def _node_size(module: Any) -> int | None:
+    """Returns the number of ranks in a node, if a table shows it: table-row-wise shards span one."""
+    for sharding in module.values():
+        if sharding.sharding_type in (TABLE_ROW_WISE, GRID_SHARD):
+            return len([shard for shard in sharding.sharding_spec.shards if shard.shard_offsets[1] == 0])
+    return None
 
 
 def table_sharding(sharding: Any, topology: Topology, shape: Shape = ()) -> TableSharding:
-    """Of a ParameterSharding that holds global ranks."""
-    kind, options = sharding.sharding_type, _plain({name: getattr(sharding, name) for name in _OPTIONS})
+    """Returns our description of a ParameterSharding.
+
+    Args:
+        sharding: A ParameterSharding that holds global ranks.
+        topology: The ranks of its job.
+        shape: The table's shape, which a data-parallel sharding does not show.
+    """
+    kind = sharding.sharding_type
     if sharding.sharding_spec is None:
         return TableSharding(kind, shape)
     shards = sorted(sharding.sharding_spec.shards, key=lambda shard: shard.shard_offsets[::-1])
@@ -101,35 +189,41 @@ def table_sharding(sharding: Any, topology: Topology, shape: Shape = ()) -> Tabl
         (sum(heights), sum(widths)),
         column_blocks=widths if len(widths) > 1 else (),
         row_blocks=() if heights == even_split(sum(heights), len(heights)) else heights,
-        ranks=() if kind == types.ROW_WISE and ranks == tuple(range(topology.group_size)) else ranks,
-        compute_kernel="" if sharding.compute_kernel == types.FUSED else sharding.compute_kernel,
-        kernel_options=options,
+        ranks=() if kind == ROW_WISE and ranks == tuple(range(topology.group_size)) else ranks,
+        compute_kernel="" if sharding.compute_kernel == FUSED else sharding.compute_kernel,
+        kernel_options=_plain({name: getattr(sharding, name) for name in _OPTIONS}),
     )
 
 
 def _plain(value: Any) -> Any:
-    """As JSON. Planner statistics and other objects are left out: they do not affect what a kernel computes."""
+    """Returns an option as JSON. Planner statistics and other objects are left out, as no kernel depends on them."""
     if isinstance(value, enum.Enum):
         return value.name
     if dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
         value = value._asdict() if isinstance(value, tuple) else vars(value)  # type: ignore[attr-defined]
     if isinstance(value, dict):
-        return {name: plain for name, item in value.items() if (plain := _plain(item)) is not None}
+        fields = {name: _plain(item) for name, item in value.items()}
+        return {name: item for name, item in fields.items() if item is not None}
     return value if isinstance(value, (bool, int, float, str)) else None
 
 
 def _typed(name: str, value: Any) -> Any:
+    """Returns the option that `_plain` made this JSON of."""
     kind: Any = _TYPES.get(name)
     if kind is None:
         return value
-    return kind(**{key: _typed(key, item) for key, item in value.items()}) if isinstance(value, dict) else kind[value]
+    if isinstance(value, dict):
+        return kind(**{key: _typed(key, item) for key, item in value.items()})
+    return kind[value]
 
 
 def load_plan(path: PathLike, *, device_type: str | None = None, storage_options: StorageOptions = None) -> Any:
-    """The TorchRec ShardingPlan in a plan file, or in a checkpoint that `reshard` or `save` wrote.
+    """Returns a TorchRec ShardingPlan. Its ranks count within the sharding group, as DMPCollection expects.
 
-    Its ranks count within the sharding group, as DMPCollection expects. `device_type` defaults to "cuda" if there is
-    a GPU and the process group is not gloo.
+    Args:
+        path: A plan file, or a checkpoint that `reshard` or `save` wrote.
+        device_type: That of the shards. It is "cuda" by default if there is a GPU and the process group is not gloo.
+        storage_options: Passed on to fsspec, if `path` is a URL.
     """
     plan = _read(locate(path, storage_options))
     on_gpu = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
@@ -138,8 +232,8 @@ def load_plan(path: PathLike, *, device_type: str | None = None, storage_options
     for module_path, module in plan.modules.items():
         topology = module.topology(plan.world_size)
         tables = {name: _parameter_sharding(name, table, topology, device) for name, table in module.tables.items()}
-        modules[module_path] = trec.EmbeddingModuleShardingPlan(tables)
-    return trec.ShardingPlan(modules)
+        modules[module_path] = EmbeddingModuleShardingPlan(tables)
+    return ShardingPlan(modules)
 
 
 def _read(location: Location) -> Plan:
@@ -163,18 +257,21 @@ def _read(location: Location) -> Plan:
 
 
 def _parameter_sharding(name: str, sharding: TableSharding, topology: Topology, device: str) -> Any:
-    sharding = structs.replace(sharding, sharding_type=types.sharding_type(sharding.sharding_type))
+    sharding = structs.replace(sharding, sharding_type=sharding_type(sharding.sharding_type))
     kind = sharding.sharding_type
-    if kind == types.DATA_PARALLEL:
-        return trec.ParameterSharding(kind, sharding.kernel, list(range(topology.group_size)))
-    if len(sharding.shape) != 2 or not (sharding.ranks or kind == types.ROW_WISE):
+    if kind == DATA_PARALLEL:
+        return ParameterSharding(kind, sharding.kernel, list(range(topology.group_size)))
+    if len(sharding.shape) != 2 or not (sharding.ranks or kind == ROW_WISE):
         raise UsageError(f"The plan lacks the shape or the ranks of {name!r}. `ckpt plan --plan FILE` fills them in.")
     if sum(sharding.widths) != sharding.shape[1]:
-        types.check_blocks(name, sharding.shape[1], sharding.widths)
-    types.check_ranks(name, sharding, topology)
-    if (heights := sharding.row_blocks) and heights != even_split(sum(heights), len(heights)):
-        message = f"Table {name!r} has uneven row_blocks. In training, TorchRec sends a plain table's ids by the even "
-        message += "split regardless, so the job would look up wrong rows. Remove row_blocks from a training plan."
+        check_blocks(name, sharding.shape[1], sharding.widths)
+    check_ranks(name, sharding, topology)
+    heights = sharding.row_blocks
+    if heights and heights != even_split(sum(heights), len(heights)):
+        message = (
+            f"Table {name!r} has uneven row_blocks. In training, TorchRec sends a plain table's ids by the even "
+            "split regardless, so the job would look up wrong rows. Remove row_blocks from a training plan."
+        )
         warnings.warn(message, CheckpointWarning, stacklevel=1)
     ranks = list(sharding.shard_ranks(topology))
     local_size = get_local_size(topology.ranks_per_node)
@@ -184,6 +281,6 @@ def _parameter_sharding(name: str, sharding: TableSharding, topology: Topology, 
     ]
     try:
         options = {option: _typed(option, value) for option, value in sharding.kernel_options.items()}
-        return trec.ParameterSharding(kind, sharding.kernel, ranks, EnumerableShardingSpec(shards), **options)
+        return ParameterSharding(kind, sharding.kernel, ranks, EnumerableShardingSpec(shards), **options)
     except (TypeError, KeyError) as error:
         raise UsageError(f"TorchRec does not know the kernel_options of {name!r} in the plan: {error}") from error

@@ -120,6 +120,6 @@ def test_an_index_that_starts_with_the_users_own_metadata(tmp_path):
 def test_what_another_format_cannot_keep_is_noted_or_refused(name, tmp_path):
     torch.save(torch.nn.BatchNorm1d(2).state_dict(), tmp_path / "a.pt")
     assert any("_metadata" in note.message for note in converters.convert(tmp_path / "a.pt", tmp_path / name).notes)
-    torch.save({"s": torch.eye(2).to_sparse()}, tmp_path / "a.pt")
-    with pytest.raises(ckpt.CheckpointError, match="sparse"):
+    torch.save({"s": torch.ones(2).untyped_storage()}, tmp_path / "a.pt")
+    with pytest.raises(ckpt.CheckpointError, match="storage"):
         converters.convert(tmp_path / "a.pt", tmp_path / name, overwrite=True)

@@ -123,8 +123,6 @@ def test_another_zip_is_named_for_what_it_is(tmp_path, names, kind):
 
 
 UNSUPPORTED = {
-    "sparse": lambda: torch.eye(2).to_sparse(),
-    "sparse tensor": lambda: (1, torch.eye(2).to_sparse_csr()),
     "quantized": lambda: torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.qint32),
     "nested": lambda: torch.nested.nested_tensor([rand(2), rand(3)]),
     "nested tensor": lambda: torch.nested.nested_tensor([rand(2), rand(3)], layout=torch.jagged),
@@ -146,6 +144,18 @@ def test_an_unsupported_entry_is_named_and_can_be_left_out(tmp_path, run, kind, 
             converters.convert(tmp_path / "a.pt", tmp_path / name)
     converters.convert(tmp_path / "a.pt", tmp_path / "b.pt", exclude=["odd"])
     assert_same(torch.load(tmp_path / "b.pt"), {"w": rand(3)})
+
+
+@pytest.mark.parametrize("allow", [[], ["torch._utils._rebuild_sparse_tensor", "torch.serialization._get_layout"]])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_sparse_tensor_is_carried_as_a_value(tmp_path, zipped, allow):
+    torch.save({"odd": torch.eye(2).to_sparse()}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    converters.convert(tmp_path / "a.pt", tmp_path / "dcp", allow=allow)
+    assert converters.convert(tmp_path / "dcp", tmp_path / "b.pt", allow=allow).exact
+    loaded = torch.load(tmp_path / "b.pt", weights_only=True)["odd"]
+    assert loaded.is_sparse and torch.equal(loaded.to_dense(), torch.eye(2))
+    with pytest.raises(UnsupportedError, match=r"'odd'.*sparse.*ckpt\.load"):
+        ckpt.open(tmp_path / "a.pt")["odd"]
 
 
 def nested(depth):

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
 from ckpt.core.boxes import Shape
+from ckpt.core.catalog import Globals
 from ckpt.core.errors import UnsupportedError, check_limit
+from ckpt.formats.codecs.calls import deferred, deferred_globals, is_deferred
 from ckpt.formats.codecs.numpy_standins import NUMPY_GLOBALS
 from ckpt.formats.codecs.unsupported import QUANTIZED, Unsupported
 
 MAX_DIMS = 32  # numpy's own limit before 2.0
 MAX_TENSOR_BYTES = 1 << 50
+PARAMETER = "the class Parameter"  # one of a view's extras
 
 STORAGE_NAMES = {
     "float32": "Float",
@@ -39,6 +42,7 @@ _UNSUPPORTED_DTYPES = [
     *(f"int{bits}" for bits in range(1, 8)),
     *(f"uint{bits}" for bits in range(1, 8)),
 ]
+TORCH_DTYPE_NAMES = (*DTYPE_NAMES, *_UNSUPPORTED_DTYPES)
 # Pickle protocol 0 stores a persistent id as its `str()`.
 _PRINTED_ID = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', (\d+)(?:, None)?\)")
 
@@ -76,6 +80,7 @@ class Storage(NamedTuple):
     name: str
     dtype: DType
     nbytes: int
+    device: str = "cpu"
 
     @staticmethod
     def from_id(persistent_id: tuple[Any, ...] | str) -> "Storage":
@@ -84,18 +89,18 @@ class Storage(NamedTuple):
             if match is None:
                 raise ValueError("a persistent id is not that of a storage")
             persistent_id = ("storage", VALUE_GLOBALS[match[1]], match[2], "cpu", int(match[3]))
-        _, kind, name, _, numel = persistent_id[:5]
+        _, kind, name, device, numel = persistent_id[:5]
         if type(numel) is not int or numel < 0:
             raise ValueError("a storage has an impossible size")
         dtype = kind.numpy
-        return Storage(str(name), dtype, numel * dtype.itemsize)
+        return Storage(str(name), dtype, numel * dtype.itemsize, str(device))
 
 
 class View(NamedTuple):
     """A tensor, as a strided view of a storage. Offset and strides count elements.
 
     Attributes:
-        extras: What it had beyond its values, as in "the class Parameter". These are not kept.
+        extras: What it had beyond its values, as in "the class Parameter". An entry does not keep these.
     """
 
     storage: Storage
@@ -105,6 +110,7 @@ class View(NamedTuple):
     strides: Shape
     conjugated: bool
     negated: bool
+    requires_grad: bool = False
     extras: tuple[str, ...] = ()
 
 
@@ -152,7 +158,7 @@ def check_tensor_limits(key: str, where: object, shape: Shape) -> None:
         check_limit(f"{key!r} in {where}", "elements", numel, MAX_TENSOR_BYTES)
 
 
-def _view(storage: Storage, dtype: DType, offset: int, shape: Any, strides: Any, flags: Any) -> View:
+def _view(storage: Storage, dtype: DType, offset: int, shape: Any, strides: Any, grad: Any, flags: Any) -> View:
     shape = checked_shape(shape)
     strides = tuple(strides)
     if len(strides) != len(shape) or any(type(number) is not int or number < 0 for number in (offset, *strides)):
@@ -161,21 +167,23 @@ def _view(storage: Storage, dtype: DType, offset: int, shape: Any, strides: Any,
     if math.prod(shape) and (last + 1) * dtype.itemsize > storage.nbytes:
         raise ValueError("a tensor reaches past its storage")
     flags = flags or {}
-    return View(storage, dtype, offset, shape, strides, bool(flags.get("conj")), bool(flags.get("neg")))
+    return View(storage, dtype, offset, shape, strides, bool(flags.get("conj")), bool(flags.get("neg")), bool(grad))
 
 
-def _tensor_v2(
-    storage: Storage, offset: int, shape: Any, strides: Any, _grad: Any = None, _hooks: Any = None, flags: Any = None
+def tensor_v2(
+    storage: Storage, offset: int, shape: Any, strides: Any, grad: Any = None, _hooks: Any = None, flags: Any = None
 ) -> View:
-    return _view(storage, storage.dtype, offset, shape, strides, flags)
+    """Stands in for `torch._utils._rebuild_tensor_v2`."""
+    return _view(storage, storage.dtype, offset, shape, strides, grad, flags)
 
 
-def _tensor_v3(
-    storage: Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Any, flags: Any = None
+def tensor_v3(
+    storage: Storage, offset: int, shape: Any, strides: Any, grad: Any, _hooks: Any, dtype: Any, flags: Any = None
 ) -> View | Unsupported:
+    """Stands in for `torch._utils._rebuild_tensor_v3`, which is for dtypes without a storage class."""
     if not dtype.is_supported:
         return Unsupported.dtype(dtype.name)
-    return _view(storage, dtype.numpy, offset, shape, strides, flags)
+    return _view(storage, dtype.numpy, offset, shape, strides, grad, flags)
 
 
 def with_extras(tensor: Any, class_name: str, state: Any) -> Any:
@@ -187,44 +195,49 @@ def with_extras(tensor: Any, class_name: str, state: Any) -> Any:
     return tensor._replace(extras=tuple(extras))
 
 
-def _parameter(data: Any, _grad: Any, _hooks: Any, state: Any = None) -> Any:
+def _parameter(data: Any, grad: Any, _hooks: Any, state: Any = None) -> Any:
+    if isinstance(data, View):
+        data = data._replace(requires_grad=bool(grad))
     return with_extras(data, "Parameter", state)
 
 
 def _from_type(rebuild: Any, cls: type, arguments: tuple[Any, ...], state: Any) -> Any:
+    if is_deferred(rebuild):
+        return deferred("torch._tensor._rebuild_from_type_v2")(rebuild, cls, arguments, state)
     return with_extras(rebuild(*arguments), cls.__name__, state)
 
 
-def _reconstruct(cls: type, base: type, state: Any) -> Any:
+def reconstruct(cls: type, base: type, state: Any) -> Any:
     """Makes an instance as pickle protocols 0 and 1 do. A stand-in need not have the base of the real class."""
+    if is_deferred(cls):
+        return deferred("copyreg._reconstructor")(cls, base, state)
     if not issubclass(cls, base):
         return object.__new__(cls)
     return copyreg._reconstructor(cls, base, state)  # type: ignore[attr-defined]
 
 
-_SPARSE = Unsupported("a sparse tensor", "save its .to_dense()")
 _NESTED = Unsupported("a nested tensor", "save the list that its .unbind() gives")
 _LAZY = Unsupported("a lazy module's tensor without values", "run the module once before saving it")
 _BUILTINS = (bool, int, float, complex, str, object, list, tuple, dict, set, frozenset, slice, range)
 _COLLECTIONS = ("OrderedDict", "defaultdict", "Counter", "deque")
 
-_PYTHON_GLOBALS: dict[str, Any] = {
+PYTHON_GLOBALS: dict[str, Any] = {
     **{f"builtins.{kind.__name__}": kind for kind in _BUILTINS},
     **{f"collections.{name}": getattr(collections, name) for name in _COLLECTIONS},
     **{f"datetime.{name}": getattr(datetime, name) for name in ("date", "time", "datetime", "timedelta", "timezone")},
     "_codecs.encode": lambda text, _encoding="latin1": text.encode("latin1"),
     "builtins.bytes": lambda: b"",
     "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
-    "copyreg._reconstructor": _reconstruct,
+    "copyreg._reconstructor": reconstruct,
 }
 for _module in ("pathlib", "pathlib._local"):
-    _PYTHON_GLOBALS[f"{_module}.PosixPath"] = pathlib.PosixPath
-    _PYTHON_GLOBALS[f"{_module}.PurePosixPath"] = pathlib.PurePosixPath
-    _PYTHON_GLOBALS[f"{_module}.WindowsPath"] = pathlib.PureWindowsPath  # the other kind exists only on Windows
-    _PYTHON_GLOBALS[f"{_module}.PureWindowsPath"] = pathlib.PureWindowsPath
+    PYTHON_GLOBALS[f"{_module}.PosixPath"] = pathlib.PosixPath
+    PYTHON_GLOBALS[f"{_module}.PurePosixPath"] = pathlib.PurePosixPath
+    PYTHON_GLOBALS[f"{_module}.WindowsPath"] = pathlib.PureWindowsPath  # the other kind exists only on Windows
+    PYTHON_GLOBALS[f"{_module}.PureWindowsPath"] = pathlib.PureWindowsPath
 
-_TORCH_GLOBALS: dict[str, Any] = {
-    **{f"torch.{name}": TorchDType(name) for name in (*DTYPE_NAMES, *_UNSUPPORTED_DTYPES)},
+TORCH_GLOBALS: dict[str, Any] = {
+    **{f"torch.{name}": TorchDType(name) for name in TORCH_DTYPE_NAMES},
     **{f"torch.{storage}Storage": TorchDType(name) for name, storage in STORAGE_NAMES.items()},
     **{f"torch.{storage}Storage": TorchDType(name) for storage, name in _QUANTIZED_STORAGES.items()},
     "torch.storage.UntypedStorage": TorchDType("uint8"),
@@ -234,18 +247,23 @@ _TORCH_GLOBALS: dict[str, Any] = {
     "torch.Tensor": record("Tensor"),
     "torch.nn.parameter.Parameter": record("Parameter"),
     "torch._tensor._rebuild_from_type_v2": _from_type,
-    "torch._utils._rebuild_tensor": _tensor_v2,
-    "torch._utils._rebuild_tensor_v2": _tensor_v2,
-    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_tensor": tensor_v2,
+    "torch._utils._rebuild_tensor_v2": tensor_v2,
+    "torch._utils._rebuild_tensor_v3": tensor_v3,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
 }
 
+# These make a tensor out of others. Such a tensor is a plain value, which only torch can build.
+COMPOSITE_NAMES = (
+    "torch._utils._rebuild_sparse_tensor",
+    "torch._utils._rebuild_wrapper_subclass",
+    "torch.serialization._get_layout",
+)
+
 # These are on the list so that they are refused for what they are. Allowing them would not help.
-_UNSUPPORTED_GLOBALS: dict[str, Any] = {
-    "torch._utils._rebuild_sparse_tensor": lambda *_: _SPARSE,
-    "torch._utils._rebuild_sparse_csr_tensor": lambda *_: _SPARSE,
-    "torch.serialization._get_layout": lambda *_: Unsupported("a torch.layout", "save its name"),
+UNSUPPORTED_GLOBALS: dict[str, Any] = {
+    "torch._utils._rebuild_sparse_csr_tensor": lambda *_: Unsupported("a sparse tensor from before torch 2"),
     "torch._utils._rebuild_qtensor": lambda *_: QUANTIZED,
     "torch.per_tensor_affine": QUANTIZED,
     "torch.per_channel_affine": QUANTIZED,
@@ -258,4 +276,10 @@ _UNSUPPORTED_GLOBALS: dict[str, Any] = {
     "torch.nn.parameter.UninitializedBuffer": lambda *_: _LAZY,
 }
 
-VALUE_GLOBALS: dict[str, Any] = {**_PYTHON_GLOBALS, **_TORCH_GLOBALS, **_UNSUPPORTED_GLOBALS, **NUMPY_GLOBALS}
+_FIXED_GLOBALS = {**TORCH_GLOBALS, **{name: deferred(name) for name in COMPOSITE_NAMES}, **UNSUPPORTED_GLOBALS}
+VALUE_GLOBALS: dict[str, Any] = {**PYTHON_GLOBALS, **NUMPY_GLOBALS, **_FIXED_GLOBALS}
+
+
+def value_globals(allow: Globals) -> dict[str, Any]:
+    """Returns the stand-ins for the allow-list and the user's additions. Torch's names keep theirs in any case."""
+    return {**VALUE_GLOBALS, **deferred_globals(allow), **_FIXED_GLOBALS, "copyreg._reconstructor": reconstruct}

@@ -6,7 +6,8 @@ from typing import Any
 
 from ckpt.core.catalog import KeyPath
 from ckpt.core.errors import LimitError, UnsupportedError, UsageError, check_limit
-from ckpt.formats.codecs.numpy_standins import NumpyValue
+from ckpt.formats.codecs.calls import Call
+from ckpt.formats.codecs.numpy_standins import resolved
 
 MAX_DEPTH = 100
 MAX_REPEATS = 50_000_000
@@ -80,27 +81,51 @@ def too_deep(what: object) -> LimitError:
 
 
 def map_leaves(node: Any, convert: Callable[[Any], Any]) -> Any:
-    """Returns a copy with each leaf converted.
+    """Returns a copy with each leaf converted, also in the keys of dicts and in the arguments and state of calls.
 
-    Containers keep their types, and named tuples count as leaves. A sequence of nothing but numbers and text is copied
-    as it is, since it may be very long.
+    Containers keep their types, what is shared stays shared, and named tuples count as leaves. Numbers and text are
+    not converted, since a list of them may be very long.
     """
-    kind: Any = type(node)
-    if kind in _SEQUENCES:
-        if only_scalars(node):
-            return kind(node)
-        return kind(map_leaves(child, convert) for child in node)
-    if kind is collections.deque:
-        return kind((map_leaves(child, convert) for child in node), node.maxlen)
-    if kind not in DICTS:
-        return convert(node.array if kind is NumpyValue else node)
-    items = {key: map_leaves(child, convert) for key, child in node.items()}
-    if kind is collections.defaultdict:
-        return kind(node.default_factory, items)
-    result = kind(items)
-    if kind is collections.OrderedDict:  # a module's state dict has `_metadata`
-        vars(result).update(map_leaves(vars(node), convert))
-    return result
+    return _Mapper(convert).copy(node)
+
+
+class _Mapper:
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self._convert = convert
+        self._copies: dict[int, tuple[Any, Any]] = {}  # the original is kept too, so that its id stays its own
+
+    def copy(self, node: Any) -> Any:
+        if type(node) in _SCALARS:
+            return node
+        if id(node) not in self._copies:
+            self._copies[id(node)] = (node, self._new_copy(node))
+        return self._copies[id(node)][1]
+
+    def _new_copy(self, node: Any) -> Any:
+        kind: Any = type(node)
+        if kind in _SEQUENCES:
+            return kind(node) if only_scalars(node) else kind(map(self.copy, node))
+        if kind is collections.deque:
+            return kind(map(self.copy, node), node.maxlen)
+        if isinstance(node, Call):
+            return self._call(node, node)
+        if not isinstance(node, dict):
+            return self._convert(resolved(node))
+        if kind not in DICTS:
+            return self._call(node, Call.of_dict(node))
+        items = {self.copy(key): self.copy(child) for key, child in node.items()}
+        if isinstance(node, collections.defaultdict):
+            return kind(node.default_factory, items)
+        result = kind(items)
+        if kind is collections.OrderedDict:  # a module's state dict has `_metadata`
+            vars(result).update(self.copy(vars(node)))
+        return result
+
+    def _call(self, node: Any, call: Call) -> Call:
+        result = Call.__new__(type(call))
+        self._copies[id(node)] = (node, result)  # an object's state may lead back to the object
+        vars(result).update(self.copy(vars(call)))
+        return result
 
 
 def nest(leaves: Mapping[KeyPath, Any], finish: Callable[[KeyPath, Any], Any] | None = None) -> Any:

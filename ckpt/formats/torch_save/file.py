@@ -10,7 +10,7 @@ from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, Elements, StoredTensor
 from ckpt.core.text import GiB
 from ckpt.formats.codecs import zip_reader
-from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View, check_tensor_limits
+from ckpt.formats.codecs.standins import Storage, View, check_tensor_limits, value_globals
 from ckpt.formats.codecs.trees import check_tree, map_leaves
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
 from ckpt.formats.codecs.unsupported import Unsupported
@@ -20,9 +20,9 @@ from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.flatten import Leaves, flatten
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.other_zips import check_is_torch_save
-from ckpt.formats.torch_save.sharded_standins import SHARDED_GLOBALS, SHARDED_MARK, LocalShards, OnMeta
+from ckpt.formats.torch_save.sharded_standins import SHARDED_GLOBALS, LocalShards, OnMeta, has_sharded_tensors
 from ckpt.formats.torch_save.stream import Stream, is_stream
-from ckpt.formats.torch_save.values import BARE_STORAGE, chunk_of, elements_of
+from ckpt.formats.torch_save.values import BARE_STORAGE, chunk_of, elements_of, in_value
 from ckpt.storage.location import Location
 
 _SHARDED_IN_VALUE = Unsupported("a sharded tensor inside a tuple or another plain value", "save it in a dict")
@@ -57,7 +57,7 @@ class TorchFile:
             else:
                 self._layout = Stream(file, size, reader)
                 self._pickled = self._layout.pickled
-        self.is_sharded = SHARDED_MARK in self._pickled
+        self.is_sharded = has_sharded_tensors(self._pickled)
 
     def _open_zip(self, reader: Reader) -> zip_reader.Archive:
         archive = zip_reader.Archive(Extent(self.file, 0, self.size), "its pickle", reader)
@@ -70,7 +70,11 @@ class TorchFile:
     def decode(self) -> tuple[Leaves, Structure]:
         """Returns the leaves of the saved object, with stand-ins for its tensors, and its structure."""
         with parsing(self.file):
-            allowed = {**VALUE_GLOBALS, **SHARDED_GLOBALS, **self._allow}
+            # Subclasses of dict are the only allowed classes that are built here, because they are taken apart.
+            dicts = {
+                name: kind for name, kind in self._allow.items() if isinstance(kind, type) and issubclass(kind, dict)
+            }
+            allowed = {**value_globals(self._allow), **dicts, **SHARDED_GLOBALS}
             tree = unpickle(self._pickled, self.file, allowed, self._persistent_load)
             check_tree(tree, self.file)
             if isinstance(self._layout, Stream):
@@ -113,7 +117,8 @@ class TorchFile:
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, View):
                 check_tensor_limits(key, self.file, leaf.shape)
-                return StoredTensor(key, leaf.dtype, leaf.shape, [self._chunk(key, Box.whole(leaf.shape), leaf, 0)])
+                chunk = self._chunk(key, Box.whole(leaf.shape), leaf, 0)
+                return in_value(StoredTensor(key, leaf.dtype, leaf.shape, [chunk]), leaf)
             if isinstance(leaf, OnMeta):
                 raise UnsupportedError(
                     f"{key!r} in {self.file} was saved on the meta device, so it has no values. "
@@ -131,7 +136,7 @@ class TorchFile:
         if unsupported:
             merger.add_unsupported(path, unsupported[0])
         else:
-            merger.add_value(path, ObjectValue(tree))
+            merger.add_value(path, ObjectValue(tree, key))
 
     def _chunk(self, key: str, box: Box, view: View, rank: int) -> Chunk:
         # Views of one storage go by its first key, so that its CRC is checked once and not for each.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckpt.core.catalog import KeyPath, key_of
-from ckpt.formats.codecs.standins import View
+from ckpt.formats.codecs.standins import PARAMETER, View
 from ckpt.formats.codecs.trees import IntKey, map_leaves, only_scalars
 from ckpt.formats.codecs.unsupported import Unsupported
 from ckpt.formats.structure import TOP_LEVEL, Container, Structure
@@ -65,4 +65,6 @@ def _tensor_extras(leaf: Any) -> tuple[str, ...]:
             extras.update(dict.fromkeys(node.extras))
 
     map_leaves(leaf, collect)
+    if not isinstance(leaf, View):
+        extras.pop(PARAMETER, None)
     return tuple(extras)

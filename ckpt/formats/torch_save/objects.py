@@ -16,18 +16,21 @@ from ckpt.core.file_layout import FileLayout, Section
 from ckpt.core.reader import Reader
 from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.formats.codecs import pickling
-from ckpt.formats.codecs.standins import Device, Size, TorchDType
+from ckpt.formats.codecs.calls import Call, is_deferred
+from ckpt.formats.codecs.standins import COMPOSITE_NAMES, Device, Size, TorchDType
 from ckpt.formats.codecs.trees import DICTS, map_leaves
 from ckpt.formats.codecs.zip_writer import FIXED_MEMBERS, ZipLayout
 
+_WEIGHTS_ONLY_CALLS = {*COMPOSITE_NAMES, "torch._utils._rebuild_parameter", "torch._tensor._rebuild_from_type_v2"}
 _MAX_INT_BITS = 2000  # `weights_only` lacks the opcode for integers of more than 255 bytes
 
 
 class ObjectValue(Value):
     """A value that is in memory. Tensors inside it are lazy."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, key: str = "") -> None:
         self.tree = tree
+        self.key = key
 
     def decode(self, reader: Reader, allow: Globals) -> Any:
         return self.tree
@@ -79,6 +82,8 @@ class Pickler:
     def __init__(self) -> None:
         self.storages: dict[LazyTensor, str] = {}
         self.foreign: set[str] = set()
+        self._slots: dict[int, tuple[Any, int]] = {}  # the node is kept too, so that its id stays its own
+        self._next_slot = 0
 
     def dump(self, node: Any) -> bytes:
         """Returns the opcodes that build an object."""
@@ -93,10 +98,49 @@ class Pickler:
             return struct.pack(">cd", pickle.BINFLOAT, node)
         if kind is str:
             return pickling.string(node)
-        if kind is list:
-            return pickling.list_of(map(self.dump, node))
         if kind is tuple:
             return pickling.tuple_of(map(self.dump, node))
+        if is_deferred(node):
+            return self._name(node.name)
+        if id(node) in self._slots:
+            return struct.pack("<cI", pickle.LONG_BINGET, self._slots[id(node)][1])
+        if isinstance(node, Call):
+            return self._call(node)
+        return self._object(node) + self._remember(node)
+
+    def _remember(self, node: Any) -> bytes:
+        """Returns the opcode that lets later ones refer to the object that has just been built."""
+        slot = self._next_slot
+        self._next_slot += 1
+        self._slots[id(node)] = (node, slot)
+        return struct.pack("<cI", pickle.LONG_BINPUT, slot)
+
+    def _name(self, name: str) -> bytes:
+        if name not in _WEIGHTS_ONLY_CALLS:
+            self.foreign.add(name)
+        return pickling.name(name)
+
+    def _call(self, call: Call) -> bytes:
+        parts = [self._name(call.name), self.dump(call.arguments)]
+        if call.is_called:
+            parts.append(pickle.REDUCE)
+        elif call.keywords:
+            parts += [self.dump(call.keywords), pickle.NEWOBJ_EX]
+        else:
+            parts.append(pickle.NEWOBJ)
+        parts.append(self._remember(call))
+        for item in call.appended:
+            parts += [self.dump(item), pickle.APPEND]
+        for key, value in call.assigned:
+            parts += [self.dump(key), self.dump(value), pickle.SETITEM]
+        for state in call.states:
+            parts += [self.dump(state), pickle.BUILD]
+        return b"".join(parts)
+
+    def _object(self, node: Any) -> bytes:
+        kind = type(node)
+        if kind is list:
+            return pickling.list_of(map(self.dump, node))
         if kind in DICTS:
             return self._dict(node)
         if isinstance(node, LazyTensor):
@@ -132,6 +176,9 @@ class Pickler:
             return pickling.call("builtins.complex", self.dump(node.real), self.dump(node.imag))
         if kind is set:
             return pickling.call("builtins.set", self.dump(list(node)))
+        if kind is frozenset:
+            self.foreign.add("builtins.frozenset")
+            return pickling.call("builtins.frozenset", self.dump(list(node)))
         if kind is collections.deque:  # the standard pickler could not write the tensors in it
             self.foreign.add("collections.deque")
             return pickling.call("collections.deque", self.dump(list(node)), self.dump(node.maxlen))
@@ -140,8 +187,10 @@ class Pickler:
     def _foreign(self, node: Any) -> bytes:
         self.foreign.add(f"{type(node).__module__}.{type(node).__qualname__}")
         buffer = io.BytesIO()
+        pickler = _WithoutStandIns(buffer, protocol=2)
+        pickler.fast = True  # no memo, whose slots would clash with ours
         try:
-            _WithoutStandIns(buffer, protocol=2).dump(node)
+            pickler.dump(node)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UnsupportedError(f"A {type(node).__name__} cannot be written: {error}. Use --exclude.") from error
         return buffer.getvalue()[len(pickling.START) : -len(pickling.STOP)]

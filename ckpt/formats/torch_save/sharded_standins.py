@@ -7,10 +7,11 @@ from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.placements import Cut, local_parts
 from ckpt.core.topology import MAX_WORLD_SIZE
+from ckpt.formats.codecs.calls import deferred, is_deferred
 from ckpt.formats.codecs.standins import AnyState, View, attributes_in, checked_shape, with_extras
 from ckpt.formats.codecs.unsupported import Unsupported
 
-SHARDED_MARK = b"_rebuild_wrapper_subclass"  # the pickle of each sharded tensor has this name
+_SHARDED_CLASSES = (b"ShardedTensor", b"DTensor", b"LocalShardsWrapper")
 
 _MAX_BOXES = 1 << 16
 _TOO_MANY_BOXES = Unsupported(f"a DTensor with more than {_MAX_BOXES:,} strided shards", "save its .full_tensor()")
@@ -60,8 +61,15 @@ _CLASSES = [
 ]
 
 
-def _getattr(owner: Any, name: str) -> type:
-    """Pickle protocols below 4 find a nested class with `getattr`. Only this one is on the list."""
+def has_sharded_tensors(pickled: bytes) -> bool:
+    """Returns whether a pickle has the names that a sharded tensor needs."""
+    return b"_rebuild_wrapper_subclass" in pickled and any(name in pickled for name in _SHARDED_CLASSES)
+
+
+def _getattr(owner: Any, name: str) -> Any:
+    """Pickle protocols below 4 find a nested class with `getattr`. Only one such class is on the list."""
+    if is_deferred(owner):  # such as a member of an allowed enum, which needs `getattr` to be allowed as well
+        return deferred("builtins.getattr")(owner, name)
     if (owner.__name__, name) != ("ShardedTensor", "ProcessGroupState"):
         raise ValueError(f"it asks for the attribute {name!r}")
     return AnyState
@@ -74,6 +82,10 @@ def _wrapper_subclass(_cls: type, dtype: Any, shape: Any, *_: Any) -> LocalShard
 
 
 def _from_type(rebuild: Any, cls: type, arguments: tuple[Any, ...], state: Any) -> Any:
+    if is_deferred(cls) and rebuild is _wrapper_subclass:  # an allowed class, whose instance is a plain value
+        rebuild = deferred("torch._utils._rebuild_wrapper_subclass")
+    if is_deferred(rebuild):
+        return deferred("torch._tensor._rebuild_from_type_v2")(rebuild, cls, arguments, state)
     tensor = rebuild(*arguments)
     if not isinstance(tensor, LocalShards):
         return with_extras(tensor, cls.__name__, state)

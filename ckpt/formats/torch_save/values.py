@@ -1,16 +1,19 @@
 """Plain values that are stored as a `torch.save` zip of their own, as DCP stores them."""
 
-from typing import Any
+import collections
+from typing import Any, NoReturn
 
-from ckpt.core.arrays import BYTE
+from ckpt.core.arrays import BYTE, Array
 from ckpt.core.blobs import Extent, MemoryBlob, Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.checksums import mismatch
+from ckpt.core.context import Context
 from ckpt.core.errors import parsing
 from ckpt.core.reader import Reader
 from ckpt.core.stored import Chunk, Elements, StoredTensor
-from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View, check_tensor_limits
+from ckpt.formats.codecs.calls import deferred
+from ckpt.formats.codecs.standins import PARAMETER, Storage, View, check_tensor_limits, value_globals
 from ckpt.formats.codecs.streams import Decompressed
 from ckpt.formats.codecs.trees import check_tree, map_leaves
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
@@ -33,6 +36,13 @@ def chunk_of(view: View, payload: Payload, box: Box, rank: int) -> Chunk:
     return Chunk(box, rank, extent, elements_of(view, payload))
 
 
+def in_value(tensor: StoredTensor, view: View) -> Any:
+    """Returns the node for a tensor inside a plain value. There, unlike as an entry, a Parameter stays one."""
+    if PARAMETER not in view.extras:
+        return tensor
+    return deferred("torch._utils._rebuild_parameter")(tensor, view.requires_grad, collections.OrderedDict())
+
+
 class PickledValue(Value):
     """A value that is copied as opaque bytes, and decoded only when somebody asks for it."""
 
@@ -40,6 +50,7 @@ class PickledValue(Value):
         self.key = key
         self.stored = stored
         self._decompressed = decompressed
+        self._opened: Archive | None = None
 
     @staticmethod
     def of_bytes(key: str, data: bytes) -> "PickledValue":
@@ -49,26 +60,46 @@ class PickledValue(Value):
         return self._decompressed.extent if self._decompressed else self.stored
 
     def decode(self, reader: Reader, allow: Globals) -> Any:
-        extent = self._zip()
-        what = f"The value {self.key!r} in {extent.blob}"
-        with parsing(what):
-            archive = Archive(extent, self.key, reader)
-            pickled = archive.read("data.pkl", MAX_PICKLE_BYTES)
-            tree = unpickle(pickled, what, {**VALUE_GLOBALS, **allow}, Storage.from_id)
-            check_tree(tree, what)
-            return map_leaves(tree, lambda leaf: self._converted(leaf, archive))
+        tree = self.load(reader, value_globals(allow))
+        with parsing(self._description()):
+            check_tree(tree, self._description())
+            return map_leaves(tree, lambda leaf: self._converted(leaf, reader))
 
-    def _converted(self, leaf: Any, archive: Archive) -> Any:
+    def load(self, reader: Reader, allowed: Globals) -> Any:
+        """Returns what its pickle builds out of these callables. Storages are stand-ins."""
+        with parsing(self._description()):
+            pickled = self._archive(reader).read("data.pkl", MAX_PICKLE_BYTES)
+            return unpickle(pickled, self._description(), allowed, Storage.from_id)
+
+    def read_storage(self, storage: Storage, context: Context) -> Array:
+        """Returns the bytes of a storage that its pickle refers to."""
+        view = View(storage, BYTE, 0, (storage.nbytes,), (1,), conjugated=False, negated=False)
+        return self._tensor(view, context.reader).numpy(context)
+
+    def refuse(self, content: Unsupported) -> NoReturn:
+        """Raises the error for something inside it that cannot be read."""
+        UnsupportedValue(self.key, self.stored.blob, content).refuse()
+
+    def _description(self) -> str:
+        return f"The value {self.key!r} in {self._zip().blob}"
+
+    def _archive(self, reader: Reader) -> Archive:
+        if self._opened is None:
+            self._opened = Archive(self._zip(), self.key, reader)
+        return self._opened.using(reader)
+
+    def _converted(self, leaf: Any, reader: Reader) -> Any:
         """Returns a view as a lazy tensor, and any other leaf as it is."""
         if isinstance(leaf, Storage):
-            leaf = BARE_STORAGE
+            self.refuse(BARE_STORAGE)
         if isinstance(leaf, Unsupported):
-            UnsupportedValue(self.key, self.stored.blob, leaf).refuse()
-        if not isinstance(leaf, View):
-            return leaf
-        check_tensor_limits(self.key, self.stored.blob, leaf.shape)
-        chunk = chunk_of(leaf, archive.payload(f"data/{leaf.storage.name}"), Box.whole(leaf.shape), 0)
-        return StoredTensor(self.key, leaf.dtype, leaf.shape, [chunk])
+            self.refuse(leaf)
+        return in_value(self._tensor(leaf, reader), leaf) if isinstance(leaf, View) else leaf
+
+    def _tensor(self, view: View, reader: Reader) -> StoredTensor:
+        check_tensor_limits(self.key, self.stored.blob, view.shape)
+        payload = self._archive(reader).payload(f"data/{view.storage.name}")
+        return StoredTensor(self.key, view.dtype, view.shape, [chunk_of(view, payload, Box.whole(view.shape), 0)])
 
     def encoded(self) -> StoredTensor:
         extent = self._zip()

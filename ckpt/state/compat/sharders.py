@@ -18,6 +18,11 @@ def context_of(model: Any, path: str) -> Any:
     return next((ctx for ctx in model._submodule_ctxs if path in ctx.plan.plan), model._default_ctx)
 
 
+def world_size_of(model: Any) -> int:
+    """Returns the number of ranks that a DistributedModelParallel is sharded over."""
+    return int(model._env.world_size)
+
+
 def sharding_groups_2d() -> list[set[int]]:
     """Returns the global ranks of each 2D sharding group that this process has joined, even if its model is gone."""
     # DMPCollection calls this dimension of its device mesh "shard", and the mesh names the process group after it.
