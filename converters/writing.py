@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ckpt.commit.destination import Destination, refuse_overlap
+from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
+from ckpt.commit.refusals import refuse_overlap
 from ckpt.commit.side_files import WithSideFiles
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note

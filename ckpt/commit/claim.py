@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckpt.core.errors import ExistsError, StorageError
+from ckpt.formats.names import CLAIM, SCRATCH
 from ckpt.formats.output import Footprint
 
 
@@ -13,7 +14,7 @@ class Claim:
 
     def __init__(self, footprint: Footprint) -> None:
         self._location = footprint.location
-        self.file = footprint.folder / f"{footprint.scratch}claim"
+        self.file = footprint.folder / CLAIM.replace(SCRATCH, footprint.scratch)
 
     @contextmanager
     def held(self) -> Iterator[None]:

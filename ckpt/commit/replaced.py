@@ -1,15 +1,21 @@
 """Which of the files at a destination a new checkpoint replaces. All others stay."""
 
 import posixpath
+import re
+from collections.abc import Iterable
 
 from ckpt.commit.journal import job_records
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.loose_files import LooseFiles
-from ckpt.formats.names import SCRATCH, is_leftover
+from ckpt.formats.names import OVERWRITING, SCRATCH, is_leftover
 from ckpt.formats.output import Footprint
 from ckpt.formats.registry import FORMATS, format_of, markers_in
 from ckpt.formats.status import Committed, Foreign, Status
+from ckpt.formats.torch_save.rank_files import name_pattern
+from ckpt.formats.undo_log import UndoLog
+
+_RANK_IN_NAME = re.compile(r"rank[-_]?[0-9]")
 
 
 def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> set[str]:
@@ -21,7 +27,7 @@ def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> se
         formats.add(format_of(status.source))
     names = {name for format in formats for name in format.owned_files(listing.files)}
     for part in {*new.parts, *_old_parts(new, listing, status), *_unfinished_parts(listing)}:
-        names.update(f"{part}/{name}" for name in DCP.owned_files(listing.subfolders.get(part, {})))
+        names.update(_files_of_part(listing, part))
     if isinstance(status, Committed):
         source = status.source
         # One file of any name may be no more than an `rng.pt`, written ahead of the checkpoint that it belongs to.
@@ -29,7 +35,26 @@ def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> se
         if is_whole and names.issuperset(marker for marker in source.markers if "/" in marker):
             names.update(status.files.own)
             names.update(name for name in status.files.recorded_side_files if name in status.files.listing)
+            names.update(_files_of_other_ranks(new, status.files.side_files))
     return names
+
+
+def interrupted_files(listing: FolderListing, log: UndoLog) -> set[str]:
+    """Returns the files of both checkpoints of a commit that has stopped. The folder does not open to say so."""
+    names = {*log.added, *log.set_aside}
+    for part in {posixpath.dirname(name) for name in names if markers_in([posixpath.basename(name)])}:
+        names.update(_files_of_part(listing, part))
+    return names
+
+
+def _files_of_part(listing: FolderListing, part: str) -> list[str]:
+    return [f"{part}/{name}" for name in DCP.owned_files(listing.subfolders.get(part, {}))]
+
+
+def _files_of_other_ranks(new: Footprint, old_side_files: Iterable[str]) -> list[str]:
+    """Returns the old side files that a loader would read along with the new ones, such as a third rank's dump."""
+    patterns = {name_pattern(name) for name in new.other_files if _RANK_IN_NAME.search(name)}
+    return [name for name in old_side_files if name_pattern(name) in patterns]
 
 
 def is_loose(new: Footprint) -> bool:
@@ -51,12 +76,13 @@ def _old_parts(new: Footprint, listing: FolderListing, status: Status) -> list[s
 
 
 def _unfinished_parts(listing: FolderListing) -> list[str]:
-    """Returns the subfolders that hold nothing but the files of jobs that were started here."""
+    """Returns the subfolders that hold nothing but what jobs here have begun to write, or to remove."""
     save_ids = job_records(SCRATCH, listing.files)
     parts = []
     for name, files in listing.subfolders.items():
         is_unfinished = all(map(is_leftover, files))
-        if is_unfinished and any(save_id in file for save_id in save_ids for file in files):
+        is_ours = OVERWRITING in listing.files or any(save_id in file for save_id in save_ids for file in files)
+        if is_unfinished and is_ours:
             parts.append(name)
     return parts
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import posixpath
 
-from ckpt.commit.replaced import replaced_files
+from ckpt.commit.replaced import interrupted_files, replaced_files
 from ckpt.core.catalog import Globals
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.names import is_leftover
 from ckpt.formats.output import Footprint
 from ckpt.formats.registry import markers_in
-from ckpt.formats.status import Status, probe
+from ckpt.formats.status import Committed, Incomplete, Status, probe
 from ckpt.formats.undo_log import UNDO_LOG, UndoLog
 from ckpt.storage.store import Info
 
@@ -19,12 +19,18 @@ from ckpt.storage.store import Info
 class Survey:
     """What lies at a destination at one moment, and what a new checkpoint would replace of it.
 
+    Args:
+        footprint: where the new checkpoint will lie.
+        allow: the classes that the old checkpoint's metadata may use.
+        earlier: a survey of the same place. If its checkpoint is still there, the metadata is not read again.
+
     Attributes:
         files: the files in the folder, one level below it, and wherever else the new checkpoint has some.
     """
 
-    def __init__(self, footprint: Footprint, allow: Globals) -> None:
-        self._footprint = footprint
+    def __init__(self, footprint: Footprint, allow: Globals, earlier: Survey | None = None) -> None:
+        self.footprint = footprint
+        self._earlier = earlier
         self._allow = allow
         self.listing = FolderListing(footprint.folder)
         self.files = self.listing.files if footprint.is_file else self.listing.all_files()
@@ -34,35 +40,54 @@ class Survey:
 
     @functools.cached_property
     def status(self) -> Status:
-        if self._footprint.is_file:
-            return probe(self._footprint.location, self._allow)
-        return probe(self._footprint.location, self._allow, self.listing)
+        if self.footprint.is_file:
+            return probe(self.footprint.location, self._allow)
+        earlier = self._earlier
+        was_committed = earlier and earlier.markers and isinstance(earlier.status, Committed)
+        if earlier and was_committed and earlier._settled_files() == self._settled_files():
+            return earlier.status
+        return probe(self.footprint.location, self._allow, self.listing)
+
+    def _settled_files(self) -> dict[str, Info]:
+        return {name: info for name, info in self.files.items() if not is_leftover(name)}
+
+    @property
+    def is_our_unfinished_work(self) -> bool:
+        return isinstance(self.status, Incomplete) and self.status.is_ours
+
+    @property
+    def is_between_checkpoints(self) -> bool:
+        """Whether a job has stopped after it set files of the old checkpoint aside."""
+        return bool(self.undo_log and self.undo_log.set_aside)
 
     @functools.cached_property
     def undo_log(self) -> UndoLog | None:
-        is_there = UNDO_LOG in self.files and not self._footprint.is_file
-        return UndoLog.read(self._footprint.folder) if is_there else None
+        is_there = UNDO_LOG in self.files and not self.footprint.is_file
+        return UndoLog.read(self.footprint.folder) if is_there else None
 
     @functools.cached_property
     def replaced(self) -> set[str]:
         """The old checkpoint's files, and those that a reader would take for a part of the new one."""
-        if self._footprint.is_file or not self.files:
+        if self.footprint.is_file or not self.files:
             return set()
-        return replaced_files(self._footprint, self.listing, self.status)
+        names = replaced_files(self.footprint, self.listing, self.status)
+        if self.undo_log:
+            names |= interrupted_files(self.listing, self.undo_log) & self.files.keys()
+        return names
 
     @property
     def markers(self) -> dict[str, Info]:
         """The files that change when any job commits here."""
-        names = self._footprint.names[-1:]
-        if not self._footprint.is_file:
-            names = [*self._footprint.markers, *markers_in(self.listing.files)]
+        names = self.footprint.names[-1:]
+        if not self.footprint.is_file:
+            names = [*self.footprint.markers, *markers_in(self.listing.files)]
         return {name: self.files[name] for name in names if name in self.files}
 
     @property
     def scratch(self) -> list[str]:
         """The scratch files of all jobs that have written to this destination."""
-        prefix = self._footprint.scratch
-        folders = {"", *self._footprint.parts}
+        prefix = self.footprint.scratch
+        folders = {"", *self.footprint.parts}
         return [
             name
             for name in self.files
@@ -71,7 +96,7 @@ class Survey:
 
     def staying(self) -> list[str]:
         """Returns the files that are nobody's, and will lie beside the new checkpoint."""
-        if self._footprint.is_file:
+        if self.footprint.is_file:
             return []
-        gone = {*self.replaced, *self._footprint.names, *(self.undo_log.added if self.undo_log else ())}
+        gone = {*self.replaced, *self.footprint.names}
         return [name for name in self.files if name not in gone and not is_leftover(name)]

@@ -8,6 +8,7 @@ import re
 from ckpt.core.errors import CheckpointError, IncompleteError, some
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.names import is_leftover, is_scratch
+from ckpt.formats.safetensors.index import INDEX, SHARD_FILE
 from ckpt.formats.source import Source
 from ckpt.storage.store import Info
 
@@ -53,6 +54,8 @@ class StoredFiles:
     def side_files(self) -> dict[str, int]:
         """Whatever else lies in its folder, with sizes. The files of unfinished jobs do not count."""
         own = set(self.own)
+        if INDEX in self.source.markers and any(map(is_scratch, self.listing)):
+            own.update(filter(SHARD_FILE.fullmatch, self.listing))  # old shards, which a job has yet to remove
         marked_folders = {posixpath.dirname(name) for name in self.listing if DCP.markers([posixpath.basename(name)])}
         inner_checkpoints = marked_folders - {"", *self.source.parts}
         return {

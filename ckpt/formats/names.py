@@ -5,6 +5,7 @@ import re
 import secrets
 
 SCRATCH = ".ckpt-"  # a dotfile, so that no glob such as step-* takes it for a checkpoint
+CLAIM = f"{SCRATCH}claim"  # lies in a folder while a job commits there
 REMOVING = f"{SCRATCH}removing"  # lies in a step while it is pruned
 OVERWRITING = f"{SCRATCH}overwriting"  # says that the unfinished files here are no part of the checkpoint beside them
 

@@ -9,7 +9,7 @@ from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.parts import join_parts
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.loose_files import LooseFiles, several_checkpoints
-from ckpt.formats.names import REMOVING, is_leftover
+from ckpt.formats.names import CLAIM, REMOVING, is_leftover
 from ckpt.formats.safetensors.format import SAFETENSORS, refuse_lfs_pointer
 from ckpt.formats.safetensors.index import is_index
 from ckpt.formats.source import Source
@@ -17,7 +17,7 @@ from ckpt.formats.torch_save.format import TORCH_SAVE
 from ckpt.formats.torchsnapshot.format import TORCHSNAPSHOT
 from ckpt.formats.undo_log import UNDO_LOG, UndoLog
 from ckpt.storage.location import Location
-from ckpt.storage.store import Info
+from ckpt.storage.store import TEMPORARY, Info
 
 FORMATS: dict[str, Format] = {format.name: format for format in (DCP, SAFETENSORS, TORCH_SAVE, TORCHSNAPSHOT)}
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -115,17 +115,20 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
         raise several_checkpoints(folder, parts)
     if parts:
         return join_parts(folder, {name: DCP.read(folder / name, allow) for name in parts})
-    if any(map(is_leftover, files)):
-        raise IncompleteError(f"{folder} is incomplete: the job that writes it has not finished. Run it again.")
-    source = LooseFiles(folder, files).read(allow)
+    # A job that replaces this checkpoint has a temporary file here before `OVERWRITING`, and its claim after it.
+    whole_files = {name: info for name, info in files.items() if not name.startswith((TEMPORARY, CLAIM))}
+    source = None if any(map(is_leftover, whole_files)) else LooseFiles(folder, whole_files).read(allow)
     if source:
         return source
-    inner = [name for name, inner_files in listing.subfolders.items() if _looks_like_checkpoint(inner_files)]
+    if any(map(is_leftover, listing.files)):
+        raise IncompleteError(f"{folder} is incomplete: the job that writes it has not finished. Run it again.")
+    inner = [name for name, inner_files in listing.subfolders.items() if looks_like_checkpoint(inner_files)]
     if inner:
         raise several_checkpoints(folder, inner)
     held = f"it holds {some(listing.children, 5)}" if listing.children else "it is empty"
     raise NotACheckpointError(f"{folder} is not a checkpoint: {held}. {_READABLE}.")
 
 
-def _looks_like_checkpoint(listing: Collection[str]) -> bool:
+def looks_like_checkpoint(listing: Collection[str]) -> bool:
+    """Whether one of the names is that of a marker, or of a file of weights."""
     return bool(markers_in(listing)) or any(name.endswith(WEIGHT_SUFFIXES) for name in listing)

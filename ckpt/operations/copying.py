@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckpt.commit.destination import Destination
 from ckpt.commit.journal import job_records
+from ckpt.commit.refusals import exists_error, not_empty_error, refuse_obstacles
 from ckpt.commit.survey import Survey
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
@@ -16,7 +17,7 @@ from ckpt.formats.files import StoredFiles
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import SCRATCH, has_save_id, is_leftover
 from ckpt.formats.output import Attempt, Footprint, Output, Publication
-from ckpt.formats.registry import format_of
+from ckpt.formats.registry import format_of, looks_like_checkpoint
 from ckpt.formats.status import Committed, Incomplete
 from ckpt.operations.copy_unit import CopyUnit
 from ckpt.operations.equal_files import FileMatcher
@@ -69,10 +70,13 @@ def plan_copy(files: StoredFiles, destination: Destination, resources: Resources
     lost = _lost_files(files, found, [present[name] for name in wanted if name in present], superseded)
     if not destination.overwrite:
         hidden = [] if destination.footprint.is_file else _other_markers(found, targets)
-        if lost or hidden or (found.undo_log and found.undo_log.set_aside):
-            raise destination.exists_error(lost or hidden)
-    destination.refuse_rivals()
-    destination.refuse_links([targets[name] for name in wanted])
+        if lost or hidden or found.is_between_checkpoints:
+            raise exists_error(found, lost or hidden)
+        # A first marker would hide the checkpoints that are there, also those that do not open.
+        others = [name for name in found.staying() if looks_like_checkpoint([posixpath.basename(name)])]
+        if others and wanted and not found.markers:
+            raise not_empty_error(found, others)
+    refuse_obstacles(found, [targets[name] for name in wanted])
     direct = {name for name in wanted if name not in unsettled and _can_go_direct(name, files, destination)}
     return CopyPlan(wanted, direct, found.staying(), bool(wanted or lost or found.scratch))
 

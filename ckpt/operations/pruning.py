@@ -2,7 +2,7 @@
 
 import posixpath
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -14,7 +14,7 @@ from ckpt.formats.names import REMOVING, is_leftover
 from ckpt.formats.registry import markers_in, require_existing
 from ckpt.formats.status import Committed, Incomplete, Status, Unreadable, probe
 from ckpt.operations.retention import Contents, KeptSteps, Retention
-from ckpt.operations.runs import Run
+from ckpt.operations.runs import Run, Step
 from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
@@ -64,6 +64,7 @@ def prune_run(
     protected: Collection[int] = (),
     also_linked_from: Location | None = None,
     dry_run: bool = False,
+    arriving: Mapping[Step, Contents | None] | None = None,
 ) -> PruneResult:
     """Prunes a run.
 
@@ -71,12 +72,13 @@ def prune_run(
         own_only: whether to leave the checkpoints that have no manifest of ours.
         protected: steps that stay in any case.
         also_linked_from: another folder, whose links must not be broken.
+        arriving: for a dry run, the steps that the real one would have copied here first.
     """
     if retention.keep is None:
         return PruneResult([], dry_run, [])
     run = Run(root)
     notes: list[Note] = []
-    expired = _expired_steps(run, retention, allow, own_only, protected, notes)
+    expired = _expired_steps(run, retention, allow, own_only, protected, arriving or {}, notes)
     if expired and not root.is_remote:
         expired = _without_link_targets(run, expired, also_linked_from, notes)
     if not dry_run:
@@ -86,20 +88,32 @@ def prune_run(
 
 
 def _expired_steps(
-    run: Run, retention: Retention, allow: Globals, own_only: bool, protected: Collection[int], notes: list[Note]
+    run: Run,
+    retention: Retention,
+    allow: Globals,
+    own_only: bool,
+    protected: Collection[int],
+    arriving: Mapping[Step, Contents | None],
+    notes: list[Note],
 ) -> list[Location]:
     """Returns the steps that newer ones displace, oldest first."""
+    expected = {step.folder: contents for step, contents in arriving.items()}
 
     def contents_of(folder: Location) -> Contents | None:
+        if folder in expected:
+            return expected[folder]
         status = probe(folder, allow)
         return Contents.of(status) if isinstance(status, Committed) else None
 
     kept = KeptSteps(retention.keep, contents_of)
     expired = []
-    for number, folder in reversed(run.steps):
+    for number, folder in sorted(
+        {*run.steps, *arriving}, key=lambda step: (step.number, step.folder.name), reverse=True
+    ):
         if folder.store.is_link(folder.path):
             continue  # it stays, and does not count: it may be an older step under a new name
-        if not retention.pins(number) and number not in protected and kept.displace(Contents()):
+        stays = retention.pins(number) or number in protected or folder in expected
+        if not stays and kept.displace(Contents()):
             status = probe(folder, allow)
             contents = Contents.of(status) if isinstance(status, Committed) else Contents()
             if not kept.displace(contents):

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ckpt.core.errors import UsageError
-from ckpt.formats.registry import WEIGHT_SUFFIXES, markers_in
+from ckpt.formats.registry import looks_like_checkpoint
 from ckpt.formats.status import Committed
 from ckpt.storage.location import Location
 from ckpt.tables.keys import unwrapped
@@ -41,21 +42,30 @@ class Contents:
     Attributes:
         names: the top-level names of its state.
         files: its parts, and the side files and folders that hold state too. Numbers in their names are left out.
+        world_size: the number of ranks that saved it.
+        per_rank: the series of side files that have one file for each rank, likewise without numbers.
     """
 
     names: frozenset[str] = frozenset()
     files: frozenset[str] = frozenset()
+    world_size: int = 1
+    per_rank: frozenset[str] = frozenset()
 
     @staticmethod
     def of(status: Committed) -> Contents:
-        names = {top_level_name(key) for key in status.source.catalog.entries}
-        state_files = [name.partition("/")[0] for name in status.files.side_files if _holds_state(name)]
-        files = {*status.source.parts, *(re.sub("[0-9]+", "N", name) for name in state_files)}
-        return Contents(frozenset(names), frozenset(files))
+        source = status.source
+        names = {top_level_name(key) for key in source.catalog.entries}
+        series = Counter(re.sub("[0-9]+", "N", name) for name in status.files.side_files if _holds_state(name))
+        files = {*source.parts, *(name.partition("/")[0] for name in series)}
+        per_rank = {name for name, count in series.items() if count >= source.world_size}
+        return Contents(frozenset(names), frozenset(files), source.world_size, frozenset(per_rank))
 
     def lacks(self, other: Contents) -> list[str]:
         """Returns what the other step has and this one has not."""
-        return sorted({*(other.names - self.names), *(other.files - self.files)})
+        lacking = {*(other.names - self.names), *(other.files - self.files)}
+        if self.world_size == other.world_size > 1:  # a job that is killed may leave the files of some ranks only
+            lacking |= other.per_rank - self.per_rank
+        return sorted(lacking)
 
 
 def top_level_name(key: str) -> str:
@@ -64,7 +74,7 @@ def top_level_name(key: str) -> str:
 
 def _holds_state(side_file: str) -> bool:
     name = posixpath.basename(side_file)
-    return name.endswith(WEIGHT_SUFFIXES) or bool(markers_in([name])) or ".rank_" in name
+    return looks_like_checkpoint([name]) or ".rank_" in name
 
 
 class KeptSteps:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckpt.commit.destination import Destination, refuse_overlap
+from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
+from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, UsageError, some
 from ckpt.core.notes import Note
@@ -21,9 +22,9 @@ from ckpt.formats.files import StoredFiles
 from ckpt.formats.registry import read_source
 from ckpt.formats.status import Committed, Unreadable, probe
 from ckpt.operations.copying import CopyOutput, copy_footprint, plan_copy
-from ckpt.operations.pruning import prune_run
+from ckpt.operations.pruning import PruneResult, prune_run
 from ckpt.operations.retention import Contents, KeptSteps, Retention
-from ckpt.operations.runs import Run
+from ckpt.operations.runs import Run, Step
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.storage.store import Info
 
@@ -117,6 +118,11 @@ def _watch(syncer: "Syncer", retention: Retention, interval: float) -> None:
         time.sleep(interval)
 
 
+def _is_alias(step: Location) -> bool:
+    """Whether it is a link to another folder of its run, and so perhaps an older step under a new name."""
+    return step.store.is_link(step.path) and step.parent.contains(step)
+
+
 class _Look(NamedTuple):
     """What a probe of a step has shown, which holds as long as its files are the same."""
 
@@ -140,29 +146,41 @@ class Syncer:
     def run(self, retention: Retention) -> SyncResult:
         team = self._options.team
         result = SyncResult(str(self._source), str(self._destination), self._options.dry_run)
-        names = team.run_on_rank0(lambda: self._choose_steps(retention, result.notes))
-        if names is None:
+        chosen = team.run_on_rank0(lambda: self._choose_steps(retention, result.notes))
+        if chosen is None:
             self.copy("", result)
             return result
         failures = []
-        for name in names:
+        for name in chosen:
             try:
                 self.copy(name, result)
             except CheckpointError as error:  # one bad step must not hold up the others
                 failures.append(error)
         if failures:
             raise type(failures[0])(" ".join(map(str, failures[:5])))
-        pruned = team.run_on_rank0(
-            lambda: prune_run(
-                self._destination, retention, self._allow, also_linked_from=self._source, dry_run=result.dry_run
-            )
-        )
+        pruned = team.run_on_rank0(lambda: self._prune(retention, chosen))
         result.removed = pruned.removed
         result.notes += pruned.notes
         return result
 
-    def _choose_steps(self, retention: Retention, notes: list[Note]) -> list[str] | None:
-        """Returns the steps to copy, newest first, or None if the source is no root.
+    def _prune(self, retention: Retention, chosen: dict[str, int]) -> PruneResult:
+        """Prunes the destination of all but the chosen steps. A dry run counts these as if they had been copied."""
+        arriving = {}
+        if self._options.dry_run:
+            for name, number in chosen.items():
+                arriving[Step(number, self._destination / name)] = self._looks[self._source / name].contents
+        return prune_run(
+            self._destination,
+            retention,
+            self._allow,
+            protected=set(chosen.values()),
+            also_linked_from=self._source,
+            dry_run=self._options.dry_run,
+            arriving=arriving,
+        )
+
+    def _choose_steps(self, retention: Retention, notes: list[Note]) -> dict[str, int] | None:
+        """Returns the name and number of each step to copy, newest first, or None if the source is no root.
 
         A step that would be pruned is not copied. One that does not open is returned, so that its copy fails.
         """
@@ -177,18 +195,23 @@ class Syncer:
         only_there = [step for step in Run(self._destination).steps if step.folder.name not in at_source]
         only_there = [step for step in only_there if not step.folder.store.is_link(step.folder.path)]
         kept = KeptSteps(retention.keep, lambda folder: self._look(folder).contents)
-        names = []
+        chosen = {}
+        newest = run.steps[-1].folder
         for number, folder in sorted([*run.steps, *only_there], key=lambda step: -step.number):
             if folder.name in at_source:
                 look = self._look(folder)
                 if not retention.pins(number) and kept.displace(look.contents or Contents()):
+                    if folder == newest:
+                        message = f"{self._destination} has steps with higher numbers, so --keep would remove it"
+                        notes.append(Note("skipped", folder.name, message))
                     continue
                 if look.contents is None and not look.is_unreadable:
                     notes.append(Note("skipped", folder.name, look.problem))
                 else:
-                    names.append(folder.name)
-            kept.add(folder)
-        return names
+                    chosen[folder.name] = number
+            if not _is_alias(folder):
+                kept.add(folder)
+        return chosen
 
     def _look(self, folder: Location) -> _Look:
         files = folder.walk()
@@ -241,7 +264,7 @@ class Syncer:
                 before_commit=note_unchecked,
             )
             job.run()
-        if plan.wanted and plan.staying:
+        if plan.staying:
             result.notes.append(
                 Note("skipped", name, f"{some(plan.staying)} at {target} is not the source's, and stays")
             )

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import StorageError
 
-_TEMPORARY = ".ckpt-tmp-"
+TEMPORARY = ".ckpt-tmp-"  # what the name of a file starts with until it is whole
 U = TypeVar("U", bound="Upload")
 
 
@@ -146,7 +146,7 @@ class Staged(Upload):
         self._store = store
         self._target = target
         self._exclusive = exclusive
-        self._path = posixpath.join(posixpath.dirname(target), _TEMPORARY + secrets.token_hex(8))
+        self._path = posixpath.join(posixpath.dirname(target), TEMPORARY + secrets.token_hex(8))
         self._upload = start(self._path)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:

@@ -39,6 +39,12 @@ def parts(*names):
     return write
 
 
+def our_two_parts(folder, seed):
+    plain = folder.with_name(f"{folder.name}-plain")
+    parts("model", "optimizer")(plain, seed)
+    converters.reshard(plain, folder, ckpt.Topology(1))
+
+
 def shards(folder, seed):
     plain = write_dcp(folder.with_name(f"{folder.name}-plain"), {"w": rand(4, seed=seed), "v": rand(4)})
     converters.convert(plain, folder, max_shard_size=16)
@@ -58,6 +64,7 @@ KINDS = {
     "side files": with_side_files,
     "one part": parts("model"),
     "two parts": parts("model", "optimizer"),
+    "our two parts": our_two_parts,
     "shards": shards,
     "one file": one_file,
     "snapshot": fixture("snapshot"),
@@ -111,10 +118,26 @@ def take_back_by_hand(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("store", ["local", "local without swap", "memory"])
 @pytest.mark.parametrize(
-    ("job", "old", "new"),
-    [("reshard", "one part", "two parts"), ("reshard", "side files", "side files"), ("sync", "two parts", "dcp")],
+    ("store", "job", "old", "new"),
+    [
+        *(
+            (store, *change)
+            for store in ("local", "local without swap", "memory")
+            for change in [
+                ("reshard", "one part", "two parts"),
+                ("reshard", "side files", "side files"),
+                ("sync", "two parts", "dcp"),
+            ]
+        ),
+        ("local", "shards", "one file", "side files"),
+        ("local", "shards", "shards", "side files"),
+        ("local", "sync", "side files", "one file"),
+        ("memory", "shards", "one file", "dcp"),
+        ("memory", "sync", "side files", "one part"),
+        ("memory", "sync", "two parts", "one file"),
+        ("memory", "reshard", "our two parts", "one part"),
+    ],
 )
 def test_a_kill_at_any_point_leaves_no_mix(store, job, old, new, made, tmp_path, monkeypatch):
     if store == "local without swap":
@@ -199,6 +222,44 @@ def test_a_job_loses_to_one_that_commits_in_other_folders(first, second, made, t
     with pytest.raises(ckpt.CheckpointError, match="Another job"):
         JOBS["reshard"](made(second, 2), tmp_path, workers=1, progress=overtake)
     assert seen(tmp_path) == seen(made(first, 1))
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(["config", "config/model.json"])))
+def test_a_file_and_a_folder_of_one_name_are_refused_at_the_start(old, new, made, tmp_path):
+    for name, side_file in (("out", old), ("in", new)):
+        shutil.copytree(made("dcp", 1), tmp_path / name)
+        (locate(tmp_path) / name / side_file).write_bytes(b"{}")
+    before = stock.snapshot(tmp_path)
+    for job in JOBS.values():
+        with pytest.raises(ckpt.CheckpointError, match="holds config: a file where"):
+            job(tmp_path / "in", tmp_path / "out", overwrite=True)
+    assert stock.snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["out", "out.pt"])
+def test_a_link_that_leads_nowhere_is_named(name, made, tmp_path):
+    (tmp_path / name).symlink_to("unmounted")
+    with pytest.raises(ckpt.CheckpointError, match="a link that leads nowhere"):
+        converters.convert(made("dcp", 1), tmp_path / name, overwrite=True)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_side_files_of_ranks_that_are_gone_go_too(job, made, tmp_path):
+    for name, seed, ranks in (("out", 1, 3), ("in", 2, 2)):
+        folder = shutil.copytree(made("dcp", seed), tmp_path / name)
+        for rank in range(ranks):
+            (folder / f"position.rank_{rank}.world_size_{ranks}").write_text(name)
+    JOBS[job](tmp_path / "in", tmp_path / "out", overwrite=True)
+    assert seen(tmp_path / "out") == seen(tmp_path / "in")
+
+
+def test_an_overwrite_reads_the_old_metadata_once(made, tmp_path, monkeypatch):
+    target = shutil.copytree(made("dcp", 1), tmp_path / "out")
+    opened = []
+    open_file = LocalStore.open
+    monkeypatch.setattr(LocalStore, "open", lambda store, path: opened.append(path) or open_file(store, path))
+    JOBS["reshard"](made("dcp", 2), target, overwrite=True)
+    assert opened.count(str(target / ".metadata")) == 1
 
 
 def test_a_save_goes_beside_what_the_job_has_put_there(tmp_path):

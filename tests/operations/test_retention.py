@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ckpt
-from tests.stock import rand, write_dcp
+from tests.stock import cut, one_table, rand, write_dcp
 
 
 def whole(folder):
@@ -101,3 +101,11 @@ def test_a_full_disk_can_be_pruned(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pwrite", no_space)
     ckpt.prune(tmp_path, keep=1)
     assert os.listdir(tmp_path) == ["step-2"]
+
+
+def test_a_step_with_the_side_files_of_some_ranks_displaces_none(tmp_path):
+    for step, ranks in ((1, 2), (2, 2), (3, 1)):
+        folder = write_dcp(tmp_path / f"step-{step}", one_table(cut(rand(4, 4), 0, [2, 2])))
+        for rank in range(ranks):
+            torch.save({"sum": rand(2)}, folder / f"optimizer_{rank}.pt")
+    assert ckpt.prune(tmp_path, keep=1).removed == [str(tmp_path / "step-1")]

@@ -230,3 +230,42 @@ def test_a_failing_mirror_keeps_every_step(tmp_path):
     with manager:
         manager.save(3, {"step": 3})
     assert list(locate(tmp_path / "fast").children()) == list(locate(tmp_path / "mirror").children()) == ["step-3"]
+
+
+def test_a_dry_run_names_the_steps_that_the_real_one_removes(tmp_path):
+    ckpt.sync(steps(tmp_path / "run", 1, 2), tmp_path / "mirror")
+    steps(tmp_path / "run", 3)
+    for dry_run in (True, False):
+        result = ckpt.sync(tmp_path / "run", tmp_path / "mirror", keep=2, dry_run=dry_run)
+        assert result.removed == [str(tmp_path / "mirror/step-1")]
+
+
+def test_a_link_to_an_older_step_does_not_displace_the_newest(tmp_path):
+    steps(tmp_path / "run", 1, 2)
+    (tmp_path / "run/step-9").symlink_to("step-1")
+    for _ in range(2):
+        ckpt.sync(tmp_path / "run", tmp_path / "mirror", keep=1)
+        assert sorted(os.listdir(tmp_path / "mirror")) == ["step-2", "step-9"]
+
+
+def test_a_run_that_is_behind_its_mirror_is_not_left_out_in_silence(tmp_path):
+    result = ckpt.sync(steps(tmp_path / "run", 1), steps(tmp_path / "mirror", 900), keep=1)
+    assert [note.key for note in result.notes if "higher numbers" in note.message] == ["step-1"]
+
+
+def test_a_file_that_the_source_no_longer_has_is_named(tmp_path):
+    source = write_dcp(tmp_path / "in", {"w": rand(2)})
+    (source / "config.json").touch()
+    ckpt.sync(source, tmp_path / "out")
+    (source / "config.json").unlink()
+    assert "config.json" in ckpt.sync(source, tmp_path / "out").notes[0].message
+
+
+def test_a_copy_hides_no_checkpoint_unasked(tmp_path):
+    source = write_dcp(tmp_path / "in", {"w": rand(2)})
+    (write_dcp(tmp_path / "unreadable/sparse", {"w": rand(2)}) / ".metadata").write_text("of another writer")
+    for target in (tmp_path / "unreadable", steps(tmp_path / "run", 1, 2)):
+        before = files(target)
+        with pytest.raises(ckpt.CheckpointError, match="not empty"):
+            ckpt.sync(source, target)
+        assert files(target) == before
