@@ -1,4 +1,4 @@
-"""Takes a managed-collision table to other shards. `reshard`, `convert` and `load` all come here."""
+"""Takes a managed-collision table to other shards."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

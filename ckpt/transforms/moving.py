@@ -1,6 +1,6 @@
 """Takes tables to other shardings, each as its kind says, with their optimizer state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from ckpt.core.context import Context
@@ -9,10 +9,12 @@ from ckpt.core.notes import Note
 from ckpt.tables.classify import follows_ids, is_fused_state
 from ckpt.tables.kinds.base import Method, refusal_error
 from ckpt.tables.table import Form, Table, TableCatalog
+from ckpt.transforms.adapt import adapt
+from ckpt.transforms.blocks import without_cuts
 from ckpt.transforms.collisions import Move, move_ids
 from ckpt.transforms.edits import TableEdit, apply_edits
 from ckpt.transforms.gather import Fill, zeros
-from ckpt.transforms.optimizer_keys import convert_states
+from ckpt.transforms.optimizer_keys import planned_layout
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class IdRouting:
 
     input_hash_sizes: Mapping[str, int] = field(default_factory=dict)
     drop_overflow: bool = False
+
+    def input_hash_size_of(self, table: Table) -> int | None:
+        """Returns the size that the user gives for this table, or else the recorded one."""
+        return self.input_hash_sizes.get(table.key, table.record.input_hash_size)
 
 
 def move_tables(
@@ -44,24 +50,35 @@ def move_tables(
         context: For reading id maps.
         dense_optimizer: The state that the dense optimizer keeps, by name, if the catalog does not show it.
     """
-    edits = []
-    targets = dict(targets)
+    routed = {}
     for key, target in targets.items():
         table = catalog.tables[key]
         if table.move(target) is Method.BY_ID:
-            edit = move_by_id(catalog, table, target, routing, context)
-            edits.append(edit)
-            targets[key] = replace(target, record=edit.table.record)
-    catalog, id_notes = apply_edits(catalog, edits)
-    catalog, state_notes = convert_states(catalog, targets, dense_optimizer)
-    return catalog, [*id_notes, *state_notes]
+            target = target.with_record(input_hash_size=routing.input_hash_size_of(table))
+        routed[key] = target
+    layout = planned_layout(catalog, routed, dense_optimizer)
+    adapted = adapt(catalog, layout, context, drop_overflow=routing.drop_overflow)
+    if adapted.errors:
+        raise adapted.errors[0]
+    tables = dict(adapted.catalog.tables)
+    for key in targets:
+        if not tables[key].has_known_blocks:
+            tables[key] = _as_stored(tables[key], adapted.origins)
+    return replace(adapted.catalog, tables=tables), adapted.notes
+
+
+def _as_stored(table: Table, copied: Collection[str]) -> Table:
+    """Column blocks stay unknown for as long as row-wise state that was kept for them is copied along."""
+    if any(state.form is Form.ROW_WISE and state.key in copied for state in table.states):
+        return without_cuts(table)
+    return replace(table, unknown_blocks=None)
 
 
 def move_by_id(
     catalog: TableCatalog, table: Table, target: Table, routing: IdRouting, context: Context, fill: Fill = zeros
 ) -> TableEdit:
     """Returns the edit that takes a managed-collision table's ids to the target's shards, and records its routing."""
-    size = routing.input_hash_sizes.get(table.key, table.record.input_hash_size)
+    size = routing.input_hash_size_of(table)
     edit = move_ids(catalog, table, Move(target.heights, size, routing.drop_overflow, fill=fill), context)
     return replace(edit, table=table.with_record(input_hash_size=size))
 

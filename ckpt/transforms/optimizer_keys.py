@@ -12,13 +12,11 @@ from ckpt.core.arrays import dtype_named
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
-from ckpt.core.tensors import ArrayTensor, LazyTensor
 from ckpt.tables.classify import is_numbered_state, named_dense_states, split_owner
+from ckpt.tables.layout import Layout, TensorSpec
 from ckpt.tables.sharding import DENSE
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
-from ckpt.transforms.blocks import without_cuts
-from ckpt.transforms.edits import TableEdit, apply_edits
-from ckpt.transforms.optimizer_state import convert_state, counterpart, dense_name, state_shape
+from ckpt.transforms.optimizer_state import counterpart, dense_name, state_shape
 
 Forms = Mapping[str, Form]  # the state that an optimizer keeps for a table, by name
 
@@ -42,12 +40,41 @@ class _Example(NamedTuple):
     forms: Forms
 
 
-def convert_states(
-    catalog: TableCatalog, targets: Mapping[str, Table], dense_optimizer: Forms | None = None
-) -> tuple[TableCatalog, list[Note]]:
-    """Returns the catalog with `targets` in place of its tables, and their optimizer state converted to suit."""
-    converter = _StateConverter(catalog, dense_optimizer)
-    return apply_edits(catalog, [converter.edit(catalog.tables[key], target) for key, target in targets.items()])
+def planned_layout(catalog: TableCatalog, targets: Mapping[str, Table], dense_optimizer: Forms | None = None) -> Layout:
+    """Returns the layout of the catalog's tables under new shardings, with the state that their optimizers would keep.
+
+    Args:
+        catalog: The tables as they are.
+        targets: Some or all of the tables with their new shardings, by the key of their weight.
+        dense_optimizer: The state that the dense optimizer keeps, by name, if the catalog does not show it.
+    """
+    planner = _StatePlanner(catalog, dense_optimizer)
+    tensors = {}
+    paths = {}
+    tables = {}
+    for key, target in targets.items():
+        old = catalog.tables[key]
+        state_paths = planner.state_paths(old, target)
+        new = replace(target, states=tuple(state_paths))
+        tables[key] = new
+        weight = catalog.tensor(key)
+        tensors[key] = TensorSpec(weight.shape, weight.dtype)
+        for state, path in state_paths.items():
+            tensors[state.key] = _state_spec(catalog, state, old, new)
+            paths[state.key] = path
+    return Layout(tensors=tensors, paths=paths, tables=tables, is_planned=True)
+
+
+def _state_spec(catalog: TableCatalog, wanted: State, old: Table, new: Table) -> TensorSpec:
+    """State keeps the dtype that it was saved in, and a scalar its shape. New state is as a fresh optimizer's."""
+    state = counterpart(wanted, old, new)
+    if state is None:
+        dtype = dtype_named("int64" if wanted.form is Form.PER_SHARD else "float32")
+        return TensorSpec(state_shape(wanted, new), dtype)
+    saved = catalog.tensor(state.key)
+    if state.form is wanted.form is Form.SCALAR:
+        return TensorSpec(saved.shape, saved.dtype)
+    return TensorSpec(state_shape(wanted, new), saved.dtype)
 
 
 def unnamed_state_notes(catalog: TableCatalog, changed: Iterable[Table]) -> list[Note]:
@@ -61,53 +88,21 @@ def unnamed_state_notes(catalog: TableCatalog, changed: Iterable[Table]) -> list
     return notes
 
 
-class _StateConverter:
-    """Converts the state of one table after another. What it learns from the other keys, it looks up only once."""
+class _StatePlanner:
+    """Plans the state of one table after another. What it learns from the other keys, it looks up only once."""
 
     def __init__(self, catalog: TableCatalog, dense_optimizer: Forms | None) -> None:
         self._catalog = catalog
         self._dense_optimizer = dense_optimizer
         self._model_prefixes: dict[str, list[str]] = {}
 
-    def edit(self, old: Table, new: Table) -> TableEdit:
+    def state_paths(self, old: Table, new: Table) -> dict[State, KeyPath]:
+        """Returns the state that the table is to have under its new sharding, and where."""
         fused = new.sharding.kernel != DENSE
         was_fused = old.sharding.kernel != DENSE
         if fused == was_fused or old.scales:
-            paths = {state: self._catalog.paths[state.key] for state in old.states}
-        else:
-            paths = self._states_of_other_optimizer(old, fused)
-        new = replace(new, states=tuple(paths))
-
-        sources = {wanted: counterpart(wanted, old, new) for wanted in new.states}
-        tensors = {}
-        notes = []
-        for wanted, state in sources.items():
-            if state:
-                tensor, own_notes = convert_state(self._catalog.tensor(state.key), state, old, wanted, new)
-            else:
-                tensor, own_notes = self._invent(wanted, new, self._example(fused) if any(sources.values()) else None)
-            tensors[wanted.key] = tensor
-            notes += own_notes
-        for state in old.states:
-            if state not in sources.values():
-                message = f"{new.sharding.sharding_type}'s optimizer has no counterpart for it"
-                notes.append(Note("dropped", state.key, message))
-
-        if not new.has_known_blocks:
-            keeps_row_wise_state = any(state and state.form is Form.ROW_WISE for state in sources.values())
-            new = without_cuts(new) if keeps_row_wise_state else replace(new, unknown_blocks=None)
-        removed = [state.key for state in old.states if state not in paths]
-        return TableEdit(new, tensors, {state.key: path for state, path in paths.items()}, removed, notes)
-
-    def _invent(self, wanted: State, table: Table, example: _Example | None) -> tuple[LazyTensor, list[Note]]:
-        """Returns zeros, as in a fresh optimizer. Moments that came along need their age, for bias correction."""
-        if example and wanted.form is Form.SCALAR:
-            step = f"{example.owner}.{wanted.name}"
-            if step in self._catalog.entries:
-                return self._catalog.tensor(step), [Note("invented", wanted.key, f"copied from {step}")]
-        dtype = dtype_named("int64" if wanted.form is Form.PER_SHARD else "float32")
-        note = Note("invented", wanted.key, "the checkpoint has no counterpart, so it starts at zero")
-        return ArrayTensor.full(state_shape(wanted, table), 0, dtype), [note]
+            return {state: self._catalog.paths[state.key] for state in old.states}
+        return self._states_of_other_optimizer(old, fused)
 
     def _states_of_other_optimizer(self, table: Table, fused: bool) -> dict[State, KeyPath]:
         """Returns the state that the fused or the dense optimizer would keep for this table, and where."""

@@ -104,8 +104,8 @@ class Pairing:
         other_kind = Parameter(parameter.owner, not parameter.fused)
         if other_kind in self._saved_parameters and other_kind not in self._claimed:
             return self._saved_parameters[other_kind]
-        keys = self._index.below(parameter.owner)
-        if keys and not self._target.is_planned:
+        keys = [] if self._target.is_planned else self._index.below(parameter.owner)
+        if keys:
             return self._state_without_table(keys, parameter, new)
         return self._state_of_other_optimizer(parameter, new)
 
