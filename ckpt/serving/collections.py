@@ -20,18 +20,29 @@ _QUANTIZED = (quant.EmbeddingBagCollection, quant.EmbeddingCollection)
 
 
 class Collection:
+    """One of a float model's embedding collections.
+
+    Attributes:
+        path: Where it is in the model.
+        processors: Its feature processors, or None.
+        is_pooled: Whether it has embedding bags, and not sequence embeddings.
+        configs: The config of each table, by the table's name.
+        keys: The key of each table's weight in the model's state dict, by the table's name.
+    """
+
     def __init__(self, path: str, module: Any) -> None:
-        self.path, self._module = path, module
+        self.path = path
+        self._module = module
         self._tables, self.processors = tables_and_processors(module)
         self.is_pooled = not isinstance(module, EmbeddingCollection)
         configs = self._tables.embedding_bag_configs() if self.is_pooled else self._tables.embedding_configs()
         self.configs = {config.name: config for config in configs}
-        weights = {id(weight): key for key, weight in module.state_dict(keep_vars=True).items()}
-        holders = self._tables.embedding_bags if self.is_pooled else self._tables.embeddings
-        self.keys = {name: f"{path}.{weights[id(holders[name].weight)]}".lstrip(".") for name in self.configs}
+        key_by_weight = {id(weight): key for key, weight in module.state_dict(keep_vars=True).items()}
+        embeddings = self._tables.embedding_bags if self.is_pooled else self._tables.embeddings
+        self.keys = {name: child_path(path, key_by_weight[id(embeddings[name].weight)]) for name in self.configs}
 
     def remainder(self) -> nn.Module:
-        """What it holds beside its tables, under the same keys."""
+        """Returns a module with what it holds beside its tables, under the same keys."""
         rest = nn.Module()
         for name, child in self._module.named_children():
             if child is self.processors:
@@ -39,8 +50,10 @@ class Collection:
         return rest
 
     def quantized(self, bits: Mapping[str, int], device: torch.device) -> Any:
-        """TorchRec's unsharded module, with nothing in its tables yet."""
-        tables = [dataclasses.replace(c, data_type=DataType[f"INT{bits[name]}"]) for name, c in self.configs.items()]
+        """Returns TorchRec's unsharded, quantized module, with nothing in its tables yet."""
+        tables = []
+        for name, config in self.configs.items():
+            tables.append(dataclasses.replace(config, data_type=DataType[f"INT{bits[name]}"]))
         options = {"device": device, "register_tbes": True, "quant_state_dict_split_scale_bias": True}
         if not self.is_pooled:
             return quant.EmbeddingCollection(tables, need_indices=self._tables.need_indices(), **options)
@@ -51,7 +64,10 @@ class Collection:
         return quant.FeatureProcessedEmbeddingBagCollection(tables, True, feature_processor=processor, **options)
 
     def in_place_of_float(self, quantized: nn.Module) -> nn.Module:
-        return _Arranged(quantized, self._module.arrange) if isinstance(self._module, PooledArch) else quantized
+        """Returns a module around the quantized one that is called as the float module is."""
+        if isinstance(self._module, PooledArch):
+            return _Arranged(quantized, self._module.arrange)
+        return quantized
 
 
 class _Arranged(nn.Module):
@@ -59,22 +75,29 @@ class _Arranged(nn.Module):
 
     def __init__(self, bags: nn.Module, arrange: Arrange) -> None:
         super().__init__()
-        self.bags, self._arrange = bags, arrange
+        self.bags = bags
+        self._arrange = arrange
 
     def forward(self, features: Any) -> Any:
         return self._arrange(self.bags(features))
 
 
 def collections_of(module: nn.Module, path: str = "") -> Iterator[Collection]:
+    """Yields the embedding collections in a model, and refuses those that cannot be served."""
+    is_other_collection = isinstance(module, (*_COVERED, *_QUANTIZED, BaseManagedCollisionEmbeddingCollection))
+    is_sharded = hasattr(module, "unsharded_module_type")
     if type(module) in _COVERED or isinstance(module, PooledArch):
         yield Collection(path, module)
-    elif isinstance(module, (*_COVERED, *_QUANTIZED, BaseManagedCollisionEmbeddingCollection)) or hasattr(
-        module, "unsharded_module_type"
-    ):
+    elif is_other_collection or is_sharded:
         raise UsageError(
             f"{path or 'The model'} is a {type(module).__name__}, which load_model cannot build. It takes the float, "
             f"unsharded model, with tables in {', '.join(kind.__name__ for kind in _COVERED)}, a PEA or a VLE."
         )
     else:
         for name, child in module.named_children():
-            yield from collections_of(child, f"{path}.{name}".lstrip("."))
+            yield from collections_of(child, child_path(path, name))
+
+
+def child_path(path: str, name: str) -> str:
+    """Returns the dotted path of a module's child. The model's own path is empty."""
+    return f"{path}.{name}" if path else name

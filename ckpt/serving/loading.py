@@ -1,8 +1,8 @@
-"""`load_model`."""
+"""`load_model`: builds a quantized, sharded copy of a model and fills it from a checkpoint."""
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from torch import nn
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
-from ckpt.core.catalog import Value
-from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError, sentence, some
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.errors import CheckpointWarning, UsageError
+from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
 from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
@@ -20,9 +19,9 @@ from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.serving.collections import Collection, collections_of
+from ckpt.serving.collections import Collection, child_path, collections_of
+from ckpt.serving.contents import Contents, contents_for
 from ckpt.serving.placement import Placement
-from ckpt.serving.sources import Sources
 from ckpt.state.compat.inference import materialize, quantized_shards
 from ckpt.state.shards import LocalShard
 from ckpt.state.tensors import LiveTensor
@@ -49,74 +48,85 @@ def load_model(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> nn.Module:
-    """Returns a quantized copy of `model`, which is float and on the meta device, filled from `path` and in eval mode.
+    """Returns a quantized copy of a model, filled from a checkpoint and in eval mode.
 
-    `plan` is a TorchRec ShardingPlan; modules that it leaves out stay unsharded. `env` is a ShardingEnv, or
-    `{"cpu": env, "cuda": env}`. Float tables are quantized as `quantize` says, by default to int8. `prefix` is what the
-    checkpoint has in front of the model's keys, if that is ambiguous. `strict=False` turns the error for the
-    checkpoint's unused keys into a warning. `sharders` replace the default ones of their module types.
+    Args:
+        model: The float, unsharded model, with its tables on the meta device. It is left as it is.
+        path: An export, or a training checkpoint whose tables are then quantized on the way.
+        plan: A TorchRec ShardingPlan. Modules that it leaves out stay unsharded.
+        env: A ShardingEnv, or `{"cpu": env, "cuda": env}`.
+        device: Where the model runs. By default it is the GPU, if there is one and the plan places anything on it.
+        quantize: `[TABLE=]int8` or `[TABLE=]int4` strings, or a mapping. The default is int8.
+        prefix: What the checkpoint has in front of the model's keys, if that is ambiguous.
+        strict: Whether a key under the prefix that the model does not take is an error, and not a warning.
+        sharders: These replace the default sharders of their module types.
+        memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
+        workers: The number of threads.
+        allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
+        storage_options: Passed on to fsspec.
+
+    Raises:
+        CheckpointError: If the checkpoint or the plan does not fit the model. The message names the cause and the fix.
     """
     checkpoint = Checkpoint(locate(path, storage_options), allow)
     resources = Resources.of(memory, workers).between(checkpoint.location)
-    collections = list(collections_of(model := copy.deepcopy(model)))
+    model = copy.deepcopy(model)
+    collections = list(collections_of(model))
     placement = Placement(collections, plan, env, device)
     model = _replaced(model, {collection.path: collection.remainder() for collection in collections})
-    _materialize(model, placement.device)
+    _refuse_unsaved_meta_tensors(model)
+    materialize(model, placement.device)
+
     dense = model.state_dict()
-    sources = Sources(checkpoint.catalog, collections, dense, prefix, quantize)
-    _judge(checkpoint, sources, strict)
+    configs = {key: collection.configs[name] for collection in collections for name, key in collection.keys.items()}
+    with resources.context() as context:
+        contents = contents_for(
+            checkpoint, dense, configs, context, prefix=prefix, quantize=quantize or (), strict=strict
+        )
+
     # The dense part comes first, because sharding copies the feature processors.
-    tensors = {key: LiveTensor.of(key, value) for key, value in dense.items() if isinstance(value, torch.Tensor)}
-    _fill(checkpoint, sources, tensors, resources)
-    values = {
-        key: decode(value, checkpoint.allow) for key, value in sources.entries.items() if isinstance(value, Value)
-    }
+    targets = {key: LiveTensor.of(key, value) for key, value in dense.items() if isinstance(value, torch.Tensor)}
+    notes = contents.notes + _fill(checkpoint, contents, targets, resources)
+    values = {key: decode(value, checkpoint.allow) for key, value in contents.values.items()}
     model.load_state_dict({**dense, **values})
-    modules, tables = {}, dict[str, LiveTensor]()
+
+    modules = {}
+    targets = {}
     for collection in collections:
-        module = placement.build(collection, {name: sources.bits[k] for name, k in collection.keys.items()}, sharders)
+        bits = {name: contents.bits[key] for name, key in collection.keys.items()}
+        module = placement.build(collection, bits, sharders)
         modules[collection.path] = collection.in_place_of_float(module)
-        tables.update(_table_targets(collection, module, sources))
-    _fill(checkpoint, sources, tables, resources)
-    for note in sources.notes:
-        if note.kind in ("cast", "diverged"):
+        targets.update(_table_targets(collection, module, contents))
+    notes += _fill(checkpoint, contents, targets, resources)
+
+    for note in notes:
+        if note.kind in ("cast", "diverged", "rerouted"):
             warnings.warn(str(note), CheckpointWarning, stacklevel=3)
     return _replaced(model, modules).eval().requires_grad_(False)
 
 
 def _replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Module:
+    """Returns the model with other modules at these paths. The empty path stands for the model itself."""
     for path, module in modules.items():
         if path:
             model.set_submodule(path, module)
     return modules.get("", model)
 
 
-def _materialize(model: nn.Module, device: torch.device) -> None:
+def _refuse_unsaved_meta_tensors(model: nn.Module) -> None:
     """Refuses what would be left without values, since no state dict holds it."""
     saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
     for path, module in model.named_modules():
         for name, value in (*vars(module).items(), *module.named_buffers(recurse=False)):
             if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in saved:
                 raise UsageError(
-                    f"{f'{path}.{name}'.lstrip('.')!r} is on the meta device, and no checkpoint holds it. "
+                    f"{child_path(path, name)!r} is on the meta device, and no checkpoint holds it. "
                     "Create it on a real device."
                 )
-    materialize(model, device)
-
-
-def _judge(checkpoint: Checkpoint, sources: Sources, strict: bool) -> None:
-    sources.notes += checkpoint.divergence(sources.catalog.entries)
-    problems = sources.problems[:10]
-    if (unused := sources.unused()) and strict:
-        problems.append(f"nothing in the model takes {some(unused)} (strict=False skips them)")
-    if problems:
-        raise CheckpointError(f"Cannot serve {checkpoint.location}: {sentence(problems)}")
-    if unused:
-        warnings.warn(f"Nothing in the model takes {some(unused)}.", CheckpointWarning, stacklevel=4)
 
 
 class _Repeated(LiveTensor):
-    """Each column block of a table has its own copy of the rows' scales and biases."""
+    """A tensor in which several shards may hold one box: each column block has a copy of its rows' scales."""
 
     @property
     def boxes(self) -> list[Box]:
@@ -126,25 +136,35 @@ class _Repeated(LiveTensor):
         return None
 
 
-def _table_targets(collection: Collection, module: Any, sources: Sources) -> Iterator[tuple[str, LiveTensor]]:
+def _table_targets(collection: Collection, module: Any, contents: Contents) -> dict[str, LiveTensor]:
+    """Returns the memory of a quantized module's weights, scales and biases, by their keys."""
     shards: dict[str, list[LocalShard]] = {}
+    for key in collection.keys.values():
+        for suffix in ("", QSCALE, QBIAS):
+            shards[key + suffix] = []
     for name, (row, column), (weight, scale, bias) in quantized_shards(module):
         key = collection.keys[name]
-        shards.setdefault(key, []).append(LocalShard.at((row, column * sources.bits[key] // 8), weight))
-        for suffix, tensor in ((QSCALE, scale), (QBIAS, bias)):
-            shards.setdefault(key + suffix, []).append(LocalShard.at((row, 0), tensor))
-    for key in (key + suffix for key in collection.keys.values() for suffix in ("", QSCALE, QBIAS)):
-        source, own = sources.entries[key], shards.get(key, [])
-        assert isinstance(source, LazyTensor)
-        if not tiles_exactly(list({shard.box for shard in own if shard.box.numel}), source.shape):
+        first_byte = column * contents.bits[key] // 8
+        shards[key].append(LocalShard.at((row, first_byte), weight))
+        shards[key + QSCALE].append(LocalShard.at((row, 0), scale))
+        shards[key + QBIAS].append(LocalShard.at((row, 0), bias))
+
+    targets: dict[str, LiveTensor] = {}
+    for key, own in shards.items():
+        shape = contents.tensors[key].shape
+        boxes = {shard.box for shard in own if shard.box.numel}
+        if not tiles_exactly(list(boxes), shape):
             raise UsageError(f"The shards that were built for {key!r} do not cover it. Check the plan and the sharder.")
-        yield key, _Repeated(own[0].tensor.dtype, source.shape, own)
+        targets[key] = _Repeated(own[0].tensor.dtype, shape, own)
+    return targets
 
 
-def _fill(checkpoint: Checkpoint, sources: Sources, targets: Mapping[str, LiveTensor], resources: Resources) -> None:
-    pairs = ((key, source, targets[key]) for key, source in sources.entries.items() if key in targets)
-    units = fill_units((key, source, target) for key, source, target in pairs if isinstance(source, LazyTensor))
+def _fill(
+    checkpoint: Checkpoint, contents: Contents, targets: Mapping[str, LiveTensor], resources: Resources
+) -> list[Note]:
+    """Fills the targets and checks what was read. Returns a note for each tensor whose values overflow its dtype."""
+    units = fill_units((key, source, targets[key]) for key, source in contents.tensors.items() if key in targets)
     receipts = list(run_units(units, resources).values())
     with resources.context() as context:
         settle(receipts, checkpoint.source.stored_tensors(), context)
-    sources.notes += overflow_notes(total_stats(receipts))
+    return overflow_notes(total_stats(receipts))

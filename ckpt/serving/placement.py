@@ -23,16 +23,25 @@ _FUSED_PARAMS = {name: value for name, value in DEFAULT_FUSED_PARAMS.items() if 
 
 
 class Placement:
+    """Where each table of a served model goes.
+
+    Attributes:
+        device: The device that the model runs on.
+    """
+
     def __init__(self, collections: Sequence[Collection], plan: Any, env: Any, device: torch.device | str | None):
         if plan is not None and not hasattr(plan, "plan"):
             raise UsageError(f"plan must be a ShardingPlan, not a {type(plan).__name__}. ckpt.load_plan reads a file.")
         given = _table_wise(collections, env) if plan is None else plan.plan
         by_path = {collection.path: collection for collection in collections}
-        for path in given.keys() - by_path.keys():
-            raise UsageError(f"The plan has a module {path!r}; the model has not.{suggestion(path, by_path)}")
+        for path in given:
+            if path not in by_path:
+                raise UsageError(f"The plan has a module {path!r}; the model has not.{suggestion(path, by_path)}")
         self._plans = {path: _fitted(by_path[path], tables) for path, tables in given.items()}
+
         shardings = [item for tables in self._plans.values() for item in tables.items()]
-        self._env = env or ShardingEnv.from_local(1 + max((max(s.ranks) for _, s in shardings), default=0), 0)
+        last_rank = max((max(sharding.ranks) for _, sharding in shardings), default=0)
+        self._env = env or ShardingEnv.from_local(last_rank + 1, 0)
         on_gpu = torch.cuda.is_available() and any("cuda" in device_types(sharding) for _, sharding in shardings)
         self.device = torch.device(device or ("cuda:0" if on_gpu else "cpu"))
         if self.device.type not in ("cpu", "cuda"):
@@ -43,10 +52,14 @@ class Placement:
                 sharding.compute_kernel = "quant_uvm"  # TorchRec builds every kernel on one device type
 
     def _check_ranks(self, name: str, sharding: Any) -> None:
-        kind = device_types(sharding)[0]
-        if isinstance(self._env, Mapping) and (missing := set(device_types(sharding)) - set(self._env)):
-            raise UsageError(f"Table {name!r} is placed on {missing.pop()}, for which env has no entry. Add one.")
-        size = (self._env[kind] if isinstance(self._env, Mapping) else self._env).world_size
+        env = self._env
+        if isinstance(env, Mapping):
+            devices = device_types(sharding)
+            for device in devices:
+                if device not in env:
+                    raise UsageError(f"Table {name!r} is placed on {device}, for which env has no entry. Add one.")
+            env = env[devices[0]]
+        size = env.world_size
         if max(sharding.ranks) >= size or (sharding.sharding_type == ROW_WISE and len(sharding.ranks) != size):
             raise UsageError(
                 f"Table {name!r} is {sharding.sharding_type} on the ranks {sharding.ranks}, but its environment has "
@@ -56,66 +69,88 @@ class Placement:
             raise UsageError(f"The environment of table {name!r} has {size} ranks, and each needs a GPU. Use fewer.")
 
     def build(self, collection: Collection, bits: Mapping[str, int], sharders: Sequence[Any]) -> Any:
-        """Its quantized module, with memory for the tables and nothing in it."""
+        """Returns the collection's quantized module, with memory for the tables and nothing in it."""
         if collection.path not in self._plans:
             return collection.quantized(bits, self.device)
         if self.device.type == "cpu":
             global_settings.set_propogate_device(True)  # for good, since TorchRec looks again at the first batch
         module = collection.quantized(bits, torch.device("meta"))
-        own = QuantFeatureProcessedEmbeddingBagCollectionSharder(_FUSED_PARAMS)
-        stock = (type(sharder)(_FUSED_PARAMS) for sharder in DEFAULT_SHARDERS)
-        sharder = {sharder.module_type: sharder for sharder in (*stock, own, *sharders)}[type(module)]
+        defaults = [type(sharder)(_FUSED_PARAMS) for sharder in DEFAULT_SHARDERS]
+        defaults.append(QuantFeatureProcessedEmbeddingBagCollectionSharder(_FUSED_PARAMS))
+        by_module_type = {sharder.module_type: sharder for sharder in (*defaults, *sharders)}
+        sharder = by_module_type[type(module)]
         return sharder.shard(module, self._plans[collection.path], self._env, self.device, collection.path)
 
 
 def _table_wise(collections: Sequence[Collection], env: Any) -> dict[str, ModulePlan]:
-    """Without a plan: unsharded, or with an environment, the largest table first on its emptiest rank."""
+    """Returns the default plan. It is empty without an environment, else the largest table gets the emptiest rank."""
     if isinstance(env, Mapping):
         raise UsageError("With one environment for each device type, give a plan that says which table goes where.")
+    if not env:
+        return {}
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    weights = []
+    for collection in collections:
+        for name, config in collection.configs.items():
+            weight = torch.empty(config.num_embeddings, config.embedding_dim, device="meta")
+            weights.append((weight, collection.path, name))
+    weights.sort(key=lambda entry: -entry[0].numel())
+
     plan: dict[str, ModulePlan] = {}
-    loads, kind = [0] * (env.world_size if env else 0), "cuda" if torch.cuda.is_available() else "cpu"
-    shapes = [(t.num_embeddings, t.embedding_dim, c.path, t.name) for c in collections for t in c.configs.values()]
-    for rows, dim, path, name in sorted(shapes if env else [], key=lambda shape: -shape[0] * shape[1]):
+    loads = [0] * env.world_size
+    for weight, path, name in weights:
         rank = loads.index(min(loads))
-        loads[rank] += rows * dim
+        loads[rank] += weight.numel()
         place = sharding_plan.table_wise(rank, compute_kernel=QUANT_KERNELS[0])
-        plan.setdefault(path, {})[name] = place(
-            torch.empty(rows, dim, device="meta"), len(loads), len(loads), kind, None
-        )
+        plan.setdefault(path, {})[name] = place(weight, env.world_size, env.world_size, device_type, None)
     return plan
 
 
 def _fitted(collection: Collection, tables: Mapping[str, Any]) -> ModulePlan:
-    for name in collection.configs.keys() ^ tables.keys():
-        lacking = "the plan" if name in collection.configs else "the model"
-        raise UsageError(f"Table {name!r} of module {collection.path!r} is missing from {lacking}.")
+    """Returns a module's plan as its quantized module needs it."""
+    unmatched = sorted(collection.configs.keys() ^ tables.keys())
+    if unmatched:
+        lacking = "the plan" if unmatched[0] in collection.configs else "the model"
+        raise UsageError(f"Table {unmatched[0]!r} of module {collection.path!r} is missing from {lacking}.")
     for name, sharding in tables.items():
-        if (kind := sharding.sharding_type) not in (TABLE_WISE, ROW_WISE, COLUMN_WISE):
-            raise UsageError(f"Table {name!r} is {kind}, but TorchRec serves only table-, row- and column-wise tables.")
-        if kind == ROW_WISE and getattr(collection.configs[name], "pooling", None) == PoolingType.MEAN:
-            raise UsageError(
-                f"Table {name!r} pools by mean, and row-wise TorchRec would serve the sum of its shards' means. "
-                "Make it table-wise or column-wise."
-            )
-        devices = set(device_types(sharding))
-        cuts_a_sequence_on_cpu = kind == COLUMN_WISE and devices == {"cpu"} and not collection.is_pooled
-        if (len(devices) > 1 and kind != ROW_WISE) or cuts_a_sequence_on_cpu:
-            rule = "a feature-processed table must all be on the GPU" if collection.processors else "place it on cuda"
-            raise UsageError(
-                f"TorchRec cannot serve table {name!r} as {kind} on {' and '.join(sorted(devices))}: {rule}."
-            )
+        _check_servable(collection, name, sharding)
     return {name: _fitted_table(collection.configs[name], sharding) for name, sharding in tables.items()}
 
 
+def _check_servable(collection: Collection, name: str, sharding: Any) -> None:
+    """Refuses a sharding that TorchRec does not serve, or serves with wrong outputs."""
+    kind = sharding.sharding_type
+    if kind not in (TABLE_WISE, ROW_WISE, COLUMN_WISE):
+        raise UsageError(f"Table {name!r} is {kind}, but TorchRec serves only table-, row- and column-wise tables.")
+    if kind == ROW_WISE and getattr(collection.configs[name], "pooling", None) == PoolingType.MEAN:
+        raise UsageError(
+            f"Table {name!r} pools by mean, and row-wise TorchRec would serve the sum of its shards' means. "
+            "Make it table-wise or column-wise."
+        )
+    devices = set(device_types(sharding))
+    cuts_a_sequence_on_cpu = kind == COLUMN_WISE and devices == {"cpu"} and not collection.is_pooled
+    if (len(devices) > 1 and kind != ROW_WISE) or cuts_a_sequence_on_cpu:
+        rule = "a feature-processed table must all be on the GPU" if collection.processors else "place it on cuda"
+        raise UsageError(f"TorchRec cannot serve table {name!r} as {kind} on {' and '.join(sorted(devices))}: {rule}.")
+
+
 def _fitted_table(config: Any, given: Any) -> Any:
-    """A plan for the float module has another kernel, and one for a quantized module may count padded bytes."""
+    """Returns a table's sharding with a quantized kernel, and with its columns counted in values.
+
+    A plan for the float module has another kernel, and one for a quantized module may count padded bytes.
+    """
     kernel = given.compute_kernel if given.compute_kernel in QUANT_KERNELS else QUANT_KERNELS[0]
-    spec, dim = copy.deepcopy(given.sharding_spec), config.embedding_dim
+    spec = copy.deepcopy(given.sharding_spec)
+    dim = config.embedding_dim
     count = len(spec.shards) if given.sharding_type == COLUMN_WISE else 1
-    if len(widths := {shard.shard_sizes[1] for shard in spec.shards}) == 1 and dim % count == 0:
+    widths = {shard.shard_sizes[1] for shard in spec.shards}
+    if len(widths) == 1 and dim % count == 0:
+        (planned_width,) = widths
+        width = dim // count
         for shard in spec.shards:
-            shard.shard_offsets[1] = shard.shard_offsets[1] // min(widths) * dim // count
-            shard.shard_sizes[1] = dim // count
+            block = shard.shard_offsets[1] // planned_width
+            shard.shard_offsets[1] = block * width
+            shard.shard_sizes[1] = width
     boxes = [Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes)) for shard in spec.shards]
     if not tiles_exactly([box for box in boxes if box.numel], (config.num_embeddings, dim)):
         raise UsageError(

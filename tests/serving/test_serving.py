@@ -19,6 +19,7 @@ import converters
 from ckpt.state.compat.inference import quantized_shards
 from tests import jobs, zoo
 from tests.jobs import Spec
+from tests.stock import WEIGHT, cut, rand, write_dcp
 
 pytestmark = pytest.mark.slow
 load_model = functools.partial(ckpt.serving.load_model, device="cpu")  # as the reference is
@@ -137,7 +138,7 @@ def test_a_plan_that_cannot_run_is_refused(trained, shardings, env, words):
     [
         (lambda zoo: setattr(zoo, "extra", nn.Linear(2, 2)), "lacks model.zoo.extra.weight"),
         (lambda zoo: setattr(zoo, "head", nn.Linear(32, 1, bias=False)), "takes model.zoo.head.bias"),
-        (lambda zoo: setattr(zoo, "head", nn.Linear(32, 2)), "1x32 float32 in the checkpoint"),
+        (lambda zoo: setattr(zoo, "head", nn.Linear(32, 2)), "1x32 in the checkpoint and 2x32 here"),
         (lambda zoo: zoo.register_buffer("mask", torch.ones(2), persistent=False), "'zoo.mask' is on the meta"),
         (lambda zoo: setattr(zoo, "ebc", EmbeddingBagCollection([EmbeddingBagConfig(21, 64, "a")])), "21x64"),
         (lambda zoo_: setattr(zoo_, "mc", zoo.Zoo().mc), "zoo.mc is a ManagedCollision"),
@@ -199,3 +200,55 @@ def test_mean_pooling_is_not_served_by_rows(tmp_path):
     tables = sp.construct_module_sharding_plan(model("meta")["ebc"], {"t": sp.row_wise()}, None, 2, 2, "cpu")
     with pytest.raises(ckpt.CheckpointError, match="pools by mean"):
         ckpt.serving.load_model(model("meta"), tmp_path / "a", plan=ShardingPlan({"ebc": tables}))
+
+
+def one_collection(rows, dim):
+    return EmbeddingBagCollection([EmbeddingBagConfig(rows, dim, "t")], device=torch.device("meta"))
+
+
+ID_MAP = "model._managed_collision_collection._managed_collision_modules.t"
+
+
+@pytest.mark.parametrize(
+    ("entries", "words"),
+    [
+        ({WEIGHT: rand(4, 4), "model.itep.t_itp_address_lookup": torch.arange(8)}, "pruned"),
+        ({WEIGHT: cut(rand(4, 4), 0, [2, 2]), "model.itep.t_itp_address_lookup": torch.arange(8)}, "pruned"),
+        ({WEIGHT: cut(torch.zeros(2, 1), 0, [1, 1])}, "dynamic"),
+        (
+            {
+                WEIGHT: rand(4, 4),
+                f"{ID_MAP}._mch_sorted_raw_ids": torch.arange(4),
+                f"{ID_MAP}._mch_remapped_ids_mapping": torch.arange(4),
+            },
+            "managed-collision",
+        ),
+    ],
+)
+def test_rows_that_ids_do_not_number_are_not_served(tmp_path, entries, words):
+    source = write_dcp(tmp_path / "a", entries)
+    with pytest.raises(ckpt.CheckpointError, match=f"t' cannot be moved.*{words}"):
+        load_model(nn.ModuleDict({"ebc": one_collection(4, 4)}), source, strict=False)
+
+
+class Counted(nn.Module):
+    def __init__(self, dtype, seen=0, label=""):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor([seen], dtype=dtype))
+        self.label = label
+
+    def get_extra_state(self):
+        return self.label
+
+    def set_extra_state(self, label):
+        self.label = label
+
+
+def test_buffers_and_extra_state_keep_their_values(tmp_path):
+    state = Counted(torch.int64, 300, "trained").state_dict()
+    source = write_dcp(tmp_path / "a", {f"model.{key}": value for key, value in {**state, "old": rand(1)}.items()})
+    with pytest.warns(ckpt.CheckpointWarning, match="model.old"):
+        served = load_model(Counted(torch.int32), source, strict=False)
+    assert (served.seen.item(), served.label) == (300, "trained")
+    with pytest.raises(ckpt.CheckpointError, match="300, which cannot become uint8"):
+        load_model(Counted(torch.uint8), source, strict=False)

@@ -1,0 +1,110 @@
+"""Reads a checkpoint for a served model, and refuses one that would leave a part of the model unloaded."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt.core.catalog import Value
+from ckpt.core.context import Context
+from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some, suggestion
+from ckpt.core.notes import Note
+from ckpt.core.tensors import LazyTensor
+from ckpt.core.text import Overrides
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout
+from ckpt.tables.keys import KeyIndex
+from ckpt.transforms.adapt import adapt
+
+_MAX_PROBLEMS = 10
+_CALLER_OF_LOAD_MODEL = 4  # the stack level beyond `contents_for`, `load_model` and its decorator
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint holds for a model, by the model's own keys.
+
+    Attributes:
+        tensors: The dense tensors, and the weights, scales and biases of the tables, in the checkpoint's order.
+        values: The entries that are not tensors, such as a module's extra state.
+        bits: The bits of each table, by the key of its weight.
+        notes: What is not exact about them.
+    """
+
+    tensors: Mapping[str, LazyTensor]
+    values: Mapping[str, Value]
+    bits: Mapping[str, int]
+    notes: list[Note]
+
+
+def contents_for(
+    checkpoint: Checkpoint,
+    dense: Mapping[str, Any],
+    configs: Mapping[str, Any],
+    context: Context,
+    *,
+    prefix: str | None,
+    quantize: Overrides,
+    strict: bool,
+) -> Contents:
+    """Returns the checkpoint's contents, adapted to a model.
+
+    Args:
+        checkpoint: An export or a training checkpoint.
+        dense: The model's state dict without its tables.
+        configs: The config of each of its tables, by the key of the weight.
+        context: For reading small tensors.
+        prefix: What the checkpoint has in front of the model's keys, or None to have it found.
+        quantize: The bits for float tables.
+        strict: Whether an unused key of the model's is an error, and not a warning.
+    """
+    prefix = find_prefix(checkpoint.catalog, [*configs, *dense]) if prefix is None else f"{prefix}.".lstrip(".")
+    dense = {prefix + key: value for key, value in dense.items()}
+    configs = {prefix + key: config for key, config in configs.items()}
+    index = KeyIndex(checkpoint.catalog.entries, [*configs, *dense])
+    catalog, bits, notes = quantize_for_serving(checkpoint.catalog, index, configs, quantize)
+    layout = served_layout(dense, configs, bits)
+    adapted = adapt(catalog, layout, context)
+
+    problems = list(adapted.problems)
+    missing = list(adapted.missing)
+    unused = set(adapted.unused)
+    values = {}
+    for key in dense:
+        if key in layout.tensors:
+            continue
+        saved = index.find(key)
+        if saved is None:
+            missing.append(key)
+            continue
+        unused.discard(saved)
+        entry = catalog.entries[saved]
+        if isinstance(entry, Value):
+            values[key.removeprefix(prefix)] = entry
+        else:
+            problems.append(f"{key!r} is a plain value here, and a tensor in the checkpoint")
+
+    # Without a prefix, only what lies under one of the model's own names is the model's.
+    roots = [prefix.rstrip(".")] if prefix else dict.fromkeys(key.partition(".")[0] for key in (*configs, *dense))
+    stray = [key for root in roots for key in index.below(root) if key in unused]
+    problems = problems[:_MAX_PROBLEMS]
+    if missing:
+        problems.append(f"it lacks {some(missing)}.{suggestion(missing[0], stray)}".rstrip("."))
+    if stray and strict:
+        problems.append(f"nothing in the model takes {some(stray)} (strict=False skips them)")
+    if problems:
+        raise CheckpointError(f"Cannot serve {checkpoint.location}: {sentence(problems)}")
+    if stray:
+        message = f"Nothing in the model takes {some(stray)}."
+        warnings.warn(message, CheckpointWarning, stacklevel=_CALLER_OF_LOAD_MODEL)
+
+    return Contents(
+        tensors={
+            key.removeprefix(prefix): tensor
+            for key, tensor in adapted.catalog.tensors().items()
+            if key in layout.tensors
+        },
+        values=values,
+        bits={key.removeprefix(prefix): count for key, count in bits.items()},
+        notes=[*notes, *adapted.notes, *checkpoint.divergence(catalog.entries)],
+    )

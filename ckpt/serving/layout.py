@@ -1,0 +1,107 @@
+"""What a served model asks of a checkpoint: its dense entries as they are, and its tables in quantized form."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from ckpt.core.arrays import BYTE, dtype_named, is_float
+from ckpt.core.errors import CheckpointError, some
+from ckpt.core.notes import Note
+from ckpt.core.text import Overrides
+from ckpt.state.tensors import numpy_dtype
+from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.kinds.base import refuse
+from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
+from ckpt.transforms.quantize import chosen_bits, quantize
+
+_DEFAULT_BITS = 8
+
+
+def find_prefix(catalog: TableCatalog, model_keys: Collection[str]) -> str:
+    """Returns what the checkpoint has in front of the model's keys: the prefix under which most of them are found."""
+    wanted = {unwrapped(key) for key in model_keys}
+    counts: Counter[str] = Counter()
+    for name in {unwrapped(key) for key in catalog.entries}:
+        prefix = ""
+        for segment in name.split("."):
+            if name.removeprefix(prefix) in wanted:
+                counts[prefix] += 1
+            prefix += f"{segment}."
+    most = max(counts.values(), default=0)
+    best = sorted(prefix for prefix, count in counts.items() if count == most)
+    if len(best) > 1:
+        names = some(repr(prefix.rstrip(".")) for prefix in best)
+        raise CheckpointError(f"The checkpoint holds this model several times, under {names}. Choose one with prefix=.")
+    return best[0] if best else ""
+
+
+def quantize_for_serving(
+    catalog: TableCatalog, index: KeyIndex, configs: Mapping[str, Any], choices: Overrides
+) -> tuple[TableCatalog, dict[str, int], list[Note]]:
+    """Returns the catalog with the model's float tables quantized, the bits of each of the model's tables, and notes.
+
+    Args:
+        catalog: An export or a training checkpoint.
+        index: Pairs its keys with the model's.
+        configs: The config of each of the model's tables, by the key of its weight, with the checkpoint's prefix.
+        choices: The `quantize` argument of `load_model`.
+
+    Raises:
+        CheckpointError: If a table cannot be served, or was exported with other bits or columns than are asked for.
+    """
+    chosen = chosen_bits(catalog, choices)
+    bits = dict.fromkeys(configs, _DEFAULT_BITS)
+    floats = {}
+    for key, config in configs.items():
+        table = catalog.tables.get(index.find(key) or "")
+        if table is None:
+            continue
+        _require_servable(table, index)
+        if is_float(catalog.tensor(table.key).dtype):
+            bits[key] = chosen.get(table.key, _DEFAULT_BITS)
+            floats[table.key] = bits[key]
+        else:
+            bits[key] = _exported_bits(table, config, chosen.get(table.key))
+    catalog, notes = quantize(catalog, floats)
+    return catalog, bits, notes
+
+
+def _require_servable(table: Table, index: KeyIndex) -> None:
+    """Serving cuts rows as its plan says, and looks them up by their number unless the model has their id map."""
+    refuse(table, table.refusal)
+    if table.id_map and not any(index.wanted_as(key) for key in table.id_map.buffers.values()):
+        refuse(table, "it is a managed-collision table, and the model has no id map to find its rows")
+
+
+def _exported_bits(table: Table, config: Any, asked: int | None) -> int:
+    """Returns the bits of a table that is quantized already. Without a record of them, its width in bytes tells."""
+    recorded = table.record.bits
+    for bits in (8, 4):
+        if recorded in (None, bits) and asked in (None, bits) and table.dim * 8 == config.embedding_dim * bits:
+            return bits
+    saved = f"{table.rows}x{table.dim} bytes"
+    if recorded:
+        saved += f" of int{recorded}"
+    wanted = f"{config.num_embeddings}x{config.embedding_dim} values"
+    if asked:
+        wanted += f" of int{asked}"
+    raise CheckpointError(
+        f"{table.key!r} was exported as {saved}, and the model needs {wanted}. Export it again for this model."
+    )
+
+
+def served_layout(dense: Mapping[str, Any], configs: Mapping[str, Any], bits: Mapping[str, int]) -> Layout:
+    """Returns the layout of a model's dense tensors, and of the weights, scales and biases of its quantized tables."""
+    tensors = {}
+    for key, config in configs.items():
+        rows = config.num_embeddings
+        tensors[key] = TensorSpec((rows, config.embedding_dim * bits[key] // 8), BYTE)
+        for suffix in (QSCALE, QBIAS):
+            tensors[key + suffix] = TensorSpec((rows, 1), dtype_named("float16"))
+    for key, value in dense.items():
+        if isinstance(value, torch.Tensor):
+            tensors[key] = TensorSpec(tuple(value.shape), numpy_dtype(value.dtype))
+    return Layout(tensors=tensors)
