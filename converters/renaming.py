@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.records import copied_key, moved_path
+from ckpt.formats.container_edits import empty_dicts, follow_edits
 from ckpt.tables.classify import record_for, renamed_buffer
 from ckpt.tables.keys import shared_start, unwrapped
 from ckpt.tables.recognize import with_distinct_names
@@ -32,7 +34,9 @@ class _Rule(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "_Rule":
-        old, equals, new = (part.strip().strip(".") for part in text.partition("="))
+        old, equals, new = text.partition("=")
+        old = old.strip().strip(".")
+        new = new.strip().strip(".")
         if not old or not equals:
             raise UsageError(f"Write the rename {text!r} as OLD=NEW, or as OLD= to remove OLD.")
         return _Rule(old.split("."), new.split(".") if new else [])
@@ -67,7 +71,7 @@ def rename(catalog: TableCatalog, renames: Renames) -> tuple[TableCatalog, dict[
     renamer = _Renamer(catalog)
     for text in texts:
         renamer.apply(_Rule.parse(text))
-    return renamer.result(), renamer.keys
+    return renamer.result()
 
 
 class _Renamer:
@@ -75,12 +79,16 @@ class _Renamer:
 
     def __init__(self, catalog: TableCatalog) -> None:
         self._catalog = catalog
-        self._paths = dict(catalog.paths)
+        self._rules: list[_Rule] = []
+        # Empty dicts are renamed as entries are. The ranks' own copies of a key just follow that key.
+        self._old_paths = {key: path for key, path in catalog.paths.items() if copied_key(key) not in catalog.paths}
+        self._old_paths.update(empty_dicts(catalog.containers, catalog.paths))
+        self._paths = dict(self._old_paths)
         self._settings = dict(catalog.settings)
-        self.keys = {key: key for key in catalog.entries}
+        self.keys = {key: key for key in self._paths}
         self._originals = dict(self.keys)  # by the present key
         self._with_segment: dict[str, set[str]] = defaultdict(set)
-        for key in catalog.entries:
+        for key in self._paths:
             for segment in key.split("."):
                 self._with_segment[segment].add(key)
 
@@ -97,6 +105,7 @@ class _Renamer:
             if key in self._catalog.tables and paths[key]:
                 self._follow_weight(self._catalog.tables[key], rule, paths, parameters)
         self._move(paths, old)
+        self._rules.append(rule)
 
         settings = {}
         for optimizer, own in self._settings.items():
@@ -141,19 +150,31 @@ class _Renamer:
             for segment in key.split("."):
                 self._with_segment[segment].add(original)
 
-    def result(self) -> TableCatalog:
+    def result(self) -> tuple[TableCatalog, dict[str, str]]:
+        """Returns the renamed catalog, and each entry's new key by the old one."""
         catalog = self._catalog
-        keys = self.keys
+        paths = {}
+        for key, path in catalog.paths.items():
+            paths[key] = self._paths[key] if key in self._paths else moved_path(path, self._paths[str(copied_key(key))])
+        keys = {key: key_of(path) for key, path in paths.items()}
         tables = {keys[key]: self._renamed_table(table) for key, table in catalog.tables.items()}
-        return replace(
+        renamed = replace(
             catalog,
             entries={keys[key]: entry for key, entry in catalog.entries.items()},
-            paths={keys[key]: path for key, path in self._paths.items()},
+            paths={keys[key]: path for key, path in paths.items()},
             tables=with_distinct_names(tables),
             sharded_dense={keys[key]: dim for key, dim in catalog.sharded_dense.items()},
             settings=self._settings,
+            containers=follow_edits(catalog.containers, self._old_paths, self._paths, self._renamed_text),
+            ranks={keys[key]: record for key, record in catalog.ranks.items() if key in keys},
             is_classified=False,
         )
+        return renamed, keys
+
+    def _renamed_text(self, name: str) -> str:
+        for rule in self._rules:
+            name = rule.apply_to_text(name)
+        return name
 
     def _renamed_table(self, table: Table) -> Table:
         keys = self.keys

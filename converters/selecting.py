@@ -5,6 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.records import RANK_COPIES, copied_key
+from ckpt.formats.container_edits import empty_dicts, follow_edits
 from ckpt.tables.keys import keys_below
 from ckpt.tables.table import Form, Table, TableCatalog
 from converters.options import listed
@@ -14,13 +16,15 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
     """Returns the catalog with only the included keys, and without the excluded ones.
 
     An excluded table takes its optimizer state and id map along. An included weight brings only its scales.
+    The ranks' own copies of a key go with it.
     """
     included = listed(include)
     excluded = listed(exclude)
     if not included and not excluded:
         return catalog
-    finder = _KeyFinder(catalog)
-    kept = set() if included else set(catalog.entries)
+    paths = {**catalog.paths, **empty_dicts(catalog.containers, catalog.paths)}
+    finder = _KeyFinder(catalog, paths)
+    kept = set() if included else set(finder.names)
     dumps = set() if included else {dump.table for dump in catalog.stray_dumps}
     for pattern in included:
         kept.update(finder.keys(pattern))
@@ -32,13 +36,13 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
         dumps.difference_update(finder.dumps(pattern))
         for key in finder.keys(pattern):
             kept.difference_update(catalog.keys_of(catalog.tables[key]) if key in catalog.tables else [key])
-    if catalog.entries and not kept:
+    kept.update([key for key in catalog.entries if copied_key(key) in kept])
+    if catalog.entries and kept.isdisjoint(catalog.entries):
         raise UsageError("--include and --exclude leave nothing to write. `ckpt inspect --keys` lists the keys.")
 
     settings = {}
     for optimizer, values in catalog.settings.items():
-        state = finder.at_or_below(optimizer)
-        if not state or not kept.isdisjoint(state):
+        if not optimizer or not kept.isdisjoint(finder.at_or_below(optimizer)):
             settings[optimizer] = values
     return replace(
         catalog,
@@ -47,6 +51,8 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
         tables={key: _with_only(table, kept) for key, table in catalog.tables.items() if key in kept},
         sharded_dense={key: dim for key, dim in catalog.sharded_dense.items() if key in kept},
         settings=settings,
+        containers=follow_edits(catalog.containers, paths, {key: path for key, path in paths.items() if key in kept}),
+        ranks={key: record for key, record in catalog.ranks.items() if key in kept},
         stray_dumps=tuple(dump for dump in catalog.stray_dumps if dump.table in dumps),
     )
 
@@ -65,15 +71,23 @@ def _with_only(table: Table, kept: set[str]) -> Table:
 
 
 class _KeyFinder:
-    """Finds what a pattern stands for. Only a glob has to look at every key."""
+    """Finds what a pattern stands for. Only a glob has to look at every key.
 
-    def __init__(self, catalog: TableCatalog) -> None:
+    Attributes:
+        names: All that can be selected: entries, empty dicts, and optimizers that have settings but no entry.
+    """
+
+    def __init__(self, catalog: TableCatalog, keys: Iterable[str]) -> None:
         self._catalog = catalog
-        self._sorted_keys = sorted(catalog.entries)
+        self.names = dict.fromkeys(key for key in keys if copied_key(key) is None)
+        self._sorted_keys = sorted(self.names)
+        self.names.update(dict.fromkeys([key for key in catalog.settings if not self.at_or_below(key)]))
+        self._sorted_keys = sorted(self.names)
 
     def at_or_below(self, prefix: str) -> list[str]:
+        """Returns the names that are the prefix, or continue it."""
         keys = keys_below(self._sorted_keys, prefix)
-        return [prefix, *keys] if prefix in self._catalog.entries else keys
+        return [prefix, *keys] if prefix in self.names else keys
 
     def dumps(self, pattern: str) -> list[str]:
         """Returns the names of the matching dynamic tables that have no key."""
@@ -85,9 +99,11 @@ class _KeyFinder:
         catalog = self._catalog
         keys = self.at_or_below(pattern)
         if not keys and any(character in pattern for character in "*?["):
-            keys = [key for key in catalog.entries if fnmatchcase(key, pattern)]
+            keys = [key for key in self.names if fnmatchcase(key, pattern)]
         if not keys:
             keys = [key for table in catalog.find(pattern) for key in catalog.keys_of(table)]
+        if not keys and pattern.startswith(RANK_COPIES) and catalog.ranks:
+            raise UsageError(f"The copies under {RANK_COPIES!r} go with the key that they are of. Name that key.")
         if not keys and not self.dumps(pattern):
-            raise UsageError(f"No key matches {pattern!r}.{suggestion(pattern, catalog.entries)}")
+            raise UsageError(f"No key matches {pattern!r}.{suggestion(pattern, self.names)}")
         return keys

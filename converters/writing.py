@@ -51,6 +51,7 @@ def write(
     started = time.monotonic()
     identity = _identity(checkpoint, catalog, [target.format, layout, settings, parts])
     provenance = Provenance(layout, identity.job, checkpoint.history, [*notes, *_format_notes(checkpoint, target)])
+    provenance.notes += _rank_notes(catalog)
     request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes)
     output = _with_side_files(FORMATS[target.format].output(request), checkpoint, catalog, provenance)
     _check_target(checkpoint, output.footprint, options)
@@ -109,6 +110,15 @@ def _check_target(checkpoint: Checkpoint, footprint: Footprint, options: JobOpti
         refuse_overlap(place, footprint.location)
     if options.team.size > 1 and footprint.is_file:
         raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
+
+
+def _rank_notes(catalog: TableCatalog) -> list[Note]:
+    notes = []
+    for key, record in catalog.ranks.items():
+        if len(record.groups) > 1:
+            message = f"the ranks held different values, which only a job of {record.world_size} ranks gets back"
+            notes.append(Note("unconverted", key, message))
+    return notes
 
 
 def _format_notes(checkpoint: Checkpoint, target: Target) -> list[Note]:

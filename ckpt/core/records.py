@@ -1,10 +1,14 @@
 """What flattening a job's state into keys would lose. The manifest keeps these records, by dotted key."""
 
+import re
 from typing import Any
 
 import msgspec
 
+from ckpt.core.catalog import KeyPath, key_of
+
 RANK_COPIES = "ckpt_ranks"  # the top-level name under which ranks' own values of a key are stored
+_COPY_KEY = re.compile(rf"{RANK_COPIES}\.rank_[0-9]+\.(.+)", re.DOTALL)
 
 
 class ContainerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,4 +44,28 @@ class RankRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def rank_copy_key(key: str, group: tuple[int, ...]) -> str:
+    """Returns the key under which a group of ranks other than the first has its own value of an entry."""
     return f"{RANK_COPIES}.rank_{group[0]}.{key}"
+
+
+def copied_key(key: str) -> str | None:
+    """Returns the key of which this one is some ranks' copy, or None if it is no copy."""
+    match = _COPY_KEY.fullmatch(key)
+    return match[1] if match else None
+
+
+def original_path(path: KeyPath) -> KeyPath:
+    """Returns the path of the entry that a copy belongs to. The path of any other entry is returned as it is."""
+    original = copied_key(key_of(path))
+    if original is None:
+        return path
+    return path[2:] if path[0] == RANK_COPIES and len(path) > 2 else (original,)
+
+
+def moved_path(path: KeyPath, new_original: KeyPath) -> KeyPath:
+    """Returns where an entry is once its `original_path` has changed to this one."""
+    key = key_of(path)
+    if copied_key(key) is None:
+        return new_original
+    steps = (RANK_COPIES, key.split(".")[1], *new_original)
+    return steps if len(path) > 1 else (key_of(steps),)

@@ -6,10 +6,13 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ckpt.core.catalog import Catalog
 from ckpt.core.errors import StorageError
 from ckpt.core.notes import INEXACT, Note
+from ckpt.core.records import copied_key
 from ckpt.core.topology import Topology
 from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
+from ckpt.formats.container_edits import containers_of
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.registry import read_source
 from ckpt.formats.replicas import divergence
@@ -54,6 +57,22 @@ class Checkpoint:
     def _recognized(self) -> tuple[TableCatalog, list[Note]]:
         stored = self.source.catalog
         manifest = self.manifest
+        # Some ranks' copy of a key may look like a table or its state, and is neither.
+        originals = [key for key in stored.entries if copied_key(key) is None]
+        if len(originals) == len(stored.entries):
+            catalog, notes = self._with_tables(stored)
+        else:
+            catalog, notes = self._with_tables(
+                Catalog.of((stored.paths[key], stored.entries[key]) for key in originals)
+            )
+            catalog = replace(catalog, entries={**stored.entries, **catalog.entries}, paths=stored.paths)
+        containers = self.source.structure.containers
+        if manifest is not None and manifest.containers:
+            containers = manifest.containers
+        return replace(catalog, containers=containers_of(containers, stored.entries)), notes
+
+    def _with_tables(self, stored: Catalog) -> tuple[TableCatalog, list[Note]]:
+        manifest = self.manifest
         side_files = [*self.files.side_files, *self._files_of_neighbouring_dumps()]
         if manifest is None:
             with paused_gc():
@@ -83,7 +102,6 @@ class Checkpoint:
             topology=manifest.topology,
             sharded_dense=sharded_dense,
             settings=manifest.optimizers,
-            containers=manifest.containers,
             ranks=manifest.ranks,
         )
         return catalog, notes

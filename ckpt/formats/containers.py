@@ -96,6 +96,14 @@ def recorded_keys(record: ContainerRecord | None) -> dict[str, Any]:
     return {str(key): key for key in keys}
 
 
+def recorded_steps(record: ContainerRecord | None) -> list[Step]:
+    """Returns the steps to the children that a record lists, in order."""
+    keys = recorded_keys(record).values()
+    if record is not None and record.type in _SEQUENCE_NAMES and all(type(key) is int for key in keys):
+        return list(keys)
+    return [step_of(key) for key in keys]
+
+
 def missing_empty_children(
     record: ContainerRecord | None, key: str, containers: Mapping[str, ContainerRecord]
 ) -> list[Step]:
@@ -106,17 +114,11 @@ def missing_empty_children(
         key: The container's dotted key.
         containers: All records, by their keys.
     """
-    if record is None:
-        return []
-    steps: list[Step] = []
-    for text, own in recorded_keys(record).items():
-        child = child_key(key, text)
-        if child != key and is_without_entries(child, containers):
-            steps.append(own if record.type in _SEQUENCE_NAMES else step_of(own))
-    return steps
+    children = {step: child_key(key, step) for step in recorded_steps(record)}
+    return [step for step, child in children.items() if child != key and _is_without_entries(child, containers)]
 
 
-def is_without_entries(key: str, containers: Mapping[str, ContainerRecord]) -> bool:
+def _is_without_entries(key: str, containers: Mapping[str, ContainerRecord]) -> bool:
     """Returns whether the container at a key is recorded as empty, or as holding only such containers."""
     record = containers.get(key)
     if record is None or record.keys is None:

@@ -16,7 +16,7 @@ from ckpt.tables.roles import Role
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read. A manifest has the lowest version whose readers cannot misread it.
 MANIFEST_ATTRIBUTE = "ckpt_manifest"
 READABLE_COPY = "ckpt.json"
 
@@ -35,7 +35,7 @@ class InferredTable(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, kw_only=True):
     """The fields are described in docs/manifest.md."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     save_id: str
     job: str = ""  # a digest of the source and the options that made it
     layout: str
@@ -50,10 +50,16 @@ class Manifest(msgspec.Struct, kw_only=True):
     int_keys: dict[str, list[int]] = {}  # key -> the steps of its path that are integers in a dict, and text in DCP
     containers: dict[str, ContainerRecord] = {}
     ranks: dict[str, RankRecord] = {}
+    value_keys: list[str] | None = None  # in a torch.save file, the entries that are not to be taken apart
     files: dict[str, FileRecord] = {}
     side_files: list[str] = []
     parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint
     notes: list[Note] = []
+
+    def __post_init__(self) -> None:
+        # A reader of version 1 would give the first group's value to all ranks.
+        if any(len(record.groups) > 1 for record in self.ranks.values()):
+            self.format_version = max(self.format_version, 2)
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
@@ -76,6 +82,7 @@ class _Version(msgspec.Struct):
 
 
 def parse_manifest(text: str | bytes, where: object) -> Manifest:
+    """Returns the manifest in this JSON, checked. `where` names it in errors."""
     with parsing(f"The manifest in {where}"):
         version = msgspec.json.decode(text, type=_Version).format_version
         if version > FORMAT_VERSION:

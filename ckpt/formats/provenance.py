@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.trees import int_key_steps
+from ckpt.formats.container_edits import containers_of
 from ckpt.formats.manifest import InferredTable, Manifest
 from ckpt.tables.roles import Weight
 from ckpt.tables.table import TableCatalog
@@ -43,7 +44,7 @@ class Provenance:
             sharded_dense=dict(catalog.sharded_dense),
             optimizers=dict(catalog.settings),
             int_keys={key: steps for key, steps in int_keys.items() if steps},
-            containers=dict(catalog.containers),
+            containers=containers_of(catalog.containers, catalog.entries),
             ranks=dict(catalog.ranks),
             side_files=self.side_files,
             notes=[*self.history, *self.notes],

@@ -1,17 +1,21 @@
-"""Gives an edited catalog the structure of its source again, and notes what an output cannot keep of it."""
+"""Nests a catalog's entries for `torch.save`, and notes what an output cannot keep of the source's structure."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import structs
+
 from ckpt.core.catalog import Catalog, KeyPath, key_of
-from ckpt.core.errors import some
+from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
+from ckpt.core.records import ContainerRecord
 from ckpt.core.tensors import DerivedTensor
-from ckpt.formats.codecs.trees import DICTS, nest
+from ckpt.formats.codecs.trees import IntKey
 from ckpt.formats.codecs.unsupported import refuse_unsupported
+from ckpt.formats.containers import Step, build_container, missing_empty_children
 from ckpt.formats.source import Source
-from ckpt.formats.structure import MODULE_METADATA, TOP_LEVEL, Container
+from ckpt.formats.structure import TOP_LEVEL
+from ckpt.tables.table import TableCatalog
 
 
 def structure_notes(catalog: Catalog, source: Source) -> list[Note]:
@@ -20,148 +24,99 @@ def structure_notes(catalog: Catalog, source: Source) -> list[Note]:
     It also refuses an entry that cannot be read, which safetensors would drop as if it were a plain value.
     """
     refuse_unsupported(catalog)
-    structure = source.structure
-    if not structure.containers and not structure.is_wrapped:
-        return []
-    origins = _origins(catalog, source)
-    notes = _tensor_notes(origins, source)
-    if structure.is_wrapped:
-        notes += [Note("changed", key_of(path), "the saved object has no keys of its own to go by") for path in origins]
-    for path in _parents(origins):
-        if path in structure.containers:
-            notes += _attribute_notes(path, structure.containers[path], "only a torch.save file has a place for")
+    notes = _notes_on_extras(catalog, source)
+    if source.structure.is_wrapped:
+        notes += [Note("changed", key, "the saved object has no keys of its own to go by") for key in catalog.entries]
     return notes
 
 
-def restructure(leaves: Mapping[KeyPath, Any], catalog: Catalog, source: Source) -> tuple[Any, list[Note]]:
-    """Returns the nested object with the containers of the source, and notes on those that could not be kept.
+def is_bare_value(catalog: Catalog, source: Source) -> bool:
+    """Returns whether a catalog is just a saved object that had no keys, such as one tensor."""
+    return source.structure.is_wrapped and list(catalog.paths.values()) == [TOP_LEVEL]
+
+
+def restructure(leaves: Mapping[KeyPath, Any], catalog: TableCatalog, source: Source) -> tuple[Any, list[Note]]:
+    """Returns the nested object with the recorded containers, and notes on those that could not be kept.
 
     Args:
         leaves: What to put at the paths of the catalog.
         catalog: The source's catalog after any edits.
         source: The checkpoint that was read.
     """
-    structure = source.structure
-    origins = {path: origin for path, origin in _origins(catalog, source).items() if path in leaves}
-    notes = _tensor_notes(origins, source)
-    if structure.is_wrapped and list(leaves) == [TOP_LEVEL]:
+    notes = _notes_on_extras(catalog, source)
+    if is_bare_value(catalog, source) and leaves:
         return leaves[TOP_LEVEL], notes
-    models = _models(origins, structure.containers)
-    kept = set()
-
-    def finish(path: KeyPath, built: Any) -> Any:
-        if path not in models:
-            return built
-        container = structure.containers[models[path]]
-        if isinstance(built, list) and container.kind in (list, tuple):
-            return container.kind(built)
-        if isinstance(built, list) or container.kind not in DICTS or container.kind is collections.defaultdict:
-            message = f"the {container.kind.__name__} became a {type(built).__name__}"
-            notes.append(Note("changed", key_of(path), message))
-            return built
-        result = container.kind(built)
-        for name, value in container.attributes.items():
-            if name == MODULE_METADATA and isinstance(value, dict):
-                value = _follow_renames(value, _renames(origins, path, models[path]))
-            vars(result)[name] = value
-        kept.add(models[path])
-        return result
-
-    tree = nest(leaves, finish)
-    for path in _parents(origins):
-        if path in structure.containers and path not in kept:
-            notes += _attribute_notes(path, structure.containers[path], "the edits leave no place for")
-    return tree, notes
+    nester = _Nester(catalog.containers)
+    tree = nester.build((), leaves)
+    for key, record in catalog.containers.items():
+        if record.versions and key not in nester.built:
+            message = f"the keys are flat, so the _metadata of {some(map(repr, record.versions), 3)} has no place"
+            notes.append(Note("skipped", key, f"{message}; ckpt.load still finds these modules' versions"))
+    return tree, [*notes, *nester.notes]
 
 
-def _origins(catalog: Catalog, source: Source) -> dict[KeyPath, KeyPath]:
-    """Returns the path that each entry had in the source, by its path now. Entries that are new are left out."""
-    stored = source.catalog
-    stored_keys = {id(entry): key for key, entry in stored.entries.items()}
-    origins = {}
-    for key, entry in catalog.entries.items():
-        while isinstance(entry, DerivedTensor):
-            entry = entry.source
-        stored_key = stored_keys.get(id(entry), key)
-        if stored_key in stored.paths:
-            origins[catalog.paths[key]] = stored.paths[stored_key]
-    return origins
+class _Nester:
+    """Builds only the containers that `torch.load(weights_only=True)` takes. The manifest remembers the others."""
+
+    def __init__(self, containers: Mapping[str, ContainerRecord]) -> None:
+        self._containers = containers
+        self.built: set[str] = set()
+        self.notes: list[Note] = []
+
+    def build(self, path: KeyPath, below: Mapping[KeyPath, Any]) -> Any:
+        """Returns what lies at a path. `below` has its leaves, by the rest of their paths."""
+        if () in below:
+            if len(below) > 1:
+                raise UsageError(f"{key_of(path)!r} is both a value and the parent of other keys. Rename one of them.")
+            return below[()]
+        key = key_of(path)
+        record = self._containers.get(key)
+        # The steps IntKey(1) and "1" are equal, so children go by the keys that the dict will have.
+        children: dict[Step, tuple[Step, dict[KeyPath, Any]]] = {}
+        for rest, leaf in below.items():
+            children.setdefault(_own_key(rest[0]), (rest[0], {}))[1][rest[1:]] = leaf
+        for step in missing_empty_children(record, key, self._containers):
+            children.setdefault(_own_key(step), (step, {}))
+        items = [(step, self.build((*path, step), leaves)) for step, leaves in children.values()]
+
+        saved_type = record.type if record else "builtins.list"  # without a record, only a list can be lost
+        is_defaultdict = saved_type == "collections.defaultdict"
+        if record and is_defaultdict:
+            record = structs.replace(record, type="builtins.dict")
+        container, is_kept = build_container(record, items)
+        if is_defaultdict or not is_kept:
+            message = f"the {saved_type.rpartition('.')[2]} became a {type(container).__name__}"
+            self.notes.append(Note("changed", key, message))
+        self.built.add(key)
+        return container
 
 
-def _parents(origins: Mapping[KeyPath, KeyPath]) -> list[KeyPath]:
-    """Returns the paths of the source's containers that hold any of these entries."""
-    parents: dict[KeyPath, None] = {}
-    for origin in origins.values():
-        for depth in range(len(origin)):
-            parents[origin[:depth]] = None
-    return list(parents)
+def _own_key(step: Step) -> Step:
+    return step.number if isinstance(step, IntKey) else step
 
 
-def _models(origins: Mapping[KeyPath, KeyPath], containers: Mapping[KeyPath, Container]) -> dict[KeyPath, KeyPath]:
-    """Returns which of the source's containers each new one is modelled on.
-
-    A rename may remove levels, so paths are lined up at their ends. Where it merges containers, one that has
-    attributes wins.
-    """
-    models: dict[KeyPath, KeyPath] = {}
-    for path, origin in origins.items():
-        for levels in range(1, min(len(path), len(origin)) + 1):
-            model = origin[:-levels]
-            if model not in containers:
-                continue
-            chosen = models.setdefault(path[:-levels], model)
-            if containers[model].attributes and not containers[chosen].attributes:
-                models[path[:-levels]] = model
-    if () in containers:
-        models.setdefault((), ())
-    return models
-
-
-def _renames(origins: Mapping[KeyPath, KeyPath], parent: KeyPath, model: KeyPath) -> dict[str, str]:
-    """Returns the new name of each entry that lies directly in a container, by its old name."""
-    return {
-        str(origin[-1]): str(path[-1])
-        for path, origin in origins.items()
-        if path[:-1] == parent and origin[:-1] == model
-    }
-
-
-def _follow_renames(metadata: dict[Any, Any], renames: Mapping[str, str]) -> dict[Any, Any]:
-    """Returns `_metadata`, which goes by the names of modules, with each module named as its tensors now are."""
-    if all(old == new for old, new in renames.items()):
-        return metadata
-    moved: dict[tuple[str, ...], dict[tuple[str, ...], None]] = {}
-    for old, new in renames.items():
-        old_parts = tuple(old.split("."))
-        new_parts = tuple(new.split("."))
-        for levels in range(1, min(len(old_parts), len(new_parts)) + 1):
-            moved.setdefault(old_parts[:-levels], {})[new_parts[:-levels]] = None
-    result: dict[Any, Any] = collections.OrderedDict()
-    for module, versions in metadata.items():
-        parts = tuple(str(module).split(".")) if module else ()
-        # A module without tensors follows the nearest parent that has some.
-        depth = len(parts)
-        while depth > 0 and parts[:depth] not in moved:
-            depth -= 1
-        for parent in moved.get(parts[:depth], [()]):
-            name = ".".join((*parent, *parts[depth:]))
-            if depth == len(parts) or name not in result:
-                result[name] = versions
-    return result
-
-
-def _tensor_notes(origins: Mapping[KeyPath, KeyPath], source: Source) -> list[Note]:
+def _notes_on_extras(catalog: Catalog, source: Source) -> list[Note]:
+    structure = source.structure
+    if not structure.tensor_extras and not structure.container_extras:
+        return []
+    stored_keys = _stored_keys(catalog, source)
     notes = []
-    for path, origin in origins.items():
-        extras = source.structure.tensor_extras.get(key_of(origin))
+    for key, stored_key in stored_keys.items():
+        extras = structure.tensor_extras.get(stored_key)
         if extras:
-            notes.append(Note("changed", key_of(path), f"it is a plain tensor now, without {some(extras)}"))
+            notes.append(Note("changed", key, f"it is a plain tensor now, without {some(extras)}"))
+    for key, extras in structure.container_extras.items():
+        if not key or any(stored_key.startswith(f"{key}.") for stored_key in stored_keys.values()):
+            notes.append(Note("skipped", key, f"the dict is written without {some(extras, 3)}"))
     return notes
 
 
-def _attribute_notes(path: KeyPath, container: Container, reason: str) -> list[Note]:
-    lost = list(container.notable_attributes())
-    if not lost:
-        return []
-    message = f"{reason} the state dict's {some(lost, 3)}, where modules record their versions"
-    return [Note("skipped", key_of(path), message)]
+def _stored_keys(catalog: Catalog, source: Source) -> dict[str, str]:
+    """Returns the key that each entry had in the source, by its key now."""
+    by_entry = {id(entry): key for key, entry in source.catalog.entries.items()}
+    stored_keys = {}
+    for key, entry in catalog.entries.items():
+        while isinstance(entry, DerivedTensor):
+            entry = entry.source
+        stored_keys[key] = by_entry.get(id(entry), key)
+    return stored_keys

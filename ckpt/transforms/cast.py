@@ -8,6 +8,7 @@ from ckpt.core.arrays import Array, DType, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.context import Context
 from ckpt.core.notes import Note
+from ckpt.core.records import copied_key
 from ckpt.core.stats import Stats
 from ckpt.core.tensors import DerivedTensor, LazyTensor
 from ckpt.tables.classify import keys_that_keep_their_dtype
@@ -22,7 +23,7 @@ def cast(catalog: TableCatalog, dtype: DType) -> tuple[TableCatalog, list[Note]]
     notes = []
     exempt = keys_that_keep_their_dtype(catalog)
     for key, tensor in catalog.tensors().items():
-        if is_float(tensor.dtype) and tensor.dtype != dtype and key not in exempt:
+        if is_float(tensor.dtype) and tensor.dtype != dtype and (copied_key(key) or key) not in exempt:
             entries[key] = Cast(key, tensor, dtype)
             is_exact = dtype.itemsize >= 4 and dtype.itemsize > tensor.dtype.itemsize
             notes.append(Note("changed" if is_exact else "cast", key, f"from {tensor.dtype} to {dtype}"))

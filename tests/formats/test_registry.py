@@ -118,8 +118,8 @@ def test_an_index_that_starts_with_the_users_own_metadata(tmp_path):
 
 @pytest.mark.parametrize("name", ["dcp", "a.safetensors"])
 def test_what_another_format_cannot_keep_is_noted_or_refused(name, tmp_path):
-    torch.save(torch.nn.BatchNorm1d(2).state_dict(), tmp_path / "a.pt")
-    assert any("_metadata" in note.message for note in converters.convert(tmp_path / "a.pt", tmp_path / name).notes)
+    torch.save({"p": torch.nn.Parameter(torch.ones(2))}, tmp_path / "a.pt")
+    assert any("Parameter" in note.message for note in converters.convert(tmp_path / "a.pt", tmp_path / name).notes)
     torch.save({"s": torch.ones(2).untyped_storage()}, tmp_path / "a.pt")
     with pytest.raises(ckpt.CheckpointError, match="storage"):
         converters.convert(tmp_path / "a.pt", tmp_path / name, overwrite=True)

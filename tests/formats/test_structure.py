@@ -1,4 +1,4 @@
-"""A state dict's containers and `_metadata`: kept from torch to torch, or else noted."""
+"""A state dict's containers and `_metadata`: kept through every format, or else noted."""
 
 import collections
 
@@ -119,11 +119,18 @@ def test_what_torch_to_torch_cannot_keep_is_noted(tmp_path):
     ]
 
 
+def with_attribute():
+    state = network().state_dict()
+    state.unit = "m"
+    return state
+
+
 @pytest.mark.parametrize(
     ("saved", "wanted"),
     [
         (torch.nn.Linear(2, 2).state_dict(), None),
-        ({"model": network().state_dict()}, "skipped: model: only a torch.save file has a place for the state dict's"),
+        ({"model": network().state_dict()}, None),
+        ({"model": with_attribute()}, "skipped: model: the dict is written without the attribute unit"),
         (rand(2), "changed: value: "),
     ],
 )
@@ -132,3 +139,20 @@ def test_other_formats_note_the_structure_that_matters(tmp_path, saved, wanted):
     source = Checkpoint(locate(tmp_path / "a.pt")).source
     notes = [str(note)[: len(wanted or "")] for note in structure_notes(source.catalog, source)]
     assert notes == ([wanted] if wanted else [])
+
+
+@pytest.mark.parametrize("name", ["state dict", "nested", "tuple", "integer keys", "counter", "empty state dict"])
+def test_the_structure_comes_back_from_dcp(tmp_path, name):
+    torch.save(SAVED[name], tmp_path / "a.pt")
+    converters.convert(tmp_path / "a.pt", tmp_path / "dcp")
+    converters.convert(tmp_path / "dcp", tmp_path / "b.pt")
+    assert described(torch.load(tmp_path / "b.pt", weights_only=True)) == described(SAVED[name])
+
+
+@pytest.mark.parametrize("name", ["dcp", "b.safetensors"])
+def test_versions_stay_in_the_manifest_and_follow_renames(tmp_path, name):
+    torch.save({"model": network().state_dict(), "head": torch.nn.Linear(1, 1).state_dict()}, tmp_path / "a.pt")
+    converters.convert(tmp_path / "a.pt", tmp_path / name)
+    converters.convert(tmp_path / name, tmp_path / "c", to="dcp", rename=["model=net", "2=norm"])
+    containers = Checkpoint(locate(tmp_path / "c")).catalog.containers
+    assert {key: record.versions for key, record in containers.items()} == {"net": {"norm": {"version": 2}}, "head": {}}

@@ -11,6 +11,7 @@ import torch
 
 import ckpt
 import converters
+from ckpt.core.errors import UnsupportedError
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import resolve
 from ckpt.formats.torch_save.values import PickledValue
@@ -133,6 +134,12 @@ def test_open_gives_arrays_inside_an_allowed_class(tmp_path):
     loaded = ckpt.open(tmp_path / "a.pt", allow=[Statistics])["key"]
     assert loaded.mean.tolist() == [[1, 4], [2, 5]] and isinstance(loaded.mean, np.ndarray)
     assert loaded.counts == np.float16
+
+
+def test_a_class_that_fails_does_not_make_a_file_damaged(tmp_path):
+    torch.save({"key": VALUES["setstate"]}, tmp_path / "a.pt")
+    with pytest.raises(UnsupportedError, match=r"'key'.*mul.*ckpt\.load"):
+        ckpt.open(tmp_path / "a.pt", allow=[Doubling])["key"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")

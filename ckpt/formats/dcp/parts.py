@@ -6,12 +6,14 @@ by the part's own keys, and those of other parts by their keys in the whole.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from msgspec import structs
 
 from ckpt.core.catalog import Catalog, Entry, KeyPath, key_of
 from ckpt.core.errors import CheckpointError, IncompleteError, NotACheckpointError, some
 from ckpt.core.notes import Note
+from ckpt.core.records import copied_key, moved_path, original_path
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
@@ -19,6 +21,7 @@ from ckpt.tables.plan import ModulePlan
 from ckpt.tables.roles import Role, tables_of, with_table_keys
 from ckpt.tables.table import TableCatalog
 
+_Item = TypeVar("_Item")
 Parts = Mapping[str, tuple[str, ...]]  # a part's folder -> what its paths get in front: that name, or nothing
 
 
@@ -32,9 +35,10 @@ def join_parts(folder: Location, parts: Mapping[str, Source]) -> Source:
     notes = []
     for name, part in parts.items():
         entries = part.catalog.entries
-        prefix = () if all(key.startswith(f"{name}.") for key in entries) else (name,)
+        prefix = () if all((copied_key(key) or key).startswith(f"{name}.") for key in entries) else (name,)
         prefixes[name] = prefix
-        leaves += [((*prefix, *part.catalog.paths[key]), entry) for key, entry in entries.items()]
+        for key, path in part.catalog.paths.items():
+            leaves.append((moved_path(path, (*prefix, *original_path(path))), entries[key]))
         markers += [f"{name}/{marker}" for marker in part.markers]
         data_files.update({f"{name}/{file}": size for file, size in part.data_files.items()})
         for note in part.notes:
@@ -76,7 +80,7 @@ def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | 
         return None
     first = next(iter(manifests.values()))
     joined = Manifest(
-        format_version=first.format_version,
+        format_version=max(manifest.format_version for manifest in manifests.values()),
         save_id=first.save_id,
         job=first.job,
         layout=first.layout,
@@ -91,10 +95,14 @@ def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | 
         joined.tables.update({prefix + key: record for key, record in manifest.tables.items()})
         joined.inferred_tables.update({prefix + key: table for key, table in manifest.inferred_tables.items()})
         joined.sharded_dense.update({prefix + key: dim for key, dim in manifest.sharded_dense.items()})
-        joined.optimizers.update({prefix + key: settings for key, settings in manifest.optimizers.items()})
+        joined.ranks.update({prefix + key: record for key, record in manifest.ranks.items()})
+        for key, settings in manifest.optimizers.items():
+            joined.optimizers[_in_whole(key, prefix)] = settings
+        for key, container in manifest.containers.items():
+            joined.containers[_in_whole(key, prefix)] = container
         joined.files.update({f"{name}/{file}": record for file, record in manifest.files.items()})
         for key, positions in manifest.int_keys.items():
-            joined.int_keys[prefix + key] = [position + steps for position in positions]
+            joined.int_keys[_in_whole(key, prefix)] = [position + steps for position in positions]
         joined.side_files += manifest.side_files
         joined.notes += manifest.notes
         table_keys = {key: prefix + key for key in (*manifest.tables, *manifest.inferred_tables)}
@@ -111,6 +119,21 @@ def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | 
     finds_its_tables = all(tables.issuperset(tables_of(role)) for role in roles.values())
     joined.roles_are_complete = first.roles_are_complete and is_one_save and finds_its_tables
     return joined
+
+
+def _in_whole(key: str, prefix: str) -> str:
+    """Returns the key that something of a part has in the whole. The part's top level has the empty key."""
+    original = copied_key(key)
+    if original is not None:
+        return key.removesuffix(original) + prefix + original
+    return prefix + key if key else prefix.removesuffix(".")
+
+
+def _in_part(by_key: Mapping[str, _Item], name: str, added_steps: int) -> dict[str, _Item]:
+    """Returns what lies in a part, by its keys there."""
+    if not added_steps:
+        return {key: item for key, item in by_key.items() if not key or f"{key}.".startswith(f"{name}.")}
+    return {key[len(name) + 1 :]: item for key, item in by_key.items() if f"{key}.".startswith(f"{name}.")}
 
 
 def _join_plans(manifests: Mapping[str, Manifest]) -> dict[str, ModulePlan]:
@@ -146,16 +169,20 @@ def split_parts(catalog: TableCatalog, parts: Parts) -> dict[str, TableCatalog]:
 
 
 def _part(catalog: TableCatalog, roles: Mapping[str, Role], name: str, added_steps: int) -> TableCatalog:
-    paths = {key: path[added_steps:] for key, path in catalog.paths.items() if key.startswith(f"{name}.")}
+    paths = {}
+    for key, path in catalog.paths.items():
+        if (copied_key(key) or key).startswith(f"{name}."):
+            paths[key] = moved_path(path, original_path(path)[added_steps:])
     own = {key: key_of(path) for key, path in paths.items()}
-    settings = {key: values for key, values in catalog.settings.items() if f"{key}.".startswith(f"{name}.")}
     return _Part(
         entries={own[key]: entry for key, entry in catalog.entries.items() if key in own},
         paths={own[key]: path for key, path in paths.items()},
         topology=catalog.topology,
         tables={own[key]: replace(table, key=own[key]) for key, table in catalog.tables.items() if key in own},
         sharded_dense={own[key]: dim for key, dim in catalog.sharded_dense.items() if key in own},
-        settings={key.split(".", added_steps)[-1]: values for key, values in settings.items()},
+        settings=_in_part(catalog.settings, name, added_steps),
+        containers=_in_part(catalog.containers, name, added_steps),
+        ranks=_in_part(catalog.ranks, name, added_steps),
         is_classified=catalog.is_classified,
         own_roles={own[key]: _rekeyed(role, own) for key, role in roles.items() if key in own},
     )
@@ -170,6 +197,8 @@ def parts_after_edits(catalog: Catalog, parts: Parts) -> tuple[Parts, list[Note]
         return {}, []
     used = set()
     for key, path in catalog.paths.items():
+        if copied_key(key) is not None:
+            continue  # it goes with the key that it is of
         name = next((name for name in parts if key.startswith(f"{name}.")), None)
         if name is None or path[: len(parts[name])] != parts[name]:
             message = f"the result is one folder and not {some(parts)}, because {key!r} belongs to none of them"

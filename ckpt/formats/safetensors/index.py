@@ -58,6 +58,7 @@ def read_index(file: Location, read_file: Callable[[Location], Source]) -> Sourc
         source.structure = Structure(
             containers={**shard.structure.containers, **source.structure.containers},
             tensor_extras={**shard.structure.tensor_extras, **source.structure.tensor_extras},
+            container_extras={**shard.structure.container_extras, **source.structure.container_extras},
         )
     return source
 

@@ -9,6 +9,7 @@ import numpy as np
 from ckpt.core.arrays import DTYPE_NAMES, Array, DType, dtype_named
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.context import Context
+from ckpt.core.errors import DamagedError, UnsupportedError
 from ckpt.formats.codecs import standins
 from ckpt.formats.codecs.numpy_standins import numpy_constructors
 from ckpt.formats.codecs.standins import Storage, TorchDType, View
@@ -37,7 +38,16 @@ class Builder:
                 value = PickledValue.of_bytes(key, value.encoded().numpy(context).tobytes())
             # The stand-ins check every argument, so the constructors need not.
             value.decode(context.reader, allow)
-            built = value.load(context.reader, cls(value, context).constructors(allow))
+            try:
+                built = value.load(context.reader, cls(value, context).constructors(allow))
+            except DamagedError as error:
+                if not allow or error.__cause__ is None:
+                    raise
+                # The pickle has been read once already, so it is the user's own code that failed.
+                raise UnsupportedError(
+                    f"An allowed class could not be built from the value {value.key!r}: {error.__cause__!r}. "
+                    "Check that its code still fits what was saved. If it needs tensors, read it with ckpt.load."
+                ) from error.__cause__
             context.reader.settle()
         return built
 

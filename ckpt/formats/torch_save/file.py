@@ -79,7 +79,8 @@ class TorchFile:
             check_tree(tree, self.file)
             if isinstance(self._layout, Stream):
                 self._starts = self._layout.starts(self._storages)
-            return flatten(tree)
+            value_keys = self.manifest.value_keys if self.manifest else None
+            return flatten(tree, None if value_keys is None else set(value_keys))
 
     def _persistent_load(self, persistent_id: Any) -> Any:
         if persistent_id[0] == "module":  # a stream keeps the source code of a module's class beside the class

@@ -10,6 +10,7 @@ from ckpt.formats.base import Format
 from ckpt.formats.file_output import file_output
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.output import Footprint, Output, OutputRequest
+from ckpt.formats.restructure import is_bare_value
 from ckpt.formats.source import Source
 from ckpt.formats.torch_save.file import TorchFile, is_torch
 from ckpt.formats.torch_save.objects import torch_layout
@@ -26,7 +27,7 @@ class TorchSaveFormat(Format):
         return is_torch(head)
 
     def read(self, location: Location, allow: Globals) -> Source:
-        """The file of one rank stands for those of all."""
+        """Reads a file. That of one rank stands for those of all."""
         file = TorchFile(location, location.size(), allow)
         if not file.is_sharded:
             return read_torch_files(location.parent, [file])
@@ -41,7 +42,7 @@ class TorchSaveFormat(Format):
         return read_torch_files(folder, files)
 
     def is_other_zip(self, file: Location, size: int) -> bool:
-        """Whether a file that starts as torch's do is some other archive, such as a `.npz`."""
+        """Returns whether a file that starts as torch's do is some other archive, such as a `.npz`."""
         try:
             TorchFile(file, size, {})
         except NotACheckpointError:
@@ -61,6 +62,8 @@ class TorchSaveFormat(Format):
 
         def lay_out(save_id: str) -> FileLayout:
             manifest = request.provenance.manifest(catalog, save_id)
+            if not is_bare_value(catalog, request.origin.source):
+                manifest.value_keys = list(catalog.values())
             return torch_layout(tree, keys, {READABLE_COPY: manifest.to_json()})
 
         return file_output(Footprint(request.location, self), lay_out)

@@ -1,26 +1,25 @@
 """Turns a catalog into the nested object of one `torch.save` file."""
 
 import collections
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ckpt.core.arrays import DTYPE_NAMES
-from ckpt.core.catalog import Catalog, Globals, KeyPath, key_of
+from ckpt.core.catalog import Globals, KeyPath
 from ckpt.core.context import Context
-from ckpt.core.errors import UnsupportedError, some
+from ckpt.core.errors import some
 from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
 from ckpt.formats.restructure import restructure
 from ckpt.formats.source import Source
-from ckpt.formats.structure import Container, Structure
 from ckpt.formats.torch_save.objects import Pickler, in_memory
+from ckpt.tables.table import TableCatalog
 
 
-def torch_tree(catalog: Catalog, source: Source, allow: Globals) -> tuple[Any, list[Note]]:
+def torch_tree(catalog: TableCatalog, source: Source, allow: Globals) -> tuple[Any, list[Note]]:
     """Returns the object to pickle, and notes. Each key that a `dropped` note names is left out of it."""
     notes: list[Note] = []
     leaves: dict[KeyPath, Any] = {catalog.paths[key]: entry for key, entry in catalog.entries.items()}
@@ -40,9 +39,8 @@ def torch_tree(catalog: Catalog, source: Source, allow: Globals) -> tuple[Any, l
                 del leaves[path]
             else:
                 notes += [Note("changed", key, f"{change}, for weights_only") for change in changes]
-    structure, attribute_notes = _without_refused_attributes(source.structure)
-    tree, container_notes = restructure(leaves, catalog, replace(source, structure=structure))
-    return tree, [*notes, *attribute_notes, *container_notes]
+    tree, container_notes = restructure(leaves, catalog, source)
+    return tree, [*notes, *container_notes]
 
 
 def _for_weights_only(tree: Any) -> tuple[Any, list[str]]:
@@ -69,22 +67,3 @@ def _refused_types(tree: Any) -> str:
     pickler = Pickler()
     pickler.dump(tree)
     return some(sorted(pickler.foreign))
-
-
-def _without_refused_attributes(structure: Structure) -> tuple[Structure, list[Note]]:
-    containers = {}
-    notes = []
-    for path, container in structure.containers.items():
-        attributes = {}
-        for name, value in container.attributes.items():
-            try:
-                refused = _refused_types(value)
-            except UnsupportedError:  # it holds stand-ins, such as those for tensors
-                refused = "it as it was read"
-            if refused:
-                message = f"its attribute {name} is left out, as torch.load(weights_only=True) would refuse {refused}"
-                notes.append(Note("skipped", key_of(path), message))
-            else:
-                attributes[name] = value
-        containers[path] = Container(container.kind, attributes)
-    return replace(structure, containers=containers), notes

@@ -14,6 +14,7 @@ from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Globals, KeyPath, key_of
 from ckpt.core.errors import UnsupportedError, check_limit, parsing
+from ckpt.core.records import ContainerRecord
 from ckpt.core.stored import Chunk
 from ckpt.core.text import GiB
 from ckpt.core.topology import MAX_WORLD_SIZE
@@ -23,7 +24,7 @@ from ckpt.formats.codecs.unsupported import Unsupported, unsupported_notes
 from ckpt.formats.dcp.items import ItemCache, StoredItem
 from ckpt.formats.merging import Merger
 from ckpt.formats.source import Source
-from ckpt.formats.structure import Container, Structure
+from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
@@ -91,7 +92,7 @@ class _Builder:
     def __init__(self, folder: Location, manifest: Mapping[str, Fields], allow: Globals) -> None:
         self.merger = Merger(folder)
         self.sizes: dict[str, int] = {}
-        self.containers: dict[KeyPath, Container] = {}
+        self.containers: dict[str, ContainerRecord] = {}
         self._folder = folder
         self._manifest = manifest
         self._cache = ItemCache(allow)
@@ -125,8 +126,8 @@ class _Builder:
             self.merger.add_unsupported(path, Unsupported(f"TorchSnapshot's {kind}"))
         elif entry.get("keys") == [] and len(path) > 1:
             self.merger.add_value(path, ObjectValue(_CONTAINERS[kind]()))
-        else:
-            self.containers.setdefault(path, Container(_CONTAINERS[kind]))
+        elif kind == "OrderedDict":
+            self.containers[key_of(path)] = ContainerRecord("collections.OrderedDict")
 
     def _add_tensor(self, path: KeyPath, rank: int, parts: list[Fields], whole: Fields | None) -> None:
         """Adds the chunks of a whole tensor, or one shard of a tensor if `whole` is None."""
