@@ -17,7 +17,7 @@ from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import is_scratch
 from ckpt.formats.output import Publication, scratch_beside
 from ckpt.formats.undo_log import SET_ASIDE, UNDO_LOG, UndoLog
-from ckpt.storage.links import clone_folder
+from ckpt.storage.links import clone_folder, inodes_below
 from ckpt.storage.location import Location, locate
 
 _log = logging.getLogger("ckpt")
@@ -52,6 +52,7 @@ class Change:
 
 
 def publish(change: Change) -> None:
+    """Makes the change in the first of the three ways that is possible."""
     names = change.decisive_names
     replaces = bool(change.withdrawn) or any(name in change.existing for name in names)
     if len(names) <= 1 and not change.withdrawn:
@@ -102,16 +103,18 @@ def _publish_by_swap(change: Change) -> bool:
     try:
         if not clone_folder(folder, clone):
             return False
-        cloned = clone.walk()
+        cloned = inodes_below(clone)
         for name in change.withdrawn:
             (clone / name).remove()
         _place(change, clone, change.decisive_names)
-        sync_folders(clone, clone.walk())
+        sync_folders(clone, inodes_below(clone))
         if not folder.store.exchange(folder.path, clone.path):
             return False
         folder.parent.sync_folder()
-        for name in clone.walk():
-            if name not in cloned and not is_scratch(name):  # somebody else has made it in the meantime
+        ours = {*change.names, *change.withdrawn}
+        for name, inode in inodes_below(clone).items():
+            is_somebody_elses = name not in ours and not is_scratch(name)
+            if is_somebody_elses and cloned.get(name) != inode:  # it was made or replaced in the meantime
                 (clone / name).move_to(folder / name)
         return True
     finally:
@@ -120,6 +123,7 @@ def _publish_by_swap(change: Change) -> bool:
 
 
 def remove_clone(folder: Location) -> None:
+    """Removes the clone beside a folder, if there is one. After a swap, it holds the old files."""
     if not folder.is_remote and clone_of(folder).info():
         clone_of(folder).remove_tree()
 

@@ -9,6 +9,7 @@ CLAIM = f"{SCRATCH}claim"  # lies in a folder while a job commits there
 REMOVING = f"{SCRATCH}removing"  # lies in a step while it is pruned
 OVERWRITING = f"{SCRATCH}overwriting"  # says that the unfinished files here are no part of the checkpoint beside them
 
+_SCRATCH_BESIDE = re.compile(rf"{re.escape(SCRATCH)}[0-9a-f]{{8}}-")
 _OWN_DATA_FILE = re.compile(r"__\d+_[1-9]\d{17,}\.distcp|model-\d+-of-\d+-[1-9]\d{14}\.safetensors")
 
 
@@ -20,6 +21,11 @@ def new_save_id() -> str:
 def is_scratch(path: str) -> bool:
     """Whether the file is a running or killed job's scratch, or lies in a scratch folder."""
     return any(name.startswith(SCRATCH) for name in path.split("/"))
+
+
+def is_scratch_beside(name: str) -> bool:
+    """Whether it is the scratch of a job that writes another name in this folder, not the folder itself."""
+    return bool(_SCRATCH_BESIDE.match(name))
 
 
 def has_save_id(path: str) -> bool:

@@ -9,7 +9,7 @@ from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.parts import join_parts
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.loose_files import LooseFiles, several_checkpoints
-from ckpt.formats.names import CLAIM, REMOVING, is_leftover
+from ckpt.formats.names import CLAIM, REMOVING, is_leftover, is_scratch_beside
 from ckpt.formats.safetensors.format import SAFETENSORS, refuse_lfs_pointer
 from ckpt.formats.safetensors.index import is_index
 from ckpt.formats.source import Source
@@ -115,8 +115,7 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
         raise several_checkpoints(folder, parts)
     if parts:
         return join_parts(folder, {name: DCP.read(folder / name, allow) for name in parts})
-    # A job that replaces this checkpoint has a temporary file here before `OVERWRITING`, and its claim after it.
-    whole_files = {name: info for name, info in files.items() if not name.startswith((TEMPORARY, CLAIM))}
+    whole_files = {name: info for name, info in files.items() if not _is_passing(name)}
     source = None if any(map(is_leftover, whole_files)) else LooseFiles(folder, whole_files).read(allow)
     if source:
         return source
@@ -127,6 +126,15 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
         raise several_checkpoints(folder, inner)
     held = f"it holds {some(listing.children, 5)}" if listing.children else "it is empty"
     raise NotACheckpointError(f"{folder} is not a checkpoint: {held}. {_READABLE}.")
+
+
+def _is_passing(name: str) -> bool:
+    """Whether it is scratch that says nothing about the checkpoint in its folder.
+
+    A job that replaces that checkpoint has a temporary file there before `OVERWRITING`, and its claim after it.
+    Other jobs write one file, or a subfolder, and keep their scratch beside that.
+    """
+    return name.startswith((TEMPORARY, CLAIM)) or is_scratch_beside(name)
 
 
 def looks_like_checkpoint(listing: Collection[str]) -> bool:

@@ -18,6 +18,16 @@ def clone_folder(source: Location, target: Location) -> bool:
     return True
 
 
+def inodes_below(folder: Location) -> dict[str, int]:
+    """Returns the inode of each file below a folder, by its relative path. No link is followed."""
+    inodes = {}
+    for path, _, files in os.walk(folder.path):
+        for name in files:
+            file = os.path.join(path, name)
+            inodes[os.path.relpath(file, folder.path)] = os.lstat(file).st_ino
+    return inodes
+
+
 def link_targets(location: Location) -> set[str]:
     """Returns every path that a link at or below this place needs, also the links that lie on its way."""
     if location.is_remote:

@@ -181,6 +181,28 @@ def test_a_swap_keeps_what_is_nobodys(made, tmp_path):
     assert [note.key for note in result.notes if note.kind == "skipped"] == ["link", "notes.txt"]
 
 
+def test_a_swap_keeps_what_others_write_meanwhile(made, tmp_path, monkeypatch):
+    target = shutil.copytree(made("two parts", 1), tmp_path / "out")
+    (target / "status.txt").write_text("running")
+    exchange = LocalStore.exchange
+
+    def write_and_exchange(*args):
+        for name in ("status.txt", "score.txt"):
+            (locate(target) / name).write_bytes(b"done")
+        return exchange(*args)
+
+    monkeypatch.setattr(LocalStore, "exchange", write_and_exchange)
+    JOBS["reshard"](made("two parts", 2), target, overwrite=True)
+    assert (target / "status.txt").read_text() == (target / "score.txt").read_text() == "done"
+
+
+def test_a_folder_opens_while_one_more_file_is_written_into_it(made, tmp_path):
+    folder = shutil.copytree(made("rank files", 1), tmp_path / "ranks")
+    opened = []
+    converters.convert(made("dcp", 1), folder / "export.pt", progress=lambda *_: opened.append(seen(folder)))
+    assert opened and all(state == seen(made("rank files", 1)) for state in opened)
+
+
 def test_a_linked_part_loses_only_its_link(made, tmp_path):
     elsewhere = shutil.copytree(made("two parts", 1), tmp_path / "elsewhere")
     target = shutil.copytree(made("one part", 1), tmp_path / "out")
