@@ -77,6 +77,15 @@ class Manifest(msgspec.Struct, kw_only=True):
         return tables
 
 
+def fits_json(value: object) -> bool:
+    """Returns whether a manifest can hold a value. JSON has no place for text with lone surrogates."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 class _Version(msgspec.Struct):
     format_version: int
 

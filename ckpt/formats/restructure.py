@@ -70,7 +70,7 @@ class _Nester:
                 raise UsageError(f"{key_of(path)!r} is both a value and the parent of other keys. Rename one of them.")
             return below[()]
         key = key_of(path)
-        record = self._containers.get(key)
+        record = None if path == ("",) else self._containers.get(key)  # the empty key is the top level's
         # The steps IntKey(1) and "1" are equal, so children go by the keys that the dict will have.
         children: dict[Step, tuple[Step, dict[KeyPath, Any]]] = {}
         for rest, leaf in below.items():

@@ -69,6 +69,8 @@ SAVED = {
     "integer keys": {0: rand(1), 1: rand(2)},
     "counter": {"milestones": collections.Counter({3: 1, 5: 2})},
     "the key value": {"value": rand(2)},
+    "odd text": {"a\udc80": 1, "b\udc80": {"e": {}, "w": rand(1)}},
+    "empty key": collections.OrderedDict({"": {"e": {}, "w": rand(1)}}),
     "empty dict": {},
     "empty state dict": torch.nn.ReLU().state_dict(),
     "empty list": [],

@@ -9,6 +9,7 @@ from ckpt.formats.codecs.standins import PARAMETER, View
 from ckpt.formats.codecs.trees import map_leaves, only_scalars
 from ckpt.formats.codecs.unsupported import Unsupported
 from ckpt.formats.containers import MODULE_METADATA, describe_container, metadata_of, step_of
+from ckpt.formats.manifest import fits_json
 from ckpt.formats.structure import TOP_LEVEL, Structure
 from ckpt.formats.torch_save.sharded_standins import LocalShards
 
@@ -28,11 +29,14 @@ def flatten(tree: Any, value_keys: Collection[str] | None = None) -> tuple[Leave
 
     def walk(path: KeyPath, node: Any) -> Iterator[tuple[KeyPath, Any]]:
         record = describe_container(node)
-        if record is not None:
+        # The empty key is the top level's, also where a dict has the key "".
+        if record is not None and path != ("",) and fits_json((key_of(path), record)):
             containers[key_of(path)] = record
             lost = _container_extras(node, record)
             if lost:
                 container_extras[key_of(path)] = lost
+        elif record is not None and type(node) not in (dict, list):
+            container_extras[key_of(path)] = (f"the class {type(node).__name__} and its attributes",)
         for step, child in _children(node):
             if value_keys is None:
                 is_leaf = not _is_taken_apart(child)

@@ -8,7 +8,7 @@ from ckpt.core.errors import DamagedError, NotACheckpointError
 from ckpt.core.file_layout import FileLayout
 from ckpt.formats.base import Format
 from ckpt.formats.file_output import file_output
-from ckpt.formats.manifest import READABLE_COPY
+from ckpt.formats.manifest import READABLE_COPY, fits_json
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.restructure import is_bare_value
 from ckpt.formats.source import Source
@@ -62,8 +62,9 @@ class TorchSaveFormat(Format):
 
         def lay_out(save_id: str) -> FileLayout:
             manifest = request.provenance.manifest(catalog, save_id)
-            if not is_bare_value(catalog, request.origin.source):
-                manifest.value_keys = list(catalog.values())
+            value_keys = list(catalog.values())
+            if fits_json(value_keys) and not is_bare_value(catalog, request.origin.source):
+                manifest.value_keys = value_keys
             return torch_layout(tree, keys, {READABLE_COPY: manifest.to_json()})
 
         return file_output(Footprint(request.location, self), lay_out)
