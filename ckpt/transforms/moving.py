@@ -8,6 +8,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.tables.classify import follows_ids, is_fused_state
 from ckpt.tables.kinds.base import Method, refusal_error
+from ckpt.tables.sharding import DENSE
 from ckpt.tables.table import Form, Table, TableCatalog
 from ckpt.transforms.adapt import adapt
 from ckpt.transforms.blocks import without_cuts
@@ -50,21 +51,34 @@ def move_tables(
         context: For reading id maps.
         dense_optimizer: The state that the dense optimizer keeps, by name, if the catalog does not show it.
     """
-    routed = {}
+    changed = {}
     for key, target in targets.items():
         table = catalog.tables[key]
         if table.move(target) is Method.BY_ID:
-            target = target.with_record(input_hash_size=routing.input_hash_size_of(table))
-        routed[key] = target
-    layout = planned_layout(catalog, routed, dense_optimizer)
+            changed[key] = target.with_record(input_hash_size=routing.input_hash_size_of(table))
+        elif not _is_only_recut(table, target):
+            changed[key] = target
+    if not changed:
+        return replace(catalog, tables={**catalog.tables, **targets}), []
+
+    layout = planned_layout(catalog, changed, dense_optimizer)
     adapted = adapt(catalog, layout, context, drop_overflow=routing.drop_overflow)
     if adapted.errors:
         raise adapted.errors[0]
-    tables = dict(adapted.catalog.tables)
-    for key in targets:
-        if not tables[key].has_known_blocks:
-            tables[key] = _as_stored(tables[key], adapted.origins)
+    tables = {**catalog.tables, **targets}
+    for key in changed:
+        table = adapted.catalog.tables[key]
+        tables[key] = table if table.has_known_blocks else _as_stored(table, adapted.origins)
     return replace(adapted.catalog, tables=tables), adapted.notes
+
+
+def _is_only_recut(table: Table, target: Table) -> bool:
+    """Returns whether a table that moves by position keeps every tensor as it is, so that nothing is to be adapted."""
+    if not table.has_known_blocks or table.sharding.widths != target.sharding.widths:
+        return False
+    if (table.sharding.kernel == DENSE) != (target.sharding.kernel == DENSE):
+        return False
+    return all(state.form is not Form.PER_SHARD for state in table.states)
 
 
 def _as_stored(table: Table, copied: Collection[str]) -> Table:
