@@ -107,7 +107,8 @@ def _notes_on_extras(catalog: Catalog, source: Source) -> list[Note]:
             notes.append(Note("changed", key, f"it is a plain tensor now, without {some(extras)}"))
     for key, extras in structure.container_extras.items():
         if not key or any(stored_key.startswith(f"{key}.") for stored_key in stored_keys.values()):
-            notes.append(Note("skipped", key, f"the dict is written without {some(extras, 3)}"))
+            name = key.encode(errors="backslashreplace").decode()  # the manifest's JSON takes no lone surrogates
+            notes.append(Note("skipped", name, f"the dict is written without {some(extras, 3)}"))
     return notes
 
 

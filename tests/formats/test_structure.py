@@ -133,6 +133,7 @@ def with_attribute():
         (torch.nn.Linear(2, 2).state_dict(), None),
         ({"model": network().state_dict()}, None),
         ({"model": with_attribute()}, "skipped: model: the dict is written without the attribute unit"),
+        ({"a\udc80": network().state_dict()}, "skipped: a\\udc80: the dict is written without the class OrderedDict"),
         (rand(2), "changed: value: "),
     ],
 )
