@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
-    from ckpt.training.live import PerRank as PerRank
-    from ckpt.training.loading import load as load
+    from ckpt.training.calls import async_save as async_save
+    from ckpt.training.calls import load as load
+    from ckpt.training.calls import save as save
+    from ckpt.training.checkpointer import Checkpointer as Checkpointer
     from ckpt.training.manager import CheckpointManager as CheckpointManager
+    from ckpt.training.per_rank import PerRank as PerRank
     from ckpt.training.pipelines import batches_in_flight as batches_in_flight
     from ckpt.training.pipelines import detached as detached
-    from ckpt.training.saving import async_save as async_save
-    from ckpt.training.saving import save as save
 
 _HOMES = {
     "CheckpointError": "core.errors",
@@ -42,10 +43,11 @@ _HOMES = {
     "state_dict": "state.models",
     "save_plan": "state.plans",
     "load_plan": "state.plans",
-    "save": "training.saving",
-    "async_save": "training.saving",
-    "load": "training.loading",
-    "PerRank": "training.live",
+    "save": "training.calls",
+    "async_save": "training.calls",
+    "load": "training.calls",
+    "PerRank": "training.per_rank",
+    "Checkpointer": "training.checkpointer",
     "CheckpointManager": "training.manager",
     "detached": "training.pipelines",
     "batches_in_flight": "training.pipelines",

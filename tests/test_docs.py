@@ -103,13 +103,15 @@ def test_the_command_reference_has_every_option():
 
 @pytest.mark.slow
 def test_the_api_reference_has_every_name_and_argument():
-    from ckpt.training.save_job import SaveOptions
-
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
     packages = (ckpt, converters, ckpt.serving, ckpt.modules, ckpt.state)
     public = {name: getattr(package, name) for package in packages for name in package.__all__}
     functions = [item for item in public.values() if inspect.isfunction(item)]
-    arguments = {name for f in (*functions, SaveOptions, ckpt.Topology) for name in inspect.signature(f).parameters}
+    arguments = {
+        name
+        for f in (*functions, ckpt.Checkpointer, ckpt.CheckpointManager, ckpt.Topology)
+        for name in inspect.signature(f).parameters
+    }
     assert {*public, *arguments, *(field.name for field in dataclasses.fields(converters.Result))} <= words
 
 

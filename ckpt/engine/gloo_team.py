@@ -2,56 +2,132 @@
 
 import atexit
 import os
+import pickle
 import secrets
 import time
-from contextlib import suppress
+import weakref
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
+from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import UsageError
 from ckpt.engine.team import RankLostError, Team
 
-TIMEOUT = timedelta(hours=12)  # one rank may work for far longer than the others; a dead one is noticed at once
+_OFFLINE_TIMEOUT = timedelta(hours=12)  # one worker may have far more to do than the others
 _JOIN_SECONDS = 900
+
+_open_teams: weakref.WeakSet["GlooTeam"] = weakref.WeakSet()
 
 
 class GlooTeam(Team):
-    """All ranks of the default process group.
+    """The ranks of a process group, which must all make it at the same point.
 
-    It has a gloo group of its own, so it never queues between a model's collectives and takes no GPU memory.
+    It has gloo connections of its own, so it never queues between a model's collectives and takes no GPU memory. They
+    are not made with `new_group`, which the ranks outside the group would have to call too.
+
+    Args:
+        process_group: By default the whole world.
+        timeout: How long a rank waits for another. Once they have met, one that dies is noticed at once.
     """
 
-    def __init__(self) -> None:
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
-        self._groups: dict[object, Any] = {"all": dist.new_group(backend="gloo", timeout=TIMEOUT)}
-        atexit.register(self._close)
+    def __init__(self, process_group: Any = None, timeout: timedelta = _OFFLINE_TIMEOUT) -> None:
+        group: Any = process_group or dist.group.WORLD
+        self.process_group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+        self._timeout = timeout
+        self._gloo: Any = None
+        try:
+            store = group.get_group_store()
+            number = store.add(f"ckpt/teams_of_rank/{dist.get_rank()}", 1)
+            prefix = f"ckpt/team/{dist.get_global_rank(group, 0)}/{number}"
+            self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), self.rank, self.size, timeout)
+        except RuntimeError as error:
+            raise self._lost(error) from error
+        _open_teams.add(self)
 
-    def _close(self) -> None:
-        """Joins gloo's threads. One that lets go of a tensor while the interpreter ends would abort the process."""
-        while self._groups:
-            _, group = self._groups.popitem()
-            with suppress(ValueError, AssertionError):  # the job has destroyed all groups itself
-                dist.destroy_process_group(group)
+    @property
+    def is_closed(self) -> bool:
+        return self._gloo is None
+
+    def close(self) -> None:
+        """Ends the connections and joins gloo's threads. Ranks that wait for this one get an error."""
+        self._gloo = None
 
     def gather(self, item: Any) -> list[Any]:
-        items: list[Any] = [None] * self.size if self.rank == 0 else []
-        self._call(dist.gather_object, item, items or None)
-        return items
+        if self.rank == 0:
+            return [item, *(self._receive_object(rank) for rank in range(1, self.size))]
+        self._send_object(item, 0)
+        return []
 
     def scatter(self, items: list[Any]) -> Any:
-        mine = [None]
-        self._call(dist.scatter_object_list, mine, items if self.rank == 0 else None)
-        return mine[0]
+        # A rank that dies now does not keep the answer from the others. It is missed at the next exchange.
+        if self.rank != 0:
+            item = self._receive_object(0)
+            self._try("send", np.zeros(1, BYTE), 0)
+            return item
+        for rank in range(1, self.size):
+            for array in _as_message(items[rank]):
+                self._try("send", array, rank)
+        for rank in range(1, self.size):  # if this process ended at once, it could cut off an answer on its way
+            self._try("recv", np.zeros(1, BYTE), rank)
+        return items[0]
 
-    def _call(self, collective: Any, *args: Any) -> None:
+    def send(self, array: Array, rank: int) -> None:
+        self._transfer("send", array, rank)
+
+    def receive(self, array: Array, rank: int) -> None:
+        self._transfer("recv", array, rank)
+
+    def _send_object(self, item: Any, rank: int) -> None:
+        for array in _as_message(item):
+            self.send(array, rank)
+
+    def _receive_object(self, rank: int) -> Any:
+        size = np.zeros(1, np.int64)
+        self.receive(size, rank)
+        payload = np.empty(size[0], BYTE)
+        self.receive(payload, rank)
+        return pickle.loads(payload.data)
+
+    def _transfer(self, operation: str, array: Array, rank: int) -> None:
+        failure = self._try(operation, array, rank)
+        if failure:
+            self.close()
+            raise self._lost(failure)
+
+    def _try(self, operation: str, array: Array, rank: int) -> str | None:
+        """Returns a failure as text, since an exception's frames would keep the connections open."""
+        if self._gloo is None:
+            return "the connections are closed"
         try:
-            collective(*args, group=self._groups["all"])
+            getattr(self._gloo, operation)([torch.from_numpy(array)], rank, 0).wait(self._timeout)
         except RuntimeError as error:
-            message = f"Another rank has died or did not make this call ({error}). The last checkpoint is unharmed."
-            raise RankLostError(message) from error
+            return str(error)
+        return None
+
+    def _lost(self, cause: object) -> RankLostError:
+        return RankLostError(
+            f"Another rank has died, or did not make this call within {self._timeout} ({cause}). "
+            "The last checkpoint is unharmed."
+        )
+
+
+def _as_message(item: Any) -> tuple[Array, Array]:
+    """Returns the size of an object's pickle, and the pickle."""
+    payload = np.frombuffer(bytearray(pickle.dumps(item, pickle.HIGHEST_PROTOCOL)), BYTE)
+    return np.array([payload.size], np.int64), payload
+
+
+@atexit.register
+def _close_teams() -> None:
+    """A gloo thread that lets go of a tensor while the interpreter ends would abort the process."""
+    for team in list(_open_teams):
+        team.close()
 
 
 def torchrun_team() -> Team:

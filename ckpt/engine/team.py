@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from ckpt.core.arrays import Array
 from ckpt.core.errors import CheckpointError
 
 T = TypeVar("T")
@@ -21,9 +22,9 @@ class _Failure(NamedTuple):
 
 
 class Team:
-    """The ranks of a job. A subclass provides `gather` and `scatter`.
+    """The ranks of a job. A subclass provides `gather`, `scatter`, `send` and `receive`.
 
-    Everything goes through rank 0, so traffic grows linearly with the size.
+    Decisions go through rank 0, so traffic grows linearly with the size.
 
     Attributes:
         rank: this process's number.
@@ -44,6 +45,14 @@ class Team:
     def scatter(self, items: list[Any]) -> Any:
         """Returns this rank's element of rank 0's list."""
         return items[0]
+
+    def send(self, array: Array, rank: int) -> None:
+        """Sends contiguous bytes to another rank, and returns once that has taken them."""
+        raise ValueError(f"A team of one has no rank {rank}.")
+
+    def receive(self, array: Array, rank: int) -> None:
+        """Fills contiguous bytes with what another rank sends."""
+        raise ValueError(f"A team of one has no rank {rank}.")
 
     def gather_and_scatter(self, work: Callable[[], T], decide: Callable[[list[T]], list[U]]) -> U:
         """Runs `work` on every rank, and `decide` on rank 0, which makes an answer for each from all the results.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -29,11 +30,28 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
 
 
+class _Memory:
+    """A CPU tensor's memory as numpy takes it. The array keeps this object, and so the tensor, alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{tensor.element_size()}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * tensor.element_size() for stride in tensor.stride()),
+        }
+
+
 def as_numpy(tensor: torch.Tensor) -> Array:
-    """Returns an array in the same memory. It goes through integers, since torch will not hand every dtype to numpy."""
-    if tensor.is_complex():
-        return tensor.numpy()
-    return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy().view(numpy_dtype(tensor.dtype))
+    """Returns an array in the same memory as a CPU tensor.
+
+    `Tensor.numpy()` lacks some dtypes, and forbids for good that the storage is resized, as observers and FSDP do.
+    """
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), numpy_dtype(tensor.dtype))
+    return np.asarray(_Memory(tensor)).view(numpy_dtype(tensor.dtype))
 
 
 def as_torch(array: Array) -> torch.Tensor:

@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.engine.resources import Resources
-from ckpt.formats.codecs.unpickle import resolve
+from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.operations.pruning import prune_run
 from ckpt.operations.resuming import make_way, newest_step
 from ckpt.operations.retention import Retention
 from ckpt.operations.runs import step_folder
-from ckpt.storage.location import PathLike, locate
-from ckpt.training.loading import load
+from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.training.checkpointer import DEFAULT_TIMEOUT, Checkpointer
+from ckpt.training.loading.job import LoadRequest
 from ckpt.training.mirror import Mirror
 from ckpt.training.report import Report
-from ckpt.training.save_job import SaveOptions
-from ckpt.training.saving import async_save_then, save_then, wait_for_background_save
-from ckpt.training.team import team_for
+from ckpt.training.saving.job import SaveRequest
+
+T = TypeVar("T")
 
 
 class CheckpointManager:
-    """Keeps the newest `max_to_keep` steps and each multiple of `keep_every`. Every rank makes the same calls.
+    """Saves a job's steps under one root, prunes them, and resumes from the newest. Every rank makes the same calls.
 
-    With `mirror`, each step is uploaded there in the background, and is not pruned before that. `load` looks in both.
-    Further options are those of `save`. As a context manager it waits for background work at the end.
+    As a context manager it waits for background work at the end.
+
+    Args:
+        root: the folder for the `step-N` folders, or its URL.
+        max_to_keep: how many of the newest steps stay. By default all do.
+        keep_every: each step that is a multiple of this stays too.
+        mirror: another root. Each step is uploaded there in the background, and is not pruned before that.
+        overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
+        process_group, timeout, collective: as for `Checkpointer`.
+
+    Attributes:
+        report: that of the last load.
     """
 
     def __init__(
@@ -38,63 +53,106 @@ class CheckpointManager:
         max_to_keep: int | None = None,
         keep_every: int | None = None,
         mirror: PathLike | None = None,
-        **options: Any,
+        overwrite: bool = False,
+        on_divergence: str = "mean",
+        allow: Allow = (),
+        memory: int | str | None = None,
+        workers: int | None = None,
+        storage_options: StorageOptions = None,
+        process_group: dist.ProcessGroup | None = None,
+        timeout: timedelta = DEFAULT_TIMEOUT,
+        collective: bool = True,
     ) -> None:
-        self._options, self._retention = SaveOptions(**options), Retention(max_to_keep, keep_every)
-        self._allow = resolve(self._options.allow)
-        self._root = locate(root, self._options.storage_options)
-        self._roots = [self._root, *([locate(mirror, self._options.storage_options)] if mirror else [])]
+        self.report: Report | None = None
+        self._checkpointer = Checkpointer(process_group=process_group, timeout=timeout, collective=collective)
+        self._retention = Retention(max_to_keep, keep_every)
+        self._allow = resolve(allow)
+        self._root = locate(root, storage_options)
+        self._roots = [self._root]
+        self._request = SaveRequest(self._root, {}, overwrite, on_divergence, allow, memory, workers, storage_options)
         self._mirror: Mirror | None = None
         if mirror:
-            resources = Resources.of(self._options.memory, self._options.workers).between(*self._roots)
-            uploading = JobOptions(self._options.overwrite, resources=resources)
+            self._roots.append(locate(mirror, storage_options))
+            uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             self._mirror = Mirror(self._root, self._roots[1], self._retention, uploading, self._allow)
-        self.report: Report | None = None  # of the last load
 
     def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        # After a failure on this rank alone, the others would not join a collective wait.
-        wait_for_background_save() if failure else self.wait()
+        with self._checkpointer:
+            if not failure:  # after a failure on this rank alone, the others would not join a collective wait
+                self.wait()
 
     def save(self, step: int, state: Mapping[str, Any]) -> Report:
-        return save_then(step_folder(self._root, step), state, self._options_for(step), lambda: self._saved(step))
+        """Saves `state` as the folder `step-N`, and then prunes."""
+        return self._checkpointer._save(self._request_for(step, state))
 
     def async_save(self, step: int, state: Mapping[str, Any]) -> Future[Report]:
-        return async_save_then(step_folder(self._root, step), state, self._options_for(step), lambda: self._saved(step))
+        """Does what `save` does, but returns as soon as the state is copied."""
+        return self._checkpointer._async_save(self._request_for(step, state))
 
     def wait(self) -> None:
-        """Waits for background work, and raises its failure."""
-        wait_for_background_save()
+        """Waits for background saves and uploads, and raises their failure."""
+        self._checkpointer.wait()
         if self._mirror:
-            team_for("save", self._options.collective).run_on_rank0(self._mirror.wait)
+            self._on_rank0(self._mirror.wait)
 
-    def load(self, state: Mapping[str, Any], *, step: int | None = None, **options: Any) -> int | None:
-        """Loads `step`, or the newest complete one, and returns it. None if there is none. Options are `load`'s."""
-        wait_for_background_save()
-        shared = {name: getattr(self._options, name) for name in ("allow", "memory", "workers", "collective")}
-        allow = {**self._allow, **resolve(options.get("allow", ()))}
-        team = team_for("load", self._options.collective)
-        found, passed = team.run_on_rank0(lambda: newest_step(self._roots, step, list(map(str, state)), allow))
+    def load(
+        self,
+        state: Mapping[str, Any],
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        drop_overflow: bool = False,
+        allow: Allow | None = None,
+        memory: int | str | None = None,
+        workers: int | None = None,
+        storage_options: StorageOptions = None,
+        collective: bool | None = None,
+    ) -> int | None:
+        """Loads a step from the root or the mirror, and returns its number. Returns None if there is none.
+
+        Args:
+            state: as for `ckpt.load`.
+            step: the step to load. By default the newest complete one.
+            strict, drop_overflow: as for `ckpt.load`.
+            allow, memory, workers, collective: in place of the manager's own.
+            storage_options: not used, since the manager's own have opened its roots.
+        """
+        self._checkpointer.wait()
+        checkpointer = Checkpointer(collective=False) if collective is False else self._checkpointer
+        own = self._request
+        allow = own.allow if allow is None else allow
+
+        def find() -> Any:
+            return newest_step(self._roots, step, [str(name) for name in state], resolve(allow))
+
+        found, passed = checkpointer._together(lambda team: team.run_on_rank0(find))
         for message in passed:
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         if found is None:
             return None
-        self.report = load(self._roots[found.root] / found.name, state, **{**shared, **options})
-        return found.step
+        folder = self._roots[found.root] / found.name
+        request = LoadRequest(
+            folder, state, strict, drop_overflow, allow, memory or own.memory, workers or own.workers, None
+        )
+        self.report = checkpointer._load(request)
+        return int(found.step)
 
-    def _options_for(self, step: int) -> SaveOptions:
-        wait_for_background_save()
-        folder = step_folder(self._root, step)
-        if not self._options.overwrite:
-            team = team_for("save", self._options.collective)
-            message = team.run_on_rank0(lambda: make_way(folder, self._allow))
+    def _on_rank0(self, work: Callable[[], T]) -> T:
+        return self._checkpointer._together(lambda team: team.run_on_rank0(work))
+
+    def _request_for(self, step: int, state: Mapping[str, Any]) -> SaveRequest:
+        self._checkpointer.wait()
+        folder = self._checkpointer._together(lambda team: team.run_on_all(lambda: step_folder(self._root, step)))
+        if not self._request.overwrite:
+            message = self._on_rank0(lambda: make_way(folder, self._allow))
             if message:
                 warnings.warn(message, CheckpointWarning, stacklevel=3)
-        return self._options
+        return replace(self._request, path=folder, state=state, after_commit=lambda: self._after_commit(step))
 
-    def _saved(self, step: int) -> None:
+    def _after_commit(self, step: int) -> None:
         if self._mirror:
             self._mirror.update(step)
             return

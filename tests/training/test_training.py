@@ -170,7 +170,7 @@ def names(root):
 
 
 def test_the_manager_keeps_the_last_and_every_kth(tmp_path, run):
-    write_dcp(tmp_path / "step-1", {"stock": rand(1)})
+    write_dcp(tmp_path / "step-1", {"step": 1})
     for other in ("step-2", "step-3-best"):
         (tmp_path / other).mkdir()
         (tmp_path / other / "notes.txt").touch()

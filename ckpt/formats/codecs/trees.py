@@ -1,11 +1,11 @@
 """Walks nested dicts and lists. Unpickled ones may be very deep, shared many times over, or circular."""
 
 import collections
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ckpt.core.catalog import KeyPath
-from ckpt.core.errors import LimitError, UnsupportedError, UsageError, check_limit
+from ckpt.core.errors import LimitError, UnsupportedError, check_limit
 from ckpt.formats.codecs.calls import Call
 from ckpt.formats.codecs.numpy_standins import resolved
 
@@ -126,32 +126,3 @@ class _Mapper:
         self._copies[id(node)] = (node, result)  # an object's state may lead back to the object
         vars(result).update(self.copy(vars(call)))
         return result
-
-
-def nest(leaves: Mapping[KeyPath, Any], finish: Callable[[KeyPath, Any], Any] | None = None) -> Any:
-    """Returns the dicts and lists that these paths describe. A list with gaps, which edits may leave, becomes a dict.
-
-    Args:
-        leaves: Each leaf by its path.
-        finish: Is given the path of each dict or list and the container itself, and returns what takes its place.
-    """
-
-    def build(path: KeyPath, below: Mapping[KeyPath, Any]) -> Any:
-        if () in below:
-            if len(below) > 1:
-                raise UsageError("One key is both a value and the parent of other keys. Rename one of them.")
-            return below[()]
-        # The steps IntKey(1) and "1" are equal, so children go by the keys that the dict will have.
-        steps: dict[str | int, str | int] = {}
-        children: dict[str | int, dict[KeyPath, Any]] = {}
-        for rest, leaf in below.items():
-            step = rest[0]
-            key = step.number if isinstance(step, IntKey) else step
-            steps[key] = step
-            children.setdefault(key, {})[rest[1:]] = leaf
-        container: Any = {key: build((*path, steps[key]), child) for key, child in children.items()}
-        if steps and set(steps.values()) == set(range(len(steps))):
-            container = [container[index] for index in range(len(steps))]
-        return finish(path, container) if finish else container
-
-    return build((), leaves)

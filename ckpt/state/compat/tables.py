@@ -1,7 +1,5 @@
 """The tables of TorchRec's sharded collections."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -70,22 +68,6 @@ def table_key(collection: nn.Module, name: str) -> str:
     """Returns a table's key within the state dict of a sharded collection."""
     container = "embedding_bags" if hasattr(collection, "embedding_bags") else "embeddings"
     return f"{container}.{name}.weight"
-
-
-def load_without_tables(model: nn.Module, collections: Iterable[nn.Module], state: Mapping[str, Any]) -> None:
-    """Loads a state dict that lacks the tables, which were filled in place.
-
-    The collections' own hooks are off meanwhile, since EmbeddingCollection's would insist on finding each table.
-    """
-    own_hooks = [(collection, collection._load_state_dict_pre_hooks) for collection in collections]
-    for collection, hooks in own_hooks:
-        kept = (item for item in hooks.items() if getattr(item[1], "__name__", "") != "_pre_load_state_dict_hook")
-        collection._load_state_dict_pre_hooks = OrderedDict(kept)
-    try:
-        model.load_state_dict(state, strict=False)
-    finally:
-        for collection, hooks in own_hooks:
-            collection._load_state_dict_pre_hooks = hooks
 
 
 def sharding_strategy(module: nn.Module) -> Any:

@@ -1,5 +1,7 @@
 """The copy of a rank's tensors that an asynchronous save writes from."""
 
+from collections.abc import Mapping
+
 import torch
 
 from ckpt.core.boxes import Box
@@ -13,7 +15,7 @@ class Staging:
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, Box, torch.dtype], torch.Tensor] = {}
 
-    def copy(self, tensors: dict[str, LiveTensor]) -> dict[str, LiveTensor]:
+    def copy(self, tensors: Mapping[str, LiveTensor]) -> dict[str, LiveTensor]:
         wanted = {(key, box, tensor.dtype): tensor for key, live in tensors.items() for box, tensor in live.local}
         self._buffers = {name: buffer for name, buffer in self._buffers.items() if name in wanted}
         for name, tensor in wanted.items():

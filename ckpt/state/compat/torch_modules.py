@@ -1,0 +1,96 @@
+"""What `nn.Module` keeps private: a module's own tensors, and its load hooks."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.model_parallel import DistributedModelParallel
+
+from ckpt.state.compat.tables import is_collection
+from ckpt.state.models import walk
+
+EXTRA_STATE = "_extra_state"  # the last step of the key under which `get_extra_state()` is saved
+
+# The hooks of these packages only fill in or convert entries, whose keys and shapes can still be checked beforehand.
+_PREDICTABLE = (
+    "torch.nn.modules.module.",
+    "torch.nn.modules.batchnorm.",
+    "torch.nn.modules.instancenorm.",
+    "torch.distributed.",
+    "torchrec.",
+    "fbgemm_gpu.",
+    "ckpt.",
+)
+
+
+def own_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields each parameter under each of its names. Wrappers override `named_parameters`, and leave some out."""
+    for prefix, module in walk(model):
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                yield prefix + name, parameter
+
+
+def own_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the `own_parameters`, and then the buffers."""
+    yield from own_parameters(model)
+    for prefix, module in walk(model):
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                yield prefix + name, buffer
+
+
+def prefixes_with_load_hooks(model: nn.Module) -> list[str]:
+    """Returns the key prefix of each module that may rename, resize or convert what it is given to load."""
+    prefixes = []
+    for prefix, module in walk(model):
+        hooks: list[Any] = [module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
+        if not prefix:  # torch calls this method only on the outermost module
+            hooks.append(module.load_state_dict)
+        if not all(map(_is_predictable, hooks)):
+            prefixes.append(prefix)
+    return prefixes
+
+
+def _is_predictable(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return f"{getattr(hook, '__module__', '')}.".startswith(_PREDICTABLE)
+
+
+def load_module(model: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Loads a state dict that lacks the sharded tables, and returns the missing and the unexpected keys."""
+    with _without_table_hooks(model):
+        result = _loader_of(model).load_state_dict(state, strict=False)
+    return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
+
+
+def _loader_of(model: nn.Module) -> nn.Module:
+    """DistributedModelParallel's own load drops the modules' versions, their errors and their post hooks."""
+    if type(model).load_state_dict is not DistributedModelParallel.load_state_dict:
+        return model
+    inner: Any = model._dmp_wrapped_module
+    if isinstance(inner, FullyShardedDataParallel):
+        return model
+    return inner.module if isinstance(inner, DistributedDataParallel) else inner  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _without_table_hooks(model: nn.Module) -> Iterator[None]:
+    """The hook of a sharded EmbeddingCollection would insist on finding each table."""
+    own_hooks = {module: module._load_state_dict_pre_hooks for _, module in walk(model) if is_collection(module)}
+    for collection, hooks in own_hooks.items():
+        kept = (item for item in hooks.items() if getattr(item[1], "__name__", "") != "_pre_load_state_dict_hook")
+        collection._load_state_dict_pre_hooks = OrderedDict(kept)
+    try:
+        yield
+    finally:
+        for collection, hooks in own_hooks.items():
+            collection._load_state_dict_pre_hooks = hooks

@@ -1,0 +1,123 @@
+"""`save`, `async_save` and `load`, on a default `Checkpointer`."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.storage.location import PathLike, StorageOptions
+from ckpt.training.checkpointer import Checkpointer
+from ckpt.training.report import Report
+
+_ALL_RANKS = Checkpointer()
+_THIS_RANK = Checkpointer(collective=False)
+
+
+def save(
+    path: PathLike,
+    state: Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    on_divergence: str = "mean",
+    allow: Allow = (),
+    memory: int | str | None = None,
+    workers: int | None = None,
+    storage_options: StorageOptions = None,
+    collective: bool = True,
+) -> Report:
+    """Writes a stock DCP checkpoint. Every rank must call it, and a failure on one is raised on all.
+
+    Args:
+        path: the folder to write, or its URL.
+        state: modules, optimizers, schedulers and other Statefuls, their state dicts, tensors, plain values and
+            `PerRank` values, nested as you like.
+        overwrite: whether to replace a checkpoint at `path`, once the new one is whole.
+        on_divergence: what to store if 2D replicas differ: their "mean", the "first", or nothing ("raise").
+        allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
+        memory: each rank's budget for buffers, in bytes or as "512MiB".
+        workers: each rank's number of threads.
+        storage_options: for fsspec, if `path` is a URL.
+        collective: False to save from this rank alone, although a process group exists.
+    """
+    return _checkpointer(collective).save(
+        path,
+        state,
+        overwrite=overwrite,
+        on_divergence=on_divergence,
+        allow=allow,
+        memory=memory,
+        workers=workers,
+        storage_options=storage_options,
+    )
+
+
+def async_save(
+    path: PathLike,
+    state: Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    on_divergence: str = "mean",
+    allow: Allow = (),
+    memory: int | str | None = None,
+    workers: int | None = None,
+    storage_options: StorageOptions = None,
+    collective: bool = True,
+) -> Future[Report]:
+    """Does what `save` does, with the same arguments, but returns as soon as the state is copied.
+
+    It keeps that copy for the next call. One save runs at a time. A failure is raised by the future and again by the
+    next save; if there is none, it is printed at exit.
+    """
+    return _checkpointer(collective).async_save(
+        path,
+        state,
+        overwrite=overwrite,
+        on_divergence=on_divergence,
+        allow=allow,
+        memory=memory,
+        workers=workers,
+        storage_options=storage_options,
+    )
+
+
+def load(
+    path: PathLike,
+    state: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    drop_overflow: bool = False,
+    allow: Allow = (),
+    memory: int | str | None = None,
+    workers: int | None = None,
+    storage_options: StorageOptions = None,
+    collective: bool = True,
+) -> Report:
+    """Restores `state` under any topology. Every rank must call it, and a failure on one is raised on all.
+
+    Keys and shapes are checked on all ranks before anything changes.
+
+    Args:
+        path: anything that `ckpt.open` reads.
+        state: as for `save`. Its objects are loaded, its tensors filled, and its plain values replaced.
+        strict: whether a missing key is an error, and so is an unused one under a name that `state` has.
+        drop_overflow: whether a managed-collision table may lose the ids that do not fit their new shard.
+        allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
+        memory: each rank's budget for buffers, in bytes or as "512MiB".
+        workers: each rank's number of threads.
+        storage_options: for fsspec, if `path` is a URL.
+        collective: False to load on this rank alone, although a process group exists.
+    """
+    return _checkpointer(collective).load(
+        path,
+        state,
+        strict=strict,
+        drop_overflow=drop_overflow,
+        allow=allow,
+        memory=memory,
+        workers=workers,
+        storage_options=storage_options,
+    )
+
+
+def _checkpointer(collective: bool) -> Checkpointer:
+    return _ALL_RANKS if collective else _THIS_RANK

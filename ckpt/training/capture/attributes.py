@@ -1,0 +1,133 @@
+"""Finds the modules, optimizers and schedulers behind a Stateful wrapper.
+
+The wrapper's own `state_dict()` and `load_state_dict()` decide what is saved and where it goes. Its attributes only
+add what tensors cannot show: kernels, the routing of ids, the names of parameters, and rates.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchrec.optim.keyed import KeyedOptimizer
+
+from ckpt.state.compat.torch_modules import own_tensors
+from ckpt.state.models import tables_in
+from ckpt.state.shards import is_sharded, local_shards
+from ckpt.state.tensors import is_plain_tensor
+from ckpt.tables.keys import unwrapped
+
+_MAX_DEPTH = 6
+_MAX_ITEMS = 64  # a longer list is data, and no collection of models
+
+
+def is_stateful(value: object) -> bool:
+    return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class Attributes:
+    """The objects that a Stateful holds, directly or in containers and other Statefuls."""
+
+    def __init__(self, stateful: object) -> None:
+        self._modules: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
+        self._schedulers: list[Any] = []
+        self._seen: set[int] = set()
+        self._by_memory: dict[tuple[str, int], nn.Module] | None = None
+        self._collect(stateful, 0)
+        fused = (getattr(module, "fused_optimizer", None) for module in self._modules)
+        self._optimizers += [optimizer for optimizer in fused if isinstance(optimizer, KeyedOptimizer)]
+
+    def _collect(self, value: object, depth: int) -> None:
+        if id(value) in self._seen or depth > _MAX_DEPTH:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self._modules.append(value)
+        elif isinstance(value, Optimizer):
+            self._optimizers.append(value)
+        elif isinstance(value, LRScheduler):
+            self._schedulers.append(value)
+        elif is_stateful(value):
+            for item in getattr(value, "__dict__", {}).values():
+                self._collect(item, depth + 1)
+        elif isinstance(value, (dict, list, tuple)) and len(value) <= _MAX_ITEMS:
+            for item in value.values() if isinstance(value, dict) else value:
+                self._collect(item, depth + 1)
+
+    def find_module(self, state: Mapping[Any, Any]) -> nn.Module | None:
+        """Returns the module that has one of these tensors in the same memory, under the same name."""
+        if self._by_memory is None:
+            self._by_memory = {}
+            for module in self._modules:
+                self._by_memory.update(dict.fromkeys(_memory_of(module), module))
+        for name, value in state.items() if self._by_memory else ():
+            holder = self._by_memory.get((unwrapped(str(name)), _address(value)))
+            if holder is not None:
+                return holder
+        return None
+
+    def take_optimizer(self, state: Mapping[str, Any]) -> Optimizer | None:
+        """Returns the optimizer that this is the state dict of, unless that is in doubt. None is returned twice."""
+        fitting = [optimizer for optimizer in self._optimizers if _fits(optimizer, state)]
+        addresses = _addresses(state["state"])
+        sharing = [optimizer for optimizer in fitting if addresses and addresses <= _addresses(optimizer.state)]
+        candidates = sharing or fitting
+        # Of a combined optimizer and one of its parts, the former comes first.
+        if not candidates or (not sharing and len({len(_weights(one)) for one in candidates}) < len(candidates)):
+            return None
+        self._optimizers.remove(candidates[0])
+        return candidates[0]
+
+    def take_scheduler(self, state: Mapping[str, Any]) -> Any:
+        """A scheduler's state dict is its attributes, so the two share their lists."""
+        for scheduler in self._schedulers:
+            if any(state[name] is vars(scheduler).get(name) for name in ("_last_lr", "base_lrs") if name in state):
+                return scheduler
+        return None
+
+
+def _memory_of(module: nn.Module) -> list[tuple[str, int]]:
+    """Returns the name and address of each of a module's tensors."""
+    found = [(unwrapped(name), _address(tensor)) for name, tensor in own_tensors(module)]
+    for name, table in tables_in(module).items():
+        found += [(name, shard.tensor.data_ptr()) for shard in table.local_shards]
+    return [(name, address) for name, address in found if address]
+
+
+def _address(value: object) -> int:
+    if not isinstance(value, torch.Tensor):
+        return 0
+    if hasattr(value, "_local_tensor") and is_plain_tensor(value._local_tensor):
+        return int(value._local_tensor.data_ptr())
+    if is_plain_tensor(value):
+        return value.data_ptr()
+    shards = local_shards(value) if is_sharded(value) else []
+    return shards[0].tensor.data_ptr() if shards else 0
+
+
+def _addresses(by_parameter: Mapping[Any, Any]) -> set[int]:
+    states = (state for state in by_parameter.values() if isinstance(state, Mapping))
+    return {_address(value) for state in states for value in state.values()} - {0}
+
+
+def _weights(optimizer: Optimizer) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _fits(optimizer: Optimizer, state: Mapping[str, Any]) -> bool:
+    if isinstance(optimizer, KeyedOptimizer):
+        parameters = optimizer.params
+        with_state = optimizer.state
+        has_groups = "param_groups" in state and not all(
+            set(g["params"]) <= set(parameters) for g in state["param_groups"]
+        )
+        return (
+            not has_groups
+            and all(name in parameters for name in state["state"])
+            and bool(state["state"] or not with_state)
+        )
+    sizes = [len(group["params"]) for group in state.get("param_groups", ())]
+    return sizes == [len(group["params"]) for group in optimizer.param_groups]

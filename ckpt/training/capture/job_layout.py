@@ -1,0 +1,121 @@
+"""What all ranks hold together. Rank 0 works it out from their reports, for a save and for a load alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ckpt.core.arrays import dtype_named
+from ckpt.core.boxes import Box, Shape, Shard
+from ckpt.core.catalog import Catalog, Entry, KeyPath
+from ckpt.core.notes import Note
+from ckpt.core.tensors import ArrayTensor
+from ckpt.core.topology import Topology
+from ckpt.formats.torch_save.values import PickledValue
+from ckpt.state.compat.collisions import Routing
+from ckpt.tables.keys import unwrapped
+from ckpt.tables.recognize import recognize, with_distinct_names
+from ckpt.tables.table import Table, TableCatalog
+from ckpt.training.capture.nodes import TensorLeaf
+
+
+class Held(NamedTuple):
+    """What one rank has under a key, without the values. A plain value has no dtype."""
+
+    path: KeyPath
+    dtype: str = ""
+    shape: Shape = ()
+    boxes: tuple[Box, ...] = ()
+    is_sharded: bool = False
+
+    @staticmethod
+    def of(leaf: TensorLeaf) -> Held:
+        tensor = leaf.tensor
+        return Held(leaf.path, tensor.dtype.name, tensor.shape, tuple(dict.fromkeys(tensor.boxes)), leaf.is_sharded)
+
+
+@dataclass
+class RankState:
+    """One rank's report.
+
+    Attributes:
+        tables: those that its modules describe, if it is to report them.
+        routings: as `LiveState` has them.
+    """
+
+    entries: dict[str, Held]
+    tables: dict[str, Table] = field(default_factory=dict)
+    routings: dict[str, Routing] = field(default_factory=dict)
+
+
+class JobLayout:
+    """The keys of all ranks. Replicas are the ranks that report the same box, whatever their numbers are.
+
+    Attributes:
+        entries: each key as the first rank that has a part of it holds it.
+        holders: the ranks that have each key at all.
+        replicas: the ranks that hold each box of each sharded tensor.
+    """
+
+    def __init__(self, ranks: Sequence[RankState]) -> None:
+        self.ranks = ranks
+        self.entries: dict[str, Held] = {}
+        self.holders: dict[str, list[int]] = {}
+        self.replicas: dict[str, dict[Box, list[int]]] = {}
+        for rank, state in enumerate(ranks):
+            for key, held in state.entries.items():
+                known = self.entries.setdefault(key, held)
+                if (
+                    held.boxes and known.is_sharded and not known.boxes
+                ):  # without a shard, a rank may not know the dtype
+                    self.entries[key] = held
+                self.holders.setdefault(key, []).append(rank)
+                if held.is_sharded:
+                    by_box = self.replicas.setdefault(key, {})
+                    for box in held.boxes:
+                        by_box.setdefault(box, []).append(rank)
+
+    def described_tables(self) -> dict[str, Table]:
+        tables: dict[str, Table] = {}
+        for state in self.ranks:
+            for key, table in state.tables.items():
+                tables.setdefault(key, table)
+        return with_distinct_names(tables)
+
+    def routing_of(self, table: Table) -> Routing | None:
+        for name, key in table.id_map.buffers.items() if table.id_map else ():
+            prefix = unwrapped(key.removesuffix(name))
+            return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
+        return None
+
+    def catalog(self, known: Mapping[str, Table], topology: Topology) -> tuple[TableCatalog, list[Note]]:
+        """Returns a catalog without data. Tables that are not `known` are recognized by their keys and real shards."""
+        entries = {key: self.placeholder(key, held) for key, held in self.entries.items()}
+        paths = {key: held.path for key, held in self.entries.items()}
+        catalog, notes = recognize(Catalog(entries, paths), topology, known)
+        tables = dict(catalog.tables)
+        for key, table in catalog.tables.items():
+            routing = self.routing_of(table)
+            if routing:
+                table = table.with_record(
+                    input_hash_size=routing.input_hash_size, decay_exponent=routing.decay_exponent
+                )
+                tables[key] = replace(table, inferred=table.inferred and key in self.replicas)
+        return replace(catalog, topology=topology, tables=tables), notes
+
+    def placeholder(self, key: str, held: Held) -> Entry:
+        if not held.dtype:
+            return PickledValue.of_bytes(key, b"")
+        shards = [Shard(box, ranks[0]) for box, ranks in self.replicas.get(key, {}).items()]
+        return _Placeholder(held, shards)
+
+
+class _Placeholder(ArrayTensor):
+    def __init__(self, held: Held, shards: Sequence[Shard]) -> None:
+        super().__init__(ArrayTensor.full(held.shape, 0, dtype_named(held.dtype)).array)
+        self._shards = shards
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return self._shards or super().shards

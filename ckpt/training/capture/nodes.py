@@ -1,0 +1,113 @@
+"""A job's state as a tree. Its leaves have the keys that `dcp.save` would give them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ckpt.core.catalog import KeyPath, key_of
+from ckpt.state.shards import ShardedTable
+from ckpt.state.tensors import LiveTensor
+
+if TYPE_CHECKING:
+    from ckpt.training.capture.optimizers import LiveOptimizer
+
+
+@dataclass(eq=False)
+class Node:
+    """One place in the state, and the object that stands there."""
+
+    path: KeyPath
+    value: Any
+
+    @functools.cached_property
+    def key(self) -> str:
+        return key_of(self.path)
+
+    def walk(self) -> Iterator[Node]:
+        """Yields this node and all below it, parents first."""
+        yield self
+
+
+@dataclass(eq=False)
+class ValueLeaf(Node):
+    """Something that is pickled whole."""
+
+
+@dataclass(eq=False)
+class TensorLeaf(Node):
+    """A tensor that is streamed.
+
+    Attributes:
+        is_sharded: whether this rank has only some boxes of it.
+        tensor: this rank's memory, which is set once the ranks have compared their DTensors.
+    """
+
+    is_sharded: bool = False
+    tensor: LiveTensor = field(init=False)
+
+
+@dataclass(eq=False)
+class PerRankLeaf(Node):
+    """A `PerRank`. `content` is what a save stores for this rank."""
+
+    content: Any = None
+
+
+@dataclass(eq=False)
+class Owner(Node):
+    """An object with `state_dict()` and `load_state_dict()`. `state` is what the former has returned."""
+
+    state: Node
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        yield from self.state.walk()
+
+
+@dataclass(eq=False)
+class Branch(Node):
+    """A dict, list or tuple that is taken apart.
+
+    Attributes:
+        children: the nodes, by the text of the last step of their paths.
+        names: the container's own key or index for each of these.
+    """
+
+    children: dict[str, Node] = field(default_factory=dict)
+    names: dict[str, Any] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+
+@dataclass(eq=False)
+class ModuleBranch(Branch):
+    """A module's state dict. The module is known if it was handed over, or is an attribute of a Stateful that was.
+
+    Attributes:
+        tables: the module's tables, by their names in the state dict.
+    """
+
+    module: nn.Module | None = None
+    tables: dict[str, ShardedTable] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class OptimizerBranch(Branch):
+    """An optimizer's state dict."""
+
+    optimizer: LiveOptimizer = field(init=False)
+
+
+@dataclass(eq=False)
+class SchedulerBranch(Branch):
+    """A learning-rate scheduler's state dict, with the scheduler if that is known."""
+
+    scheduler: Any = None

@@ -1,0 +1,155 @@
+"""A live optimizer, parameter by parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.optim import Optimizer
+from torchrec.optim.fused import FusedOptimizer
+from torchrec.optim.keyed import KeyedOptimizer
+
+from ckpt.core.errors import CheckpointError
+from ckpt.state.compat import zero
+from ckpt.state.compat.keyed import without_unowned_state
+from ckpt.state.compat.optimizers import optimizer_parts
+from ckpt.state.shards import LocalShard, ShardedTable
+from ckpt.state.tensors import LiveTensor
+from ckpt.tables.keys import unwrapped
+
+
+@dataclass(eq=False)
+class LiveParameter:
+    """One parameter of an optimizer.
+
+    Attributes:
+        id: what the optimizer's state dict calls it: a number, or a name.
+        name: its name in the model, without wrappers. Empty if nothing shows it.
+        weight: the parameter itself, if the optimizer is known.
+        owner: the innermost KeyedOptimizer that has it.
+        is_local: False if ZeRO keeps its state on another rank.
+        dense_table: the table that it is this rank's part of, if that is sharded on the dense kernel.
+    """
+
+    id: int | str
+    name: str
+    weight: Any = None
+    owner: Any = None
+    is_local: bool = True
+    dense_table: ShardedTable | None = None
+
+    @property
+    def is_fused(self) -> bool:
+        return isinstance(self.owner, FusedOptimizer) and isinstance(self.weight, ShardedTensor)
+
+    @property
+    def has_no_shard(self) -> bool:
+        """Whether it only stands in for a table that lies on other ranks. Its state then means nothing."""
+        return self.dense_table is not None and not self.dense_table.local_shards
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """Its global shape, if that is known."""
+        if self.dense_table:
+            return self.dense_table.shape
+        return None if self.weight is None or torch.nn.parameter.is_lazy(self.weight) else tuple(self.weight.size())
+
+    @property
+    def column_blocks(self) -> tuple[int, ...]:
+        """Those of a fused table, from the optimizer itself, so that they are known without the model."""
+        shards = self.weight.metadata().shards_metadata
+        columns = sorted({(shard.shard_offsets[1], shard.shard_sizes[1]) for shard in shards})
+        return tuple(width for _, width in columns)
+
+    def spread(self, key: str, state: torch.Tensor) -> LiveTensor:
+        """On the dense kernel, an optimizer sees a rank's shards as one plain parameter. This puts state in place."""
+        assert self.dense_table
+        boxes = [shard.box for shard in self.dense_table.local_shards]
+        sizes = [box.numel for box in boxes]
+        if sum(sizes) != state.numel():
+            raise CheckpointError(f"{key!r} does not line up with its table's shards. Use the fused kernel for it.")
+        parts = state.detach().view(-1).split(sizes)
+        shards = [LocalShard(box, part.view(box.sizes)) for box, part in zip(boxes, parts)]
+        return LiveTensor(state.dtype, self.dense_table.shape, shards)
+
+
+class LiveOptimizer:
+    """An optimizer's state dict, and the optimizer if that is known.
+
+    Attributes:
+        parameters: by the text of their ids, in the order of the groups.
+    """
+
+    def __init__(self, state_dict: Mapping[str, Any], optimizer: Optimizer | None) -> None:
+        self.optimizer: Any = optimizer
+        self.is_keyed = isinstance(optimizer, KeyedOptimizer)
+        self.groups: list[Mapping[str, Any]] = list(state_dict.get("param_groups", ()))
+        if self.is_keyed:
+            parameters = _keyed_parameters(optimizer)
+        elif "param_groups" in state_dict:
+            parameters = _grouped_parameters(self.groups, optimizer)
+        else:
+            parameters = [LiveParameter(name, _name_in(name)) for name in state_dict["state"]]
+        self.parameters = {str(parameter.id): parameter for parameter in parameters}
+
+    def name_parameters(self, names: Mapping[int, tuple[str, str]]) -> None:
+        """Takes the names that the state dict lacks from `names`: a module's key and a name in it, by `id(weight)`."""
+        unnamed = [one for one in self.parameters.values() if not one.name and id(one.weight) in names]
+        found = [names[id(parameter.weight)] for parameter in unnamed]
+        are_distinct = len({name for _, name in found}) == len(found)
+        for parameter, (module, name) in zip(unnamed, found):
+            parameter.name = name if are_distinct else f"{module}.{name}"
+
+    def keyed_groups(self) -> list[tuple[dict[str, Any], list[LiveParameter]]]:
+        """Returns a keyed optimizer's own groups, which its state dict usually leaves out, with their parameters."""
+        by_weight = {id(parameter.weight): parameter for parameter in self.parameters.values()}
+        groups = []
+        for group in self.optimizer.param_groups if self.is_keyed else ():
+            groups.append((group, [by_weight[id(weight)] for weight in group["params"] if id(weight) in by_weight]))
+        return groups
+
+
+def _name_in(parameter_id: object) -> str:
+    return unwrapped(parameter_id) if isinstance(parameter_id, str) else ""
+
+
+def _keyed_parameters(optimizer: Any) -> list[LiveParameter]:
+    by_weight: dict[int, LiveParameter] = {}
+    for prefix, part in optimizer_parts(optimizer):
+        for own_name, weight in part.params.items():
+            name = (prefix + own_name).removesuffix(".")
+            by_weight.setdefault(id(weight), LiveParameter(name, unwrapped(name), weight, part))
+    return list(by_weight.values())
+
+
+def _grouped_parameters(groups: list[Mapping[str, Any]], optimizer: Any) -> list[LiveParameter]:
+    parameters = []
+    for group in groups:
+        names = group.get("param_names") or group["params"]
+        parameters += [LiveParameter(own, _name_in(name)) for own, name in zip(group["params"], names)]
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]] if optimizer else []
+    if len(weights) == len(parameters):
+        local = zero.local_weights(optimizer) if zero.is_zero(optimizer) else None
+        for parameter, weight in zip(parameters, weights):
+            parameter.weight = weight
+            parameter.is_local = local is None or id(weight) in local
+    return parameters
+
+
+def optimizer_state_dict(optimizer: Any, saves_alone: bool) -> Any:
+    """Returns the optimizer's own state dict, with what TorchRec's wrappers and ZeRO leave out of it."""
+    if zero.is_zero(optimizer):
+        return zero.whole_state_dict(optimizer) if saves_alone else zero.local_state_dict(optimizer)
+    if not isinstance(optimizer, KeyedOptimizer):
+        return optimizer.state_dict()
+    with without_unowned_state(optimizer):
+        state_dict = dict(optimizer.state_dict())
+    # WarmupOptimizer hides its position. Around a CombinedOptimizer it also hides the state that came after it.
+    by_name = dict(state_dict["state"])
+    for parameter in _keyed_parameters(optimizer):
+        if parameter.id not in by_name and parameter.owner.state.get(parameter.weight):
+            by_name[parameter.id] = parameter.owner.state[parameter.weight]
+    return {**state_dict, "state": by_name}

@@ -1,0 +1,78 @@
+"""What the state dict of a keyed optimizer leaves out: its rates, its kernels' step counts, and its inner entries.
+
+They go into the manifest by the parameter's name. TorchRec's groups differ from rank to rank, so their order means
+nothing.
+"""
+
+import base64
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ckpt.core.catalog import Globals
+from ckpt.core.errors import CheckpointError
+from ckpt.formats.torch_save.values import PickledValue
+from ckpt.state.compat.keyed import inner_entries
+from ckpt.state.compat.optimizers import kernel_settings
+from ckpt.state.values import decode, encode
+from ckpt.training.capture.optimizers import LiveOptimizer
+
+Settings = dict[str, dict[str, Any]]  # by the parameter's name
+
+
+def settings_of(key: str, live: LiveOptimizer, allow: Globals) -> Settings:
+    settings: Settings = {}
+    owners = set()
+    for group, parameters in live.keyed_groups():
+        if not parameters:
+            continue
+        shared = _group_settings(key, group, allow)
+        owner = parameters[0].owner
+        kernel = kernel_settings(owner)
+        for parameter in parameters:
+            settings[parameter.name] = dict(shared)
+            if parameter.is_fused:
+                settings[parameter.name].update(kernel=kernel, column_blocks=parameter.column_blocks)
+        if id(owner) not in owners:
+            owners.add(id(owner))
+            entries = inner_entries(owner)
+            if entries:
+                settings[parameters[0].name]["inner"] = _as_text(key, entries, allow)
+    return settings
+
+
+def _group_settings(key: str, group: Mapping[str, Any], allow: Globals) -> dict[str, Any]:
+    """Returns what JSON holds as it is, and the pickles of the rest."""
+    plain = {}
+    pickled = {}
+    for name, value in group.items():
+        if name in ("params", "param_names"):
+            continue
+        if _is_scalar(value) or (type(value) is tuple and all(map(_is_scalar, value))):
+            plain[name] = value
+        else:
+            with suppress(CheckpointError):  # functions and the like are configuration, which the job sets again
+                pickled[name] = _as_text(key, value, allow)
+    return {"group": plain, "pickled": pickled} if pickled else {"group": plain}
+
+
+def _is_scalar(value: object) -> bool:
+    if type(value) is float:
+        return math.isfinite(value)
+    return value is None or type(value) in (bool, str) or (type(value) is int and abs(value) < 1 << 63)
+
+
+def _as_text(key: str, value: object, allow: Globals) -> str:
+    return base64.b64encode(encode(key, value, allow)).decode()
+
+
+def from_text(key: str, text: str, allow: Globals) -> Any:
+    return decode(PickledValue.of_bytes(key, base64.b64decode(text)), allow)
+
+
+def saved_group(key: str, settings: Mapping[str, Any], allow: Globals) -> dict[str, Any]:
+    """Returns the group that one parameter's settings were taken from, without its parameters."""
+    group = {name: tuple(value) if isinstance(value, list) else value for name, value in settings["group"].items()}
+    group.update({name: from_text(key, text, allow) for name, text in settings.get("pickled", {}).items()})
+    return group

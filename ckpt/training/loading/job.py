@@ -1,0 +1,204 @@
+"""One load: the ranks agree on what they will do, fill their tensors, and hand the rest to its owners."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt.core.errors import CheckpointError, sentence, some, suggestion
+from ckpt.core.notes import INEXACT, Note
+from ckpt.engine.pool import run_units
+from ckpt.engine.receipts import Receipt, settle, total_stats
+from ckpt.engine.resources import Resources
+from ckpt.engine.team import Team
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.torch_save.objects import ObjectValue
+from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.tables.keys import KeyIndex
+from ckpt.training.capture.job_layout import RankState
+from ckpt.training.capture.live_state import LiveState, capture
+from ckpt.training.capture.nodes import ModuleBranch, Node, OptimizerBranch, SchedulerBranch, TensorLeaf
+from ckpt.training.loading.layout import JobTables, live_layout, recognize_job, report_for_load
+from ckpt.training.loading.modules import restore_module
+from ckpt.training.loading.optimizers import restore_optimizer
+from ckpt.training.loading.restorer import Handler, Restorer
+from ckpt.training.loading.same_save import require_same_save
+from ckpt.training.loading.saved_state import SavedState
+from ckpt.training.loading.schedules import restore_scheduler
+from ckpt.training.report import Report, warn
+from ckpt.training.saving.staging import synchronize
+from ckpt.transforms.adapt import adapt
+from ckpt.transforms.cast import overflow_notes
+
+_HANDLERS: dict[type[Node], Handler] = {
+    ModuleBranch: restore_module,
+    OptimizerBranch: restore_optimizer,
+    SchedulerBranch: restore_scheduler,
+}
+_PARTLY_OVERWRITTEN = "The state is partly overwritten: load another checkpoint."
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """The arguments of `load`."""
+
+    path: PathLike | Location
+    state: Mapping[str, Any]
+    strict: bool
+    drop_overflow: bool
+    allow: Allow
+    memory: int | str | None
+    workers: int | None
+    storage_options: StorageOptions
+
+
+@dataclass
+class RankPlan:
+    """What one rank has found. `restored` says for each top-level name whether anything goes there."""
+
+    used: set[str]
+    missing: list[str]
+    problems: list[str]
+    notes: list[Note]
+    restored: dict[str, bool]
+
+
+class LoadJob:
+    def __init__(self, request: LoadRequest, team: Team) -> None:
+        self._request = request
+        self._team = team
+
+    def run(self) -> Report:
+        team = self._team
+        # The ranks agree on the checkpoint before any `state_dict()`, which may itself be collective.
+        team.run_on_all(self._open)
+        require_same_save(self._checkpoint, team)
+        live = capture(self._request.state, team, for_save=False)
+        tables = team.gather_and_broadcast(lambda: self._report(live), recognize_job)
+        report = team.gather_and_broadcast(lambda: self._plan(live, tables), self._judge)
+        try:
+            report.notes.extend(team.gather_and_broadcast(self._fill, self._check))
+            missing, unused = team.gather_and_broadcast(self._hand_over, self._judge_hooks)
+        except CheckpointError as error:
+            raise type(error)(f"{error} {_PARTLY_OVERWRITTEN}") from error
+        report.missing.extend(missing)
+        report.unused.extend(unused)
+        warn(note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked")
+        return report
+
+    def _open(self) -> None:
+        request = self._request
+        location = locate(request.path, request.storage_options)
+        self._resources = Resources.of(request.memory, request.workers).between(location)
+        self._checkpoint = Checkpoint(location, request.allow)
+        self._checkpoint.files.check()
+
+    def _report(self, live: LiveState) -> RankState:
+        live.find_memory()
+        return report_for_load(live, self._team)
+
+    def _plan(self, live: LiveState, tables: JobTables) -> RankPlan:
+        checkpoint = self._checkpoint
+        team = self._team
+        saved = SavedState(checkpoint.catalog, team.rank, team.size)
+        layout = live_layout(live, tables, checkpoint.catalog)
+        index = KeyIndex(checkpoint.catalog.entries, layout.tensors)
+        by_rank = [key for key in checkpoint.catalog.ranks if index.wanted_as(key)]
+        with self._resources.context() as context:
+            adapted = adapt(saved.as_this_rank(by_rank), layout, context, drop_overflow=self._request.drop_overflow)
+        restorer = Restorer(checkpoint, saved, adapted, layout.tensors, _HANDLERS, team.rank, team.size)
+        for leaf in live.each(TensorLeaf):
+            if leaf.key in layout.tensors:
+                restorer.targets.reserve(leaf.tensor)
+                restorer.has_sharded_parameters |= leaf.is_sharded and leaf.key not in tables.tables
+        restored = restorer.restore_root(live.root)
+        self._restorer = restorer
+        if not restorer.problems:
+            self._units = restorer.targets.fill_units()
+        for tensor in checkpoint.source.stored_tensors():
+            if tensor.key in restorer.used:
+                tensor.check_coverage()
+        notes = [*checkpoint.source.notes, *saved.notes, *restorer.notes]
+        return RankPlan(restorer.used, list(restorer.missing), restorer.problems, notes, restored)
+
+    def _judge(self, plans: list[RankPlan]) -> Report:
+        """Runs on rank 0. One rank cannot tell what is unused: fused state has a key only where it has a shard."""
+        checkpoint = self._checkpoint
+        used = set().union(*(plan.used for plan in plans))
+        missing = list(dict.fromkeys(key for plan in plans for key in plan.missing))
+        problems = list(dict.fromkeys(problem for plan in plans for problem in plan.problems))
+        unused = [key for key in self._restorer.saved.keys if key not in used and not self._is_empty_dict(key)]
+        names = dict.fromkeys(name for plan in plans for name in plan.restored)
+        if self._request.strict:
+            index = KeyIndex(unused, ())
+            stray = {key for name in names for key in index.below(name)}
+            problems += _strict_problems(missing, [key for key in unused if key in stray], unused)
+        if problems:
+            raise CheckpointError(
+                f"Cannot load {checkpoint.location}, and nothing was changed: {sentence(problems[:10])}"
+            )
+        notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
+        notes += checkpoint.divergence(key for key in checkpoint.catalog.entries if key in used)
+        for name in names:
+            is_missing = any(key == name or key.startswith(f"{name}.") for key in missing)
+            if is_missing and not any(plan.restored.get(name) for plan in plans):
+                notes.append(Note("unchecked", name, "the checkpoint has nothing for it, so it is left as it is"))
+        return Report(str(checkpoint.location), notes, missing, unused)
+
+    def _is_empty_dict(self, key: str) -> bool:
+        """A `torch.save` file has an entry for these, where DCP has none."""
+        entry = self._checkpoint.catalog.entries[key]
+        return isinstance(entry, ObjectValue) and isinstance(entry.tree, dict) and not entry.tree
+
+    def _fill(self) -> tuple[list[Receipt], list[Note]]:
+        targets = self._restorer.targets
+        synchronize()
+        receipts = list(run_units(self._units, self._resources).values())
+        receipts += run_units(targets.comparison_units(), self._resources).values()
+        return receipts, targets.notes()
+
+    def _check(self, shares: list[tuple[list[Receipt], list[Note]]]) -> list[Note]:
+        """Runs on rank 0. Ranks that each read a part of a chunk check its CRC between them, and read nothing twice."""
+        receipts = [receipt for own, _ in shares for receipt in own]
+        self._checkpoint.files.check_unchanged()
+        with self._resources.context() as context:
+            settle(receipts, self._checkpoint.source.stored_tensors(), context)
+        tied = dict.fromkeys(note for _, notes in shares for note in notes)
+        return [*overflow_notes(total_stats(receipts)), *tied]
+
+    def _hand_over(self) -> tuple[list[str], list[str]]:
+        """Returns the keys that modules with load hooks have found missing, and those that they did not take."""
+        restorer = self._restorer
+        restorer.missing.clear()
+        failure = None
+        for _, key, step in sorted(restorer.steps, key=lambda step: step[0]):
+            try:
+                step()
+            except Exception as error:  # the other ranks may be waiting in a later `load_state_dict()`
+                failure = failure or (key, error)
+        synchronize()
+        if failure:
+            key, cause = failure
+            detail = cause if isinstance(cause, CheckpointError) else f"{type(cause).__name__}: {cause}"
+            raise CheckpointError(f"{key!r} did not take its saved state: {str(detail).rstrip('.')}.") from cause
+        return restorer.missing, restorer.unexpected
+
+    def _judge_hooks(self, results: list[tuple[list[str], list[str]]]) -> tuple[list[str], list[str]]:
+        missing = list(dict.fromkeys(key for own, _ in results for key in own))
+        unused = list(dict.fromkeys(key for _, own in results for key in own))
+        if self._request.strict and (missing or unused):
+            problems = _strict_problems(missing, unused, unused)
+            raise CheckpointError(f"Cannot load {self._checkpoint.location}: {sentence(problems)}")
+        return missing, unused
+
+
+def _strict_problems(missing: list[str], stray: list[str], unused: list[str]) -> list[str]:
+    problems = []
+    if missing:
+        nearest = suggestion(missing[0], unused) if unused else ""
+        problems.append(f"it lacks {some(missing)} (strict=False leaves them as they are).{nearest}".rstrip("."))
+    if stray:
+        problems.append(f"nothing here takes {some(stray)} (strict=False skips them)")
+    return problems

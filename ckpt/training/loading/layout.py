@@ -1,0 +1,127 @@
+"""The `Layout` of a live job: the tensors whose shapes are fixed, and its tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+from ckpt.core.arrays import dtype_named
+from ckpt.core.boxes import Box
+from ckpt.core.topology import Topology
+from ckpt.engine.team import Team
+from ckpt.state.tensors import numpy_dtype
+from ckpt.tables.classify import is_fused_state
+from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.table import Table, TableCatalog
+from ckpt.training.capture.job_layout import Held, JobLayout, RankState
+from ckpt.training.capture.live_state import LiveState
+from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, SchedulerBranch, TensorLeaf
+from ckpt.training.loading.modules import ModuleRules
+from ckpt.training.loading.optimizers import lazy_adam_keys
+
+
+class JobTables(NamedTuple):
+    """The tables of all ranks, and the number of buckets of those behind a HashZch module. Both go by key."""
+
+    tables: Mapping[str, Table]
+    buckets: Mapping[str, int]
+
+
+def report_for_load(live: LiveState, team: Team) -> RankState:
+    """Returns what rank 0 needs of this rank to recognize the job's tables."""
+    entries = {leaf.key: Held.of(leaf) for leaf in live.each(TensorLeaf)}
+    for leaf in live.each(TensorLeaf):
+        if team.size == 1 and isinstance(leaf.value, ShardedTensor):  # nobody else will report the other shards
+            entries[leaf.key] = entries[leaf.key]._replace(boxes=_all_boxes(leaf.value))
+    names = {unwrapped(str(held.path[-1])) for held in entries.values()}
+    for branch in live.each(OptimizerBranch):
+        entries.update(_tables_without_model(branch, names))
+        entries.update(_lazy_state(branch))
+    return RankState(entries, live.described_tables(team.rank == 0), live.routings)
+
+
+def _all_boxes(tensor: ShardedTensor) -> tuple[Box, ...]:
+    shards = tensor.metadata().shards_metadata
+    return tuple(Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes)) for shard in shards)
+
+
+def _tables_without_model(branch: OptimizerBranch, names: set[str]) -> dict[str, Held]:
+    """A keyed optimizer that is loaded by itself shows its tables through its parameters."""
+    entries = {}
+    for parameter in branch.optimizer.parameters.values():
+        shape = parameter.shape or ()
+        if parameter.owner and len(shape) == 2 and parameter.name not in names:
+            path = (*branch.path, "state", parameter.id)
+            boxes = _all_boxes(parameter.weight) if parameter.is_fused else (Box.whole(shape),)
+            entries[f"{branch.key}.state.{parameter.id}"] = Held(path, "float32", shape, boxes, parameter.is_fused)
+    return entries
+
+
+def _lazy_state(branch: OptimizerBranch) -> dict[str, Held]:
+    entries = {}
+    for key, (parameter, name) in lazy_adam_keys(branch).items():
+        shape = () if name == "step" else parameter.shape or ()
+        dtype = torch.float32 if name == "step" else parameter.weight.dtype
+        path = (*branch.path, "state", parameter.id, name)
+        entries[key] = Held(path, numpy_dtype(dtype).name, shape, (Box.whole(shape),))
+    return entries
+
+
+def recognize_job(reports: Sequence[RankState]) -> JobTables:
+    layout = JobLayout(reports)
+    catalog, _ = layout.catalog(layout.described_tables(), Topology(len(reports)))
+    routings = {key: layout.routing_of(table) for key, table in catalog.tables.items()}
+    return JobTables(catalog.tables, {key: routing.buckets for key, routing in routings.items() if routing})
+
+
+def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> Layout:
+    """Returns what `adapt` is to deliver to this rank. All other entries take whatever was saved."""
+    table_keys = {key for table in job.tables.values() for key in table.kind.keys(table)}
+    optimizer_keys = {node.key for branch in live.each(OptimizerBranch) for node in branch.walk()}
+    fixed = _fixed_leaves(live.root, is_flexible=False)
+    index = KeyIndex(source.entries, live.leaves)
+    optional = set(optimizer_keys)
+    for branch in live.each(ModuleBranch):
+        rules = ModuleRules(branch, source.containers)
+        for key in rules.flexible_keys(source, index) - table_keys:
+            fixed.pop(key, None)
+        optional.update(child.key for name, child in branch.children.items() if rules.has_hooks(name))
+    for leaf in live.each(TensorLeaf):
+        if leaf.key in table_keys or (leaf.is_sharded and is_fused_state(leaf.key)):
+            fixed[leaf.key] = leaf
+    tensors = {
+        key: TensorSpec(one.tensor.shape, one.tensor.dtype, tuple(one.tensor.boxes)) for key, one in fixed.items()
+    }
+    paths = {key: leaf.path for key, leaf in fixed.items()}
+    saved_fused = {table.name for table in source.tables.values() if any(state.fused for state in table.states)}
+    were_fused = {key for table in job.tables.values() if table.name in saved_fused for key in table.kind.keys(table)}
+    for optimizer in live.each(OptimizerBranch):
+        for key, held in _lazy_state(optimizer).items():
+            if key in were_fused:
+                tensors[key] = TensorSpec(held.shape, dtype_named(held.dtype))
+                paths[key] = held.path
+                optional.add(key)
+    return Layout(tensors=tensors, paths=paths, tables=job.tables, optional=optional, buckets=job.buckets)
+
+
+def _fixed_leaves(node: Node, is_flexible: bool) -> dict[str, TensorLeaf]:
+    """Returns the tensors that must keep their shape: those of modules, sharded ones, and the caller's own."""
+    if isinstance(node, Owner):
+        return _fixed_leaves(node.state, is_flexible=True)
+    if isinstance(node, TensorLeaf):
+        is_parameter = isinstance(node.value, torch.nn.Parameter)
+        is_fixed = node.is_sharded or is_parameter or (not is_flexible and node.value.numel() > 0)
+        return {node.key: node} if is_fixed else {}
+    if isinstance(node, (OptimizerBranch, SchedulerBranch)) or not isinstance(node, Branch):
+        return {}
+    fixed = {}
+    for child in node.children.values():
+        if isinstance(node, ModuleBranch) and isinstance(child, TensorLeaf):
+            fixed[child.key] = child
+        else:
+            fixed.update(_fixed_leaves(child, is_flexible or isinstance(node, ModuleBranch)))
+    return fixed

@@ -1,0 +1,162 @@
+"""Restores a module's state dict.
+
+Its keys and shapes are checked before anything changes, except below a module that has load hooks of its own. That
+one gets what was saved, and judges for itself.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ckpt.core.records import ContainerRecord
+from ckpt.state.compat.collisions import collision_modules, forget_history
+from ckpt.state.compat.torch_modules import EXTRA_STATE, load_module, own_parameters, prefixes_with_load_hooks
+from ckpt.state.models import walk
+from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.table import TableCatalog
+from ckpt.training.capture.nodes import ModuleBranch, Owner, TensorLeaf
+from ckpt.training.loading.restorer import ABSENT, LARGE_BYTES, Phase, Place, Restorer
+from ckpt.training.loading.saved_state import SavedNode
+
+_DEFAULT_VERSION = {"version": 1}
+
+
+class ModuleRules:
+    """What a module allows of the saved state."""
+
+    def __init__(self, branch: ModuleBranch, containers: Mapping[str, ContainerRecord]) -> None:
+        self._branch = branch
+        self._prefixes = prefixes_with_load_hooks(branch.module) if branch.module is not None else []
+        self._plain_prefixes = tuple(map(unwrapped, self._prefixes))
+        self._own_versions = getattr(branch.value, "_metadata", None)
+        key = unwrapped(branch.key)
+        record = containers.get(branch.key) or next((containers[k] for k in containers if unwrapped(k) == key), None)
+        self.versions = self._saved_versions(record)
+
+    def _saved_versions(self, record: ContainerRecord | None) -> Any:
+        """Returns the `_metadata` to load with. A checkpoint without versions is taken to have the module's own."""
+        if self._own_versions is None or record is None or record.versions is None:
+            return self._own_versions
+        saved = {unwrapped(name): version for name, version in record.versions.items()}
+        names = self._own_versions
+        return collections.OrderedDict((name, dict(saved.get(unwrapped(name), _DEFAULT_VERSION))) for name in names)
+
+    def has_hooks(self, name: str) -> bool:
+        return unwrapped(name).startswith(self._plain_prefixes)
+
+    def live_name(self, saved_name: str) -> str:
+        """Returns a saved name with the wrappers that the state dict has in front of the module that will get it."""
+        plain = unwrapped(saved_name)
+        prefix = max((one for one in self._plain_prefixes if plain.startswith(one)), key=len)
+        for name in self._branch.children:
+            if unwrapped(name).startswith(prefix):
+                return name.removesuffix(unwrapped(name).removeprefix(prefix)) + plain.removeprefix(prefix)
+        return saved_name
+
+    @functools.cached_property
+    def _upgraded(self) -> tuple[str, ...]:
+        own = self._own_versions or {}
+        names = (unwrapped(name) for name in own if self.versions[name] != own[name])
+        return tuple(f"{name}." if name else "" for name in names)
+
+    def is_upgraded(self, name: str) -> bool:
+        """Whether a hook may take the entry from an older version of its module to this one."""
+        return self.has_hooks(name) and unwrapped(name).startswith(self._upgraded)
+
+    def flexible_keys(self, source: TableCatalog, index: KeyIndex) -> set[str]:
+        """Returns the tensors that take the saved shape: extra state, and buffers that a hook may resize."""
+        module = self._branch.module
+        parameters = {unwrapped(name) for name, _ in own_parameters(module)} if self._prefixes and module else set()
+        keys: set[str] = set()
+        for name, child in self._branch.children.items():
+            leaves = [leaf for leaf in child.walk() if isinstance(leaf, TensorLeaf) and not leaf.is_sharded]
+            if name.endswith(EXTRA_STATE):
+                keys.update(leaf.key for leaf in leaves)
+            elif isinstance(child, TensorLeaf) and leaves:
+                saved_shape = getattr(source.entries.get(index.find(child.key) or ""), "shape", None)
+                is_buffer = self.has_hooks(name) and unwrapped(name) not in parameters
+                is_unfilled = module is None and not child.value.numel()
+                if saved_shape not in (None, child.tensor.shape) and (
+                    is_buffer or is_unfilled or self.is_upgraded(name)
+                ):
+                    keys.add(child.key)
+        return keys
+
+
+def restore_module(restorer: Restorer, node: Owner | ModuleBranch, saved: SavedNode | None, place: Place) -> Any:
+    branch = node.state if isinstance(node, Owner) else node
+    assert isinstance(branch, ModuleBranch)
+    if saved is None:
+        restorer.mark_missing(branch)
+        return node.value
+    rules = ModuleRules(branch, restorer.saved.catalog.containers)
+    is_owned = isinstance(node, Owner) or place.is_owned
+    state, left_to_hooks = _rebuild(restorer, branch, saved, rules, is_owned)
+    if branch.module is not None:
+        restorer.later(Phase.AFTER_STATEFULS, node.key, _reset_caches, branch, branch.module)
+    if isinstance(node, Owner):
+        restorer.later(Phase.MODULES, node.key, _load, restorer, branch, state, left_to_hooks)
+        return node.value
+    if is_owned or not isinstance(branch.value, dict):
+        return state
+    if rules.versions is not None:
+        restorer.later(Phase.CONTAINERS, node.key, setattr, branch.value, "_metadata", rules.versions)
+    return restorer.replace_contents(branch, state)
+
+
+def _rebuild(
+    restorer: Restorer, branch: ModuleBranch, saved: SavedNode, rules: ModuleRules, is_owned: bool
+) -> tuple[Any, dict[str, str]]:
+    """Returns the state dict to load, and by name the key of each entry that only the hooks can account for."""
+    children = saved.children(branch.children)
+    by_name = {child.name: child.node for child in children if child.name is not None}
+    flexible = Place(is_flexible=True, is_owned=is_owned)
+    state: Any = collections.OrderedDict() if rules.versions is not None else {}
+    left_to_hooks = {}
+    for name, child in branch.children.items():
+        own_name = branch.names[name]
+        if rules.has_hooks(name) and name not in by_name:
+            left_to_hooks[name] = child.key
+        elif isinstance(child, TensorLeaf) and rules.has_hooks(name) and restorer.adapted_source(child.key):
+            # A hook may compare the saved values with the module's own, or make these from those.
+            in_place = child.tensor.nbytes >= LARGE_BYTES and not rules.is_upgraded(name)
+            state[own_name] = restorer.fill_fixed(child, in_place)
+        else:
+            state[own_name] = restorer.restore(child, by_name.get(name), flexible if name in by_name else Place())
+    for step, live_name, node in children:
+        if live_name is None and rules.has_hooks(str(step)):
+            value = restorer.restore(None, node, flexible)
+            if value is not ABSENT:
+                state[rules.live_name(str(step))] = value
+                left_to_hooks[rules.live_name(str(step))] = node.key
+    if rules.versions is not None:
+        state._metadata = rules.versions
+    return state, left_to_hooks
+
+
+def _load(restorer: Restorer, branch: ModuleBranch, state: Any, left_to_hooks: Mapping[str, str]) -> None:
+    assert branch.module is not None
+    for name, table in branch.tables.items():
+        if not table.is_data_parallel:  # it is filled already. TorchRec's own load would copy it once more.
+            state.pop(name, None)
+    # A value that is not in the module's own memory takes effect only if the module finds it.
+    must_be_found = {name: child.key for name, child in branch.children.items() if state.get(name) is not child.value}
+    must_be_found.update(left_to_hooks)
+    missing, unexpected = load_module(branch.module, state)
+    by_plain_name = {unwrapped(name): key for name, key in left_to_hooks.items()}
+    restorer.missing += [by_plain_name[name] for name in map(unwrapped, missing) if name in by_plain_name]
+    by_plain_name = {unwrapped(name): key for name, key in must_be_found.items()}
+    restorer.unexpected += [by_plain_name[name] for name in map(unwrapped, unexpected) if name in by_plain_name]
+
+
+def _reset_caches(branch: ModuleBranch, model: nn.Module) -> None:
+    for table in branch.tables.values():
+        table.purge()
+    for _, module in walk(model):
+        for _, _, id_map in collision_modules(module):
+            forget_history(id_map)

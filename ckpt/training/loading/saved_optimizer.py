@@ -1,0 +1,163 @@
+"""Finds each live parameter in a saved optimizer: by name where both sides have names, else by position."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckpt.core.notes import Note
+from ckpt.tables.keys import unwrapped
+from ckpt.training.capture.optimizers import LiveOptimizer, LiveParameter
+from ckpt.training.capture.settings import saved_group
+from ckpt.training.loading.restorer import ABSENT, Place, Restorer
+from ckpt.training.loading.saved_state import SavedNode
+
+MEMBERS = ("params", "param_names")  # the entries of a group that list its parameters
+
+
+class SavedParameter(NamedTuple):
+    """Attributes:
+    id: the text of what the saved state dict calls it.
+    ranks: those on which that id is this parameter, or None for all.
+    """
+
+    id: str
+    ranks: tuple[int, ...] | None = None
+
+
+class SavedGroup(NamedTuple):
+    """`position` is None for a keyed optimizer's group, which the manifest records."""
+
+    position: int | None
+    settings: dict[str, Any]
+
+
+class SavedOptimizer:
+    """Attributes:
+    settings: what the manifest records, by the parameter's name.
+    states: each parameter's saved state, by the text of its id.
+    others: the entries of the state dict beside `state` and `param_groups`.
+    """
+
+    def __init__(self, restorer: Restorer, key: str, saved: SavedNode | None, live: LiveOptimizer, rank: int) -> None:
+        self._restorer = restorer
+        self._key = key
+        self._live = live
+        self._rank = rank
+        recorded = restorer.saved.catalog.settings
+        own_key = next(
+            (name for name in (key, *recorded) if name in recorded and unwrapped(name) == unwrapped(key)), ""
+        )
+        self.settings: Mapping[str, dict[str, Any]] = recorded.get(own_key, {})
+        self.exists = saved is not None or bool(own_key)
+        self._leaves = saved.leaves if saved else []
+        parts = {child.name: child.node for child in saved.children(["state", "param_groups"])} if saved else {}
+        self._groups_node = parts.get("param_groups")
+        self._groups: dict[tuple[int, ...] | None, list[dict[str, Any]]] = {}
+        self._group_indexes: dict[tuple[int, ...] | None, dict[str, int]] = {}
+        self.state_node = parts.get("state")
+        by_parameter = self.state_node.children(live.parameters) if self.state_node else []
+        self.states = {str(child.step): child for child in by_parameter}
+        self._live_names = {child.name: str(child.step) for child in by_parameter if child.name is not None}
+
+    @property
+    def has_groups(self) -> bool:
+        return self._groups_node is not None
+
+    def groups(self, ranks: tuple[int, ...] | None = None) -> list[dict[str, Any]]:
+        """Returns the parameter groups as these ranks have saved them."""
+        if ranks not in self._groups:
+            place = Place(is_flexible=True, ranks=ranks, reads_now=True)
+            groups = self._restorer.restore(None, self._groups_node, place) if self._groups_node else []
+            groups = [] if groups is ABSENT else list(groups.values() if isinstance(groups, dict) else groups)
+            self._groups[ranks] = [group for group in groups if isinstance(group, dict) and "params" in group]
+            members = enumerate(group["params"] for group in self._groups[ranks])
+            self._group_indexes[ranks] = {str(own): index for index, ids in members for own in ids}
+        return self._groups[ranks]
+
+    @property
+    def differs_by_rank(self) -> bool:
+        """Whether the ranks have saved different values under the same keys."""
+        records = self._restorer.saved.catalog.ranks
+        return any(leaf.key in records and len(records[leaf.key].groups) > 1 for leaf in self._leaves)
+
+    def match(self) -> dict[LiveParameter, SavedParameter]:
+        """Returns the saved parameter of each live one that has any."""
+        live = list(self._live.parameters.values())
+        by_name = self._by_name()
+        matches = {parameter: by_name[parameter.name] for parameter in live if parameter.name in by_name}
+        if len(matches) == len(live):
+            return matches
+        if not (self.has_groups and self._live.groups):
+            for parameter in live:
+                saved_id = self._live_names.get(str(parameter.id))
+                if saved_id is not None:
+                    matches.setdefault(parameter, SavedParameter(saved_id))
+            return matches
+        return self._with_positions(matches, by_name)
+
+    def _by_name(self) -> dict[str, SavedParameter]:
+        by_name = {}
+        for name, settings in self.settings.items():
+            places = settings.get("positions", [[name, None]])
+            own = [place for place in places if place[1] is None or self._rank in place[1]]
+            saved_id, ranks = (own or places)[0]
+            by_name[name] = SavedParameter(str(saved_id), ranks and tuple(ranks))
+        if not any("positions" in settings for settings in self.settings.values()):
+            for group in self.groups():
+                for saved_id, name in zip(group["params"], group.get("param_names") or group["params"]):
+                    if isinstance(name, str):
+                        by_name[unwrapped(name)] = SavedParameter(str(saved_id))
+        for saved_id in self.states:
+            if not saved_id.isdigit():
+                known = by_name.get(unwrapped(saved_id))
+                by_name[unwrapped(saved_id)] = SavedParameter(saved_id, known.ranks if known else None)
+        return by_name
+
+    def _with_positions(
+        self, matches: dict[LiveParameter, SavedParameter], by_name: Mapping[str, SavedParameter]
+    ) -> dict[LiveParameter, SavedParameter]:
+        """Pairs the parameters that no name has paired, as torch does, if the groups have the same sizes."""
+        restorer = self._restorer
+        live = list(self._live.parameters.values())
+        have_names = bool(by_name) and all(parameter.name for parameter in live)
+        sizes = [len(group["params"]) for group in self._live.groups]
+        saved_sizes = [len(group["params"]) for group in self.groups()]
+        if self.differs_by_rank and not all(restorer.saved.is_same_world(leaf.key) for leaf in self._leaves):
+            if not have_names:
+                restorer.problems.append(
+                    f"the ranks that saved {self._key!r} held different state, which cannot be told apart without "
+                    "the names of its parameters. Load it under the same world size"
+                )
+            return matches
+        if sizes != saved_sizes:
+            if not have_names:
+                restorer.problems.append(
+                    f"'{self._key}.param_groups' has {saved_sizes} parameters in the checkpoint, {sizes} here"
+                )
+            return matches
+        taken = {saved.id for saved in matches.values() if saved.ranks is None or self._rank in saved.ranks}
+        saved_ids = [str(own) for group in self.groups() for own in group["params"]]
+        for parameter, saved_id in zip(live, saved_ids):
+            if parameter not in matches and saved_id not in taken:
+                matches[parameter] = SavedParameter(saved_id)
+                if have_names:
+                    message = "the checkpoint has no parameter of this name, so it gets the state at its position"
+                    restorer.notes.append(Note("unchecked", f"{self._key}.state.{parameter.name}", message))
+        return matches
+
+    def group_of(self, parameter: LiveParameter, saved: SavedParameter | None) -> SavedGroup | None:
+        if saved and self.has_groups:
+            groups = self.groups(saved.ranks)
+            index = self._group_indexes[saved.ranks].get(saved.id)
+            if index is not None:
+                return SavedGroup(index, without_members(groups[index]))
+        settings = self.settings.get(parameter.name, {})
+        # A table that has changed between the fused and the dense optimizer does not bring its rate along.
+        if "group" in settings and ("kernel" in settings) == parameter.is_fused:
+            return SavedGroup(None, saved_group(self._key, settings, self._restorer.allow))
+        return None
+
+
+def without_members(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in MEMBERS}

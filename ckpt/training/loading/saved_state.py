@@ -1,0 +1,168 @@
+"""A checkpoint as the nested state that was saved, and as one rank is to see it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ckpt.core.catalog import KeyPath, key_of
+from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
+from ckpt.core.records import RANK_COPIES, rank_copy_key
+from ckpt.tables.keys import unwrapped
+from ckpt.tables.table import TableCatalog
+
+
+class SavedLeaf(NamedTuple):
+    """An entry, with its path below some node. An empty container has no entry, and counts as a leaf all the same."""
+
+    path: KeyPath
+    key: str
+
+
+class SavedChild(NamedTuple):
+    """`name` is that of the live child that it belongs to, or None if there is none."""
+
+    step: str | int
+    name: str | None
+    node: SavedNode
+
+
+@dataclass
+class SavedNode:
+    """One place in the saved state, and the leaves at or below it."""
+
+    key: str
+    leaves: list[SavedLeaf] = field(default_factory=list)
+
+    @property
+    def own_leaf(self) -> str | None:
+        """The key of the leaf that stands here, if this is no container."""
+        here = [leaf.key for leaf in self.leaves if not leaf.path]
+        exact = [key for key in here if key == self.key]
+        if len(here) > 1 and not exact:
+            raise CheckpointError(
+                f"{here[0]!r} and {here[1]!r} collide: they differ only in wrappers such as `module.` and "
+                "`_orig_mod.`. Rename one with `ckpt convert --rename`."
+            )
+        return next(iter(exact or here), None)
+
+    def children(self, live_names: Collection[str] = ()) -> list[SavedChild]:
+        """Returns the children in their saved order, each paired with the live child of the same name.
+
+        The two sides may nest their keys differently, as a flat safetensors file does, and may have other wrappers.
+        """
+        by_plain_name = {unwrapped(name): name for name in live_names if unwrapped(name)}
+        children: dict[tuple[bool, str], SavedChild] = {}
+        for leaf in self.leaves:
+            if not leaf.path:
+                continue
+            name, step, rest = _match(leaf.path, live_names, by_plain_name)
+            identity = (name is None, str(step) if name is None else name)
+            if identity not in children:
+                key = leaf.key.removesuffix(f".{key_of(rest)}") if rest else leaf.key
+                children[identity] = SavedChild(step, name, SavedNode(key))
+            children[identity].node.leaves.append(SavedLeaf(rest, leaf.key))
+        return list(children.values())
+
+
+def _match(
+    path: KeyPath, live_names: Collection[str], by_plain_name: Mapping[str, str]
+) -> tuple[str | None, str | int, KeyPath]:
+    """Returns the live name that a path starts with, if any; its first step; and the rest of it."""
+    first = path[0]
+    if str(first) in live_names and (len(path) == 1 or key_of(path) not in live_names):
+        return str(first), first, path[1:]
+    segments = key_of(path).split(".") if live_names else []
+    for count in range(len(segments), 0, -1):
+        start = ".".join(segments[:count])
+        name = start if start in live_names else by_plain_name.get(unwrapped(start))
+        if name is not None:
+            return name, name, _after(path, count)
+    return None, first, path[1:]
+
+
+def _after(path: KeyPath, segments: int) -> KeyPath:
+    """Returns the rest of a path, after this many dotted segments."""
+    for index, step in enumerate(path):
+        own = str(step).count(".") + 1
+        if own > segments:
+            head = str(step).split(".", segments)[-1] if segments else step
+            return (head, *path[index + 1 :])
+        segments -= own
+    return ()
+
+
+class SavedState:
+    """Attributes:
+    root: the top of the tree, without the copies that ranks have of their own.
+    notes: one for each key that this rank gets from another.
+    """
+
+    def __init__(self, catalog: TableCatalog, rank: int, world_size: int) -> None:
+        self.catalog = catalog
+        self.notes: list[Note] = []
+        self._rank = rank
+        self._world_size = world_size
+        paths = {key: path for key, path in catalog.paths.items() if not key.startswith(f"{RANK_COPIES}.")}
+        self.keys = list(paths)
+        paths.update(_empty_containers(catalog))
+        self.root = SavedNode("", [SavedLeaf(path, key) for key, path in paths.items()])
+
+    def is_same_world(self, key: str) -> bool:
+        record = self.catalog.ranks.get(key)
+        return record is None or record.world_size == self._world_size
+
+    def stored_key(self, key: str, ranks: Sequence[int] | None = None, or_any: bool = False) -> str | None:
+        """Returns the key under which this rank's value of an entry is stored, or None if it had none.
+
+        Args:
+            key: the entry.
+            ranks: those whose value is wanted. By default this rank's under the saved world size, else any.
+            or_any: whether another rank's value will do, if none of those had one.
+        """
+        record = self.catalog.ranks.get(key)
+        if record is None:
+            return key
+        if record.world_size == self._world_size and (ranks is None or self._rank in ranks):
+            ranks = [self._rank]
+        groups = [group for group in record.groups if ranks is None or not set(group).isdisjoint(ranks)]
+        if not groups and not or_any:
+            return None
+        groups = groups or list(record.groups)
+        stored = key if groups[0] == record.groups[0] else rank_copy_key(key, groups[0])
+        if len(groups) > 1 or stored not in self.catalog.entries:
+            message = f"the {record.world_size} ranks that saved it held different values, and one rank's is loaded"
+            self.notes.append(Note("diverged", key, message))
+        return stored if stored in self.catalog.entries else key
+
+    def as_this_rank(self, keys: Collection[str]) -> TableCatalog:
+        """Returns the catalog with this rank's own value under each of these keys."""
+        entries = dict(self.catalog.entries)
+        for key in keys:
+            entries[key] = self.catalog.entries[self.stored_key(key, or_any=True) or key]
+        return replace(self.catalog, entries=entries)
+
+
+def _empty_containers(catalog: TableCatalog) -> dict[str, KeyPath]:
+    """Returns the path of each recorded container that has no entry below it."""
+    if not any(record.keys == () for record in catalog.containers.values()):
+        return {}
+    known: dict[str, KeyPath] = {"": ()}
+    lists = {key for key, record in catalog.containers.items() if record.type in ("builtins.list", "builtins.tuple")}
+    for path in catalog.paths.values():
+        for depth in range(1, len(path) + 1):
+            known[key_of(path[:depth])] = path[:depth]
+            if type(path[depth - 1]) is int:
+                lists.add(key_of(path[: depth - 1]))
+    empty = {}
+    for key in sorted(catalog.containers.keys() - known.keys(), key=len):
+        parent = key
+        while parent not in known:
+            parent = parent.rpartition(".")[0]
+        text = key.removeprefix(f"{parent}.") if parent else key
+        known[key] = (*known[parent], int(text) if parent in lists and text.isdigit() else text)
+        if catalog.containers[key].keys == ():
+            empty[key] = known[key]
+    return empty

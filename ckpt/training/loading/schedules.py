@@ -1,0 +1,87 @@
+"""Restores a learning-rate scheduler, which keeps lists with one entry for each parameter group.
+
+With fused optimizers the number of groups differs from rank to rank and from plan to plan, so a saved list cannot
+always be taken as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchrec.optim.keyed import KeyedOptimizer
+
+from ckpt.core.errors import CheckpointError
+from ckpt.training.capture.nodes import Owner, SchedulerBranch
+from ckpt.training.loading.restorer import Phase, Place, Restorer
+from ckpt.training.loading.saved_state import SavedNode
+
+_RATES = {"_last_lr": "lr", "base_lrs": "initial_lr"}  # and what a group calls each
+_CONFIGURATION = ("lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+
+
+def restore_scheduler(restorer: Restorer, node: Owner | SchedulerBranch, saved: SavedNode | None, place: Place) -> Any:
+    branch = node.state if isinstance(node, Owner) else node
+    assert isinstance(branch, SchedulerBranch)
+    if saved is None:
+        restorer.mark_missing(branch)
+        return node.value
+    is_owned = isinstance(node, Owner) or place.is_owned
+    state = restorer.rebuild(branch, saved, Place(is_flexible=True, is_owned=is_owned, reads_now=True))
+    optimizer = getattr(branch.scheduler, "optimizer", None)
+    restorer.later(Phase.SCHEDULERS, node.key, _fit, restorer, state, branch.value, optimizer, True)
+    if isinstance(node, Owner):
+        restorer.later(Phase.SCHEDULERS, node.key, node.value.load_state_dict, state)
+        return node.value
+    return state if is_owned else restorer.replace_contents(branch, state)
+
+
+def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], optimizer: Any, is_outermost: bool) -> None:
+    """Makes a saved state's lists suit this rank's groups. If those were not restored, their rates come from it."""
+    groups = list(optimizer.param_groups) if optimizer else []
+    order = restorer.group_orders.get(id(optimizer))
+    is_keyed = isinstance(optimizer, KeyedOptimizer)
+    are_restored = order is not None or any(id(group) in restorer.restored_groups for group in groups)
+    for name, setting in _RATES.items():
+        saved = state.get(name)
+        if not isinstance(saved, list):
+            continue
+        count = len(groups) if optimizer else len(own.get(name, saved))
+        from_groups = [group.get(setting, group["lr"]) for group in groups]
+        one_rate = _is_uniform(saved)
+        may_be_other_groups = is_keyed and not (one_rate and _is_uniform(from_groups))
+        are_other_groups = len(saved) != count and not one_rate
+        if are_restored and (may_be_other_groups or are_other_groups):
+            state[name] = from_groups
+        else:
+            state[name] = _for_each_group(_reordered(saved, None if is_keyed else order), count, name)
+        if is_keyed and is_outermost and not are_restored:
+            for group, value in zip(groups, state[name]):
+                group[setting] = value
+    for name in _CONFIGURATION:
+        if isinstance(state.get(name), list) and name in own:
+            fits = len(state[name]) == len(own[name])
+            state[name] = _reordered(state[name], None if is_keyed else order) if fits else own[name]
+    for inner, own_inner in zip(state.get("_schedulers", ()), own.get("_schedulers", ())):
+        _fit(restorer, inner, own_inner, optimizer, False)
+
+
+def _is_uniform(rates: Sequence[Any]) -> bool:
+    return len({float(rate) for rate in rates}) == 1
+
+
+def _reordered(values: list[Any], order: Sequence[int | None] | None) -> list[Any]:
+    """Follows groups that the job lists in another order than it did."""
+    indexes = [index for index in order or () if index is not None]
+    return [values[index] for index in indexes] if sorted(indexes) == list(range(len(values))) else values
+
+
+def _for_each_group(saved: list[Any], count: int, name: str) -> list[Any]:
+    if len(saved) == count:
+        return saved
+    if not _is_uniform(saved):
+        raise CheckpointError(
+            f"The scheduler's {name} has {len(saved)} different rates, and this rank has {count} parameter groups. "
+            "Leave the scheduler out of the load, and step it to the right place."
+        )
+    return saved[:1] * count

@@ -1,0 +1,191 @@
+"""One save: every rank streams its own shards, and rank 0 commits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpt.commit.destination import Destination
+from ckpt.core import background
+from ckpt.core.arrays import raw_bytes
+from ckpt.core.boxes import Box, Shard
+from ckpt.core.checksums import crc32
+from ckpt.core.context import Context
+from ckpt.core.errors import UsageError
+from ckpt.core.file_layout import FileRecord
+from ckpt.core.tensors import LazyTensor
+from ckpt.engine.cutting import Wanted
+from ckpt.engine.pool import run_units
+from ckpt.engine.receipts import Receipt, files_of
+from ckpt.engine.resources import Resources, unit_bytes
+from ckpt.engine.team import Team
+from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.dcp.format import DCP
+from ckpt.formats.dcp.metadata import METADATA, Item
+from ckpt.formats.dcp.output import WrittenPart, dcp_publication
+from ckpt.formats.dcp.packer import DcpPacker
+from ckpt.formats.names import new_save_id
+from ckpt.formats.output import Footprint
+from ckpt.formats.provenance import Provenance
+from ckpt.formats.torch_save.values import PickledValue
+from ckpt.state.tensors import LiveTensor
+from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.training.capture.live_state import LiveState, capture
+from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.report import Report, warn
+from ckpt.training.saving.averaging import Averaged, Averager
+from ckpt.training.saving.planner import POLICIES, Assignment, Piece, SavePlanner
+from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
+from ckpt.training.saving.staging import Staging, synchronize
+
+Written = tuple[list[Item], dict[str, FileRecord]]
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """The arguments of `save`. `after_commit` runs on rank 0."""
+
+    path: PathLike | Location
+    state: Mapping[str, Any]
+    overwrite: bool
+    on_divergence: str
+    allow: Allow
+    memory: int | str | None
+    workers: int | None
+    storage_options: StorageOptions
+    after_commit: Callable[[], None] | None = None
+
+
+class SaveJob:
+    """Making it is the part of a save during which the job must stand still. `finish` may run in the background."""
+
+    def __init__(self, request: SaveRequest, team: Team) -> None:
+        self._team = team
+        self._policy = request.on_divergence
+        self._after_commit = request.after_commit
+        self._staging_failure: Exception | None = None
+        # The ranks agree that the save can begin before any `state_dict()`, which may itself be collective.
+        team.gather_and_broadcast(lambda: self._check(request), self._admit)
+        live = capture(request.state, team, for_save=True)
+        self._save_id, self._replicated = team.gather_and_scatter(lambda: self._report(live), self._plan)
+
+    def _check(self, request: SaveRequest) -> None:
+        if request.on_divergence not in POLICIES:
+            raise UsageError(f"on_divergence must be one of {', '.join(POLICIES)}, not {request.on_divergence!r}.")
+        location = locate(request.path, request.storage_options)
+        self._allow = resolve(request.allow)
+        self._destination = Destination(Footprint(location, DCP, [METADATA]), request.overwrite, self._allow)
+        self._resources = Resources.of(request.memory, request.workers).between(None, location)
+
+    def _admit(self, _: object) -> None:
+        self._destination.refuse_existing(others_allowed=True)
+
+    def _report(self, live: LiveState) -> SaveReport:
+        live.find_memory()
+        synchronize()
+        self._tensors: Mapping[str, LiveTensor] = {leaf.key: leaf.tensor for leaf in live.each(TensorLeaf)}
+        report, self._values = report_of_rank(live, self._team.rank, self._allow)
+        return report
+
+    def _plan(self, reports: list[SaveReport]) -> list[tuple[str, list[Piece]]]:
+        self._planner = SavePlanner(reports, self._policy)
+        self._layout = reports[0].layout
+        self._destination.begin()
+        save_id = new_save_id()
+        return [(save_id, pieces) for pieces in self._planner.replicated_pieces()]
+
+    def stage(self, staging: Staging) -> None:
+        """Copies the tensors, so that training can go on."""
+        try:
+            self._tensors = staging.copy(self._tensors)
+        except Exception as error:  # the other ranks hear of it at the next exchange
+            self._staging_failure = error
+
+    def finish(self) -> Report:
+        try:
+            assignment = self._team.gather_and_scatter(self._checksums, lambda crcs: self._planner.assign(crcs))
+            report = self._team.gather_and_broadcast(lambda: self._write(assignment), self._commit)
+        except BaseException:
+            if self._team.rank == 0:
+                self._destination.discard(self._save_id)
+            raise
+        warn(report.notes)
+        return report
+
+    def _checksums(self) -> dict[Piece, int]:
+        if self._staging_failure:
+            raise self._staging_failure
+        self._averager = Averager(self._tensors, self._team)
+        checksums = background.overlapped(self._checksum, self._replicated, self._resources.threads)
+        return dict(zip(self._replicated, checksums))
+
+    def _checksum(self, piece: Piece) -> int:
+        if piece.box is None:
+            return crc32(self._values[piece.key])
+        return _crc_of(self._tensors[piece.key], piece.box)
+
+    def _write(self, assignment: Assignment) -> Written:
+        self._averager.start(assignment.means)
+        try:
+            packer = self._packer(assignment)
+            receipts = self._write_means(packer, assignment)
+        finally:
+            self._averager.finish()
+        averaged = {Piece(mean.key, mean.box) for mean in assignment.means}
+        self._pack(packer, {piece: key for piece, key in assignment.writes.items() if piece not in averaged})
+        receipts += run_units(packer.take_units(), self._resources).values()
+        return packer.items, files_of(receipts)
+
+    def _packer(self, assignment: Assignment) -> DcpPacker:
+        size = sum(box.numel * self._tensors[key].dtype.itemsize for key, box in assignment.writes if box)
+        return DcpPacker(self._destination.folder, "", self._save_id, unit_bytes(size), self._resources)
+
+    def _write_means(self, packer: DcpPacker, assignment: Assignment) -> list[Receipt]:
+        """One worker writes them, in the order in which the other replicas send their bands."""
+        for mean in assignment.means:
+            if mean.writer == self._team.rank:
+                tensor = Averaged(mean.key, self._tensors[mean.key], self._averager)
+                packer.add_tensors([Wanted(mean.key, tensor, [Shard(mean.box, mean.writer)])])
+        return list(run_units(packer.take_units(), replace(self._resources, workers=1)).values())
+
+    def _pack(self, packer: DcpPacker, writes: Mapping[Piece, str]) -> None:
+        rank = self._team.rank
+        shards: dict[tuple[str, str], list[Shard]] = {}
+        for (key, box), stored_key in writes.items():
+            if box is None:
+                packer.add_value(stored_key, PickledValue.of_bytes(key, self._values[key]), rank=rank)
+            else:
+                shards.setdefault((key, stored_key), []).append(Shard(box, rank))
+        packer.add_tensors(Wanted(stored_key, self._tensors[key], own) for (key, stored_key), own in shards.items())
+        if rank == self._team.size - 1:
+            packer.mark_last_rank(rank)
+
+    def _commit(self, written: list[Written]) -> Report:
+        catalog = self._planner.catalog
+        notes = self._planner.notes
+        manifest = Provenance(self._layout, notes=notes).manifest(catalog, self._save_id)
+        manifest.files = {name: record for _, files in written for name, record in files.items()}
+        items = _without_clashes([item for items, _ in written for item in items])
+        self._destination.commit(dcp_publication([WrittenPart("", catalog, items, manifest)]))
+        if self._after_commit:
+            self._after_commit()
+        return Report(str(self._destination.location), notes)
+
+
+def _crc_of(tensor: LazyTensor, box: Box) -> int:
+    crc = 0
+    with Context() as context:
+        for block in box.blocks(context.block_bytes // tensor.dtype.itemsize) if box.numel else ():
+            values = tensor.view(block)
+            if values is None or not values.flags.c_contiguous:
+                values = tensor.numpy(context, block)
+            crc = crc32(raw_bytes(values).data, crc)
+    return crc
+
+
+def _without_clashes(items: list[Item]) -> list[Item]:
+    """DCP finds a chunk by its offsets, so an empty shard yields to another rank's shard at the same place."""
+    empty_first = sorted(items, key=lambda item: bool(item.box and item.box.numel))
+    by_place = {(item.key, item.box.offsets if item.box else None): item for item in empty_first}
+    return list(by_place.values())

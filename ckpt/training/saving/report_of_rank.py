@@ -1,0 +1,126 @@
+"""What one rank tells rank 0 about the state that it is to save."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torchrec.optim.keyed import KeyedOptimizer
+
+from ckpt.core.catalog import Globals, key_of
+from ckpt.core.errors import UsageError
+from ckpt.core.records import RANK_COPIES, ContainerRecord
+from ckpt.formats.containers import describe_container
+from ckpt.state.layouts import layout_name
+from ckpt.state.values import encode
+from ckpt.training.capture.job_layout import Held, RankState
+from ckpt.training.capture.live_state import LiveState
+from ckpt.training.capture.nodes import (
+    Branch,
+    ModuleBranch,
+    Node,
+    OptimizerBranch,
+    Owner,
+    PerRankLeaf,
+    SchedulerBranch,
+    TensorLeaf,
+)
+from ckpt.training.capture.settings import Settings, settings_of
+from ckpt.training.per_rank import rank_step
+
+# DDP overwrites these from rank 0 before each step, so the other ranks' values are never used.
+_BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class WhenDifferent(enum.Enum):
+    """What becomes of an entry that is not sharded, if the ranks hold different values."""
+
+    LOWEST_RANK = "lowest rank"  # with a warning; the default
+    KEEP_AND_WARN = "keep and warn"  # a module's entries, which are experts' or have drifted apart
+    KEEP = "keep"  # an optimizer's and a scheduler's, whose positions mean other parameters on each rank
+    IGNORE = "ignore"  # it is not compared
+
+
+@dataclass
+class SaveReport(RankState):
+    """Attributes:
+    rules: by key, where it is not the default.
+    settings: by the optimizer's key.
+    positions: by the optimizer's key and the parameter's name, what the state dict calls that parameter.
+    """
+
+    rules: dict[str, WhenDifferent] = field(default_factory=dict)
+    containers: dict[str, ContainerRecord] = field(default_factory=dict)
+    settings: dict[str, Settings] = field(default_factory=dict)
+    positions: dict[str, dict[str, int | str]] = field(default_factory=dict)
+    layout: str = "sharded"
+
+
+def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveReport, dict[str, bytes]]:
+    """Returns the report, and the pickle of each plain value."""
+    if RANK_COPIES in live.root.children:
+        raise UsageError(f"The top-level name {RANK_COPIES!r} is reserved. Rename it.")
+    report = SaveReport({}, live.described_tables(rank == 0), live.routings)
+    values = {}
+    for key, leaf in live.leaves.items():
+        if isinstance(leaf, TensorLeaf):
+            report.entries[key] = Held.of(leaf)
+            continue
+        path = leaf.path
+        value = leaf.value
+        if isinstance(leaf, PerRankLeaf):
+            path = (*path, rank_step(rank))
+            key = key_of(path)
+            value = leaf.content
+            report.rules[key] = WhenDifferent.IGNORE
+        report.entries[key] = Held(path)
+        values[key] = encode(key, value, allow)
+    for branch in live.each(Branch):  # parents come first, so the innermost rule wins
+        report.rules.update(_rules(branch))
+        record = _record(branch)
+        if record:
+            report.containers[branch.key] = record
+    for branch in live.each(OptimizerBranch):
+        optimizer = branch.optimizer
+        if optimizer.is_keyed:
+            report.settings[branch.key] = settings_of(branch.key, optimizer, allow)
+        if optimizer.groups:
+            held = (one for one in optimizer.parameters.values() if one.is_local or one.id in branch.value["state"])
+            report.positions[branch.key] = {parameter.name: parameter.id for parameter in held if parameter.name}
+    for table in live.tables.values():
+        report.layout = layout_name(None, table)
+    return report, values
+
+
+def _rules(branch: Branch) -> dict[str, WhenDifferent]:
+    if isinstance(branch, ModuleBranch):
+        rule = WhenDifferent.KEEP_AND_WARN
+    elif isinstance(branch, SchedulerBranch) and isinstance(
+        getattr(branch.scheduler, "optimizer", None), KeyedOptimizer
+    ):
+        rule = WhenDifferent.IGNORE  # its lists follow the rank's fused groups, and a load takes them from there
+    elif isinstance(branch, (OptimizerBranch, SchedulerBranch)):
+        rule = WhenDifferent.KEEP
+    else:
+        return {}
+    leaves = (node for node in branch.walk() if not isinstance(node, (Branch, Owner, PerRankLeaf)))
+    return {leaf.key: rule for leaf in leaves if not leaf.key.endswith(_BATCH_NORM_STATISTICS)}
+
+
+def _record(branch: Branch) -> ContainerRecord | None:
+    """Returns what the keys of a container's leaves do not show of it. One without leaves always has a record."""
+    container = branch.value
+    leafless = [branch.names[text] for text, child in branch.children.items() if not _has_leaves(child)]
+    if leafless and isinstance(container, list):
+        container = [{} if index in leafless else item for index, item in enumerate(container)]
+    elif leafless and isinstance(container, Mapping):
+        container = copy.copy(container) if isinstance(container, dict) else dict(container)
+        for name in leafless:
+            container[name] = {}
+    return describe_container(container)
+
+
+def _has_leaves(node: Node) -> bool:
+    return any(not isinstance(below, (Branch, Owner)) for below in node.walk())
