@@ -37,7 +37,7 @@ class Checkpointer:
 
     Args:
         process_group: the ranks that take part. By default all, or this process alone if there is no process group.
-        timeout: how long a rank waits for another. One that has died is noticed at once.
+        timeout: how long a rank waits for another. After their first call together, one that dies is noticed at once.
         collective: False to work on this rank alone, although a process group exists.
     """
 

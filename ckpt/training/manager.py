@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -64,7 +65,9 @@ class CheckpointManager:
         collective: bool = True,
     ) -> None:
         self.report: Report | None = None
-        self._checkpointer = Checkpointer(process_group=process_group, timeout=timeout, collective=collective)
+        self._collective = collective
+        self._new_checkpointer = partial(Checkpointer, process_group=process_group, timeout=timeout)
+        self._checkpointer = self._new_checkpointer(collective=collective)
         self._retention = Retention(max_to_keep, keep_every)
         self._allow = resolve(allow)
         self._root = locate(root, storage_options)
@@ -121,7 +124,9 @@ class CheckpointManager:
             storage_options: not used, since the manager's own have opened its roots.
         """
         self._checkpointer.wait()
-        checkpointer = Checkpointer(collective=False) if collective is False else self._checkpointer
+        checkpointer = self._checkpointer
+        if collective is not None and collective != self._collective:
+            checkpointer = self._new_checkpointer(collective=collective)
         own = self._request
         allow = own.allow if allow is None else allow
 

@@ -16,20 +16,27 @@ from ckpt.storage.location import Location
 
 
 class Mirror:
+    """Copies the steps of a root to a second root, and prunes both. One round runs at a time."""
+
     def __init__(
         self, root: Location, mirror: Location, retention: Retention, options: JobOptions, allow: Globals
     ) -> None:
-        self._root, self._mirror, self._retention = root, mirror, retention
-        self._syncer, self._turn = Syncer(root, mirror, options, allow), threading.Lock()
+        self._root = root
+        self._mirror = mirror
+        self._retention = retention
+        self._syncer = Syncer(root, mirror, options, allow)
+        self._turn = threading.Lock()
         self._allow = allow
         self._last: Future[None] | None = None
 
     def update(self, step: int) -> None:
+        """Starts a round, now that this step is saved."""
         self._last = background.start(self._run, step)
 
     def wait(self) -> None:
-        """Each run does all that is left, so only the last one's failure counts."""
-        last, self._last = self._last, None
+        """Waits for all rounds. Each does all that is left, so only the last one's failure is raised."""
+        last = self._last
+        self._last = None
         if last:
             last.result()
         with self._turn:

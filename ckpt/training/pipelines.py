@@ -24,7 +24,10 @@ def detached(pipeline: Any) -> Iterator[None]:
 
 
 def batches_in_flight(pipeline: Any) -> int:
-    """The batches that it has pulled and not yet trained on. The position to save is the pulled count minus this."""
+    """Returns how many batches a pipeline has pulled and not yet trained on.
+
+    The data position to save is the number of batches pulled, minus this.
+    """
     count = queued_batches(pipeline)
     if count is None:
         raise UsageError(f"A {type(pipeline).__name__} holds no batches. Give the pipeline itself.")

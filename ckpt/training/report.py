@@ -10,33 +10,49 @@ from ckpt.core.notes import Note, note_lines
 
 @dataclass(frozen=True)
 class Report:
+    """What a save or a load has done beyond copying values.
+
+    Attributes:
+        path: the checkpoint.
+        notes: each step that was not exact, and each guess.
+        missing: the keys that the state has and the checkpoint lacks.
+        unused: the keys that the checkpoint has and nothing took.
+    """
+
     path: str
     notes: list[Note] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # wanted, and not in the checkpoint
-    unused: list[str] = field(default_factory=list)  # in the checkpoint, and not wanted
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
 
     @property
     def cast(self) -> list[str]:
+        """The keys that were loaded into a dtype that may round."""
         return self._keys("cast")
 
     @property
     def merged(self) -> list[str]:
-        """Row-wise state that was taken to other column blocks."""
+        """The keys of row-wise state that was taken to other column blocks."""
         return self._keys("merged", "split")
 
     @property
     def skipped(self) -> list[str]:
-        """PerRank state that was left as it is."""
+        """The keys of `PerRank` state that was left as it is."""
         return self._keys("skipped")
 
     def _keys(self, *kinds: str) -> list[str]:
         return list(dict.fromkeys(note.key for note in self.notes if note.kind in kinds))
 
     def __str__(self) -> str:
-        lists = [f"{name}: {some(keys)}" for name, keys in (("missing", self.missing), ("unused", self.unused)) if keys]
-        return "\n".join([self.path, *lists, *map(str, self.notes)])
+        lines = [self.path]
+        if self.missing:
+            lines.append(f"missing: {some(self.missing)}")
+        if self.unused:
+            lines.append(f"unused: {some(self.unused)}")
+        lines.extend(str(note) for note in self.notes)
+        return "\n".join(lines)
 
 
 def warn(notes: Iterable[Note]) -> None:
+    """Gives a `CheckpointWarning` for each line of the notes."""
     for line in note_lines(notes):
         warnings.warn(line, CheckpointWarning, stacklevel=3)
