@@ -1,6 +1,6 @@
 """What one rank holds of a tensor, whatever class wraps it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,6 +63,20 @@ class ShardedTable:
 def is_sharded(value: object) -> bool:
     """Returns whether a value is a ShardedTensor or a DTensor."""
     return isinstance(value, (ShardedTensor, DTensor))
+
+
+def is_sharded_by_boxes(value: object) -> bool:
+    """Returns whether a value lists the offsets of its shards, as TorchRec's tensors do."""
+    if isinstance(value, DTensor):
+        return wrapped_shards(value) is not None
+    return isinstance(value, ShardedTensor)
+
+
+def have_one_placement(values: Sequence[Any]) -> bool:
+    """Returns whether there are values, and all are DTensors that lie on the same mesh in the same way."""
+    if not all(isinstance(value, DTensor) for value in values):
+        return False
+    return len({(value.device_mesh, value.placements) for value in values}) == 1
 
 
 def local_shape(value: object) -> Shape | None:

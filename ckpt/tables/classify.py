@@ -251,6 +251,11 @@ def renamed_buffer(key: str, old_table: str, new_table: str) -> str:
     return segment
 
 
+def is_table_key(key: str) -> bool:
+    """Returns whether the key alone shows that it is the weight of a table."""
+    return bool(_WEIGHT.search(key))
+
+
 def is_id_map_key(key: str) -> bool:
     """Returns whether the key is a buffer of a managed-collision module."""
     return "._managed_collision_modules." in f".{key}"

@@ -1,5 +1,6 @@
 """What `nn.Module` keeps private: a module's own tensors, and its load hooks."""
 
+import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from ckpt.state.compat.tables import is_collection
 from ckpt.state.models import walk
+from ckpt.tables.keys import unwrapped
 
 EXTRA_STATE = "_extra_state"  # the last step of the key under which `get_extra_state()` is saved
 
@@ -58,6 +61,20 @@ def prefixes_with_load_hooks(model: nn.Module) -> list[str]:
     return prefixes
 
 
+def _without_stray_shards(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Leaves out the ShardedTensors that no hook unwraps, such as ITEP's. They are filled, and torch fails on them."""
+    hooked = []
+    for prefix, module in walk(model):
+        has_own_method = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        if has_own_method or module._load_state_dict_pre_hooks:
+            hooked.append(unwrapped(prefix))
+    kept: Any = copy.copy(state)
+    for name, value in state.items():
+        if isinstance(value, ShardedTensor) and not unwrapped(name).startswith(tuple(hooked)):
+            del kept[name]
+    return kept  # type: ignore[no-any-return]
+
+
 def _is_predictable(hook: Any) -> bool:
     hook = getattr(hook, "hook", hook)
     while isinstance(hook, functools.partial):
@@ -68,7 +85,7 @@ def _is_predictable(hook: Any) -> bool:
 def load_module(model: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Loads a state dict that lacks the sharded tables, and returns the missing and the unexpected keys."""
     with _without_table_hooks(model):
-        result = _loader_of(model).load_state_dict(state, strict=False)
+        result = _loader_of(model).load_state_dict(_without_stray_shards(model, state), strict=False)
     return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
 
 

@@ -18,12 +18,13 @@ from ckpt.state.compat.tables import is_collection, key_value_tables, sharding_s
 from ckpt.state.compat.torch_modules import own_tensors
 from ckpt.state.models import walk
 from ckpt.state.plans import table_sharding
-from ckpt.state.shards import ShardedTable, irregular_shape, local_shape, topology_of
+from ckpt.state.shards import ShardedTable, irregular_shape, is_sharded_by_boxes, local_shape, local_shards, topology_of
 from ckpt.state.tensors import LiveTensor
-from ckpt.tables.classify import record_for
+from ckpt.tables.classify import is_fused_state, is_table_key, record_for
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table
 from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, TensorLeaf
+from ckpt.training.capture.optimizers import DenseTable, LiveParameter
 from ckpt.training.capture.tree import TreeBuilder
 
 N = TypeVar("N", bound=Node)
@@ -62,7 +63,9 @@ class LiveState:
         self.local_shapes: LocalShapes = {}
         self._names: dict[int, tuple[str, str]] = {}  # by the id of a parameter: its module's key, and its name there
         self._tables_by_weight: dict[int, ShardedTable] = {}
+        self._sharded_weights: dict[str, list[TensorLeaf]] = {}  # those of tables, by their names without wrappers
         for branch in self.each(ModuleBranch):
+            self._add_sharded_weights(branch)
             if branch.module is not None:
                 self._add_module(branch, branch.module)
         for optimizer in self.each(OptimizerBranch):
@@ -74,6 +77,11 @@ class LiveState:
 
     def each(self, kind: type[N]) -> Iterator[N]:
         return (node for node in self.nodes if isinstance(node, kind))
+
+    def _add_sharded_weights(self, branch: ModuleBranch) -> None:
+        for name, leaf in branch.children.items():
+            if isinstance(leaf, TensorLeaf) and is_table_key(name) and is_sharded_by_boxes(leaf.value):
+                self._sharded_weights.setdefault(unwrapped(name), []).append(leaf)
 
     def _add_module(self, branch: ModuleBranch, model: nn.Module) -> None:
         for prefix, module in walk(model):
@@ -89,32 +97,53 @@ class LiveState:
 
     def _add_optimizer(self, branch: OptimizerBranch) -> None:
         branch.optimizer.name_parameters(self._names)
-        by_parameter = branch.children["state"]
+        states = _states_of(branch)
         for text, parameter in branch.optimizer.parameters.items():
-            table = self._tables_by_weight.get(id(parameter.weight))
-            if table and not table.is_data_parallel and not parameter.is_fused:
-                parameter.dense_table = table
-            if parameter.has_no_shard and isinstance(by_parameter, Branch):
-                by_parameter.children.pop(text, None)
+            parameter.dense_table = self._dense_table(parameter, states.get(text))
+            if parameter.has_no_shard:
+                states.pop(text, None)
+
+    def _dense_table(self, parameter: LiveParameter, state: Node | None) -> DenseTable | None:
+        """Returns the table that an optimizer sees this rank's shards of as a plain parameter, if there is one."""
+        table = self._tables_by_weight.get(id(parameter.weight))
+        if table:
+            if table.is_data_parallel or parameter.is_fused:
+                return None
+            return DenseTable(table.shape, [shard.box for shard in table.local_shards])
+        # Without the objects, it shows in state that is not sharded under the name of a weight that is.
+        weights = self._sharded_weights.get(parameter.name, [])
+        leaves = [leaf for leaf in state.walk() if isinstance(leaf, TensorLeaf)] if state else []
+        if not weights or not leaves or any(leaf.is_sharded or is_fused_state(leaf.key) for leaf in leaves):
+            return None
+        tables = [self._as_dense_table(weight) for weight in weights]
+        size = sum(box.numel for box in tables[0].boxes)
+        lines_up = any(leaf.value.numel() == size and (leaf.value.dim() == 2 or not size) for leaf in leaves)
+        return tables[0] if lines_up and all(other == tables[0] for other in tables) else None
+
+    def _as_dense_table(self, weight: TensorLeaf) -> DenseTable:
+        table = self.tables.get(weight.key)
+        if table:
+            return DenseTable(table.shape, [shard.box for shard in table.local_shards])
+        return DenseTable(tuple(weight.value.size()), [shard.box for shard in local_shards(weight.value)])
 
     def find_memory(self) -> None:
         """Gives each tensor leaf its local shards."""
+        uneven = {unwrapped(key): shapes for key, shapes in self.local_shapes.items()}
         for branch in self.each(OptimizerBranch):
-            by_parameter = branch.children["state"]
-            for text, state in by_parameter.children.items() if isinstance(by_parameter, Branch) else ():
+            for own in branch.optimizer.parameters.values() if uneven else ():
+                own.local_shapes = uneven.get(unwrapped(".".join(self._names.get(id(own.weight), ()))))
+            for text, state in _states_of(branch).items():
                 parameter = branch.optimizer.parameters.get(text)
                 if parameter and parameter.dense_table:
-                    for leaf in state.walk():
-                        if isinstance(leaf, TensorLeaf) and leaf.value.dim() == 2:
-                            leaf.tensor = parameter.spread(leaf.key, leaf.value)
-                            leaf.is_sharded = True
+                    _spread(state, parameter)
         for leaf in self.each(TensorLeaf):
             table = self.tables.get(leaf.key)
             if table and not table.is_data_parallel:  # TorchRec misdescribes a table on a rank without a shard
                 leaf.tensor = LiveTensor(table.dtype, table.shape, table.local_shards)
                 leaf.is_sharded = True
             elif not hasattr(leaf, "tensor"):
-                leaf.tensor = LiveTensor.of(leaf.key, leaf.value, self.local_shapes.get(leaf.key))
+                leaf.local_shapes = self.local_shapes.get(leaf.key)
+                leaf.tensor = LiveTensor.of(leaf.key, leaf.value, leaf.local_shapes)
 
     def described_tables(self, is_first_rank: bool) -> dict[str, Table]:
         """Returns the tables that this rank is to report. All ranks of a sharding group would report the same."""
@@ -125,6 +154,20 @@ class LiveState:
                 record = record_for(key, unwrapped(str(self.leaves[key].path[-1])))
                 tables[key] = Table(key, record, table_sharding(live.sharding, topology, live.shape), topology)
         return tables
+
+
+def _states_of(branch: OptimizerBranch) -> dict[str, Node]:
+    """Returns each parameter's state, by the text of its id."""
+    by_parameter = branch.children["state"]
+    return by_parameter.children if isinstance(by_parameter, Branch) else {}
+
+
+def _spread(state: Node, parameter: LiveParameter) -> None:
+    """Makes the state of a table on the dense kernel a part of the whole table's."""
+    for leaf in state.walk():
+        if isinstance(leaf, TensorLeaf) and leaf.value.dim() == 2:
+            leaf.tensor = parameter.spread(leaf.key, leaf.value)
+            leaf.is_sharded = True
 
 
 def _refuse_unsupported(prefix: str, module: nn.Module) -> None:

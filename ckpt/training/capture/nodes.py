@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ckpt.core.catalog import KeyPath, key_of
-from ckpt.state.shards import ShardedTable
+from ckpt.state.shards import LocalShapes, ShardedTable
 from ckpt.state.tensors import LiveTensor
 
 if TYPE_CHECKING:
@@ -45,10 +45,12 @@ class TensorLeaf(Node):
     Attributes:
         is_sharded: whether this rank has only some boxes of it.
         tensor: this rank's memory, which is set once the ranks have compared their DTensors.
+        local_shapes: the shape of each rank's part, if it is a DTensor whose ranks hold unequal parts.
     """
 
     is_sharded: bool = False
     tensor: LiveTensor = field(init=False)
+    local_shapes: LocalShapes | None = None
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -12,13 +12,21 @@ from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
+from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.state.compat import zero
 from ckpt.state.compat.keyed import without_unowned_state
 from ckpt.state.compat.optimizers import optimizer_parts
-from ckpt.state.shards import LocalShard, ShardedTable
+from ckpt.state.shards import LocalShapes, LocalShard
 from ckpt.state.tensors import LiveTensor
 from ckpt.tables.keys import unwrapped
+
+
+class DenseTable(NamedTuple):
+    """A table that is sharded on the dense kernel, with this rank's boxes in the order of the kernel's memory."""
+
+    shape: Shape
+    boxes: list[Box]
 
 
 @dataclass(eq=False)
@@ -32,6 +40,7 @@ class LiveParameter:
         owner: the innermost KeyedOptimizer that has it.
         is_local: False if ZeRO keeps its state on another rank.
         dense_table: the table that it is this rank's part of, if that is sharded on the dense kernel.
+        local_shapes: the shape of each rank's part, if it is a DTensor whose ranks hold unequal parts.
     """
 
     id: int | str
@@ -39,7 +48,8 @@ class LiveParameter:
     weight: Any = None
     owner: Any = None
     is_local: bool = True
-    dense_table: ShardedTable | None = None
+    dense_table: DenseTable | None = None
+    local_shapes: LocalShapes | None = None
 
     @property
     def is_fused(self) -> bool:
@@ -48,7 +58,7 @@ class LiveParameter:
     @property
     def has_no_shard(self) -> bool:
         """Whether it only stands in for a table that lies on other ranks. Its state then means nothing."""
-        return self.dense_table is not None and not self.dense_table.local_shards
+        return self.dense_table is not None and not self.dense_table.boxes
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -67,7 +77,7 @@ class LiveParameter:
     def spread(self, key: str, state: torch.Tensor) -> LiveTensor:
         """On the dense kernel, an optimizer sees a rank's shards as one plain parameter. This puts state in place."""
         assert self.dense_table
-        boxes = [shard.box for shard in self.dense_table.local_shards]
+        boxes = self.dense_table.boxes
         sizes = [box.numel for box in boxes]
         if sum(sizes) != state.numel():
             raise CheckpointError(f"{key!r} does not line up with its table's shards. Use the fused kernel for it.")
@@ -146,8 +156,13 @@ def optimizer_state_dict(optimizer: Any, saves_alone: bool) -> Any:
     if not isinstance(optimizer, KeyedOptimizer):
         return optimizer.state_dict()
     with without_unowned_state(optimizer):
-        state_dict = dict(optimizer.state_dict())
-    # WarmupOptimizer hides its position. Around a CombinedOptimizer it also hides the state that came after it.
+        return with_hidden_state(optimizer.state_dict(), optimizer)
+
+
+def with_hidden_state(state_dict: Mapping[str, Any], optimizer: Optimizer | None) -> Mapping[str, Any]:
+    """WarmupOptimizer hides its position. Around a CombinedOptimizer it also hides the state that came after it."""
+    if not isinstance(optimizer, KeyedOptimizer):
+        return state_dict
     by_name = dict(state_dict["state"])
     for parameter in _keyed_parameters(optimizer):
         if parameter.id not in by_name and parameter.owner.state.get(parameter.weight):

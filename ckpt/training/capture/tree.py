@@ -29,7 +29,7 @@ from ckpt.training.capture.nodes import (
     TensorLeaf,
     ValueLeaf,
 )
-from ckpt.training.capture.optimizers import LiveOptimizer, optimizer_state_dict
+from ckpt.training.capture.optimizers import LiveOptimizer, optimizer_state_dict, with_hidden_state
 from ckpt.training.per_rank import PerRank
 
 _MAX_DEPTH = 90  # below the limit of the readers
@@ -138,7 +138,8 @@ def _is_live(value: object) -> bool:
 def _branch_for(path: KeyPath, state: Mapping[Any, Any], attributes: Attributes) -> Branch:
     """Recognizes the state dict of an optimizer, a scheduler or a module by its shape."""
     if _looks_like_optimizer(state):
-        return _optimizer_branch(path, state, attributes.take_optimizer(state))
+        optimizer = attributes.take_optimizer(state)
+        return _optimizer_branch(path, with_hidden_state(state, optimizer), optimizer)
     if "last_epoch" in state and ("_last_lr" in state or "base_lrs" in state):
         return SchedulerBranch(path, state, scheduler=attributes.take_scheduler(state))
     module = attributes.find_module(state)
