@@ -1,4 +1,4 @@
-"""Jobs resume from what earlier releases have saved. The fixtures are frozen; `save_fixture` shows how they were made."""
+"""Jobs resume from what earlier releases have saved. The fixtures are frozen: `save_fixture` made them, once."""
 
 import pytest
 import torch
