@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torchrec.optim.keyed import KeyedOptimizerWrapper, OptimizerWrapper
+from torchrec.optim.warmup import WarmupOptimizer
 
 from ckpt.state.compat.optimizers import optimizer_parts
 
@@ -63,6 +64,12 @@ def drop_state(optimizer: Any, weight: torch.Tensor) -> None:
     """Forgets a parameter's state, also in the wrappers that keep a dict of their own."""
     for _, part in optimizer_parts(optimizer):
         part.state.pop(weight, None)
+
+
+def hides_position(optimizer: Any) -> bool:
+    """Whether it has a WarmupOptimizer whose position its `state_dict()` leaves out, as around a CombinedOptimizer."""
+    warmups = (part for _, part in optimizer_parts(optimizer) if isinstance(part, WarmupOptimizer))
+    return any(warmup.state is not warmup._optimizer.state for warmup in warmups)
 
 
 def names_with_state(optimizer: Any) -> dict[str, Any]:

@@ -22,6 +22,11 @@ def wrapped_optimizer(optimizer: Any) -> Any:
     return getattr(optimizer, "_optimizer", optimizer)
 
 
+def is_from_torch(optimizer: Any) -> bool:
+    """Whether it is one of torch's own optimizers, and no subclass from elsewhere."""
+    return type(optimizer).__module__.startswith("torch.")
+
+
 def kernel_settings(optimizer: Any) -> dict[str, Any]:
     """Returns the rate and the step of a fused optimizer's kernel. No state dict has them, and Adam needs the step."""
     kernel = getattr(optimizer, "_emb_module", None)

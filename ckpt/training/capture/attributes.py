@@ -4,7 +4,8 @@ The wrapper's own `state_dict()` and `load_state_dict()` decide what is saved an
 add what tensors cannot show: kernels, the routing of ids, the names of parameters, and rates.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchrec.optim.keyed import KeyedOptimizer
 
+from ckpt.state.compat.exact_state import takes_hooks
 from ckpt.state.compat.torch_modules import own_tensors
 from ckpt.state.models import tables_in
 from ckpt.state.shards import is_sharded, local_shards
@@ -36,6 +38,7 @@ class Attributes:
         self._schedulers: list[Any] = []
         self._seen: set[int] = set()
         self._by_memory: dict[tuple[str, int], nn.Module] | None = None
+        self._returned: list[tuple[Optimizer, Any]] = []  # each optimizer with the groups of its state dict
         self._collect(stateful, 0)
         fused = (getattr(module, "fused_optimizer", None) for module in self._modules)
         self._optimizers += [optimizer for optimizer in fused if isinstance(optimizer, KeyedOptimizer)]
@@ -57,6 +60,17 @@ class Attributes:
             for item in value.values() if isinstance(value, dict) else value:
                 self._collect(item, depth + 1)
 
+    @contextmanager
+    def watching_optimizers(self) -> Iterator[None]:
+        """Notes which optimizer returns which state dict. Those of two fresh optimizers may look the same."""
+        with ExitStack() as hooks:
+            for optimizer in filter(takes_hooks, self._optimizers):
+                hooks.enter_context(optimizer.register_state_dict_post_hook(self._note_groups))
+            yield
+
+    def _note_groups(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        self._returned.append((optimizer, list(state.get("param_groups", ()))))
+
     def find_module(self, state: Mapping[Any, Any]) -> nn.Module | None:
         """Returns the module that has one of these tensors in the same memory, under the same name."""
         if self._by_memory is None:
@@ -71,15 +85,28 @@ class Attributes:
 
     def take_optimizer(self, state: Mapping[str, Any]) -> Optimizer | None:
         """Returns the optimizer that this is the state dict of, unless that is in doubt. None is returned twice."""
+        optimizer = self._returner_of(state) or self._only_fit(state)
+        if optimizer is not None:
+            self._optimizers.remove(optimizer)
+        return optimizer
+
+    def _returner_of(self, state: Mapping[str, Any]) -> Optimizer | None:
+        """`get_state_dict` makes a new state dict, but of the same groups."""
+        wanted = list(map(id, state.get("param_groups", ())))
+        for optimizer, groups in self._returned:
+            if list(map(id, groups)) == wanted and optimizer in self._optimizers:
+                return optimizer
+        return None
+
+    def _only_fit(self, state: Mapping[str, Any]) -> Optimizer | None:
+        """Of a combined optimizer and one of its parts, the former comes first."""
         fitting = [optimizer for optimizer in self._optimizers if _fits(optimizer, state)]
         addresses = _addresses(state["state"])
-        sharing = [optimizer for optimizer in fitting if addresses and addresses <= _addresses(optimizer.state)]
-        candidates = sharing or fitting
-        # Of a combined optimizer and one of its parts, the former comes first.
-        if not candidates or (not sharing and len({len(_weights(one)) for one in candidates}) < len(candidates)):
-            return None
-        self._optimizers.remove(candidates[0])
-        return candidates[0]
+        for optimizer in fitting:
+            if addresses and addresses <= _addresses(optimizer.state):
+                return optimizer
+        sizes = {len(_weights(optimizer)) for optimizer in fitting}
+        return fitting[0] if fitting and len(sizes) == len(fitting) else None
 
     def take_scheduler(self, state: Mapping[str, Any]) -> Any:
         """A scheduler's state dict is its attributes, so the two share their lists."""
@@ -118,16 +145,10 @@ def _weights(optimizer: Optimizer) -> list[Any]:
 
 
 def _fits(optimizer: Optimizer, state: Mapping[str, Any]) -> bool:
-    if isinstance(optimizer, KeyedOptimizer):
-        parameters = optimizer.params
-        with_state = optimizer.state
-        has_groups = "param_groups" in state and not all(
-            set(g["params"]) <= set(parameters) for g in state["param_groups"]
-        )
-        return (
-            not has_groups
-            and all(name in parameters for name in state["state"])
-            and bool(state["state"] or not with_state)
-        )
-    sizes = [len(group["params"]) for group in state.get("param_groups", ())]
-    return sizes == [len(group["params"]) for group in optimizer.param_groups]
+    groups = state.get("param_groups", ())
+    if not isinstance(optimizer, KeyedOptimizer):
+        return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
+    if optimizer.state and not state["state"]:
+        return False
+    names = set(state["state"]).union(*(group["params"] for group in groups))
+    return names <= set(optimizer.params)

@@ -66,6 +66,15 @@ class Owner(Node):
 
     state: Node
 
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether it is no module, optimizer or scheduler itself, although it may pass on the state dict of one."""
+        if isinstance(self.state, ModuleBranch):
+            return self.state.module is not self.value
+        if isinstance(self.state, OptimizerBranch):
+            return self.state.optimizer.optimizer is not self.value
+        return not isinstance(self.state, SchedulerBranch)
+
     def walk(self) -> Iterator[Node]:
         yield self
         yield from self.state.walk()

@@ -16,7 +16,7 @@ from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.state.compat import zero
 from ckpt.state.compat.keyed import without_unowned_state
-from ckpt.state.compat.optimizers import optimizer_parts
+from ckpt.state.compat.optimizers import optimizer_parts, wrapped_optimizer
 from ckpt.state.shards import LocalShapes, LocalShard
 from ckpt.state.tensors import LiveTensor
 from ckpt.tables.keys import unwrapped
@@ -38,6 +38,8 @@ class LiveParameter:
         name: its name in the model, without wrappers. Empty if nothing shows it.
         weight: the parameter itself, if the optimizer is known.
         owner: the innermost KeyedOptimizer that has it.
+        stepped_by: the optimizer that computes its updates, if that is known.
+        key: the key of the weight in the state, without wrappers. Empty if its model is not part of that.
         is_local: False if ZeRO keeps its state on another rank.
         dense_table: the table that it is this rank's part of, if that is sharded on the dense kernel.
         local_shapes: the shape of each rank's part, if it is a DTensor whose ranks hold unequal parts.
@@ -47,6 +49,8 @@ class LiveParameter:
     name: str
     weight: Any = None
     owner: Any = None
+    stepped_by: Any = None
+    key: str = ""
     is_local: bool = True
     dense_table: DenseTable | None = None
     local_shapes: LocalShapes | None = None
@@ -107,6 +111,9 @@ class LiveOptimizer:
 
     def name_parameters(self, names: Mapping[int, tuple[str, str]]) -> None:
         """Takes the names that the state dict lacks from `names`: a module's key and a name in it, by `id(weight)`."""
+        for parameter in self.parameters.values():
+            if id(parameter.weight) in names:
+                parameter.key = unwrapped(".".join(names[id(parameter.weight)]))
         unnamed = [one for one in self.parameters.values() if not one.name and id(one.weight) in names]
         found = [names[id(parameter.weight)] for parameter in unnamed]
         are_distinct = len({name for _, name in found}) == len(found)
@@ -131,7 +138,9 @@ def _keyed_parameters(optimizer: Any) -> list[LiveParameter]:
     for prefix, part in optimizer_parts(optimizer):
         for own_name, weight in part.params.items():
             name = (prefix + own_name).removesuffix(".")
-            by_weight.setdefault(id(weight), LiveParameter(name, unwrapped(name), weight, part))
+            by_weight.setdefault(
+                id(weight), LiveParameter(name, unwrapped(name), weight, part, wrapped_optimizer(part))
+            )
     return list(by_weight.values())
 
 
@@ -145,6 +154,7 @@ def _grouped_parameters(groups: list[Mapping[str, Any]], optimizer: Any) -> list
         local = zero.local_weights(optimizer) if zero.is_zero(optimizer) else None
         for parameter, weight in zip(parameters, weights):
             parameter.weight = weight
+            parameter.stepped_by = optimizer
             parameter.is_local = local is None or id(weight) in local
     return parameters
 

@@ -33,12 +33,15 @@ from ckpt.training.capture.optimizers import LiveOptimizer, optimizer_state_dict
 from ckpt.training.per_rank import PerRank
 
 _MAX_DEPTH = 90  # below the limit of the readers
+_TENSOR_TYPES = (torch.Tensor, nn.Parameter)
 
 
 class TreeBuilder:
-    """Attributes:
-    for_save: whether the values of `PerRank`s are wanted.
-    is_alone: whether this rank works by itself.
+    """Takes one state apart into nodes.
+
+    Args:
+        for_save: whether the values of `PerRank`s are wanted.
+        is_alone: whether this rank works by itself.
     """
 
     def __init__(self, for_save: bool, is_alone: bool) -> None:
@@ -85,10 +88,12 @@ class TreeBuilder:
         return ValueLeaf(path, value)
 
     def _state_of(self, path: KeyPath, owner: Any) -> Node:
+        attributes = Attributes(owner)
         if isinstance(owner, Optimizer):
             state = self._call(path, lambda: optimizer_state_dict(owner, self._for_save and self._is_alone))
         else:
-            state = self._call(path, owner.state_dict)
+            with attributes.watching_optimizers():
+                state = self._call(path, owner.state_dict)
         branch: Branch | None = None
         if isinstance(state, Mapping):
             if isinstance(owner, nn.Module):
@@ -99,7 +104,7 @@ class TreeBuilder:
                 branch = SchedulerBranch(path, state, scheduler=owner)
         if branch:
             return self._with_children(branch, Attributes(None))
-        return self._node(path, state, Attributes(owner))
+        return self._node(path, state, attributes)
 
     def _with_children(self, branch: Branch, attributes: Attributes) -> Branch:
         container = branch.value
@@ -111,9 +116,6 @@ class TreeBuilder:
             branch.children[str(step)] = self._node((*branch.path, step), container[name], attributes)
             branch.names[str(step)] = name
         return branch
-
-
-_TENSOR_TYPES = (torch.Tensor, nn.Parameter)
 
 
 def _is_taken_apart(value: object) -> bool:

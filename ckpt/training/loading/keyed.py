@@ -17,59 +17,74 @@ from ckpt.training.capture.optimizers import LiveOptimizer
 
 
 @dataclass
-class KeyedState:
-    """Attributes:
-    groups: each live group with its saved settings, its optimizer, and the settings of that one's kernel.
-    inner_entries: each wrapper with what its torch optimizer has saved beside the parameters' state.
+class KeyedGroup:
+    """One live parameter group, and what was saved of it.
+
+    Attributes:
+        owner: the innermost optimizer that has the group.
+        settings: the group's saved entries, such as its rate.
+        kernel: the saved settings of the owner's fused kernel.
+        inner_entries: what the torch optimizer in the owner has saved beside the parameters' state.
     """
 
-    live: LiveOptimizer
-    state_dict: dict[str, Any]
-    groups: list[tuple[dict[str, Any], dict[str, Any], Any, dict[str, Any]]] = field(default_factory=list)
-    inner_entries: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
+    group: dict[str, Any]
+    owner: Any
+    settings: dict[str, Any]
+    kernel: dict[str, Any] = field(default_factory=dict)
+    inner_entries: dict[str, Any] = field(default_factory=dict)
+
+
+class KeyedState:
+    """All that was restored for a keyed optimizer: its state dict, and its groups."""
+
+    def __init__(self, live: LiveOptimizer, state_dict: dict[str, Any], groups: list[KeyedGroup]) -> None:
+        self._live = live
+        self._state_dict = state_dict
+        self._groups = groups
+        self._by_name = dict(state_dict["state"])
 
     def load(self) -> None:
         self.prepare()
-        with without_unowned_state(self.live.optimizer):
-            self.live.optimizer.load_state_dict(self.state_dict)
+        with without_unowned_state(self._live.optimizer):
+            self._live.optimizer.load_state_dict(self._state_dict)
         self.complete()
 
     def prepare(self) -> None:
         """Gives the optimizer and the state dict the same entries."""
-        self._by_name = dict(self.state_dict["state"])
-        for owner, entries in self.inner_entries:
-            load_inner_entries(owner, entries)
+        for keyed in self._groups:
+            if keyed.inner_entries:
+                load_inner_entries(keyed.owner, keyed.inner_entries)
         self._install()
         self._set_groups()
-        visible = names_with_state(self.live.optimizer)
-        self.state_dict["state"] = {name: self._by_name.get(name, own) for name, own in visible.items()}
-        for saved, (group, _) in zip(self.state_dict.get("param_groups", ()), self.live.keyed_groups()):
+        visible = names_with_state(self._live.optimizer)
+        self._state_dict["state"] = {name: self._by_name.get(name, own) for name, own in visible.items()}
+        for saved, (group, _) in zip(self._state_dict.get("param_groups", ()), self._live.keyed_groups()):
             saved.update({name: value for name, value in group.items() if name != "params"})
 
     def complete(self) -> None:
         """WarmupOptimizer's load forgets its position, and sets the rates by that."""
         self._install()
-        self.live.optimizer.post_load_state_dict()
+        self._live.optimizer.post_load_state_dict()
         self._set_groups()
 
     def _install(self) -> None:
-        for parameter in self.live.parameters.values():
+        for parameter in self._live.parameters.values():
             if parameter.is_fused or parameter.has_no_shard:
                 continue
             if parameter.id not in self._by_name:
-                drop_state(self.live.optimizer, parameter.weight)
+                drop_state(self._live.optimizer, parameter.weight)
             else:
                 _make_equal(parameter.owner.state.setdefault(parameter.weight, {}), self._by_name[parameter.id])
 
     def _set_groups(self) -> None:
-        for group, settings, owner, kernel in self.groups:
-            for name, value in settings.items():
-                own = group.get(name)
+        for keyed in self._groups:
+            for name, value in keyed.settings.items():
+                own = keyed.group.get(name)
                 if isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor) and own.shape == value.shape:
                     own.copy_(value)  # a captured graph may hold it
                 else:
-                    group[name] = value
-            restore_kernel(owner, kernel)
+                    keyed.group[name] = value
+            restore_kernel(keyed.owner, keyed.kernel)
 
 
 def _make_equal(state: dict[str, Any], restored: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from ckpt.training.capture.job_layout import Held, JobLayout, RankState
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, SchedulerBranch, TensorLeaf
 from ckpt.training.loading.modules import ModuleRules
-from ckpt.training.loading.optimizers import lazy_adam_keys
+from ckpt.training.loading.parameter_state import lazy_adam_keys
 
 
 class JobTables(NamedTuple):

@@ -20,8 +20,12 @@ from ckpt.state.models import walk
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.table import TableCatalog
 from ckpt.training.capture.nodes import ModuleBranch, Owner, TensorLeaf
-from ckpt.training.loading.restorer import ABSENT, LARGE_BYTES, Phase, Place, Restorer
+from ckpt.training.loading.own_containers import replace_contents
+from ckpt.training.loading.phases import Phase
+from ckpt.training.loading.place import ABSENT, Place
+from ckpt.training.loading.restorer import Restorer
 from ckpt.training.loading.saved_state import SavedNode
+from ckpt.training.loading.tensors import LARGE_BYTES, fill_fixed
 
 _DEFAULT_VERSION = {"version": 1}
 
@@ -81,14 +85,14 @@ class ModuleRules:
                 saved_shape = getattr(source.entries.get(index.find(child.key) or ""), "shape", None)
                 is_buffer = self.has_hooks(name) and unwrapped(name) not in parameters
                 is_unfilled = module is None and not child.value.numel()
-                if saved_shape not in (None, child.tensor.shape) and (
-                    is_buffer or is_unfilled or self.is_upgraded(name)
-                ):
+                may_be_resized = is_buffer or is_unfilled or self.is_upgraded(name)
+                if may_be_resized and saved_shape not in (None, child.tensor.shape):
                     keys.add(child.key)
         return keys
 
 
 def restore_module(restorer: Restorer, node: Owner | ModuleBranch, saved: SavedNode | None, place: Place) -> Any:
+    """Returns the module, which will be loaded; or the state dict for whoever will load it."""
     branch = node.state if isinstance(node, Owner) else node
     assert isinstance(branch, ModuleBranch)
     if saved is None:
@@ -106,7 +110,7 @@ def restore_module(restorer: Restorer, node: Owner | ModuleBranch, saved: SavedN
         return state
     if rules.versions is not None:
         restorer.later(Phase.CONTAINERS, node.key, setattr, branch.value, "_metadata", rules.versions)
-    return restorer.replace_contents(branch, state)
+    return replace_contents(restorer, branch, state)
 
 
 def _rebuild(
@@ -125,7 +129,7 @@ def _rebuild(
         elif isinstance(child, TensorLeaf) and rules.has_hooks(name) and restorer.adapted_source(child.key):
             # A hook may compare the saved values with the module's own, or make these from those.
             in_place = child.tensor.nbytes >= LARGE_BYTES and not rules.is_upgraded(name)
-            state[own_name] = restorer.fill_fixed(child, in_place)
+            state[own_name] = fill_fixed(restorer, child, in_place)
         else:
             state[own_name] = restorer.restore(child, by_name.get(name), flexible if name in by_name else Place())
     for step, live_name, node in children:

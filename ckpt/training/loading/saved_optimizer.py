@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,16 +11,20 @@ from ckpt.core.notes import Note
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.optimizers import LiveOptimizer, LiveParameter
 from ckpt.training.capture.settings import saved_group
-from ckpt.training.loading.restorer import ABSENT, Place, Restorer
+from ckpt.training.loading.place import ABSENT, Place
+from ckpt.training.loading.restorer import Restorer
 from ckpt.training.loading.saved_state import SavedNode
 
+PARTS = ("state", "param_groups")  # the entries of a state dict that every optimizer has
 MEMBERS = ("params", "param_names")  # the entries of a group that list its parameters
 
 
 class SavedParameter(NamedTuple):
-    """Attributes:
-    id: the text of what the saved state dict calls it.
-    ranks: those on which that id is this parameter, or None for all.
+    """One parameter of a saved optimizer.
+
+    Attributes:
+        id: the text of what the saved state dict calls it.
+        ranks: those on which that id is this parameter, or None for all.
     """
 
     id: str
@@ -26,39 +32,48 @@ class SavedParameter(NamedTuple):
 
 
 class SavedGroup(NamedTuple):
-    """`position` is None for a keyed optimizer's group, which the manifest records."""
+    """A saved parameter group. `position` is None for a keyed optimizer's, which the manifest records."""
 
     position: int | None
     settings: dict[str, Any]
 
 
 class SavedOptimizer:
-    """Attributes:
-    settings: what the manifest records, by the parameter's name.
-    states: each parameter's saved state, by the text of its id.
-    others: the entries of the state dict beside `state` and `param_groups`.
+    """What a checkpoint has for one live optimizer.
+
+    Attributes:
+        exists: whether it has anything.
+        settings: what the manifest records, by the parameter's name.
+        states: each parameter's saved state, by the text of its id.
     """
 
-    def __init__(self, restorer: Restorer, key: str, saved: SavedNode | None, live: LiveOptimizer, rank: int) -> None:
+    def __init__(self, restorer: Restorer, key: str, saved: SavedNode | None, live: LiveOptimizer) -> None:
         self._restorer = restorer
         self._key = key
         self._live = live
-        self._rank = rank
+        self._rank = restorer.rank
         recorded = restorer.saved.catalog.settings
-        own_key = next(
-            (name for name in (key, *recorded) if name in recorded and unwrapped(name) == unwrapped(key)), ""
-        )
-        self.settings: Mapping[str, dict[str, Any]] = recorded.get(own_key, {})
-        self.exists = saved is not None or bool(own_key)
+        own_keys = [name for name in (key, *recorded) if name in recorded and unwrapped(name) == unwrapped(key)]
+        self.settings: Mapping[str, dict[str, Any]] = recorded[own_keys[0]] if own_keys else {}
+        self.exists = saved is not None or bool(own_keys)
         self._leaves = saved.leaves if saved else []
-        parts = {child.name: child.node for child in saved.children(["state", "param_groups"])} if saved else {}
+        parts = {child.name: child.node for child in saved.children(PARTS)} if saved else {}
         self._groups_node = parts.get("param_groups")
         self._groups: dict[tuple[int, ...] | None, list[dict[str, Any]]] = {}
         self._group_indexes: dict[tuple[int, ...] | None, dict[str, int]] = {}
-        self.state_node = parts.get("state")
-        by_parameter = self.state_node.children(live.parameters) if self.state_node else []
+        by_parameter = parts["state"].children(self._possible_ids()) if "state" in parts else []
         self.states = {str(child.step): child for child in by_parameter}
-        self._live_names = {child.name: str(child.step) for child in by_parameter if child.name is not None}
+
+    def _possible_ids(self) -> set[str]:
+        """Returns the ids at which a key is cut. A live position is none, since a saved name may start with digits."""
+        names = {text for text in self._live.parameters if not text.isdigit()}
+        if self.has_groups:
+            return names.union(self.parameter_ids())
+        return names if self.settings else set(self._live.parameters)
+
+    def parameter_ids(self) -> list[str]:
+        """Returns the ids that the saved groups list, in order."""
+        return [str(own) for group in self.groups() for own in group["params"]]
 
     @property
     def has_groups(self) -> bool:
@@ -68,21 +83,21 @@ class SavedOptimizer:
         """Returns the parameter groups as these ranks have saved them."""
         if ranks not in self._groups:
             place = Place(is_flexible=True, ranks=ranks, reads_now=True)
-            groups = self._restorer.restore(None, self._groups_node, place) if self._groups_node else []
-            groups = [] if groups is ABSENT else list(groups.values() if isinstance(groups, dict) else groups)
-            self._groups[ranks] = [group for group in groups if isinstance(group, dict) and "params" in group]
+            groups = self._restorer.restore(None, self._groups_node, place) if self._groups_node else ABSENT
+            self._groups[ranks] = [] if groups is ABSENT else _as_groups(groups)
             members = enumerate(group["params"] for group in self._groups[ranks])
             self._group_indexes[ranks] = {str(own): index for index, ids in members for own in ids}
         return self._groups[ranks]
 
-    @property
+    @functools.cached_property
     def differs_by_rank(self) -> bool:
         """Whether the ranks have saved different values under the same keys."""
         records = self._restorer.saved.catalog.ranks
         return any(leaf.key in records and len(records[leaf.key].groups) > 1 for leaf in self._leaves)
 
-    def match(self) -> dict[LiveParameter, SavedParameter]:
-        """Returns the saved parameter of each live one that has any."""
+    @functools.cached_property
+    def matches(self) -> dict[LiveParameter, SavedParameter]:
+        """The saved parameter of each live one that has any."""
         live = list(self._live.parameters.values())
         by_name = self._by_name()
         matches = {parameter: by_name[parameter.name] for parameter in live if parameter.name in by_name}
@@ -90,9 +105,8 @@ class SavedOptimizer:
             return matches
         if not (self.has_groups and self._live.groups):
             for parameter in live:
-                saved_id = self._live_names.get(str(parameter.id))
-                if saved_id is not None:
-                    matches.setdefault(parameter, SavedParameter(saved_id))
+                if str(parameter.id) in self.states:
+                    matches.setdefault(parameter, SavedParameter(str(parameter.id)))
             return matches
         return self._with_positions(matches, by_name)
 
@@ -137,8 +151,7 @@ class SavedOptimizer:
                 )
             return matches
         taken = {saved.id for saved in matches.values() if saved.ranks is None or self._rank in saved.ranks}
-        saved_ids = [str(own) for group in self.groups() for own in group["params"]]
-        for parameter, saved_id in zip(live, saved_ids):
+        for parameter, saved_id in zip(live, self.parameter_ids()):
             if parameter not in matches and saved_id not in taken:
                 matches[parameter] = SavedParameter(saved_id)
                 if have_names:
@@ -146,7 +159,9 @@ class SavedOptimizer:
                     restorer.notes.append(Note("unchecked", f"{self._key}.state.{parameter.name}", message))
         return matches
 
-    def group_of(self, parameter: LiveParameter, saved: SavedParameter | None) -> SavedGroup | None:
+    def group_of(self, parameter: LiveParameter) -> SavedGroup | None:
+        """Returns the group that a live parameter was saved in."""
+        saved = self.matches.get(parameter)
         if saved and self.has_groups:
             groups = self.groups(saved.ranks)
             index = self._group_indexes[saved.ranks].get(saved.id)
@@ -157,6 +172,23 @@ class SavedOptimizer:
         if "group" in settings and ("kernel" in settings) == parameter.is_fused:
             return SavedGroup(None, saved_group(self._key, settings, self._restorer.allow))
         return None
+
+
+def _as_groups(saved: Any) -> list[dict[str, Any]]:
+    """Returns what stands under `param_groups` as a list of groups."""
+    candidates = saved.values() if isinstance(saved, dict) else saved
+    groups = [group for group in candidates if isinstance(group, dict) and "params" in group]
+    if groups or not isinstance(saved, dict):
+        return groups
+    # With `flatten_optimizer_state_dict`, torch writes each setting once for each parameter, as `<name>.<setting>`.
+    by_name: dict[str, dict[str, Any]] = {}
+    for key, value in saved.items():
+        name, _, setting = str(key).rpartition(".")
+        by_name.setdefault(name, {})[setting] = value
+    for _, run in itertools.groupby(by_name, key=lambda name: repr(by_name[name])):
+        names = list(run)
+        groups.append({**by_name[names[0]], "params": names})
+    return groups
 
 
 def without_members(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class SavedLeaf(NamedTuple):
 
 
 class SavedChild(NamedTuple):
-    """`name` is that of the live child that it belongs to, or None if there is none."""
+    """A child of a saved node. `name` is that of the live child that it belongs to, or None if there is none."""
 
     step: str | int
     name: str | None
@@ -95,9 +95,11 @@ def _after(path: KeyPath, segments: int) -> KeyPath:
 
 
 class SavedState:
-    """Attributes:
-    root: the top of the tree, without the copies that ranks have of their own.
-    notes: one for each key that this rank gets from another.
+    """The saved tree, and which of the ranks' values under each key this rank gets.
+
+    Attributes:
+        root: the top of the tree, without the copies that ranks have of their own.
+        notes: one for each key that this rank gets from another.
     """
 
     def __init__(self, catalog: TableCatalog, rank: int, world_size: int) -> None:

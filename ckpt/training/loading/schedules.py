@@ -13,7 +13,10 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.errors import CheckpointError
 from ckpt.training.capture.nodes import Owner, SchedulerBranch
-from ckpt.training.loading.restorer import Phase, Place, Restorer
+from ckpt.training.loading.own_containers import replace_contents
+from ckpt.training.loading.phases import Phase
+from ckpt.training.loading.place import Place
+from ckpt.training.loading.restorer import Restorer
 from ckpt.training.loading.saved_state import SavedNode
 
 _RATES = {"_last_lr": "lr", "base_lrs": "initial_lr"}  # and what a group calls each
@@ -21,6 +24,7 @@ _CONFIGURATION = ("lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_mom
 
 
 def restore_scheduler(restorer: Restorer, node: Owner | SchedulerBranch, saved: SavedNode | None, place: Place) -> Any:
+    """Returns the scheduler, which will be loaded; or the state dict for whoever will load it."""
     branch = node.state if isinstance(node, Owner) else node
     assert isinstance(branch, SchedulerBranch)
     if saved is None:
@@ -33,7 +37,7 @@ def restore_scheduler(restorer: Restorer, node: Owner | SchedulerBranch, saved: 
     if isinstance(node, Owner):
         restorer.later(Phase.SCHEDULERS, node.key, node.value.load_state_dict, state)
         return node.value
-    return state if is_owned else restorer.replace_contents(branch, state)
+    return state if is_owned else replace_contents(restorer, branch, state)
 
 
 def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], optimizer: Any, is_outermost: bool) -> None:

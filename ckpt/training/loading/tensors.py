@@ -1,0 +1,133 @@
+"""Decides into which memory each saved tensor goes: that of the live tensor in its place, or new memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ckpt.core.arrays import DType, is_float
+from ckpt.core.context import Context
+from ckpt.core.notes import Note
+from ckpt.core.tensors import LazyTensor
+from ckpt.core.text import MiB
+from ckpt.state.compat.optimizers import is_from_torch
+from ckpt.state.shards import is_sharded
+from ckpt.state.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
+from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.capture.optimizers import LiveParameter
+from ckpt.training.loading.place import Place
+from ckpt.transforms.cast import Cast
+
+if TYPE_CHECKING:
+    from ckpt.training.loading.restorer import Restorer
+
+LARGE_BYTES = MiB
+
+
+def fill_fixed(restorer: Restorer, leaf: TensorLeaf, in_place: bool = True) -> Any:
+    """Returns the tensor that will hold what `adapt` has made for a leaf whose shape and dtype are fixed."""
+    source = restorer.adapted_source(leaf.key)
+    if source is None:
+        restorer.missing.append(leaf.key)
+        return leaf.value
+    restorer.restored += 1
+    if in_place or leaf.is_sharded:
+        restorer.targets.add(leaf.key, source, leaf.tensor)
+        return leaf.value
+    return fill_new(restorer, leaf.key, source, leaf, Place())
+
+
+def fill_flexible(restorer: Restorer, key: str, source: LazyTensor, leaf: TensorLeaf | None, place: Place) -> Any:
+    """Returns the tensor that will hold a saved one, in its saved shape and dtype unless `leaf` is sharded."""
+    if place.reads_now:
+        return _read(source).to(leaf.value.device if leaf else "cpu")
+    if leaf and leaf.is_sharded:
+        return _fill_sharded(restorer, source, leaf)
+    if place.parameter and _follows_cast(restorer, key, source, place.parameter):
+        source = _cast(restorer, key, source, numpy_dtype(place.parameter.weight.dtype))
+    if leaf and _takes_in_place(restorer, source, leaf, place):
+        restorer.targets.add(leaf.key, source, leaf.tensor)
+        return leaf.value
+    return fill_new(restorer, key, source, leaf, place)
+
+
+def fill_new(restorer: Restorer, key: str, source: LazyTensor, like: TensorLeaf | None, place: Place) -> torch.Tensor:
+    """Returns a new tensor, which will be filled with the saved values in their own dtype."""
+    parameter = place.parameter
+    dtype = torch_dtype(source.dtype)
+    if parameter and parameter.dense_table and source.shape == parameter.shape:
+        tensor = torch.empty(parameter.weight.shape, dtype=dtype, device=parameter.weight.device)
+        restorer.targets.add(key, source, parameter.spread(key, tensor))
+        return tensor
+    if parameter and parameter.shape is not None:
+        tensor = _new_state(key, source, parameter)
+    else:
+        tensor = torch.empty(source.shape, dtype=dtype, device=like.value.device if like else "cpu")
+    restorer.targets.add(key, source, LiveTensor.of(key, tensor))
+    if like and like.value.requires_grad and tensor.is_floating_point():
+        tensor.requires_grad_()
+    return tensor
+
+
+def _new_state(key: str, source: LazyTensor, parameter: LiveParameter) -> torch.Tensor:
+    """Returns empty optimizer state that is sharded as its parameter is, and on its device."""
+    weight = parameter.weight
+    dtype = torch_dtype(source.dtype)
+    if source.shape == parameter.shape and is_sharded(weight):
+        return torch.empty_like(weight, dtype=dtype, requires_grad=False)
+    if source.shape == parameter.shape:  # with the parameter's strides, which fused kernels need
+        return torch.empty_like(weight.detach().as_subclass(torch.Tensor), dtype=dtype)
+    defaults = getattr(parameter.stepped_by, "defaults", {})
+    counts_on_cpu = key.endswith(".step") and not (defaults.get("fused") or defaults.get("capturable"))
+    return torch.empty(source.shape, dtype=dtype, device="cpu" if counts_on_cpu else weight.device)
+
+
+def _read(source: LazyTensor) -> torch.Tensor:
+    with Context() as context:
+        values = source.numpy(context)
+        context.reader.settle()
+    return as_torch(values)
+
+
+def _takes_in_place(restorer: Restorer, source: LazyTensor, leaf: TensorLeaf, place: Place) -> bool:
+    target = leaf.tensor
+    if source.shape != target.shape or source.dtype != target.dtype:
+        return False
+    if place.is_owned and target.nbytes < LARGE_BYTES:
+        return False
+    # A fresh object may hold one tensor twice, or a broadcast one, where the saved one had values of its own.
+    return leaf.value.is_contiguous() and restorer.targets.reserve(target)
+
+
+def _follows_cast(restorer: Restorer, key: str, source: LazyTensor, parameter: LiveParameter) -> bool:
+    """Whether optimizer state must take its parameter's dtype, because the parameter was saved in another."""
+    if parameter.shape is None or not parameter.weight.dtype.is_floating_point:
+        return False
+    if not is_float(source.dtype) or torch_dtype(source.dtype) == parameter.weight.dtype:
+        return False
+    if key.endswith(".step") or (not source.shape and parameter.shape):
+        return False
+    if parameter.key:
+        return parameter.key in restorer.cast_keys
+    # The model is not being loaded. But torch's own optimizers keep their state in the dtype of its parameter.
+    return is_from_torch(parameter.stepped_by)
+
+
+def _fill_sharded(restorer: Restorer, source: LazyTensor, leaf: TensorLeaf) -> Any:
+    target = leaf.tensor
+    if source.shape != target.shape:
+        restorer.wrong_shape(leaf.key, source.shape, target.shape)
+    elif source.dtype == target.dtype or not target.local:
+        restorer.targets.add(leaf.key, source, target)
+    elif is_float(source.dtype) and is_float(target.dtype):
+        restorer.targets.add(leaf.key, _cast(restorer, leaf.key, source, target.dtype), target)
+    else:
+        problem = f"{leaf.key!r} is {source.dtype} in the checkpoint, which cannot become {target.dtype}"
+        restorer.problems.append(problem)
+    return leaf.value
+
+
+def _cast(restorer: Restorer, key: str, source: LazyTensor, dtype: DType) -> LazyTensor:
+    restorer.notes.append(Note("cast", key, f"from {source.dtype} to {dtype}"))
+    return Cast(key, source, dtype)
