@@ -22,7 +22,7 @@ class ExactState:
 
     def register(self) -> None:
         for optimizer in (self._optimizer, *vars(self._optimizer).values()):  # a wrapper passes the load on
-            if takes_hooks(optimizer):
+            if _takes_hooks(optimizer):
                 self._handles.append(optimizer.register_load_state_dict_pre_hook(self._remember))
                 self._handles.append(optimizer.register_load_state_dict_post_hook(self._put_back, prepend=True))
 
@@ -41,7 +41,7 @@ class ExactState:
                     optimizer.state[weight] = _as_given(optimizer.state[weight], given["state"][given_id])
 
 
-def takes_hooks(optimizer: object) -> bool:
+def _takes_hooks(optimizer: object) -> bool:
     """Whether it is an optimizer whose `__init__` has called torch's. Those of wrappers often have not."""
     return isinstance(optimizer, Optimizer) and "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 

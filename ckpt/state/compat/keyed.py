@@ -1,5 +1,6 @@
 """The state of TorchRec's keyed optimizers, where their `state_dict` and `load_state_dict` fall short."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -33,11 +34,25 @@ def inner_entries(owner: Any) -> dict[str, Any]:
     """Returns what the torch optimizer in a KeyedOptimizerWrapper saves beside its parameters' state and groups."""
     if not isinstance(owner, KeyedOptimizerWrapper) or not _saves_more(owner._optimizer):
         return {}
-    entries = dict(owner._optimizer.state_dict())
+    entries = _inner_state_dict(owner._optimizer)
     entries.pop("param_groups", None)
     by_parameter = entries.pop("state", {})
     unowned = {name: by_parameter[name] for name in _unowned(owner.state) if name in by_parameter}
     return {**entries, "state": unowned} if unowned else entries
+
+
+def _inner_state_dict(inner: Any) -> dict[str, Any]:
+    """A WarmupOptimizer keeps its position in the same dict, under a parameter that torch's optimizer would fail on."""
+    state = inner.state
+    own = {id(weight) for group in inner.param_groups for weight in group["params"]}
+    inner.state = copy.copy(state)
+    for key in state:
+        if isinstance(key, torch.Tensor) and id(key) not in own:
+            del inner.state[key]
+    try:
+        return dict(inner.state_dict())
+    finally:
+        inner.state = state
 
 
 def _saves_more(optimizer: Any) -> bool:
@@ -51,7 +66,7 @@ def load_inner_entries(owner: Any, entries: Mapping[str, Any]) -> None:
     if not isinstance(owner, KeyedOptimizerWrapper):
         return
     inner = owner._optimizer
-    current = inner.state_dict()
+    current = _inner_state_dict(inner)
     inner.load_state_dict({**current, **entries, "state": {**current["state"], **entries.get("state", {})}})
     # That call makes new dicts, and the wrappers and schedulers hold the old ones.
     state: Any = owner.state

@@ -4,6 +4,8 @@ The wrapper's own `state_dict()` and `load_state_dict()` decide what is saved an
 add what tensors cannot show: kernels, the routing of ids, the names of parameters, and rates.
 """
 
+import collections
+import types
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchrec.optim.keyed import KeyedOptimizer
 
-from ckpt.state.compat.exact_state import takes_hooks
+from ckpt.state.compat.keyed import names_with_state, without_unowned_state
 from ckpt.state.compat.torch_modules import own_tensors
 from ckpt.state.models import tables_in
 from ckpt.state.shards import is_sharded, local_shards
@@ -23,6 +25,7 @@ from ckpt.tables.keys import unwrapped
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64  # a longer list is data, and no collection of models
+_MAX_OBJECTS = 10_000
 
 
 def is_stateful(value: object) -> bool:
@@ -30,46 +33,72 @@ def is_stateful(value: object) -> bool:
 
 
 class Attributes:
-    """The objects that a Stateful holds, directly or in containers and other Statefuls."""
+    """The objects that a Stateful holds, directly or in containers and other objects, such as a trainer."""
 
     def __init__(self, stateful: object) -> None:
         self._modules: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
         self._schedulers: list[Any] = []
-        self._seen: set[int] = set()
         self._by_memory: dict[tuple[str, int], nn.Module] | None = None
-        self._returned: list[tuple[Optimizer, Any]] = []  # each optimizer with the groups of its state dict
-        self._collect(stateful, 0)
+        self._returned: list[tuple[Optimizer, list[Any]]] = []  # each optimizer with the parts of its state dict
+        self._collect(stateful)
         fused = (getattr(module, "fused_optimizer", None) for module in self._modules)
         self._optimizers += [optimizer for optimizer in fused if isinstance(optimizer, KeyedOptimizer)]
 
-    def _collect(self, value: object, depth: int) -> None:
-        if id(value) in self._seen or depth > _MAX_DEPTH:
-            return
-        self._seen.add(id(value))
-        if isinstance(value, nn.Module):
-            self._modules.append(value)
-        elif isinstance(value, Optimizer):
-            self._optimizers.append(value)
-        elif isinstance(value, LRScheduler):
-            self._schedulers.append(value)
-        elif is_stateful(value):
-            for item in getattr(value, "__dict__", {}).values():
-                self._collect(item, depth + 1)
-        elif isinstance(value, (dict, list, tuple)) and len(value) <= _MAX_ITEMS:
-            for item in value.values() if isinstance(value, dict) else value:
-                self._collect(item, depth + 1)
+    def _collect(self, stateful: object) -> None:
+        """Goes breadth first, so that the limits cut off only what is far away."""
+        pending = collections.deque([(stateful, 0)])
+        seen: set[int] = set()
+        while pending and len(seen) < _MAX_OBJECTS:
+            value, depth = pending.popleft()
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, nn.Module):
+                self._modules.append(value)
+            elif isinstance(value, Optimizer):
+                self._optimizers.append(value)
+            elif isinstance(value, LRScheduler):
+                self._schedulers.append(value)
+            elif depth < _MAX_DEPTH:
+                pending.extend((item, depth + 1) for item in _held_by(value))
 
     @contextmanager
-    def watching_optimizers(self) -> Iterator[None]:
-        """Notes which optimizer returns which state dict. Those of two fresh optimizers may look the same."""
-        with ExitStack() as hooks:
-            for optimizer in filter(takes_hooks, self._optimizers):
-                hooks.enter_context(optimizer.register_state_dict_post_hook(self._note_groups))
+    def asking_for_state(self) -> Iterator[None]:
+        """Encloses the Stateful's `state_dict()`, and notes which optimizer returns what.
+
+        The state dicts of two fresh optimizers may look the same.
+        """
+        with ExitStack() as stack:
+            for optimizer in self._optimizers:
+                if isinstance(optimizer, KeyedOptimizer):
+                    stack.enter_context(without_unowned_state(optimizer))
+                stack.enter_context(self._watching(optimizer))
             yield
 
-    def _note_groups(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        self._returned.append((optimizer, list(state.get("param_groups", ()))))
+    @contextmanager
+    def _watching(self, optimizer: Optimizer) -> Iterator[None]:
+        """Shadows the method, since keyed optimizers run no hooks."""
+        method = optimizer.state_dict
+        own = vars(optimizer)
+        was_shadowed = "state_dict" in own
+
+        def state_dict(*args: Any, **kwargs: Any) -> Any:
+            state = method(*args, **kwargs)
+            self._returned.append((optimizer, _parts(state) if isinstance(state, Mapping) else []))
+            return state
+
+        own["state_dict"] = state_dict
+        try:
+            yield
+        finally:
+            del own["state_dict"]
+            if was_shadowed:
+                own["state_dict"] = method
+
+    def asked_optimizers(self) -> list[Optimizer]:
+        """Returns the optimizers whose `state_dict()` the Stateful has called."""
+        return [optimizer for optimizer, _ in self._returned]
 
     def find_module(self, state: Mapping[Any, Any]) -> nn.Module | None:
         """Returns the module that has one of these tensors in the same memory, under the same name."""
@@ -91,10 +120,10 @@ class Attributes:
         return optimizer
 
     def _returner_of(self, state: Mapping[str, Any]) -> Optimizer | None:
-        """`get_state_dict` makes a new state dict, but of the same groups."""
-        wanted = list(map(id, state.get("param_groups", ())))
-        for optimizer, groups in self._returned:
-            if list(map(id, groups)) == wanted and optimizer in self._optimizers:
+        """An optimizer returns later than those that it wraps."""
+        wanted = list(map(id, _parts(state)))
+        for optimizer, parts in reversed(self._returned):
+            if list(map(id, parts)) == wanted and optimizer in self._optimizers:
                 return optimizer
         return None
 
@@ -114,6 +143,20 @@ class Attributes:
             if any(state[name] is vars(scheduler).get(name) for name in ("_last_lr", "base_lrs") if name in state):
                 return scheduler
         return None
+
+
+def _parts(state: Mapping[str, Any]) -> list[Any]:
+    """Returns the objects by which a state dict is known again. `get_state_dict` makes a new one of the same groups."""
+    return list(state.get("param_groups") or [state.get("state")])
+
+
+def _held_by(value: object) -> list[object]:
+    if isinstance(value, (dict, list, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(items) <= _MAX_ITEMS else []
+    if isinstance(value, (type, types.ModuleType, torch.Tensor)):
+        return []
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def _memory_of(module: nn.Module) -> list[tuple[str, int]]:
@@ -148,7 +191,7 @@ def _fits(optimizer: Optimizer, state: Mapping[str, Any]) -> bool:
     groups = state.get("param_groups", ())
     if not isinstance(optimizer, KeyedOptimizer):
         return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
-    if optimizer.state and not state["state"]:
+    if names_with_state(optimizer) and not state["state"]:
         return False
     names = set(state["state"]).union(*(group["params"] for group in groups))
     return names <= set(optimizer.params)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.state.shards import LocalShapes, ShardedTable
@@ -115,6 +116,13 @@ class OptimizerBranch(Branch):
     """An optimizer's state dict."""
 
     optimizer: LiveOptimizer = field(init=False)
+
+
+@dataclass(eq=False)
+class FlatOptimizerBranch(Branch):
+    """What `flatten_optimizer_state_dict` makes of optimizers, with those that it may stand for."""
+
+    optimizers: list[Optimizer] = field(default_factory=list)
 
 
 @dataclass(eq=False)

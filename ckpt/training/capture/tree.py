@@ -20,6 +20,7 @@ from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.attributes import Attributes, is_stateful
 from ckpt.training.capture.nodes import (
     Branch,
+    FlatOptimizerBranch,
     ModuleBranch,
     Node,
     OptimizerBranch,
@@ -92,7 +93,7 @@ class TreeBuilder:
         if isinstance(owner, Optimizer):
             state = self._call(path, lambda: optimizer_state_dict(owner, self._for_save and self._is_alone))
         else:
-            with attributes.watching_optimizers():
+            with attributes.asking_for_state():
                 state = self._call(path, owner.state_dict)
         branch: Branch | None = None
         if isinstance(state, Mapping):
@@ -141,7 +142,10 @@ def _branch_for(path: KeyPath, state: Mapping[Any, Any], attributes: Attributes)
     """Recognizes the state dict of an optimizer, a scheduler or a module by its shape."""
     if _looks_like_optimizer(state):
         optimizer = attributes.take_optimizer(state)
-        return _optimizer_branch(path, with_hidden_state(state, optimizer), optimizer)
+        if optimizer or not _is_plain_progress(state):
+            return _optimizer_branch(path, with_hidden_state(state, optimizer), optimizer)
+    if _looks_like_flat_optimizer(state):
+        return FlatOptimizerBranch(path, state, optimizers=attributes.asked_optimizers())
     if "last_epoch" in state and ("_last_lr" in state or "base_lrs" in state):
         return SchedulerBranch(path, state, scheduler=attributes.take_scheduler(state))
     module = attributes.find_module(state)
@@ -158,6 +162,18 @@ def _looks_like_optimizer(state: Mapping[Any, Any]) -> bool:
     if isinstance(groups, list):
         return all(isinstance(group, Mapping) and "params" in group for group in groups)
     return len(state) == 1 and all(isinstance(own, Mapping) for own in by_parameter.values())
+
+
+def _is_plain_progress(state: Mapping[str, Any]) -> bool:
+    """Whether a dict that is shaped like a keyed optimizer's has only plain values, as a data loader's may."""
+    values = [value for own in state["state"].values() if isinstance(own, Mapping) for value in own.values()]
+    return len(state) == 1 and bool(values) and all(isinstance(value, (int, float, str)) for value in values)
+
+
+def _looks_like_flat_optimizer(state: Mapping[Any, Any]) -> bool:
+    if not all(isinstance(name, str) and name.startswith(("state.", "param_groups.")) for name in state):
+        return False
+    return any(name.startswith("param_groups.") for name in state)
 
 
 def _looks_like_module(state: Mapping[Any, Any]) -> bool:

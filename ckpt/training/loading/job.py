@@ -19,7 +19,15 @@ from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables.keys import KeyIndex
 from ckpt.training.capture.job_layout import RankState
 from ckpt.training.capture.live_state import LiveState, capture
-from ckpt.training.capture.nodes import ModuleBranch, Node, OptimizerBranch, SchedulerBranch, TensorLeaf
+from ckpt.training.capture.nodes import (
+    FlatOptimizerBranch,
+    ModuleBranch,
+    Node,
+    OptimizerBranch,
+    SchedulerBranch,
+    TensorLeaf,
+)
+from ckpt.training.loading.flat_optimizer import restore_flat_optimizer
 from ckpt.training.loading.layout import JobTables, live_layout, recognize_job, report_for_load
 from ckpt.training.loading.modules import restore_module
 from ckpt.training.loading.optimizers import restore_optimizer
@@ -35,8 +43,10 @@ from ckpt.transforms.cast import overflow_notes
 _HANDLERS: dict[type[Node], Handler] = {
     ModuleBranch: restore_module,
     OptimizerBranch: restore_optimizer,
+    FlatOptimizerBranch: restore_flat_optimizer,
     SchedulerBranch: restore_scheduler,
 }
+_NOTHING_SAVED = "the checkpoint has nothing for it, so it is left as it is"
 _PARTLY_OVERWRITTEN = "The state is partly overwritten: load another checkpoint."
 
 
@@ -85,6 +95,7 @@ class LoadJob:
             raise type(error)(f"{error} {_PARTLY_OVERWRITTEN}") from error
         report.missing.extend(missing)
         report.unused.extend(unused)
+        report.notes.extend(_left_by_hooks(live, set(missing)))
         warn(note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked")
         return report
 
@@ -144,7 +155,7 @@ class LoadJob:
         for name in names:
             is_missing = any(key == name or key.startswith(f"{name}.") for key in missing)
             if is_missing and not any(plan.restored.get(name) for plan in plans):
-                notes.append(Note("unchecked", name, "the checkpoint has nothing for it, so it is left as it is"))
+                notes.append(Note("unchecked", name, _NOTHING_SAVED))
         return Report(str(checkpoint.location), notes, missing, unused)
 
     def _is_empty_dict(self, key: str) -> bool:
@@ -192,6 +203,13 @@ class LoadJob:
             problems = _strict_problems(missing, unused, unused)
             raise CheckpointError(f"Cannot load {self._checkpoint.location}: {sentence(problems)}")
         return missing, unused
+
+
+def _left_by_hooks(live: LiveState, missing: set[str]) -> list[Note]:
+    """Returns a note for each top-level name whose modules' load hooks have found nothing in what was saved."""
+    names = {str(leaf.path[0]) for key, leaf in live.leaves.items() if key in missing}
+    names -= {str(leaf.path[0]) for key, leaf in live.leaves.items() if key not in missing}
+    return [Note("unchecked", name, _NOTHING_SAVED) for name in sorted(names)]
 
 
 def _strict_problems(missing: list[str], stray: list[str], unused: list[str]) -> list[str]:

@@ -5,6 +5,7 @@ exist first, and the rest follows afterwards.
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,12 +43,14 @@ class KeyedState:
         self._state_dict = state_dict
         self._groups = groups
         self._by_name = dict(state_dict["state"])
+        self._while_loading = ExitStack()
 
     def load(self) -> None:
         self.prepare()
-        with without_unowned_state(self._live.optimizer):
+        try:
             self._live.optimizer.load_state_dict(self._state_dict)
-        self.complete()
+        finally:
+            self.complete()
 
     def prepare(self) -> None:
         """Gives the optimizer and the state dict the same entries."""
@@ -56,6 +59,7 @@ class KeyedState:
                 load_inner_entries(keyed.owner, keyed.inner_entries)
         self._install()
         self._set_groups()
+        self._while_loading.enter_context(without_unowned_state(self._live.optimizer))
         visible = names_with_state(self._live.optimizer)
         self._state_dict["state"] = {name: self._by_name.get(name, own) for name, own in visible.items()}
         for saved, (group, _) in zip(self._state_dict.get("param_groups", ()), self._live.keyed_groups()):
@@ -63,6 +67,7 @@ class KeyedState:
 
     def complete(self) -> None:
         """WarmupOptimizer's load forgets its position, and sets the rates by that."""
+        self._while_loading.close()
         self._install()
         self._live.optimizer.post_load_state_dict()
         self._set_groups()

@@ -70,7 +70,20 @@ class ModuleRules:
 
     def is_upgraded(self, name: str) -> bool:
         """Whether a hook may take the entry from an older version of its module to this one."""
-        return self.has_hooks(name) and unwrapped(name).startswith(self._upgraded)
+        may_have_hooks = self._branch.module is None or self.has_hooks(name)
+        return may_have_hooks and unwrapped(name).startswith(self._upgraded)
+
+    @functools.cached_property
+    def _holders(self) -> collections.Counter[int]:
+        leaves = (child for child in self._branch.children.values() if isinstance(child, TensorLeaf))
+        return collections.Counter(_address(leaf) for leaf in leaves)
+
+    def wants_copy(self, name: str, leaf: TensorLeaf) -> bool:
+        """A hook may compare the saved values with the module's own, or make these from those."""
+        if self.is_upgraded(name):
+            return True
+        is_tied = self._holders[_address(leaf)] > 1  # only in place are the saved values of tied weights compared
+        return self.has_hooks(name) and leaf.tensor.nbytes < LARGE_BYTES and not is_tied
 
     def flexible_keys(self, source: TableCatalog, index: KeyIndex) -> set[str]:
         """Returns the tensors that take the saved shape: extra state, and buffers that a hook may resize."""
@@ -89,6 +102,10 @@ class ModuleRules:
                 if may_be_resized and saved_shape not in (None, child.tensor.shape):
                     keys.add(child.key)
         return keys
+
+
+def _address(leaf: TensorLeaf) -> int:
+    return next((shard.tensor.data_ptr() for shard in leaf.tensor.local), 0)
 
 
 def restore_module(restorer: Restorer, node: Owner | ModuleBranch, saved: SavedNode | None, place: Place) -> Any:
@@ -126,10 +143,8 @@ def _rebuild(
         own_name = branch.names[name]
         if rules.has_hooks(name) and name not in by_name:
             left_to_hooks[name] = child.key
-        elif isinstance(child, TensorLeaf) and rules.has_hooks(name) and restorer.adapted_source(child.key):
-            # A hook may compare the saved values with the module's own, or make these from those.
-            in_place = child.tensor.nbytes >= LARGE_BYTES and not rules.is_upgraded(name)
-            state[own_name] = fill_fixed(restorer, child, in_place)
+        elif isinstance(child, TensorLeaf) and restorer.adapted_source(child.key):
+            state[own_name] = fill_fixed(restorer, child, in_place=not rules.wants_copy(name, child))
         else:
             state[own_name] = restorer.restore(child, by_name.get(name), flexible if name in by_name else Place())
     for step, live_name, node in children:
@@ -138,6 +153,11 @@ def _rebuild(
             if value is not ABSENT:
                 state[rules.live_name(str(step))] = value
                 left_to_hooks[rules.live_name(str(step))] = node.key
+        elif live_name is None and is_owned and branch.module is None and rules.versions is None:
+            # Only its names make it look like a module's. It may be an average that gains them one by one.
+            value = restorer.restore(None, node, flexible)
+            if value is not ABSENT:
+                state[step] = value
     if rules.versions is not None:
         state._metadata = rules.versions
     return state, left_to_hooks

@@ -12,3 +12,4 @@ class Phase(enum.IntEnum):
     SCHEDULERS = enum.auto()  # they look at their optimizers' groups
     STATEFULS = enum.auto()
     AFTER_STATEFULS = enum.auto()
+    RATES = enum.auto()  # the load of a WarmupOptimizer sets them too

@@ -112,7 +112,10 @@ class Restorer:
             self._restore_per_rank(node, saved)
             return node.value
         if isinstance(node, TensorLeaf) and node.key in self._fixed:
-            return fill_fixed(self, node)
+            # `adapt` goes by keys, and does not find a table's state that was saved under a position.
+            is_paired = saved is not None and place.parameter is not None
+            if not is_paired or self.adapted_source(node.key):
+                return fill_fixed(self, node)
         if isinstance(node, Branch) and node.children and not place.is_flexible:
             return update_container(self, node, saved)
         if saved is None:
@@ -192,7 +195,9 @@ class Restorer:
     def _rebuild_container(self, node: Branch | None, saved: SavedNode, place: Place) -> Any:
         live = node.children if node else {}
         inner = replace(place, is_top=False)
-        children = saved.children(live)
+        # Our own saves keep their nesting: "loss.mean" is no entry of "loss", although a flat file would say so.
+        whole_names = {name for name, child in live.items() if self.records_empty_dicts and _is_end(child)}
+        children = saved.children(live, whole_names)
         items: list[tuple[str | int, Any]] = []
         for step, name, child in children:
             value = self.restore(None if name is None else live[name], child, inner)
@@ -224,3 +229,8 @@ class Restorer:
             message = f"it was a {record.type}, and is a {type(container).__name__} now; allow= keeps its class"
             self.notes.append(Note("unchecked", saved_key, message))
         return container
+
+
+def _is_end(node: Node) -> bool:
+    """Whether the live state has nothing below this node."""
+    return not node.children if isinstance(node, Branch) else not isinstance(node, (Owner, PerRankLeaf))

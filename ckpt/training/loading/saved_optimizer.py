@@ -122,8 +122,10 @@ class SavedOptimizer:
                 for saved_id, name in zip(group["params"], group.get("param_names") or group["params"]):
                     if isinstance(name, str):
                         by_name[unwrapped(name)] = SavedParameter(str(saved_id))
+        # Beside positions, a name stands for state that belongs to no parameter.
+        goes_by_position = any(saved_id.isdigit() for saved_id in self.parameter_ids())
         for saved_id in self.states:
-            if not saved_id.isdigit():
+            if not saved_id.isdigit() and not goes_by_position:
                 known = by_name.get(unwrapped(saved_id))
                 by_name[unwrapped(saved_id)] = SavedParameter(saved_id, known.ranks if known else None)
         return by_name

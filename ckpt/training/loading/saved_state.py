@@ -48,17 +48,26 @@ class SavedNode:
             )
         return next(iter(exact or here), None)
 
-    def children(self, live_names: Collection[str] = ()) -> list[SavedChild]:
+    def children(self, live_names: Collection[str] = (), whole_names: Collection[str] = ()) -> list[SavedChild]:
         """Returns the children in their saved order, each paired with the live child of the same name.
 
         The two sides may nest their keys differently, as a flat safetensors file does, and may have other wrappers.
+
+        Args:
+            live_names: those of the live children.
+            whole_names: those among them for which no saved name is cut in two.
         """
-        by_plain_name = {unwrapped(name): name for name in live_names if unwrapped(name)}
+        saved_names = {str(leaf.path[0]) for leaf in self.leaves if leaf.path}
+        by_plain_name = {unwrapped(name): name for name in live_names if unwrapped(name) and name not in saved_names}
         children: dict[tuple[bool, str], SavedChild] = {}
         for leaf in self.leaves:
             if not leaf.path:
                 continue
             name, step, rest = _match(leaf.path, live_names, by_plain_name)
+            if name in whole_names and rest and rest != leaf.path[-len(rest) :]:
+                name = None
+                step = leaf.path[0]
+                rest = leaf.path[1:]
             identity = (name is None, str(step) if name is None else name)
             if identity not in children:
                 key = leaf.key.removesuffix(f".{key_of(rest)}") if rest else leaf.key

@@ -12,6 +12,7 @@ from typing import Any
 from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
 from ckpt.training.capture.nodes import Owner, SchedulerBranch
 from ckpt.training.loading.own_containers import replace_contents
 from ckpt.training.loading.phases import Phase
@@ -33,19 +34,24 @@ def restore_scheduler(restorer: Restorer, node: Owner | SchedulerBranch, saved: 
     is_owned = isinstance(node, Owner) or place.is_owned
     state = restorer.rebuild(branch, saved, Place(is_flexible=True, is_owned=is_owned, reads_now=True))
     optimizer = getattr(branch.scheduler, "optimizer", None)
-    restorer.later(Phase.SCHEDULERS, node.key, _fit, restorer, state, branch.value, optimizer, True)
+    restorer.later(Phase.SCHEDULERS, node.key, _fit, restorer, state, branch.value, optimizer)
+    if isinstance(optimizer, KeyedOptimizer):
+        restorer.later(Phase.RATES, node.key, _set_unsaved_rates, restorer, state, optimizer)
+        if state.get("cycle_momentum") and not restorer.saved.catalog.settings:
+            message = "its optimizer was saved without its groups, so the momentum is right only from the next step on"
+            restorer.notes.append(Note("unchecked", node.key, message))
     if isinstance(node, Owner):
         restorer.later(Phase.SCHEDULERS, node.key, node.value.load_state_dict, state)
         return node.value
     return state if is_owned else replace_contents(restorer, branch, state)
 
 
-def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], optimizer: Any, is_outermost: bool) -> None:
-    """Makes a saved state's lists suit this rank's groups. If those were not restored, their rates come from it."""
+def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> None:
+    """Makes a saved state's lists suit this rank's groups."""
     groups = list(optimizer.param_groups) if optimizer else []
     order = restorer.group_orders.get(id(optimizer))
     is_keyed = isinstance(optimizer, KeyedOptimizer)
-    are_restored = order is not None or any(id(group) in restorer.restored_groups for group in groups)
+    are_restored = order is not None or _has_restored_groups(restorer, optimizer)
     for name, setting in _RATES.items():
         saved = state.get(name)
         if not isinstance(saved, list):
@@ -59,15 +65,25 @@ def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], opti
             state[name] = from_groups
         else:
             state[name] = _for_each_group(_reordered(saved, None if is_keyed else order), count, name)
-        if is_keyed and is_outermost and not are_restored:
-            for group, value in zip(groups, state[name]):
-                group[setting] = value
     for name in _CONFIGURATION:
         if isinstance(state.get(name), list) and name in own:
             fits = len(state[name]) == len(own[name])
             state[name] = _reordered(state[name], None if is_keyed else order) if fits else own[name]
     for inner, own_inner in zip(state.get("_schedulers", ()), own.get("_schedulers", ())):
-        _fit(restorer, inner, own_inner, optimizer, False)
+        _fit(restorer, inner, own_inner, optimizer)
+
+
+def _has_restored_groups(restorer: Restorer, optimizer: Any) -> bool:
+    return any(id(group) in restorer.restored_groups for group in getattr(optimizer, "param_groups", ()))
+
+
+def _set_unsaved_rates(restorer: Restorer, state: Mapping[str, Any], optimizer: KeyedOptimizer) -> None:
+    """A keyed optimizer's state dict has no rates. If only that was saved, they come from its scheduler."""
+    if _has_restored_groups(restorer, optimizer):
+        return
+    for name, setting in _RATES.items():
+        for group, value in zip(optimizer.param_groups, state.get(name, ())):
+            group[setting] = value
 
 
 def _is_uniform(rates: Sequence[Any]) -> bool:

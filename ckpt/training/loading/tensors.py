@@ -64,7 +64,8 @@ def fill_new(restorer: Restorer, key: str, source: LazyTensor, like: TensorLeaf 
         tensor = _new_state(key, source, parameter)
     else:
         tensor = torch.empty(source.shape, dtype=dtype, device=like.value.device if like else "cpu")
-    restorer.targets.add(key, source, LiveTensor.of(key, tensor))
+    local_shapes = parameter.local_shapes if parameter and source.shape == parameter.shape else None
+    restorer.targets.add(key, source, LiveTensor.of(key, tensor, local_shapes))
     if like and like.value.requires_grad and tensor.is_floating_point():
         tensor.requires_grad_()
     return tensor
