@@ -203,15 +203,21 @@ def test_going_back_drops_the_moments_that_came_later(tmp_path):
     assert set(job["optim"].state) == set(job["model"][2].parameters())
 
 
-def test_a_warm_up_whose_position_was_not_saved_is_reported(tmp_path):
-    def start():
-        job = build(optim.Adam, is_keyed=True)
-        stages = [WarmupStage(WarmupPolicy.LINEAR, max_iters=4, value=0.1)]
-        return {**job, "optim": WarmupOptimizer(CombinedOptimizer([job["optim"]]), stages)}
+def with_warm_up():
+    job = build(optim.Adam, is_keyed=True)
+    stages = [WarmupStage(WarmupPolicy.LINEAR, max_iters=4, value=0.1)]
+    return {**job, "optim": WarmupOptimizer(CombinedOptimizer([job["optim"]]), stages)}
 
-    ckpt.save(tmp_path / "saved", {"optim": train(start(), range(2))["optim"].state_dict()})
+
+def test_going_back_to_the_start_of_a_warm_up(tmp_path):
+    resumed = round_trip(tmp_path, with_warm_up(), train(with_warm_up(), range(2)))
+    assert weights(train(resumed, range(3))) == weights(train(with_warm_up(), range(3)))
+
+
+def test_a_warm_up_whose_position_was_not_saved_is_reported(tmp_path):
+    ckpt.save(tmp_path / "saved", {"optim": train(with_warm_up(), range(2))["optim"].state_dict()})
     with pytest.warns(ckpt.CheckpointWarning, match="position of its warm-up"):
-        ckpt.load(tmp_path / "saved", {"optim": start()["optim"]})
+        ckpt.load(tmp_path / "saved", {"optim": with_warm_up()["optim"]})
 
 
 def test_state_that_cannot_be_loaded_is_refused_at_the_save_by_its_key(tmp_path):

@@ -131,9 +131,9 @@ class Attributes:
         """Of a combined optimizer and one of its parts, the former comes first."""
         fitting = [optimizer for optimizer in self._optimizers if _fits(optimizer, state)]
         addresses = _addresses(state["state"])
-        for optimizer in fitting:
-            if addresses and addresses <= _addresses(optimizer.state):
-                return optimizer
+        sharing = [optimizer for optimizer in fitting if addresses and addresses <= _addresses(optimizer.state)]
+        if sharing:
+            return sharing[0]
         sizes = {len(_weights(optimizer)) for optimizer in fitting}
         return fitting[0] if fitting and len(sizes) == len(fitting) else None
 

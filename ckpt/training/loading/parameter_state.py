@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torchrec.optim.warmup import WarmupOptimizer
 
 from ckpt.state.compat.optimizers import is_from_torch
 from ckpt.tables.classify import is_fused_state
@@ -86,6 +87,8 @@ class ParameterStates:
         if converted:
             return self._with_the_rest(converted, live, saved, place)
         is_fused = parameter.is_fused or (live is not None and any(map(_is_fused_leaf, live.walk())))
+        if saved is None and self._saved.settings and isinstance(parameter.owner, WarmupOptimizer):
+            return ABSENT  # its position is in no group, and exists only after the first step
         if saved is None:
             if live and (not match or is_fused):
                 restorer.mark_missing(live)
