@@ -122,10 +122,9 @@ class Attributes:
     def _returner_of(self, state: Mapping[str, Any]) -> Optimizer | None:
         """An optimizer returns later than those that it wraps."""
         wanted = list(map(id, _parts(state)))
-        for optimizer, parts in reversed(self._returned):
-            if list(map(id, parts)) == wanted and optimizer in self._optimizers:
-                return optimizer
-        return None
+        returners = [optimizer for optimizer, parts in self._returned if list(map(id, parts)) == wanted]
+        untaken = [optimizer for optimizer in returners if optimizer in self._optimizers]
+        return untaken[-1] if untaken else None
 
     def _only_fit(self, state: Mapping[str, Any]) -> Optimizer | None:
         """Of a combined optimizer and one of its parts, the former comes first."""
