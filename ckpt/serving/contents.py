@@ -12,7 +12,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout
+from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
 from ckpt.tables.keys import KeyIndex
 from ckpt.transforms.adapt import adapt
 
@@ -62,7 +62,11 @@ def contents_for(
     dense = {prefix + key: value for key, value in dense.items()}
     configs = {prefix + key: config for key, config in configs.items()}
     index = KeyIndex(checkpoint.catalog.entries, [*configs, *dense])
-    catalog, bits, notes = quantize_for_serving(checkpoint.catalog, index, configs, quantize)
+    # Without a prefix, only what lies under one of the model's own names is the model's.
+    roots = [prefix.rstrip(".")] if prefix else dict.fromkeys(key.partition(".")[0] for key in (*configs, *dense))
+    own = dict.fromkeys(key for root in roots for key in index.below(root))
+    catalog, table_notes = with_servable_tables(checkpoint.catalog, index, configs, own)
+    catalog, bits, notes = quantize_for_serving(catalog, index, configs, quantize)
     layout = served_layout(dense, configs, bits)
     adapted = adapt(catalog, layout, context)
 
@@ -84,9 +88,7 @@ def contents_for(
         else:
             problems.append(f"{key!r} is a plain value here, and a tensor in the checkpoint")
 
-    # Without a prefix, only what lies under one of the model's own names is the model's.
-    roots = [prefix.rstrip(".")] if prefix else dict.fromkeys(key.partition(".")[0] for key in (*configs, *dense))
-    stray = [key for root in roots for key in index.below(root) if key in unused]
+    stray = [key for key in own if key in unused]
     problems = problems[:_MAX_PROBLEMS]
     if missing:
         problems.append(f"it lacks {some(missing)}.{suggestion(missing[0], stray)}".rstrip("."))
@@ -106,5 +108,5 @@ def contents_for(
         },
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},
-        notes=[*notes, *adapted.notes, *checkpoint.divergence(catalog.entries)],
+        notes=[*table_notes, *notes, *adapted.notes, *checkpoint.divergence(catalog.entries)],
     )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
 from ckpt.state.tensors import numpy_dtype
 from ckpt.tables.keys import KeyIndex, unwrapped
-from ckpt.tables.kinds.base import refuse
+from ckpt.tables.kinds.base import Plain, refuse
+from ckpt.tables.kinds.managed_collision import ManagedCollision
+from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.layout import Layout, TensorSpec
 from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
 from ckpt.transforms.quantize import chosen_bits, quantize
 
 _DEFAULT_BITS = 8
+_UNMAPPED = "its id map lies outside the served model, which must be given the numbers of rows and not raw ids"
 
 
 def find_prefix(catalog: TableCatalog, model_keys: Collection[str]) -> str:
@@ -50,7 +54,7 @@ def quantize_for_serving(
         choices: The `quantize` argument of `load_model`.
 
     Raises:
-        CheckpointError: If a table cannot be served, or was exported with other bits or columns than are asked for.
+        CheckpointError: If a table was exported with other bits or columns than are asked for.
     """
     chosen = chosen_bits(catalog, choices)
     bits = dict.fromkeys(configs, _DEFAULT_BITS)
@@ -59,7 +63,6 @@ def quantize_for_serving(
         table = catalog.tables.get(index.find(key) or "")
         if table is None:
             continue
-        _require_servable(table, index)
         if is_float(catalog.tensor(table.key).dtype):
             bits[key] = chosen.get(table.key, _DEFAULT_BITS)
             floats[table.key] = bits[key]
@@ -69,11 +72,40 @@ def quantize_for_serving(
     return catalog, bits, notes
 
 
-def _require_servable(table: Table, index: KeyIndex) -> None:
-    """Serving cuts rows as its plan says, and looks them up by their number unless the model has their id map."""
-    refuse(table, table.refusal)
-    if table.id_map and not any(index.wanted_as(key) for key in table.id_map.buffers.values()):
-        refuse(table, "it is a managed-collision table, and the model has no id map to find its rows")
+def with_servable_tables(
+    catalog: TableCatalog, index: KeyIndex, wanted: Collection[str], own: Collection[str]
+) -> tuple[TableCatalog, list[Note]]:
+    """Returns the catalog with plain tables for those whose rows the model is to look up by their numbers.
+
+    Args:
+        catalog: An export or a training checkpoint.
+        index: Pairs its keys with the model's.
+        wanted: The keys of the model's tables, with the checkpoint's prefix.
+        own: The checkpoint's keys that belong to the model, whether it takes them or not.
+
+    Raises:
+        CheckpointError: If the model would not find the row of an id.
+    """
+    tables = dict(catalog.tables)
+    notes = []
+    for key in wanted:
+        table = catalog.tables.get(index.find(key) or "")
+        if table is None:
+            continue
+        buffers = table.kind.buffers.values()
+        has_id_map = any(index.wanted_as(buffer) for buffer in buffers)
+        maps_ids = isinstance(table.kind, (ManagedCollision, Pruned))
+        if maps_ids and not any(buffer in own for buffer in buffers):
+            # In training too, this part of the model was given the numbers of rows.
+            table = replace(table, kind=Plain())
+            notes.append(Note("unchecked", table.full_name, _UNMAPPED))
+        elif isinstance(table.kind, Pruned) and has_id_map and len(table.heights) == 1:
+            table = replace(table, kind=Plain())  # its addresses count from the first row of the whole table
+        refuse(table, table.refusal)
+        if table.id_map and not has_id_map:
+            refuse(table, "it is a managed-collision table, and the model has no id map to find its rows")
+        tables[table.key] = table
+    return replace(catalog, tables=tables), notes
 
 
 def _exported_bits(table: Table, config: Any, asked: int | None) -> int:
@@ -101,7 +133,8 @@ def served_layout(dense: Mapping[str, Any], configs: Mapping[str, Any], bits: Ma
         tensors[key] = TensorSpec((rows, config.embedding_dim * bits[key] // 8), BYTE)
         for suffix in (QSCALE, QBIAS):
             tensors[key + suffix] = TensorSpec((rows, 1), dtype_named("float16"))
+    of_tables = frozenset(tensors)  # `with_servable_tables` has judged them
     for key, value in dense.items():
         if isinstance(value, torch.Tensor):
             tensors[key] = TensorSpec(tuple(value.shape), numpy_dtype(value.dtype))
-    return Layout(tensors=tensors)
+    return Layout(tensors=tensors, by_position=of_tables)

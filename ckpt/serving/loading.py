@@ -100,7 +100,7 @@ def load_model(
     notes += _fill(checkpoint, contents, targets, resources)
 
     for note in notes:
-        if note.kind in ("cast", "diverged", "rerouted"):
+        if note.kind in ("cast", "diverged", "rerouted", "unchecked"):
             warnings.warn(str(note), CheckpointWarning, stacklevel=3)
     return _replaced(model, modules).eval().requires_grad_(False)
 

@@ -47,6 +47,7 @@ class Layout:
         optional: The keys of `tensors` that are not missing if the source has nothing for them, such as the state
             that a fresh Adam would make.
         buckets: The number of buckets of each live HashZch module, by the key of its table's weight.
+        by_position: The keys that are read row by row, although they may seem to follow an id map.
         is_planned: Whether the tables and their state come from a plan, with no optimizer to hold the checkpoint
             against. State without a counterpart then starts at zero or is dropped, and is not missing or unused.
     """
@@ -56,4 +57,5 @@ class Layout:
     tables: Mapping[str, Table] = field(default_factory=dict)
     optional: Collection[str] = frozenset()
     buckets: Mapping[str, int] = field(default_factory=dict)
+    by_position: Collection[str] = frozenset()
     is_planned: bool = False

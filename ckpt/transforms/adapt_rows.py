@@ -53,7 +53,7 @@ class RowAdapter:
         """Returns the target keys that follow an id map and change their shards, but that no table has taken along."""
         strays = []
         for key, saved in self._pairing.saved_keys.items():
-            if saved in self._judged or not follows_ids(key):
+            if saved in self._judged or key in self._target.by_position or not follows_ids(key):
                 continue
             tensor = self._source.entries[saved]
             spec = self._target.tensors[key]

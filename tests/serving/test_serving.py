@@ -231,6 +231,41 @@ def test_rows_that_ids_do_not_number_are_not_served(tmp_path, entries, words):
         load_model(nn.ModuleDict({"ebc": one_collection(4, 4)}), source, strict=False)
 
 
+ROWS = "model._embedding_module.embedding_bags.t.weight"
+MAPPED = {f"{ID_MAP}._mch_sorted_raw_ids": torch.arange(4), f"{ID_MAP}._mch_remapped_ids_mapping": torch.arange(4)}
+PRUNED = {"model._itep_module.t_itp_address_lookup": torch.arange(8) % 4}
+
+
+def vectors(collection):
+    ones = torch.ones(4, dtype=torch.int64)
+    return collection(KeyedJaggedTensor(["t"], torch.arange(4), lengths=ones)).values()
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("heights", [[4], [2, 2]])
+@pytest.mark.parametrize("id_map", [MAPPED, PRUNED])
+def test_the_collection_behind_an_id_map_is_served_by_row(tmp_path, id_map, heights, exported):
+    rows = rand(4, 4)
+    source = write_dcp(tmp_path / "a", {ROWS: cut(rows, 0, heights), **id_map})
+    if exported:
+        converters.convert(source, tmp_path / "b", quantize=["int8"])
+        source = tmp_path / "b"
+    with pytest.warns(ckpt.CheckpointWarning, match="numbers of rows and not raw ids"):
+        served = load_model(one_collection(4, 4), source)
+    torch.testing.assert_close(vectors(served), rows, rtol=0, atol=0.02)
+
+
+def test_a_pruned_table_is_served_with_its_addresses_if_it_has_one_row_shard(tmp_path):
+    model = nn.ModuleDict({"_embedding_module": one_collection(4, 4), "_itep_module": nn.Module()})
+    model["_itep_module"].register_buffer("t_itp_address_lookup", torch.zeros(8, dtype=torch.int64))
+    rows = rand(4, 4)
+    served = load_model(model, write_dcp(tmp_path / "a", {ROWS: rows, **PRUNED}))
+    assert served["_itep_module"].t_itp_address_lookup.tolist() == [0, 1, 2, 3] * 2
+    torch.testing.assert_close(vectors(served["_embedding_module"]), rows, rtol=0, atol=0.02)
+    with pytest.raises(ckpt.CheckpointError, match="must keep its 2 row shards"):
+        load_model(model, write_dcp(tmp_path / "b", {ROWS: cut(rows, 0, [2, 2]), **PRUNED}))
+
+
 class Counted(nn.Module):
     def __init__(self, dtype, seen=0, label=""):
         super().__init__()
