@@ -86,6 +86,13 @@ def local_shape(value: object) -> Shape | None:
     return tuple(local_tensor(value).shape)
 
 
+def mesh_start(value: object) -> int | None:
+    """Returns the lowest rank of an ordinary DTensor's mesh, and None for anything else, TorchRec's included."""
+    if not isinstance(value, DTensor) or wrapped_shards(value) is not None:
+        return None
+    return int(value.device_mesh.mesh.min())
+
+
 def irregular_shape(value: object) -> bool:
     """Returns whether a value is a DTensor whose local tensor has another shape here than its placements imply."""
     if not isinstance(value, DTensor) or wrapped_shards(value) is not None:

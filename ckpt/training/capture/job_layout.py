@@ -14,6 +14,7 @@ from ckpt.core.tensors import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.state.compat.collisions import Routing
+from ckpt.state.shards import mesh_start
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.table import Table, TableCatalog
@@ -21,18 +22,25 @@ from ckpt.training.capture.nodes import TensorLeaf
 
 
 class Held(NamedTuple):
-    """What one rank has under a key, without the values. A plain value has no dtype."""
+    """What one rank has under a key, without the values.
+
+    Attributes:
+        dtype: empty for a plain value.
+        mesh_start: the lowest rank of its mesh, if it is an ordinary DTensor.
+    """
 
     path: KeyPath
     dtype: str = ""
     shape: Shape = ()
     boxes: tuple[Box, ...] = ()
     is_sharded: bool = False
+    mesh_start: int | None = None
 
     @staticmethod
     def of(leaf: TensorLeaf) -> Held:
         tensor = leaf.tensor
-        return Held(leaf.path, tensor.dtype.name, tensor.shape, tuple(dict.fromkeys(tensor.boxes)), leaf.is_sharded)
+        boxes = tuple(dict.fromkeys(tensor.boxes))
+        return Held(leaf.path, tensor.dtype.name, tensor.shape, boxes, leaf.is_sharded, mesh_start(leaf.value))
 
 
 @dataclass
@@ -66,9 +74,8 @@ class JobLayout:
         for rank, state in enumerate(ranks):
             for key, held in state.entries.items():
                 known = self.entries.setdefault(key, held)
-                if (
-                    held.boxes and known.is_sharded and not known.boxes
-                ):  # without a shard, a rank may not know the dtype
+                # Without a shard, a rank may not know the dtype.
+                if held.boxes and known.is_sharded and not known.boxes:
                     self.entries[key] = held
                 self.holders.setdefault(key, []).append(rank)
                 if held.is_sharded:
@@ -84,14 +91,16 @@ class JobLayout:
         return with_distinct_names(tables)
 
     def routing_of(self, table: Table) -> Routing | None:
-        for name, key in table.id_map.buffers.items() if table.id_map else ():
-            prefix = unwrapped(key.removesuffix(name))
-            return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
-        return None
+        """Returns that of a table's managed-collision module, if it has one and some rank has seen the module."""
+        if not table.id_map:
+            return None
+        name, key = next(iter(table.id_map.buffers.items()))
+        prefix = unwrapped(key.removesuffix(name))
+        return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
 
     def catalog(self, known: Mapping[str, Table], topology: Topology) -> tuple[TableCatalog, list[Note]]:
         """Returns a catalog without data. Tables that are not `known` are recognized by their keys and real shards."""
-        entries = {key: self.placeholder(key, held) for key, held in self.entries.items()}
+        entries = {key: placeholder(key, held, self._shards(key)) for key, held in self.entries.items()}
         paths = {key: held.path for key, held in self.entries.items()}
         catalog, notes = recognize(Catalog(entries, paths), topology, known)
         tables = dict(catalog.tables)
@@ -104,11 +113,21 @@ class JobLayout:
                 tables[key] = replace(table, inferred=table.inferred and key in self.replicas)
         return replace(catalog, topology=topology, tables=tables), notes
 
-    def placeholder(self, key: str, held: Held) -> Entry:
-        if not held.dtype:
-            return PickledValue.of_bytes(key, b"")
-        shards = [Shard(box, ranks[0]) for box, ranks in self.replicas.get(key, {}).items()]
-        return _Placeholder(held, shards)
+    def _shards(self, key: str) -> list[Shard]:
+        """Leaves out the boxes of other meshes, where the key may stand for another tensor."""
+        start = self.entries[key].mesh_start
+        shards = []
+        for box, ranks in self.replicas.get(key, {}).items():
+            if start is None or any(self.ranks[rank].entries[key].mesh_start == start for rank in ranks):
+                shards.append(Shard(box, ranks[0]))
+        return shards
+
+
+def placeholder(key: str, held: Held, shards: Sequence[Shard]) -> Entry:
+    """Returns an entry that has a dtype, a shape and shards, but no data."""
+    if not held.dtype:
+        return PickledValue.of_bytes(key, b"")
+    return _Placeholder(held, shards)
 
 
 class _Placeholder(ArrayTensor):

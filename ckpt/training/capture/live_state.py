@@ -130,12 +130,11 @@ class LiveState:
         """Gives each tensor leaf its local shards."""
         uneven = {unwrapped(key): shapes for key, shapes in self.local_shapes.items()}
         for branch in self.each(OptimizerBranch):
-            for own in branch.optimizer.parameters.values() if uneven else ():
-                own.local_shapes = uneven.get(unwrapped(".".join(self._names.get(id(own.weight), ()))))
-            for text, state in _states_of(branch).items():
-                parameter = branch.optimizer.parameters.get(text)
-                if parameter and parameter.dense_table:
-                    _spread(state, parameter)
+            states = _states_of(branch)
+            for text, parameter in branch.optimizer.parameters.items():
+                parameter.local_shapes = uneven.get(parameter.key)
+                if parameter.dense_table and text in states:
+                    _spread(states[text], parameter)
         for leaf in self.each(TensorLeaf):
             table = self.tables.get(leaf.key)
             if table and not table.is_data_parallel:  # TorchRec misdescribes a table on a rank without a shard

@@ -16,6 +16,7 @@ from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.tables.classify import is_fused_state
 from ckpt.tables.keys import KeyIndex
 from ckpt.training.capture.job_layout import RankState
 from ckpt.training.capture.live_state import LiveState, capture
@@ -123,7 +124,8 @@ class LoadJob:
         for leaf in live.each(TensorLeaf):
             if leaf.key in layout.tensors:
                 restorer.targets.reserve(leaf.tensor)
-                restorer.has_sharded_parameters |= leaf.is_sharded and leaf.key not in tables.tables
+                if leaf.key not in tables.tables and not is_fused_state(leaf.key):
+                    restorer.dense_tensors.append(leaf)
         restored = restorer.restore_root(live.root)
         self._restorer = restorer
         if not restorer.problems:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torchrec.optim.warmup import WarmupOptimizer
 
+from ckpt.core.notes import Note
 from ckpt.state.compat.optimizers import is_from_torch
 from ckpt.tables.classify import is_fused_state
 from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch, TensorLeaf
@@ -17,6 +18,7 @@ from ckpt.training.loading.place import ABSENT, Place
 from ckpt.training.loading.restorer import Restorer
 from ckpt.training.loading.saved_optimizer import SavedOptimizer
 from ckpt.training.loading.saved_state import SavedNode
+from ckpt.training.loading.stand_ins import with_stand_in
 from ckpt.training.loading.tensors import fill_fixed, fill_new
 
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -49,6 +51,7 @@ class ParameterStates:
         self._live = branch.optimizer
         self._saved = saved
         self._place = place
+        self._own_state = branch.value["state"]
         self._states = _children(branch.children["state"])
 
     def rebuild(self) -> dict[Any, Any]:
@@ -57,6 +60,8 @@ class ParameterStates:
         for text, parameter in self._live.parameters.items():
             if parameter.is_local and not parameter.has_no_shard:
                 by_parameter[parameter.id] = self._state_of(parameter, self._states.get(text))
+            elif parameter.has_no_shard and self._live.optimizer is None:  # the caller's own load will count it
+                by_parameter[parameter.id] = self._own_state[parameter.id]
         by_parameter.update(self._unmatched_state())
         return {name: state for name, state in by_parameter.items() if state is not ABSENT}
 
@@ -71,8 +76,14 @@ class ParameterStates:
             is_parameter = self._live.is_keyed or text.isdigit() or text in self._saved.settings
             if text in known or (lists_parameters and is_parameter) or _was_fused(node):
                 continue
-            self._refuse_sharded_without_place(node)
-            unmatched[step] = self._restorer.restore(self._states.get(text), node, self._place)
+            if _is_warmup_position(node):  # the caller's own load would fail on it
+                self._restorer.used.update(leaf.key for leaf in node.leaves)
+                message = "a keyed optimizer's state dict has no place for the position of its warm-up"
+                self._restorer.notes.append(Note("dropped", self._key, f"{message}; pass the optimizer itself"))
+                continue
+            live = self._states.get(text)
+            place = self._place if live else with_stand_in(self._restorer, node, self._place)
+            unmatched[step] = self._restorer.restore(live, node, place)
         return unmatched
 
     def _state_of(self, parameter: LiveParameter, live: Node | None) -> Any:
@@ -99,7 +110,7 @@ class ParameterStates:
         if is_fused:
             return self._with_the_rest({}, live, saved, place)
         if parameter.weight is None and live is None:
-            self._refuse_sharded_without_place(saved)
+            place = with_stand_in(restorer, saved, place)
         self._check_shapes(parameter, live, saved, place)
         return restorer.rebuild(live, saved, place)
 
@@ -157,14 +168,6 @@ class ParameterStates:
             if shape != wanted:
                 self._restorer.wrong_shape(key, shape, wanted)
 
-    def _refuse_sharded_without_place(self, saved: SavedNode) -> None:
-        sharded = [leaf.key for leaf in saved.leaves if leaf.key in self._restorer.saved.catalog.sharded_dense]
-        if sharded and self._restorer.has_sharded_parameters:
-            self._restorer.problems.append(
-                f"{sharded[0]!r} is sharded, and the state dict of a fresh optimizer does not show how. Pass the "
-                "optimizer itself, or take its state dict from get_state_dict"
-            )
-
 
 def _children(node: Node | None) -> Mapping[str, Node]:
     return node.children if isinstance(node, Branch) else {}
@@ -172,6 +175,10 @@ def _children(node: Node | None) -> Mapping[str, Node]:
 
 def _is_fused_leaf(node: Node) -> bool:
     return isinstance(node, TensorLeaf) and node.is_sharded and is_fused_state(node.key)
+
+
+def _is_warmup_position(node: SavedNode) -> bool:
+    return [leaf.path for leaf in node.leaves] == [("warmup",)]
 
 
 def _was_fused(node: SavedNode) -> bool:

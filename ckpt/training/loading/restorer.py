@@ -48,7 +48,7 @@ class Restorer:
         cast_keys: the keys, without wrappers, that `adapt` delivers in another dtype.
         restored_groups: the ids of keyed optimizers' groups whose settings are restored.
         group_orders: by the id of an optimizer whose groups are restored, the saved index of each group, if known.
-        has_sharded_parameters: whether the job has sharded tensors other than tables, as under FSDP2.
+        dense_tensors: the job's tensors of a fixed shape, without its tables.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Restorer:
         self.steps: list[tuple[Phase, str, Callable[[], object]]] = []
         self.group_orders: dict[int, list[int | None]] = {}
         self.restored_groups: set[int] = set()
-        self.has_sharded_parameters = False
+        self.dense_tensors: list[TensorLeaf] = []
         manifest = checkpoint.manifest
         # Only our own saves, since they record roles, tell an empty state dict from one that was never saved.
         self.records_empty_dicts = bool(manifest and not manifest.job and manifest.roles is not None)

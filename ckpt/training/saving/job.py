@@ -35,7 +35,8 @@ from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.report import Report, warn
 from ckpt.training.saving.averaging import Averaged, Averager
-from ckpt.training.saving.planner import POLICIES, Assignment, Piece, SavePlanner
+from ckpt.training.saving.copies import Piece
+from ckpt.training.saving.planner import POLICIES, Assignment, SavePlanner
 from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
 from ckpt.training.saving.staging import Staging, synchronize
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ckpt.core.arrays import dtype_named, is_float
-from ckpt.core.boxes import Box, tiles_exactly
-from ckpt.core.catalog import Entry, KeyPath
-from ckpt.core.errors import CheckpointError, UsageError, some
+from ckpt.core.boxes import Box
+from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.records import RANK_COPIES, RankRecord, rank_copy_key
 from ckpt.core.topology import Topology
 from ckpt.tables.classify import follows_ids, is_fused_state
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.table import Table, TableCatalog
-from ckpt.training.capture.job_layout import JobLayout
+from ckpt.training.capture.job_layout import JobLayout, placeholder
 from ckpt.training.per_rank import rank_step
+from ckpt.training.saving.copies import Checksums, Copy, Piece, copies_of, distinct_copies, joined
 from ckpt.training.saving.placement import placed
 from ckpt.training.saving.report_of_rank import SaveReport, WhenDifferent
 
@@ -36,13 +36,6 @@ _KEPT = (
     "the ranks hold different values, and each rank's are kept for a load under this world size; any other reader "
     "gets the lowest rank's"
 )
-
-
-class Piece(NamedTuple):
-    """A box of one of a rank's tensors, or with no box one of its plain values."""
-
-    key: str
-    box: Box | None
 
 
 class Mean(NamedTuple):
@@ -67,13 +60,12 @@ class Assignment:
     means: list[Mean] = field(default_factory=list)
 
 
-Checksums = Mapping[Piece, int]
-
-
 class SavePlanner:
-    """Attributes:
-    catalog: what is stored, without data. It is complete once `assign` has run.
-    notes: for the manifest and the user.
+    """Plans one save from the reports of all ranks.
+
+    Attributes:
+        catalog: what is stored, without data. It is complete once `assign` has run.
+        notes: for the manifest and the user.
     """
 
     def __init__(self, reports: Sequence[SaveReport], policy: str) -> None:
@@ -81,40 +73,36 @@ class SavePlanner:
         self._policy = policy
         self._layout = JobLayout(reports)
         self._rules = {key: rule for report in reports for key, rule in report.rules.items()}
-        self._check_entries()
+        self._copies = {key: copies_of(self._layout, key, self._may_differ(key)) for key in self._layout.entries}
         self.catalog, self.notes = self._recognize()
         self._tables = {key: table for table in self.catalog.tables.values() for key in self.catalog.keys_of(table)}
         self._assignments = [Assignment() for _ in reports]
         self._loads = [0] * len(reports)
+        self._checksums: Sequence[Checksums] = ()
 
-    def _check_entries(self) -> None:
-        layout = self._layout
-        for key, first in layout.entries.items():
-            may_differ = self._rules.get(key) in (WhenDifferent.KEEP, WhenDifferent.KEEP_AND_WARN)
-            for rank in layout.holders[key]:
-                held = self._reports[rank].entries[key]
-                has_values = held.boxes or not held.is_sharded
-                is_alike = (held.dtype, held.shape, held.is_sharded) == (first.dtype, first.shape, first.is_sharded)
-                if has_values and not is_alike and (held.is_sharded or first.is_sharded or not may_differ):
-                    raise UsageError(
-                        f"{key!r} has another shape, dtype or type on rank {rank}. Wrap it in ckpt.PerRank."
-                    )
-        for key, replicas in layout.replicas.items():
-            if not tiles_exactly([box for box in replicas if box.numel], layout.entries[key].shape):
-                raise CheckpointError(f"The ranks' shards do not add up to {key!r}. Every rank must save it.")
+    def _rule(self, key: str) -> WhenDifferent:
+        return self._rules.get(key, WhenDifferent.LOWEST_RANK)
+
+    def _may_differ(self, key: str) -> bool:
+        return self._rule(key) in (WhenDifferent.KEEP, WhenDifferent.KEEP_AND_WARN)
+
+    def _is_compared(self, key: str) -> bool:
+        return key in self._layout.replicas or self._rule(key) is not WhenDifferent.IGNORE
 
     def _recognize(self) -> tuple[TableCatalog, list[Note]]:
         layout = self._layout
         size = len(self._reports)
-        fitted = (placed(table, layout.replicas.get(key, {}), size) for key, table in layout.described_tables().items())
-        known = {table.key: table for table in fitted if table}
+        known = {}
+        for key, described in layout.described_tables().items():
+            fitted = placed(described, layout.replicas.get(key, {}), size)
+            if fitted:
+                known[key] = fitted
         topology = next((table.topology for table in known.values()), Topology(size))
         catalog, notes = layout.catalog(known, topology)
         for table in catalog.tables.values():
-            if table.kind.missing_rows():
-                notes.append(
-                    Note("dropped", table.full_name, f"{table.kind.missing_rows()}; save them with its library")
-                )
+            missing = table.kind.missing_rows()
+            if missing:
+                notes.append(Note("dropped", table.full_name, f"{missing}; save them with its library"))
             elif isinstance(table.kind, KeyValue):
                 raise CheckpointError(f"Table {table.full_name!r} cannot be resumed: {table.refusal}. Leave it out.")
         containers = {key: record for report in reversed(self._reports) for key, record in report.containers.items()}
@@ -139,42 +127,73 @@ class SavePlanner:
     def replicated_pieces(self) -> list[list[Piece]]:
         """Returns for each rank the pieces that some other rank holds too, and that are to be compared."""
         pieces: list[list[Piece]] = [[] for _ in self._reports]
-        for key, holders in self._layout.holders.items():
-            if key in self._layout.replicas:
-                for box, ranks in self._layout.replicas[key].items():
-                    for rank in ranks if len(ranks) > 1 else ():
-                        pieces[rank].append(Piece(key, box))
-            elif len(holders) > 1 and self._rules.get(key) is not WhenDifferent.IGNORE:
-                for rank in holders:
-                    pieces[rank].append(self._whole_piece(key, rank))
+        for key, copies in self._copies.items():
+            if not self._is_compared(key):
+                continue
+            for piece, ranks in joined(copies).holders.items():
+                if len(ranks) > 1:
+                    for rank in ranks:
+                        pieces[rank].append(piece)
         return pieces
-
-    def _whole_piece(self, key: str, rank: int) -> Piece:
-        held = self._reports[rank].entries[key]
-        return Piece(key, Box.whole(held.shape) if held.dtype else None)
 
     def assign(self, checksums: Sequence[Checksums]) -> list[Assignment]:
         """Returns each rank's share. Replicas that agree share the writing."""
-        layout = self._layout
-        outcomes = self._outcomes(checksums)
-        shards = [(key, box, ranks) for key, by_box in layout.replicas.items() for box, ranks in by_box.items()]
-        for key, box, ranks in sorted(shards, key=lambda shard: len(shard[2])):  # those without a choice first
-            piece = Piece(key, box)
-            outcome = outcomes[key] if _differ(piece, ranks, checksums) else ""
-            writer = self._give(piece, key, ranks if outcome in ("", "mean") else ranks[:1])
-            for rank in ranks if outcome == "mean" else ():
-                self._assignments[rank].means.append(Mean(key, box, ranks, writer))
+        self._checksums = checksums
+        distinct = {key: distinct_copies(copies, checksums) for key, copies in self._copies.items()}
+        outcomes = self._outcomes(distinct)
+        kept = {key: self._kept(key, copies, key in outcomes) for key, copies in distinct.items()}
+        self._record(kept)
+        writes = []
+        for copies in kept.values():
+            for stored_key, copy in copies.items():
+                writes += [(piece, stored_key, ranks) for piece, ranks in copy.holders.items()]
+        writes.sort(key=lambda write: len(write[2]))  # those without a choice of writer come first
+        for piece, stored_key, ranks in writes:
+            self._assign_piece(piece, stored_key, ranks, outcomes.get(piece.key, ""))
+        return self._assignments
+
+    def _kept(self, key: str, copies: list[Copy], follows_replica_0: bool) -> dict[str, Copy]:
+        """Returns those of a key's distinct copies that are stored, by the key that each gets."""
+        first, *others = copies
+        if not others:
+            return {key: first}
+        is_sharded = key in self._layout.replicas
+        if is_sharded or (self._may_differ(key) and not follows_replica_0):
+            if self._rule(key) is WhenDifferent.KEEP_AND_WARN:
+                self.notes.append(Note("diverged", key, _KEPT))
+            return {key: first, **{rank_copy_key(key, tuple(copy.ranks)): copy for copy in others}}
+        if self._rule(key) is WhenDifferent.LOWEST_RANK and not follows_replica_0:
+            self.notes.append(Note("diverged", key, _LOWEST_RANK))
+        return {key: replace(first, ranks=self._layout.holders[key])}
+
+    def _record(self, kept: Mapping[str, Mapping[str, Copy]]) -> None:
+        """Adds the ranks' own copies to the catalog, and which ranks have each."""
         entries = dict(self.catalog.entries)
         paths = dict(self.catalog.paths)
         records = {}
-        for key in layout.entries:
-            if key not in layout.replicas:
-                groups = self._assign_whole(key, checksums, key in outcomes, entries, paths)
-                is_everywhere = len(groups[0]) == len(self._reports)
-                if not is_everywhere and self._rules.get(key) is not WhenDifferent.IGNORE:
-                    records[key] = RankRecord(len(self._reports), tuple(map(tuple, groups)))
+        world_size = len(self._reports)
+        for key, copies in kept.items():
+            for stored_key, copy in copies.items():
+                if stored_key != key:
+                    entries[stored_key] = placeholder(stored_key, copy.held, copy.shards)
+                    paths[stored_key] = (RANK_COPIES, rank_step(copy.ranks[0]), *copy.held.path)
+            is_on_some_ranks = key not in self._layout.replicas and len(copies[key].ranks) < world_size
+            if self._is_compared(key) and (len(copies) > 1 or is_on_some_ranks):
+                records[key] = RankRecord(world_size, tuple(tuple(copy.ranks) for copy in copies.values()))
         self.catalog = replace(self.catalog, entries=entries, paths=paths, ranks=records)
-        return self._assignments
+
+    def _assign_piece(self, piece: Piece, stored_key: str, ranks: list[int], outcome: str) -> None:
+        if self._is_compared(piece.key) and not self._differ(piece, ranks):
+            self._give(piece, stored_key, ranks)
+        elif outcome == "mean" and piece.box:
+            writer = self._give(piece, stored_key, ranks)
+            for rank in ranks:
+                self._assignments[rank].means.append(Mean(piece.key, piece.box, ranks, writer))
+        else:
+            self._give(piece, stored_key, ranks[:1])
+
+    def _differ(self, piece: Piece, ranks: list[int]) -> bool:
+        return len({self._checksums[rank].get(piece) for rank in ranks}) > 1
 
     def _give(self, piece: Piece, stored_key: str, candidates: list[int]) -> int:
         """Gives a piece to the candidate with the least to write, and returns that rank."""
@@ -185,19 +204,16 @@ class SavePlanner:
         self._assignments[writer].writes[piece] = stored_key
         return writer
 
-    def _outcomes(self, checksums: Sequence[Checksums]) -> dict[str, str]:
+    def _outcomes(self, distinct: Mapping[str, list[Copy]]) -> dict[str, str]:
         """Returns what is stored of each key whose 2D replicas differ: their "mean", the "first", or that "whole"."""
-        layout = self._layout
         outcomes = {}
-        for key, held in layout.entries.items():
+        for key, copies in distinct.items():
             table = self._tables.get(key)
-            if key in layout.replicas:
-                if any(_differ(Piece(key, box), ranks, checksums) for box, ranks in layout.replicas[key].items()):
-                    outcomes[key] = self._outcome(key, held.dtype, table)
-            elif table and key in table.kind.buffers.values() and self._has_replicas(table):
-                holders = layout.holders[key]
-                if _differ(self._whole_piece(key, holders[0]), holders, checksums):
-                    outcomes[key] = "whole"
+            if key in self._layout.replicas:
+                if any(self._differ(piece, ranks) for copy in copies for piece, ranks in copy.holders.items()):
+                    outcomes[key] = self._outcome(key, copies[0].held.dtype, table) if len(copies) == 1 else "first"
+            elif len(copies) > 1 and table and key in table.kind.buffers.values() and self._has_replicas(table):
+                outcomes[key] = "whole"
         if outcomes and self._policy == "raise":
             raise CheckpointError(f"The 2D replicas differ in {some(outcomes)}. Call sync() before saving.")
         self.notes += [Note("diverged", key, _MESSAGES[outcome]) for key, outcome in outcomes.items()]
@@ -212,40 +228,3 @@ class SavePlanner:
 
     def _has_replicas(self, table: Table) -> bool:
         return any(box.numel and len(ranks) > 1 for box, ranks in self._layout.replicas.get(table.key, {}).items())
-
-    def _assign_whole(
-        self,
-        key: str,
-        checksums: Sequence[Checksums],
-        follows_replica_0: bool,
-        entries: dict[str, Entry],
-        paths: dict[str, KeyPath],
-    ) -> list[list[int]]:
-        """Assigns an entry that is not sharded, and returns its holders in groups that get the same value back."""
-        holders = self._layout.holders[key]
-        rule = self._rules.get(key, WhenDifferent.LOWEST_RANK)
-        by_content: dict[object, list[int]] = {}
-        for rank in holders:
-            piece = self._whole_piece(key, rank)
-            content = (self._reports[rank].entries[key].dtype, piece, checksums[rank].get(piece))
-            by_content.setdefault(content, []).append(rank)
-        first, *others = by_content.values()
-        self._give(self._whole_piece(key, first[0]), key, first[:1] if rule is WhenDifferent.IGNORE else first)
-        if not others or follows_replica_0 or rule is WhenDifferent.IGNORE:
-            return [holders]
-        if rule is WhenDifferent.LOWEST_RANK:
-            self.notes.append(Note("diverged", key, _LOWEST_RANK))
-            return [holders]
-        for group in others:
-            held = self._reports[group[0]].entries[key]
-            copy_key = rank_copy_key(key, tuple(group))
-            entries[copy_key] = self._layout.placeholder(copy_key, held)
-            paths[copy_key] = (RANK_COPIES, rank_step(group[0]), *held.path)
-            self._give(self._whole_piece(key, group[0]), copy_key, group)
-        if rule is WhenDifferent.KEEP_AND_WARN:
-            self.notes.append(Note("diverged", key, _KEPT))
-        return [first, *others]
-
-
-def _differ(piece: Piece, ranks: list[int], checksums: Sequence[Checksums]) -> bool:
-    return len({checksums[rank].get(piece) for rank in ranks}) > 1

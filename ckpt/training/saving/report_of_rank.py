@@ -45,10 +45,14 @@ class WhenDifferent(enum.Enum):
 
 @dataclass
 class SaveReport(RankState):
-    """Attributes:
-    rules: by key, where it is not the default.
-    settings: by the optimizer's key.
-    positions: by the optimizer's key and the parameter's name, what the state dict calls that parameter.
+    """One rank's report for a save.
+
+    Attributes:
+        rules: by key, where it is not the default.
+        containers: what the keys do not show of a dict or list, by its key.
+        settings: by the optimizer's key.
+        positions: by the optimizer's key and the parameter's name, what the state dict calls that parameter.
+        layout: how its tables appear in a state dict.
     """
 
     rules: dict[str, WhenDifferent] = field(default_factory=dict)
@@ -87,8 +91,7 @@ def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveRepo
         if optimizer.is_keyed:
             report.settings[branch.key] = settings_of(branch.key, optimizer, allow)
         if optimizer.groups:
-            held = (one for one in optimizer.parameters.values() if one.is_local or one.id in branch.value["state"])
-            report.positions[branch.key] = {parameter.name: parameter.id for parameter in held if parameter.name}
+            report.positions[branch.key] = _positions(branch)
     for table in live.tables.values():
         report.layout = layout_name(None, table)
     return report, values
@@ -97,9 +100,7 @@ def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveRepo
 def _rules(branch: Branch) -> dict[str, WhenDifferent]:
     if isinstance(branch, ModuleBranch):
         rule = WhenDifferent.KEEP_AND_WARN
-    elif isinstance(branch, SchedulerBranch) and isinstance(
-        getattr(branch.scheduler, "optimizer", None), KeyedOptimizer
-    ):
+    elif isinstance(branch, SchedulerBranch) and _schedules_keyed_optimizer(branch):
         rule = WhenDifferent.IGNORE  # its lists follow the rank's fused groups, and a load takes them from there
     elif isinstance(branch, (OptimizerBranch, SchedulerBranch)):
         rule = WhenDifferent.KEEP
@@ -107,6 +108,19 @@ def _rules(branch: Branch) -> dict[str, WhenDifferent]:
         return {}
     leaves = (node for node in branch.walk() if not isinstance(node, (Branch, Owner, PerRankLeaf)))
     return {leaf.key: rule for leaf in leaves if not leaf.key.endswith(_BATCH_NORM_STATISTICS)}
+
+
+def _schedules_keyed_optimizer(branch: SchedulerBranch) -> bool:
+    return isinstance(getattr(branch.scheduler, "optimizer", None), KeyedOptimizer)
+
+
+def _positions(branch: OptimizerBranch) -> dict[str, int | str]:
+    """Returns the id of each named parameter whose state is this rank's to save."""
+    positions = {}
+    for parameter in branch.optimizer.parameters.values():
+        if parameter.name and (parameter.is_local or parameter.id in branch.value["state"]):
+            positions[parameter.name] = parameter.id
+    return positions
 
 
 def _record(branch: Branch) -> ContainerRecord | None:
