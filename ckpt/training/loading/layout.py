@@ -33,8 +33,9 @@ class JobTables(NamedTuple):
 
 def report_for_load(live: LiveState, team: Team) -> RankState:
     """Returns what rank 0 needs of this rank to recognize the job's tables."""
-    entries = {leaf.key: Held.of(leaf) for leaf in live.each(TensorLeaf)}
+    entries = {}
     for leaf in live.each(TensorLeaf):
+        entries[leaf.key] = Held.of(leaf)
         if team.size == 1 and isinstance(leaf.value, ShardedTensor):  # nobody else will report the other shards
             entries[leaf.key] = entries[leaf.key]._replace(boxes=_all_boxes(leaf.value))
     names = {unwrapped(str(held.path[-1])) for held in entries.values()}
@@ -62,6 +63,7 @@ def _tables_without_model(branch: OptimizerBranch, names: set[str]) -> dict[str,
 
 
 def _lazy_state(branch: OptimizerBranch) -> dict[str, Held]:
+    """Returns the state that a fresh Adam would make for its tables."""
     entries = {}
     for key, (parameter, name) in lazy_adam_keys(branch).items():
         shape = () if name == "step" else parameter.shape or ()
@@ -72,6 +74,7 @@ def _lazy_state(branch: OptimizerBranch) -> dict[str, Held]:
 
 
 def recognize_job(reports: Sequence[RankState]) -> JobTables:
+    """Returns the tables that the ranks hold between them. It runs on rank 0."""
     layout = JobLayout(reports)
     catalog, _ = layout.catalog(layout.described_tables(), Topology(len(reports)))
     routings = {key: layout.routing_of(table) for key, table in catalog.tables.items()}
@@ -81,10 +84,9 @@ def recognize_job(reports: Sequence[RankState]) -> JobTables:
 def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> Layout:
     """Returns what `adapt` is to deliver to this rank. All other entries take whatever was saved."""
     table_keys = {key for table in job.tables.values() for key in table.kind.keys(table)}
-    optimizer_keys = {node.key for branch in live.each(OptimizerBranch) for node in branch.walk()}
     fixed = _fixed_leaves(live.root, is_flexible=False)
+    optional = {node.key for branch in live.each(OptimizerBranch) for node in branch.walk()}
     index = KeyIndex(source.entries, live.leaves)
-    optional = set(optimizer_keys)
     for branch in live.each(ModuleBranch):
         rules = ModuleRules(branch, source.containers)
         for key in rules.flexible_keys(source, index) - table_keys:
@@ -93,19 +95,27 @@ def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> Layout
     for leaf in live.each(TensorLeaf):
         if leaf.key in table_keys or (leaf.is_sharded and is_fused_state(leaf.key)):
             fixed[leaf.key] = leaf
-    tensors = {
-        key: TensorSpec(one.tensor.shape, one.tensor.dtype, tuple(one.tensor.boxes)) for key, one in fixed.items()
-    }
-    paths = {key: leaf.path for key, leaf in fixed.items()}
+
+    tensors = {}
+    paths = {}
+    for key, leaf in fixed.items():
+        tensors[key] = TensorSpec(leaf.tensor.shape, leaf.tensor.dtype, tuple(leaf.tensor.boxes))
+        paths[key] = leaf.path
+    for key, held in _lazy_state_of_fused(live, job, source).items():
+        tensors[key] = TensorSpec(held.shape, dtype_named(held.dtype))
+        paths[key] = held.path
+        optional.add(key)
+    return Layout(tensors=tensors, paths=paths, tables=job.tables, optional=optional, buckets=job.buckets)
+
+
+def _lazy_state_of_fused(live: LiveState, job: JobTables, source: TableCatalog) -> dict[str, Held]:
+    """Returns the state that a fresh Adam would make for the tables that were saved on a fused kernel."""
     saved_fused = {table.name for table in source.tables.values() if any(state.fused for state in table.states)}
     were_fused = {key for table in job.tables.values() if table.name in saved_fused for key in table.kind.keys(table)}
-    for optimizer in live.each(OptimizerBranch):
-        for key, held in _lazy_state(optimizer).items():
-            if key in were_fused:
-                tensors[key] = TensorSpec(held.shape, dtype_named(held.dtype))
-                paths[key] = held.path
-                optional.add(key)
-    return Layout(tensors=tensors, paths=paths, tables=job.tables, optional=optional, buckets=job.buckets)
+    entries = {}
+    for branch in live.each(OptimizerBranch):
+        entries.update({key: held for key, held in _lazy_state(branch).items() if key in were_fused})
+    return entries
 
 
 def _fixed_leaves(node: Node, is_flexible: bool) -> dict[str, TensorLeaf]:

@@ -17,6 +17,8 @@ from ckpt.state.tensors import LiveTensor
 
 
 class Fill(NamedTuple):
+    """A saved tensor, and the memory that it goes into."""
+
     key: str
     source: LazyTensor
     target: LiveTensor
@@ -41,11 +43,12 @@ class Targets:
         self._fills.append(Fill(key, source, target))
 
     def fill_units(self) -> dict[int, FillUnit]:
+        """Returns the work that fills the targets. Of those in the same memory the last one wins, as in torch."""
         last_by_memory = {_memory(fill.target) or index: index for index, fill in enumerate(self._fills)}
-        written = [self._fills[index] for index in sorted(last_by_memory.values())]  # the last one wins, as in torch
-        tied = set(range(len(self._fills))) - set(last_by_memory.values())
-        compared = [*(self._fills[index] for index in sorted(tied)), *_overlapping(written)]
-        self._comparisons = [_Comparison(fill) for fill in compared]
+        winners = set(last_by_memory.values())
+        written = [fill for index, fill in enumerate(self._fills) if index in winners]
+        tied = [fill for index, fill in enumerate(self._fills) if index not in winners]
+        self._comparisons = [_Comparison(fill) for fill in tied + _overlapping(written)]
         return fill_units((str(index), fill.source, fill.target) for index, fill in enumerate(written))
 
     def comparison_units(self) -> dict[int, FillUnit]:
@@ -53,6 +56,7 @@ class Targets:
         return fill_units((str(index), one.fill.source, one) for index, one in enumerate(self._comparisons))
 
     def notes(self) -> list[Note]:
+        """Returns a note for each key that does not hold its saved values after the comparisons."""
         message = "it shares memory with another key here, whose saved values differ and have replaced its own"
         return [Note("dropped", one.fill.key, message) for one in self._comparisons if one.differs]
 

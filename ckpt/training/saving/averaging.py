@@ -32,11 +32,13 @@ class Averager:
         self._failure: Exception | None = None
 
     def start(self, means: Sequence[Mean]) -> None:
-        self._bands = (
-            (mean, band)
-            for mean in means
-            for band in mean.box.blocks(_BAND_BYTES // self._tensors[mean.key].dtype.itemsize)
-        )
+        self._bands = self._bands_of(means)
+
+    def _bands_of(self, means: Sequence[Mean]) -> Iterator[tuple[Mean, Box]]:
+        for mean in means:
+            itemsize = self._tensors[mean.key].dtype.itemsize
+            for band in mean.box.blocks(_BAND_BYTES // itemsize):
+                yield mean, band
 
     def read(self, key: str, box: Box, out: Array) -> None:
         """Boxes must be asked for in the order of the means, and within one from top to bottom."""

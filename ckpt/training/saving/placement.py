@@ -16,9 +16,10 @@ def placed(table: Table, replicas: Mapping[Box, list[int]], world_size: int) -> 
 
     A 1D model that is sharded over a part of the world is recorded as one of several such groups.
     """
-    boxes = [] if table.sharding.sharding_type == DATA_PARALLEL else list(table.sharding.boxes(table.topology))
+    is_data_parallel = table.sharding.sharding_type == DATA_PARALLEL
+    boxes = [] if is_data_parallel else list(table.sharding.boxes(table.topology))
+    as_planned = table.sharding.shard_ranks(table.topology)
     for topology in _topologies(table.topology, world_size):
-        as_planned = table.sharding.shard_ranks(table.topology)
         if _gives_replicas(topology, list(zip(boxes, as_planned)), replicas):
             return replace(table, topology=topology)
         if all(box in replicas for box in boxes):
@@ -29,6 +30,7 @@ def placed(table: Table, replicas: Mapping[Box, list[int]], world_size: int) -> 
 
 
 def _topologies(own: Topology, world_size: int) -> Iterator[Topology]:
+    """Yields the topologies of this world size that have the sharding groups of `own`."""
     if own.world_size == world_size:
         yield own
     elif own.group_size == world_size:
