@@ -61,7 +61,8 @@ class Trial:
         file = io.BytesIO()
         resumed = self.job(1, self.steps_before_load)
         try:
-            torch.save(Handover(route, self.job(0, self.saved_at).objects()).stateful.state_dict(), file)
+            make_stateful, _ = ROUTES[route]
+            torch.save(make_stateful(self.job(0, self.saved_at).objects()).state_dict(), file)
             file.seek(0)
             Handover(route, resumed.objects()).stateful.load_state_dict(torch.load(file, weights_only=False))
             return self.finish(resumed)

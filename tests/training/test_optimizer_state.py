@@ -203,15 +203,16 @@ def test_going_back_drops_the_moments_that_came_later(tmp_path):
     assert set(job["optim"].state) == set(job["model"][2].parameters())
 
 
-def with_warm_up():
+def with_warm_up(combine=CombinedOptimizer):
     job = build(optim.Adam, is_keyed=True)
     stages = [WarmupStage(WarmupPolicy.LINEAR, max_iters=4, value=0.1)]
-    return {**job, "optim": WarmupOptimizer(CombinedOptimizer([job["optim"]]), stages)}
+    return {**job, "optim": WarmupOptimizer(combine([job["optim"]]), stages)}
 
 
-def test_going_back_to_the_start_of_a_warm_up(tmp_path):
-    resumed = round_trip(tmp_path, with_warm_up(), train(with_warm_up(), range(2)))
-    assert weights(train(resumed, range(3))) == weights(train(with_warm_up(), range(3)))
+@pytest.mark.parametrize("combine", [CombinedOptimizer, lambda parts: parts[0]], ids=["combined", "single"])
+def test_going_back_to_the_start_of_a_warm_up(tmp_path, combine):
+    resumed = round_trip(tmp_path, with_warm_up(combine), train(with_warm_up(combine), range(2)))
+    assert weights(train(resumed, range(3))) == weights(train(with_warm_up(combine), range(3)))
 
 
 def test_a_warm_up_whose_position_was_not_saved_is_reported(tmp_path):

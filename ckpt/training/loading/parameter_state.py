@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torchrec.optim.warmup import WarmupOptimizer
 
 from ckpt.core.notes import Note
 from ckpt.state.compat.optimizers import is_from_torch
@@ -98,8 +97,8 @@ class ParameterStates:
         if converted:
             return self._with_the_rest(converted, live, saved, place)
         is_fused = parameter.is_fused or (live is not None and any(map(_is_fused_leaf, live.walk())))
-        if saved is None and self._saved.settings and isinstance(parameter.owner, WarmupOptimizer):
-            return ABSENT  # its position is in no group, and exists only after the first step
+        if saved is None and self._saved.settings and self._live.is_keyed and parameter.shape == (0,):
+            return ABSENT  # WarmupOptimizer keeps its position under an empty parameter, from the first step on
         if saved is None:
             if live and (not match or is_fused):
                 restorer.mark_missing(live)
