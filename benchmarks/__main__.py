@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "s3": buckets.s3,
     "latency": buckets.latency,
     "training": live.training,
+    "gpu": live.gpu,
 }
 
 

@@ -33,8 +33,10 @@ def ckpt(*args: object) -> Command:
     return [sys.executable, "-m", "ckpt", *args]
 
 
-def script(module: str, *args: object) -> Command:
-    return [sys.executable, "-W", "ignore", "-m", f"benchmarks.{module}", *args]
+def script(module: str, *args: object, sees_gpus: bool = False) -> Command:
+    command = [sys.executable, "-W", "ignore", "-m", f"benchmarks.{module}", *args]
+    # The jobs for the CPU fork their ranks after the imports, which must therefore not initialize CUDA.
+    return command if sees_gpus else ["env", "CUDA_VISIBLE_DEVICES=", *command]
 
 
 def durable_copy(source: Path, target: Path) -> Command:

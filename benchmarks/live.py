@@ -1,4 +1,4 @@
-"""Saving and loading 2 GiB inside a job of 2 ranks. Times are those of the call, on the slower rank."""
+"""Saving and loading inside a training job."""
 
 import json
 
@@ -6,6 +6,7 @@ from benchmarks.harness import Bench, Measurement, run, script
 
 
 def training(bench: Bench) -> None:
+    """2 GiB on 2 CPU ranks. Times are those of the call, on the slower rank."""
     lines = run(script("live_job", bench.folder, bench.repeats)).output.splitlines()
     figures = json.loads(lines[-1])
     got = {
@@ -17,3 +18,24 @@ def training(bench: Bench) -> None:
         bench.target(f"{verb}, MiB above the model's own", ours.peak_mib, at_most=256)
     pause = got["ckpt.async_save, the pause"].seconds / got["memory copy"].seconds
     bench.target("async_save's pause, times a memory copy", pause, at_most=1.3)
+
+
+def gpu(bench: Bench) -> None:
+    """Ours, stock DCP and the bare loop on one rank: on a GPU if there is one, and otherwise on the CPU."""
+    output = run(script("device_job", bench.folder, bench.repeats, sees_gpus=True)).output
+    figures = json.loads(next(line for line in output.splitlines() if line.startswith('{"device"')))
+    device = figures.pop("device")
+    on_gpu = device == "cuda"
+    for name, value in figures.items():
+        if name.startswith("step"):
+            bench.note(f"{device}: {name}, ms", 1000 * value)
+        elif "calls" not in name:
+            bench.note(f"{device}: {name}, seconds", value)
+    for verb in ("save", "load"):
+        ratio = figures[f"ckpt.{verb}"] / figures[f"bare loop, {verb}"]
+        bench.target(f"{verb}, times the bare loop's time", ratio, at_most=1.5 if on_gpu else 1.2)
+        bench.target(f"{verb}, reads and writes for each GiB", figures[f"ckpt.{verb}, calls for each GiB"], at_most=130)
+    slowdown = figures["step during ckpt.async_save"] / figures["step"]
+    bench.target("a step during async_save, times its own time", slowdown, at_most=1.1 if on_gpu else 1.35)
+    write = figures["ckpt.async_save, the write"] / figures["bare loop, save on one thread"]
+    bench.target("async_save's write, times that of one bare thread", write, at_most=2)

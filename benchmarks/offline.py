@@ -25,8 +25,8 @@ def reshard(bench: Bench) -> None:
     stock, copy, ours = bench.race(commands, out)
     run(ckpt("diff", source, out))
     bench.target("reshard, times as fast as stock", stock.seconds / ours.seconds, at_least=4)
-    bench.target("reshard, times the copy's time", ours.seconds / copy.seconds, at_most=1.3)
-    bench.target("reshard, peak MiB", ours.peak_mib, at_most=256)
+    bench.target("reshard, times the copy's time", ours.seconds / copy.seconds, at_most=1.2)
+    bench.target("reshard, peak MiB", ours.peak_mib, at_most=100)
     (start,) = bench.race({"ckpt --help": ckpt("--help")})
     bench.target("ckpt --help, seconds", start.seconds, at_most=0.5)
 

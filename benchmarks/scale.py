@@ -24,6 +24,7 @@ def tables(bench: Bench) -> None:
     stock, ours = bench.race(commands, out, warm_bytes=2 * GiB)
     run(ckpt("diff", source, out))
     bench.target("reshard, times as fast as stock", stock.seconds / ours.seconds, at_least=5)
+    bench.target("reshard, ms for each chunk", 1000 * ours.seconds / 100_000, at_most=0.05)
 
 
 def plans(bench: Bench) -> None:

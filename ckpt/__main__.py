@@ -1,5 +1,6 @@
 """The entry point of `ckpt` and `python -m ckpt`."""
 
+import gc
 import os
 import sys
 
@@ -12,12 +13,15 @@ def main() -> None:
     sys.path.insert(0, home)
     # numpy's BLAS would start a thread for each core, and nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # what the imports make lives to the end, so walking it would only slow the start and the exit
     try:
         for name in ("cli", "converters"):
             sys.modules.pop(name, None)
             __import__(name)
     finally:
         sys.path[:] = search_path
+        gc.freeze()
+        gc.enable()
     sys.modules["cli"].main(prog_name="ckpt")
 
 

@@ -13,25 +13,35 @@ from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["samples.sharding_2d", "ckpt.modules"])  # importing takes seconds
+import torch
+import torch.distributed as dist
+
+multiprocessing.set_forkserver_preload(["samples.sharding_2d", "ckpt.modules"])  # importing takes seconds
 
 
 class RankError(RuntimeError):
-    pass
+    """A rank has failed. The message has its traceback."""
 
 
 def run_ranks(
     world_size: int, work: Callable[..., Any], *args: Any, node_size: int | None = None, timeout: float = 300
 ) -> list[Any]:
     """Returns what `work(*args)` returned on each rank. `node_size` makes TorchRec see several hosts."""
+    node_size = node_size or world_size
+    gpus = torch.cuda.device_count()
+    # TorchRec places rank r on GPU r % node_size, so pretend hosts cannot share real GPUs.
+    on_gpu = gpus >= world_size == node_size
+    # Where there is a GPU, importing TorchRec initializes CUDA, which a forked process then cannot use.
+    context: Any = multiprocessing.get_context("spawn" if gpus else "forkserver")
     with tempfile.TemporaryDirectory() as folder:
-        setup = (world_size, node_size or world_size, folder, timeout)
+        setup = (world_size, node_size, on_gpu, folder, timeout)
         call = pickle.dumps((work, args))  # multiprocessing would pass each tensor as a file descriptor
-        ranks = [_CONTEXT.Process(target=_main, args=(rank, *setup, call)) for rank in range(world_size)]
-        for process in ranks:
-            process.start()
+        ranks = [context.Process(target=_main, args=(rank, *setup, call)) for rank in range(world_size)]
+        with mock.patch.dict(os.environ, {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}):
+            for process in ranks:
+                process.start()
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(process.is_alive() for process in ranks):
             if any(process.exitcode for process in ranks):
@@ -48,23 +58,18 @@ def run_ranks(
         return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(world_size)]
 
 
-def _main(rank: int, world_size: int, node_size: int, folder: str, timeout: float, call: bytes) -> None:
-    import torch
-    import torch.distributed as dist
-
+def _main(rank: int, world_size: int, node_size: int, on_gpu: bool, folder: str, timeout: float, call: bytes) -> None:
     warnings.simplefilter("ignore")
     for noisy in ("", "torch"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     logging.getLogger("ckpt").setLevel(logging.WARNING)
     os.environ.update(LOCAL_WORLD_SIZE=str(node_size), LOCAL_RANK=str(rank % node_size), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    # TorchRec places rank r on GPU r % node_size, so pretend hosts cannot share real GPUs.
-    on_gpu = torch.cuda.device_count() >= world_size == node_size
     if on_gpu:
         torch.cuda.set_device(rank)
     try:
-        place = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": world_size}
-        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=timeout), **place)  # type: ignore[arg-type]
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), world_size, rank)
         work, args = pickle.loads(call)
         Path(folder, f"result-{rank}").write_bytes(pickle.dumps(work(*args)))
         dist.barrier()

@@ -16,7 +16,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
-from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.optimizers import LAMB, PartialRowWiseAdam, in_backward_optimizer_filter
 
 from ckpt import modules
 from samples.local_ranks import run_ranks
@@ -38,6 +38,8 @@ OPTIMIZERS = {
     "adagrad": torch.optim.Adagrad,
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
+    "partial_rowwise_adam": PartialRowWiseAdam,
+    "lamb": LAMB,
 }
 LR = 0.05
 

@@ -58,8 +58,17 @@ class Box(NamedTuple):
         offsets, sizes = self
         return Box((*offsets[:dim], start, *offsets[dim + 1 :]), (*sizes[:dim], stop - start, *sizes[dim + 1 :]))
 
+    def is_inside(self, other: Box) -> bool:
+        """Whether this box has elements, and the other holds them all."""
+        for offset, size, other_offset, other_size in zip(self.offsets, self.sizes, other.offsets, other.sizes):
+            if not other_offset <= offset < offset + size <= other_offset + other_size:
+                return False
+        return True
+
     def intersect(self, other: Box) -> Box | None:
         """Returns the elements that both boxes hold, or None if there are none."""
+        if self.is_inside(other):
+            return self
         offsets = []
         sizes = []
         for offset, size, other_offset, other_size in zip(self.offsets, self.sizes, other.offsets, other.sizes):
@@ -168,8 +177,11 @@ def tiles_exactly(boxes: Sequence[Box], shape: Shape) -> bool:
         return boxes[0] == whole
     dims = []
     for dim, size in enumerate(shape):
-        if any(box.sizes[dim] != size or box.offsets[dim] for box in boxes):
+        if any(sizes[dim] != size or offsets[dim] for offsets, sizes in boxes):
             dims.append(dim)
+    if len(dims) == 1:  # the common case, in which each box must start where another stops
+        intervals = sorted((offsets[dims[0]], sizes[dims[0]]) for offsets, sizes in boxes)
+        return [start for start, _ in intervals] == boundaries([size for _, size in intervals])[:-1]
     if 2 ** len(dims) > max(4 * len(boxes), 256):  # each box has more corners than there are boxes
         are_inside = all(whole.intersect(box) == box for box in boxes)
         return are_inside and not any(first.intersect(second) for first, second in itertools.combinations(boxes, 2))

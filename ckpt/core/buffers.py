@@ -19,13 +19,21 @@ class HeldRows(NamedTuple):
     values: Array
 
 
-class Buffers:
-    """Lends out memory and takes it back, because touching fresh pages costs more than the copy that follows."""
+def allocate_pageable(nbytes: int) -> Array:
+    return np.empty(nbytes, BYTE)
 
-    def __init__(self) -> None:
+
+class Buffers:
+    """Lends out memory and takes it back, because touching fresh pages costs more than the copy that follows.
+
+    Args:
+        allocate: returns so many bytes of new memory. A job with tensors on a GPU has them pinned.
+    """
+
+    def __init__(self, allocate: Callable[[int], Array] = allocate_pageable) -> None:
         self.held_rows: HeldRows | None = None
+        self._allocate = allocate
         self._spare: list[Array] = []
-        self._pinned: Array | None = None
 
     @contextmanager
     def borrow(self, shape: Shape, dtype: DType = BYTE) -> Iterator[Array]:
@@ -33,12 +41,6 @@ class Buffers:
         size = math.prod(shape) * dtype.itemsize
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < size:
-            memory = np.empty(size, BYTE)
+            memory = self._allocate(size)
         yield np.ndarray(shape, dtype, memory)
         self._spare.append(memory)
-
-    def pinned(self, size: int, allocate: Callable[[int], Array]) -> Array:
-        """Returns `size` bytes through which a GPU tensor can pass. Only torch can pin memory, hence `allocate`."""
-        if self._pinned is None or len(self._pinned) < size:
-            self._pinned = allocate(size)
-        return self._pinned[:size]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ckpt.core.buffers import Buffers
 from ckpt.core.reader import Reader
 from ckpt.core.stats import Stats
+from ckpt.core.text import MiB
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Context:
             part of it is worth its system call.
         max_block_bytes: the largest block that this worker's share of the memory budget holds. It serves where
             each block costs a pass over the source.
+        move_bytes: the size of a block whose bytes are only moved. The cache gains little there, and each call
+            hands the GIL on.
     """
 
     reader: Reader = field(default_factory=Reader)
@@ -28,6 +31,7 @@ class Context:
     stats: Stats = field(default_factory=Stats)
     max_growth: int = 1
     max_block_bytes: int = 0
+    move_bytes: int = MiB
 
     @property
     def block_bytes(self) -> int:

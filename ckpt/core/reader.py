@@ -37,7 +37,7 @@ class Reader:
         self._scratch = Buffers()
         self._held_blob: Blob | None = None
         self._held_start = 0
-        self._held_data = b""
+        self._held_data = memoryview(b"")
 
     def __enter__(self) -> Reader:
         return self
@@ -50,13 +50,20 @@ class Reader:
             _, handle = self._handles.popitem()
             handle.close()
 
-    def hold(self, extent: Extent) -> None:
+    def hold(self, extent: Extent) -> memoryview:
         """Reads an extent in one call, for the several small reads that follow. Each call would hand the GIL on."""
-        self._held_data = self.read(extent.blob, extent.start, extent.stop - extent.start)
-        self._held_blob = extent.blob
-        self._held_start = extent.start
+        blob, start, stop = extent
+        held = self._from_held(blob, start, stop - start)
+        if held:
+            return held
+        data = np.empty(stop - start, BYTE)
+        self.read_into(blob, start, data)
+        self._held_data = data.data
+        self._held_blob = blob
+        self._held_start = start
+        return self._held_data
 
-    def _from_held(self, blob: Blob, start: int, size: int) -> bytes | None:
+    def _from_held(self, blob: Blob, start: int, size: int) -> memoryview | None:
         offset = start - self._held_start
         if blob is self._held_blob and 0 <= offset <= len(self._held_data) - size:
             return self._held_data[offset : offset + size]
@@ -78,7 +85,7 @@ class Reader:
         """Returns exactly `size` bytes."""
         held = self._from_held(blob, start, size)
         if held:
-            return held
+            return bytes(held)
         out = np.empty(size, BYTE)
         self.read_into(blob, start, out)
         return out.tobytes()

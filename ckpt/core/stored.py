@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -57,6 +58,10 @@ class Chunk:
             self._elements = self._parse(tensor, reader)
         return self._elements
 
+    def checked_bytes(self, tensor: StoredTensor, reader: Reader) -> memoryview | None:
+        """Returns all its elements in row-major order, if it has a quick way to read and check them in one go."""
+        return None
+
     def framing(self) -> list[Extent]:
         """Returns where its headers are likely to be, if they are still to be read."""
         if self._elements is not None:
@@ -82,6 +87,8 @@ class StoredTensor(LazyTensor):
         chunks: the chunks that are read, sorted by their boxes.
         replicas: pairs of a chunk that is read and a later one with the same box, which is not.
     """
+
+    is_direct = True
 
     def __init__(self, key: str, dtype: DType, shape: Shape, chunks: Iterable[Chunk], banded: bool = False) -> None:
         super().__init__(dtype, shape)
@@ -179,31 +186,46 @@ class StoredTensor(LazyTensor):
 
     def read_chunk(self, chunk: Chunk, part: Box, out: Array, context: Context) -> None:
         """Fills `out` with a part of one chunk, which may be a replica."""
+        data = chunk.checked_bytes(self, context.reader) if part == chunk.box else None
+        if data is not None:
+            out[...] = np.ndarray(part.sizes, self.dtype, data)
+            return
         elements = chunk.elements(self, context.reader)
-        itemsize = self.dtype.itemsize
-        strides = tuple([stride * itemsize for stride in elements.strides])
-        for span in spans(chunk.box, elements, itemsize, part, context.block_bytes):
+        strides = self._byte_strides(elements)
+        for span in spans(chunk.box, elements, self.dtype.itemsize, part, context.block_bytes):
             target = out if span.box is part else out[span.box.within(part)]
-            self._read_span(elements.payload, span, strides, target, context)
-        if elements.conjugated:
-            np.conjugate(out, out=out)
-        if elements.negated:
-            np.negative(out, out=out)
+            has_no_gaps = span.repeated_dim is None and span.stop - span.start == target.nbytes
+            if has_no_gaps and target.flags.c_contiguous and target.strides == strides:
+                context.reader.read_payload(elements.payload, span.start, raw_bytes(target))
+                _resolve(target, elements)
+                continue
+            with self._values_of(elements, span, context) as values:
+                copy_into(target, values)
 
-    def _read_span(self, payload: Payload, span: Span, strides: Shape, out: Array, context: Context) -> None:
-        """Fills `out` from one span. The strides count bytes."""
+    def as_stored(self, box: Box, context: Context) -> Iterator[tuple[Box, Array]]:
+        for chunk, part in self._overlapping(box):
+            elements = chunk.elements(self, context.reader)
+            for span in spans(chunk.box, elements, self.dtype.itemsize, part, context.move_bytes):
+                with self._values_of(elements, span, context) as values:
+                    yield span.box, values
+
+    def _byte_strides(self, elements: Elements) -> Shape:
+        return tuple([stride * self.dtype.itemsize for stride in elements.strides])
+
+    @contextmanager
+    def _values_of(self, elements: Elements, span: Span, context: Context) -> Iterator[Array]:
+        """Reads a span into a buffer, and lends its values."""
         box, start, stop, first, dim = span
-        if dim is not None:
-            packed_strides = (*strides[:dim], stop - start, *strides[dim + 1 :])
-            with context.buffers.borrow((box.sizes[dim], stop - start)) as data:
-                context.reader.read_payload_slices(payload, start, strides[dim], data)
-                copy_into(out, np.ndarray(box.sizes, self.dtype, data, 0, packed_strides))
-        elif stop - start == out.nbytes and out.flags.c_contiguous and out.strides == strides:
-            context.reader.read_payload(payload, start, raw_bytes(out))
-        else:
-            with context.buffers.borrow((stop - start,)) as data:
-                context.reader.read_payload(payload, start, data)
-                copy_into(out, np.ndarray(box.sizes, self.dtype, data, first - start, strides))
+        strides = self._byte_strides(elements)
+        slice_count = 1 if dim is None else box.sizes[dim]
+        with context.buffers.borrow((slice_count, stop - start)) as data:
+            if dim is None:
+                context.reader.read_payload(elements.payload, start, data[0])
+            else:
+                context.reader.read_payload_slices(elements.payload, start, strides[dim], data)
+                strides = (*strides[:dim], stop - start, *strides[dim + 1 :])
+            _resolve(np.ndarray(data.size // self.dtype.itemsize, self.dtype, data), elements)
+            yield np.ndarray(box.sizes, self.dtype, data, first - start, strides)
 
     def extents(self, box: Box, context: Context) -> Iterator[Extent]:
         for chunk, part in self._overlapping(box):
@@ -233,6 +255,14 @@ class StoredTensor(LazyTensor):
             for index in range(count):
                 base = payload.start + index * step
                 yield Extent(payload.blob, base + start, base + stop + margin)
+
+
+def _resolve(values: Array, elements: Elements) -> None:
+    """Applies what torch keeps as a flag beside the stored values."""
+    if elements.conjugated:
+        np.conjugate(values, out=values)
+    if elements.negated:
+        np.negative(values, out=values)
 
 
 def _joined_bands(bands: list[Shard]) -> list[Shard]:

@@ -23,9 +23,11 @@ class LazyTensor(ABC):
         dtype: the type of its elements.
         shape: its global shape.
         origin: set if its rows are best made in the order of another tensor's.
+        is_direct: whether reading it only moves bytes, so that a larger box takes no more scratch memory.
     """
 
     origin: Origin | None = None
+    is_direct = False
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
         self.dtype = dtype
@@ -47,6 +49,15 @@ class LazyTensor(ABC):
     def view(self, box: Box) -> Array | None:
         """Returns the values without a copy, if they are in memory."""
         return None
+
+    def as_stored(self, box: Box, context: Context) -> Iterator[tuple[Box, Array]]:
+        """Yields parts of a box without rearranging their bytes, so in any order and with any strides.
+
+        Each part's values lie in a buffer of the context, and are valid until the next is asked for.
+        """
+        with context.buffers.borrow(box.sizes, self.dtype) as values:
+            self.read(box, values, context)
+            yield box, values
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         """Returns the stored bytes that `read` will ask for, as a hint for fetching ahead."""
@@ -91,6 +102,8 @@ class LazyTensor(ABC):
 
 class ArrayTensor(LazyTensor):
     """Values that are in memory."""
+
+    is_direct = True
 
     def __init__(self, array: Array) -> None:
         super().__init__(array.dtype, array.shape)

@@ -43,16 +43,39 @@ def cut_steps(wanted: Iterable[Wanted], max_bytes: int) -> Iterator[Step]:
         yield from _origin_steps(origin, derived, max_bytes)
 
 
+class UnitBudget:
+    """Tells where one unit ends and the next begins, so that units have `size` bytes on average.
+
+    What one unit has too much or too little is made up for by the next. So a job has no more units than it has planned
+    for, and no thread is left with an extra one at the end.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._room = 0
+
+    def start_unit(self) -> None:
+        self._room = self._size + min(self._room, self._size // 2)
+
+    def is_full(self, step: Step) -> bool:
+        """Whether most of this step lies beyond the end of the unit."""
+        return step.nbytes > 2 * self._room
+
+    def add(self, step: Step) -> None:
+        self._room = max(self._room - step.nbytes, -self._size // 2)
+
+
 def in_units(steps: Iterable[Step], size: int) -> list[list[Step]]:
     """Returns the steps in groups of about `size` bytes. There is at least one group."""
     units: list[list[Step]] = [[]]
-    filled = 0
+    budget = UnitBudget(size)
+    budget.start_unit()
     for step in steps:
-        if filled >= size:
+        if units[-1] and budget.is_full(step):
             units.append([])
-            filled = 0
+            budget.start_unit()
         units[-1].append(step)
-        filled += step.nbytes
+        budget.add(step)
     return units
 
 

@@ -1,6 +1,6 @@
 """The unit that streams steps into memory that somebody else owns, such as a model's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ckpt.core.arrays import Array
@@ -10,16 +10,16 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
-from ckpt.engine.resources import unit_bytes
-from ckpt.engine.steps import Piece, Step, stream
+from ckpt.engine.resources import Resources
+from ckpt.engine.steps import Piece, Sink, Step, stream
 
 
 class Target(Protocol):
     """A tensor that is to be filled, or this rank's shards of one."""
 
     @property
-    def boxes(self) -> list[Box]:
-        """The parts of the global tensor that it holds."""
+    def is_on_device(self) -> bool:
+        """Whether it lies in a GPU's memory, where slicing is faster than on the host."""
 
     def view(self, box: Box) -> Array | None:
         """Returns its own memory for a part of one of its boxes, where numpy can reach that."""
@@ -44,27 +44,38 @@ class FillUnit:
         return Receipt()
 
 
-class _Filler(NamedTuple):
-    targets: dict[str, Target]
-    context: Context
+class _Filler(Sink):
+    def __init__(self, targets: dict[str, Target], context: Context) -> None:
+        self._targets = targets
+        self._context = context
 
     def window(self, piece: Piece, box: Box) -> Array | None:
-        return self.targets[piece.key].view(box)
+        return self._targets[piece.key].view(box)
+
+    def takes_any_layout(self, piece: Piece) -> bool:
+        return self._targets[piece.key].is_on_device
 
     def deliver(self, piece: Piece, box: Box, values: Array) -> None:
-        self.targets[piece.key].write(box, values, self.context)
+        self._targets[piece.key].write(box, values, self._context)
 
 
-def fill_units(pairs: Iterable[tuple[str, LazyTensor, Target]]) -> dict[int, FillUnit]:
-    """Returns the units, by number, that fill each target from the source beside it."""
+class Fill(NamedTuple):
+    """The boxes of a target that are to be filled from a source."""
+
+    source: LazyTensor
+    target: Target
+    boxes: Sequence[Box]
+
+
+def fill_units(fills: Iterable[Fill], resources: Resources) -> dict[int, FillUnit]:
+    """Returns the units that do these fills, by number."""
     targets = {}
     wanted = []
     total_bytes = 0
-    for key, source, target in pairs:
-        targets[key] = target
-        boxes = [box for box in target.boxes if box.numel]
-        wanted.append(Wanted(key, source, [Shard(box, 0) for box in boxes]))
+    for index, (source, target, boxes) in enumerate(fills):
+        targets[str(index)] = target
+        wanted.append(Wanted(str(index), source, [Shard(box, 0) for box in boxes if box.numel]))
         total_bytes += sum(box.numel for box in boxes) * source.dtype.itemsize
-    size = unit_bytes(total_bytes)
+    size = resources.live_unit_bytes(total_bytes)
     groups = in_units(cut_steps(wanted, size), size)
     return {index: FillUnit(steps, targets) for index, steps in enumerate(groups)}

@@ -20,6 +20,8 @@ from ckpt.engine.team import RankLostError, Team
 _OFFLINE_TIMEOUT = timedelta(hours=12)  # one worker may have far more to do than the others
 _JOIN_SECONDS = 900
 
+_Transfer = tuple[str, Array, int]  # "send" or "recv", the bytes, and the other rank
+
 _open_teams: weakref.WeakSet["GlooTeam"] = weakref.WeakSet()
 
 
@@ -68,20 +70,24 @@ class GlooTeam(Team):
         # A rank that dies now does not keep the answer from the others. It is missed at the next exchange.
         if self.rank != 0:
             item = self._receive_object(0)
-            self._try("send", np.zeros(1, BYTE), 0)
+            self._try(("send", np.zeros(1, BYTE), 0))
             return item
         for rank in range(1, self.size):
             for array in _as_message(items[rank]):
-                self._try("send", array, rank)
+                self._try(("send", array, rank))
         for rank in range(1, self.size):  # if this process ended at once, it could cut off an answer on its way
-            self._try("recv", np.zeros(1, BYTE), rank)
+            self._try(("recv", np.zeros(1, BYTE), rank))
         return items[0]
 
     def send(self, array: Array, rank: int) -> None:
-        self._transfer("send", array, rank)
+        self._transfer(("send", array, rank))
 
     def receive(self, array: Array, rank: int) -> None:
-        self._transfer("recv", array, rank)
+        self._transfer(("recv", array, rank))
+
+    def send_and_receive(self, sent: Array, to_rank: int, received: Array, from_rank: int) -> None:
+        transfers = [("recv", received, from_rank), ("send", sent, to_rank)]
+        self._transfer(*(transfer for transfer in transfers if transfer[1].size))
 
     def _send_object(self, item: Any, rank: int) -> None:
         for array in _as_message(item):
@@ -94,18 +100,20 @@ class GlooTeam(Team):
         self.receive(payload, rank)
         return pickle.loads(payload.data)
 
-    def _transfer(self, operation: str, array: Array, rank: int) -> None:
-        failure = self._try(operation, array, rank)
+    def _transfer(self, *transfers: _Transfer) -> None:
+        failure = self._try(*transfers)
         if failure:
             self.close()
             raise self._lost(failure)
 
-    def _try(self, operation: str, array: Array, rank: int) -> str | None:
+    def _try(self, *transfers: _Transfer) -> str | None:
         """Returns a failure as text, since an exception's frames would keep the connections open."""
         if self._gloo is None:
             return "the connections are closed"
         try:
-            getattr(self._gloo, operation)([torch.from_numpy(array)], rank, 0).wait(self._timeout)
+            works = [getattr(self._gloo, name)([torch.from_numpy(array)], rank, 0) for name, array, rank in transfers]
+            for work in works:
+                work.wait(self._timeout)
         except RuntimeError as error:
             return str(error)
         return None

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from ckpt.core.buffers import Buffers
 from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
 from ckpt.core.text import format_size
@@ -79,6 +80,7 @@ class _Pool:
         self._receipts: dict[int, Receipt] = {}
         self._failure: BaseException | None = None
         self._running = 0
+        self._idle_buffers: list[Buffers] = []  # there are never more than units have run at once
 
     def run(self) -> dict[int, Receipt]:
         self._advance(0)
@@ -105,9 +107,9 @@ class _Pool:
             taken = self._take()
             if taken is None:
                 return
-            index, unit = taken
+            index, unit, buffers = taken
             try:
-                with self._resources.context(self._spare_memory) as context:
+                with self._resources.context(self._spare_memory, buffers) as context:
                     receipt = unit.run(context, self._advance)
                     receipt.close(context)
                 self._on_done(index, receipt)
@@ -115,20 +117,23 @@ class _Pool:
             except BaseException as error:
                 self._fail(error)
             with self._changed:
+                self._idle_buffers.append(buffers)
                 self._free_memory += self._cost(unit)
                 self._running -= 1
                 self._changed.notify_all()
 
-    def _take(self) -> tuple[int, Unit] | None:
-        """Waits until the next unit fits the budget, and returns it. Returns None if there is no more to do."""
+    def _take(self) -> tuple[int, Unit, Buffers] | None:
+        """Waits until the next unit fits the budget, and returns it with buffers. Returns None if there is none."""
         with self._changed:
             while self._waiting and not self._failure:
-                _, unit = self._waiting[-1]
+                index, unit = self._waiting[-1]
                 cost = self._cost(unit)
                 if cost <= self._free_memory:
                     self._free_memory -= cost
                     self._running += 1
-                    return self._waiting.pop()
+                    self._waiting.pop()
+                    buffers = self._idle_buffers.pop() if self._idle_buffers else Buffers(self._resources.allocate)
+                    return index, unit, buffers
                 self._changed.wait()
         return None
 

@@ -6,9 +6,10 @@ A step has a piece for each of those shards. It is read in blocks, each of which
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class Step:
         self.pieces = pieces
         self.nbytes = sum(piece.nbytes for piece in pieces)
 
-    def blocks(self, context: Context, allow_tiles: bool = False) -> Iterator[Block]:
+    def blocks(self, context: Context, sink: Sink, allow_tiles: bool = False) -> Iterator[Block]:
         """Yields blocks that give each piece its elements in row-major order, or tiles if those are allowed."""
         tensor = self.pieces[0].tensor
         itemsize = tensor.dtype.itemsize
@@ -71,8 +72,7 @@ class Step:
         max_numel = context.block_bytes // itemsize
         numel = band.numel
         if numel > max_numel:
-            reads = tensor.column_blocks * math.prod(band.sizes[1:]) // math.prod(tensor.shape[1:])
-            max_numel = _block_bytes(context, max(reads, len(self.pieces))) // itemsize
+            max_numel = self._block_bytes(band, context, sink) // itemsize
         if numel <= max_numel:
             yield Block(tensor, band, list(zip(self.pieces, boxes)))
             return
@@ -89,6 +89,20 @@ class Step:
         index = BoxIndex(boxes)
         for box in cuts:
             yield Block(tensor, box, self._parts_in(box, index), None, is_tile)
+
+    def _block_bytes(self, band: Box, context: Context, sink: Sink) -> int:
+        """A block that the CPU computes on or takes apart should stay in its cache. Any other should be large."""
+        tensor = self.pieces[0].tensor
+        reads = tensor.column_blocks * math.prod(band.sizes[1:]) // math.prod(tensor.shape[1:])
+        parts = max(reads, len(self.pieces))
+        cached_bytes = _cached_bytes(context, parts)
+        if not tensor.is_direct:
+            return cached_bytes
+        if sink.takes_any_layout(self.pieces[0]):
+            return context.move_bytes
+        if parts > 1 or tensor.tiling_dims(band, cached_bytes // tensor.dtype.itemsize, context):
+            return cached_bytes
+        return context.move_bytes
 
     def _parts_in(self, box: Box, index: BoxIndex) -> list[tuple[Piece, Box]]:
         if len(self.pieces) == 1:
@@ -110,9 +124,9 @@ class SharedStep(Step):
         self._origin = origin
         self._rows = rows
 
-    def blocks(self, context: Context, allow_tiles: bool = False) -> Iterator[Block]:
+    def blocks(self, context: Context, sink: Sink, allow_tiles: bool = False) -> Iterator[Block]:
         origin = self._origin
-        height = origin.height(_block_bytes(context, len(self.pieces)))
+        height = origin.height(_cached_bytes(context, len(self.pieces)))
         for low in range(0, len(self._rows), height):
             rows = self._rows[low : low + height]
             parts = [(piece, part) for piece in self.pieces for part in origin.parts(piece.box, rows)]
@@ -120,17 +134,23 @@ class SharedStep(Step):
                 yield Block(origin.source, origin.box(rows), parts, origin)
 
 
-def _block_bytes(context: Context, parts: int) -> int:
-    """Returns the size of a block that is read or written in so many parts."""
+def _cached_bytes(context: Context, parts: int) -> int:
+    """Returns the size of a block that stays in the cache, and is read or written in so many parts."""
     return context.block_bytes * min(context.max_growth, ceil_div(parts, _PARTS_PER_BLOCK))
 
 
-class Sink(Protocol):
+class Sink(ABC):
     """Where the values of pieces go."""
 
     def window(self, piece: Piece, box: Box) -> Array | None:
         """Returns memory that this part of a piece can be read straight into, if there is any."""
+        return None
 
+    def takes_any_layout(self, piece: Piece) -> bool:
+        """Whether it wants this piece's values as they are stored, because it rearranges them faster than the CPU."""
+        return False
+
+    @abstractmethod
     def deliver(self, piece: Piece, box: Box, values: Array) -> None:
         """Takes the values of a part of a piece. They are valid only during the call."""
 
@@ -156,7 +176,7 @@ def stream(
     def extents(block: Block) -> Iterable[Extent]:
         return block.tensor.extents(block.box, context) if block.box.numel else ()
 
-    blocks = (block for step in steps for block in step.blocks(context, tile_sink is not None))
+    blocks = (block for step in steps for block in step.blocks(context, sink, tile_sink is not None))
     for block in context.reader.ahead(blocks, extents):
         if block.origin:
             with block.origin.held(block.box.rows, context):
@@ -179,6 +199,9 @@ def _read_and_deliver(block: Block, context: Context, sink: Sink) -> None:
         if window is not None:
             tensor.read(box, window, context)
             return
+    if parts and sink.takes_any_layout(parts[0][0]):
+        _deliver_as_stored(block, context, sink)
+        return
     view = tensor.view(box)
     if view is not None:
         _scatter(view, block, context, sink)
@@ -186,6 +209,14 @@ def _read_and_deliver(block: Block, context: Context, sink: Sink) -> None:
     with context.buffers.borrow(box.sizes, tensor.dtype) as data:
         tensor.read(box, data, context)
         _scatter(data, block, context, sink)
+
+
+def _deliver_as_stored(block: Block, context: Context, sink: Sink) -> None:
+    for box, values in block.tensor.as_stored(block.box, context):
+        for piece, part in block.parts:
+            common = part.intersect(box)
+            if common:
+                sink.deliver(piece, common, values[common.within(box)])
 
 
 def _scatter(data: Array, block: Block, context: Context, sink: Sink) -> None:

@@ -22,7 +22,7 @@ class _Failure(NamedTuple):
 
 
 class Team:
-    """The ranks of a job. A subclass provides `gather`, `scatter`, `send` and `receive`.
+    """The ranks of a job. A subclass provides `gather`, `scatter` and the transfers of bytes.
 
     Decisions go through rank 0, so traffic grows linearly with the size.
 
@@ -53,6 +53,10 @@ class Team:
     def receive(self, array: Array, rank: int) -> None:
         """Fills contiguous bytes with what another rank sends."""
         raise ValueError(f"A team of one has no rank {rank}.")
+
+    def send_and_receive(self, sent: Array, to_rank: int, received: Array, from_rank: int) -> None:
+        """Does both at once, so that ranks in a ring do not wait for each other. An empty array is not transferred."""
+        raise ValueError(f"A team of one has no rank {to_rank}.")
 
     def gather_and_scatter(self, work: Callable[[], T], decide: Callable[[list[T]], list[U]]) -> U:
         """Runs `work` on every rank, and `decide` on rank 0, which makes an answer for each from all the results.

@@ -21,7 +21,7 @@ from ckpt.core.file_layout import FileLayout, FileRecord, Frame
 from ckpt.core.text import KiB
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
-from ckpt.engine.steps import Piece, Step, stream
+from ckpt.engine.steps import Piece, Sink, Step, stream
 from ckpt.storage.local import InPlace
 from ckpt.storage.location import Location
 from ckpt.storage.store import Upload
@@ -112,7 +112,7 @@ class _OpenFile:
     crc: int = 0  # of the file so far
 
 
-class _Writer:
+class _Writer(Sink):
     """The sink that appends to each piece, and publishes each file as soon as its last piece is whole."""
 
     def __init__(self, places: dict[Piece, Place], context: Context) -> None:
@@ -130,9 +130,6 @@ class _Writer:
     def is_local(self) -> bool:
         """Whether all its files take their bytes in any order."""
         return not any(file.folder.is_remote for file in self._pieces)
-
-    def window(self, piece: Piece, box: Box) -> None:
-        return None
 
     def deliver(self, piece: Piece, box: Box, values: Array) -> None:
         if values.flags.c_contiguous:
@@ -231,16 +228,13 @@ class _Writer:
                 state.upload.abort()
 
 
-class _TileWriter:
+class _TileWriter(Sink):
     """The sink that writes the parts of a piece in any order, which only local files allow."""
 
     def __init__(self, writer: _Writer, places: dict[Piece, Place]) -> None:
         self._writer = writer
         self._places = places
         self._written: dict[Piece, tuple[int, int]] = {}  # bytes so far, and their share of the CRC
-
-    def window(self, piece: Piece, box: Box) -> None:
-        return None
 
     def deliver(self, piece: Piece, box: Box, values: Array) -> None:
         file, offset, frame = self._places[piece]

@@ -23,8 +23,10 @@ from ckpt.serving.collections import Collection, child_path, collections_of
 from ckpt.serving.contents import Contents, contents_for
 from ckpt.serving.placement import Placement
 from ckpt.state.compat.inference import materialize, quantized_shards
+from ckpt.state.devices import wait_for
 from ckpt.state.shards import LocalShard
 from ckpt.state.tensors import LiveTensor
+from ckpt.state.transfers import devices_of, live_fill, resources_for
 from ckpt.state.values import decode
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import QBIAS, QSCALE
@@ -99,6 +101,7 @@ def load_model(
         targets.update(_table_targets(collection, module, contents))
     notes += _fill(checkpoint, contents, targets, resources)
 
+    wait_for(devices_of(targets.values()))
     for note in notes:
         if note.kind in ("cast", "diverged", "rerouted", "unchecked"):
             warnings.warn(str(note), CheckpointWarning, stacklevel=3)
@@ -163,8 +166,11 @@ def _fill(
     checkpoint: Checkpoint, contents: Contents, targets: Mapping[str, LiveTensor], resources: Resources
 ) -> list[Note]:
     """Fills the targets and checks what was read. Returns a note for each tensor whose values overflow its dtype."""
-    units = fill_units((key, source, targets[key]) for key, source in contents.tensors.items() if key in targets)
-    receipts = list(run_units(units, resources).values())
+    fills = [live_fill(source, targets[key]) for key, source in contents.tensors.items() if key in targets]
+    devices = devices_of(targets.values())
+    wait_for(devices)  # the kernels that initialize the targets must not overwrite what is loaded
+    resources = resources_for(devices, resources)
+    receipts = list(run_units(fill_units(fills, resources), resources).values())
     with resources.context() as context:
         settle(receipts, checkpoint.source.stored_tensors(), context)
     return overflow_notes(total_stats(receipts))

@@ -1,6 +1,7 @@
 """Live torch tensors as sources and targets of the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
 from ckpt.core.tensors import LazyTensor
 from ckpt.state.compat.dtensors import local_tensor, wrapped_shards
+from ckpt.state.devices import Device, device_of
 from ckpt.state.shards import LocalShapes, LocalShard, is_sharded, local_shards
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -55,7 +57,9 @@ def as_numpy(tensor: torch.Tensor) -> Array:
 
 
 def as_torch(array: Array) -> torch.Tensor:
-    """Returns a tensor in the same memory."""
+    """Returns a tensor in the same memory, or in a copy if that is read-only, which torch does not know of."""
+    if not array.flags.writeable:
+        array = array.copy()
     if array.dtype.kind == "c":
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(numpy_dtype(_SAME_SIZE[array.itemsize]))).view(torch_dtype(array.dtype))
@@ -92,7 +96,9 @@ def _check(key: str, tensor: torch.Tensor) -> None:
 
 
 class LiveTensor(LazyTensor):
-    """This rank's part of a tensor."""
+    """This rank's part of a tensor. Memory that numpy cannot reach is copied by torch, in one call for each block."""
+
+    is_direct = True
 
     def __init__(self, dtype: torch.dtype, shape: Shape, local: Sequence[LocalShard]) -> None:
         super().__init__(numpy_dtype(dtype), shape)
@@ -124,47 +130,70 @@ class LiveTensor(LazyTensor):
     def boxes(self) -> list[Box]:
         return [shard.box for shard in self.local]
 
-    def _under(self, box: Box) -> list[tuple[Box, torch.Tensor, Array | None]]:
-        """Returns each local part of a box, with its memory as a tensor and, where possible, as an array."""
-        parts = []
-        for (own, tensor), array in zip(self.local, self._arrays):
-            part = own.intersect(box)
+    @property
+    def devices(self) -> set[Device]:
+        return {device_of(shard.tensor) for shard in self.local}
+
+    @property
+    def is_on_device(self) -> bool:
+        return not any(device.is_host for device in self.devices)
+
+    def _under(self, box: Box) -> Iterator[tuple[Box, LocalShard, Array | None]]:
+        """Yields each local part of a box, with its shard and, if numpy can reach it, its memory."""
+        for shard, array in zip(self.local, self._arrays):
+            part = shard.box.intersect(box)
             if part:
-                index = part.within(own)
-                parts.append((part, tensor[index], None if array is None else array[index]))
-        return parts
+                yield part, shard, None if array is None else array[part.within(shard.box)]
 
     def view(self, box: Box) -> Array | None:
         return next((array for part, _, array in self._under(box) if part == box), None)
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        for part, tensor, array in self._under(box):
-            if array is None:
-                array = as_numpy(_bounce_buffer(tensor, context).copy_(tensor))
-            copy_into(out[part.within(box)], array)
+        for part, shard, array in self._under(box):
+            if array is not None:
+                copy_into(out[part.within(box)], array)
+                continue
+            with _working_on(shard, part) as tensor:
+                as_torch(out[part.within(box)]).copy_(tensor)
 
     def write(self, box: Box, values: Array, context: Context) -> None:
         """Fills the local parts of a box with its values."""
-        for part, tensor, array in self._under(box):
+        for part, shard, array in self._under(box):
             if array is not None:
                 copy_into(array, values[part.within(box)])
                 continue
-            buffer = _bounce_buffer(tensor, context)
-            copy_into(as_numpy(buffer), values[part.within(box)])
-            # A tensor that was made in inference mode can be changed only in it, and each thread has its own mode.
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.copy_(buffer)
+            with _working_on(shard, part) as tensor:
+                if values.flags.c_contiguous and part == box:
+                    tensor.copy_(as_torch(values))
+                else:
+                    tensor.copy_(_uploaded(values[part.within(box)], tensor.device))
+
+    def write_cast(self, box: Box, values: Array) -> int:
+        """Does what `write` does for floats of another dtype. Returns how many are too large for this one."""
+        overflows = 0
+        for part, shard, _ in self._under(box):
+            with _working_on(shard, part) as tensor:
+                source = _uploaded(values[part.within(box)], tensor.device)
+                tensor.copy_(source)
+                overflows += int(torch.count_nonzero(source.isfinite() & ~tensor.isfinite()))
+        return overflows
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "cpu" and not tensor.is_conj() and not tensor.is_neg()
+    return device_of(tensor).is_host and not tensor.is_conj() and not tensor.is_neg()
 
 
-def _bounce_buffer(like: torch.Tensor, context: Context) -> torch.Tensor:
-    """Returns a buffer through which a tensor passes that numpy cannot see. Each worker has one, pinned for GPUs."""
+@contextmanager
+def _working_on(shard: LocalShard, part: Box) -> Iterator[torch.Tensor]:
+    """Yields a part of a shard, for work on this thread's stream."""
+    # A tensor that was made in inference mode can be changed only in it, and each thread has its own mode.
+    with device_of(shard.tensor).own_stream(), torch.inference_mode(shard.tensor.is_inference()):
+        yield shard.tensor[part.within(shard.box)]
 
-    def allocate(size: int) -> Array:
-        return torch.empty(max(size, context.block_bytes), dtype=torch.uint8, pin_memory=like.is_cuda).numpy()
 
-    memory = context.buffers.pinned(like.numel() * like.element_size(), allocate)
-    return torch.from_numpy(memory).view(like.dtype).view(like.shape)
+def _uploaded(values: Array, device: torch.device) -> torch.Tensor:
+    """Returns the values on a device. Their gaps go along, since torch would close those by a copy on the host."""
+    strides = [stride // values.itemsize for stride in values.strides]
+    span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))
+    memory = np.lib.stride_tricks.as_strided(values.view(f"V{values.itemsize}"), (span,), (values.itemsize,))
+    return as_torch(memory.view(values.dtype)).to(device).as_strided(values.shape, strides)

@@ -36,12 +36,11 @@ class Cast(DerivedTensor):
     def __init__(self, key: str, source: LazyTensor, dtype: DType) -> None:
         super().__init__(source)
         self.dtype = dtype
-        self._key = key
+        self.key = key
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        for part in self.source.blocks(
-            box, context.block_bytes // self.dtype.itemsize, context
-        ):  # it makes several copies
+        max_numel = context.block_bytes // self.dtype.itemsize  # a block is copied several times
+        for part in self.source.blocks(box, max_numel, context):
             self._read_block(part, out[part.within(box)], context)
 
     def _read_block(self, box: Box, out: Array, context: Context) -> None:
@@ -52,7 +51,7 @@ class Cast(DerivedTensor):
             wide = values.astype(np.float32, copy=False) if narrow else values
             np.copyto(out, wide, casting="unsafe")
             if is_float(self.dtype) and not np.abs(wide).max() <= _largest(self.dtype):
-                context.stats.add_overflows(self._key, int((np.isfinite(values) & ~np.isfinite(out)).sum()))
+                context.stats.add_overflows(self.key, int((np.isfinite(values) & ~np.isfinite(out)).sum()))
                 if self.dtype.name == "float8_e4m3fn":  # the one dtype for which torch saturates
                     np.copyto(out, np.clip(wide, -_largest(self.dtype), _largest(self.dtype)), casting="unsafe")
 

@@ -22,6 +22,7 @@ class Recut(DerivedTensor):
 
     def __init__(self, source: LazyTensor, cut: Cut) -> None:
         super().__init__(source)
+        self.is_direct = source.is_direct
         self._cut = cut
 
     @property

@@ -28,7 +28,7 @@ SAVE_PHASES = {
     "ckpt.training.saving.job.report_of_rank": ANY_RANK,
     "ckpt.training.saving.job.SavePlanner": (0,),
     "ckpt.commit.destination.Destination.begin": (0,),
-    "ckpt.training.saving.job.crc32": ANY_RANK,
+    "ckpt.training.saving.job.checksums_of": ANY_RANK,
     "ckpt.training.saving.planner.SavePlanner.assign": (0,),
     "ckpt.training.saving.job.DcpPacker": ANY_RANK,
     "ckpt.state.tensors.LiveTensor.read": ANY_RANK,  # while the replicas are averaged

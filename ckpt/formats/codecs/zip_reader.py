@@ -29,7 +29,7 @@ _LOCAL = struct.Struct("<4s22xHH")
 
 
 class Member(NamedTuple):
-    """A member as the directory describes it. `header` is the position of its own header in the zip."""
+    """A member as the directory describes it. `header` and `record` are the positions of its two entries."""
 
     header: int
     stored_size: int
@@ -37,6 +37,7 @@ class Member(NamedTuple):
     crc: int
     method: int
     flags: int
+    record: int
 
 
 class Archive:
@@ -59,7 +60,7 @@ class Archive:
 
     def payload(self, name: str, key: str | None = None) -> Payload:
         """Returns where a member's bytes are. `key` names them in errors."""
-        header, stored_size, size, crc, method, flags = self.members[name]
+        header, stored_size, size, crc, method, flags, _ = self.members[name]
         magic, name_size, extra_size = _LOCAL.unpack(self._read(header, _LOCAL.size))
         start = header + _LOCAL.size + name_size + extra_size
         if magic != MAGIC or start + stored_size > self._size:
@@ -147,6 +148,7 @@ class Archive:
             magic, flags, method, crc, stored_size, size, name_size, extra_size, comment_size, header = fields
             if magic != b"PK\x01\x02":
                 raise ValueError("the zip directory is not where the end record says")
+            record = start + position
             position += _CENTRAL.size + name_size
             full_name = directory[position - name_size : position].decode("utf-8", "replace")
             if _OVERFLOW in (size, stored_size, header):
@@ -158,7 +160,7 @@ class Archive:
             if top_folder is None:
                 top_folder = folder
             if folder == top_folder:
-                self.members[name] = Member(header, stored_size, size, crc, method, flags)
+                self.members[name] = Member(header, stored_size, size, crc, method, flags, record)
 
 
 def big_endian(file: object) -> UnsupportedError:

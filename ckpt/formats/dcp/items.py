@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckpt.core.arrays import DType
-from ckpt.core.blobs import Blob, Extent, Payload
+from ckpt.core.blobs import Blob, Payload
 from ckpt.core.boxes import Shape, row_major
 from ckpt.core.catalog import Globals
 from ckpt.core.errors import parsing
@@ -15,17 +15,24 @@ from ckpt.formats.codecs.streams import Decompressed, zstd
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
 from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue
 from ckpt.formats.codecs.zip_reader import Archive
+from ckpt.formats.codecs.zip_template import ZipTemplate
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.torch_save.values import elements_of
 from ckpt.storage.location import Location
 
-_TINY_ITEM = 16 * KiB
+_TINY_ITEM = 64 * KiB
+_MAX_TEMPLATES = 10_000
 
 
 class ItemCache:
-    """What the items of one opened checkpoint have in common, parsed once."""
+    """What the items of one opened checkpoint have in common, parsed once.
+
+    Attributes:
+        templates: of tiny items, by their length, shape and dtype.
+    """
 
     def __init__(self, allow: Globals) -> None:
+        self.templates: dict[tuple[int, Shape, DType], ZipTemplate] = {}
         self._allow = allow
         self._views: dict[bytes, View] = {}
         self._headers: dict[tuple[Blob, int], Header] = {}
@@ -60,6 +67,11 @@ class StoredItem(Chunk):
     __slots__ = ("cache",)
     cache: ItemCache
 
+    def checked_bytes(self, tensor: StoredTensor, reader: Reader) -> memoryview | None:
+        _, start, stop = self.extent
+        template = self.cache.templates.get((stop - start, self.box.sizes, tensor.dtype))
+        return template.payload_of(reader.hold(self.extent)) if template else None
+
     def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
         blob, start, stop = self.extent
         with parsing(f"The item of {tensor.key!r} in {blob}"):
@@ -69,13 +81,31 @@ class StoredItem(Chunk):
                 self._check(tensor, dtype, shape)
                 payload = Payload(blob, extent.start, extent.stop - extent.start, None, tensor.key)
                 return Elements(payload, row_major(shape))
-            if stop - start <= _TINY_ITEM:
-                reader.hold(self.extent)
-            return self._parse_zip(self.extent, tensor, reader)
+            data = reader.hold(self.extent) if stop - start <= _TINY_ITEM else None
+            archive = Archive(self.extent, tensor.key, reader)
+            elements = self._parse_zip(archive, tensor)
+            if data is not None:
+                self._keep_template(bytes(data), archive, elements, tensor.dtype)
+            return elements
 
-    def _parse_zip(self, extent: Extent, tensor: StoredTensor, reader: Reader) -> Elements:
-        archive = Archive(extent, tensor.key, reader)
-        view = self.cache.view(archive.read("data.pkl", MAX_PICKLE_BYTES), tensor.key, extent.blob)
+    def _keep_template(self, data: bytes, archive: Archive, elements: Elements, dtype: DType) -> None:
+        """Lets `checked_bytes` take the items that are like this one, if it is an ordinary one."""
+        name = (len(data), self.box.sizes, dtype)
+        member = archive.members.get("data/0")
+        if name in self.cache.templates or len(self.cache.templates) >= _MAX_TEMPLATES or member is None:
+            return
+        payload = archive.payload("data/0")
+        start = payload.start - self.extent.start
+        members = list(archive.members.values())
+        is_row_major = elements == Elements(payload, row_major(self.box.sizes))
+        is_whole = payload.blob is self.extent.blob and payload.size == self.box.numel * dtype.itemsize
+        parsed = [archive.members[name] for name in ("data.pkl", "byteorder") if name in archive.members]
+        is_in_order = all(one.header + one.stored_size < member.header for one in parsed)
+        if is_row_major and is_whole and is_in_order and start + payload.size <= members[0].record:
+            self.cache.templates[name] = ZipTemplate(data, members, member, start)
+
+    def _parse_zip(self, archive: Archive, tensor: StoredTensor) -> Elements:
+        view = self.cache.view(archive.read("data.pkl", MAX_PICKLE_BYTES), tensor.key, archive.extent.blob)
         archive.check_byte_order()
         if self.box.numel:
             self._check(tensor, view.dtype, view.shape)
@@ -94,4 +124,4 @@ class CompressedItem(StoredItem):
 
     def _parse(self, tensor: StoredTensor, reader: Reader) -> Elements:
         with parsing(f"The item of {tensor.key!r} in {self.extent.blob}"):
-            return self._parse_zip(Decompressed(self.extent, zstd).extent, tensor, reader)
+            return self._parse_zip(Archive(Decompressed(self.extent, zstd).extent, tensor.key, reader), tensor)

@@ -9,7 +9,7 @@ from ckpt.core.boxes import Box
 from ckpt.core.catalog import Catalog, Value
 from ckpt.core.file_layout import FileLayout, Frame, Section
 from ckpt.core.tensors import ArrayTensor
-from ckpt.engine.cutting import Wanted, cut_steps
+from ckpt.engine.cutting import UnitBudget, Wanted, cut_steps
 from ckpt.engine.resources import Resources
 from ckpt.engine.steps import Piece, Step
 from ckpt.engine.writing import OutFile, Place, WriteUnit
@@ -33,6 +33,7 @@ class DcpPacker:
         self._prefix = prefix
         self._save_id = save_id
         self._unit_bytes = unit_bytes
+        self._budget = UnitBudget(unit_bytes)
         self._max_memory = resources.upload_bytes if folder.is_remote else unit_bytes
         self._files: dict[tuple[int, int], OutFile] = {}  # of the last unit, by rank and number
         self._file_counts: Counter[int] = Counter()
@@ -65,12 +66,14 @@ class DcpPacker:
 
     def _is_full(self, unit: WriteUnit, step: Step) -> bool:
         memory = unit.memory + sum(self._folder.store.upload_memory(piece.nbytes) for piece in step.pieces)
-        return unit.nbytes > 0 and (unit.nbytes + step.nbytes > self._unit_bytes or memory > self._max_memory)
+        return unit.nbytes > 0 and (self._budget.is_full(step) or memory > self._max_memory)
 
     def _place(self, step: Step, is_value: bool) -> None:
         if not self.units or self._is_full(self.units[-1], step):
             self.units.append(WriteUnit())
+            self._budget.start_unit()
             self._files = {}
+        self._budget.add(step)
         unit = self.units[-1]
         upload_memory = self._folder.store.upload_memory
         places = []

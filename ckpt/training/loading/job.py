@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckpt.core.errors import CheckpointError, sentence, some, suggestion
 from ckpt.core.notes import INEXACT, Note
+from ckpt.core.tensors import LazyTensor
+from ckpt.engine.filling import Fill, fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources
@@ -15,6 +17,8 @@ from ckpt.engine.team import Team
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.torch_save.objects import ObjectValue
+from ckpt.state.devices import wait_for
+from ckpt.state.transfers import resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables.classify import is_fused_state
 from ckpt.tables.keys import KeyIndex
@@ -36,10 +40,10 @@ from ckpt.training.loading.restorer import Handler, Restorer
 from ckpt.training.loading.same_save import require_same_save
 from ckpt.training.loading.saved_state import SavedState
 from ckpt.training.loading.schedules import restore_scheduler
+from ckpt.training.loading.sharing import Content, Needs, Part, Ring, Sharing, plan_rings
 from ckpt.training.report import Report, warn
-from ckpt.training.saving.staging import synchronize
 from ckpt.transforms.adapt import adapt
-from ckpt.transforms.cast import overflow_notes
+from ckpt.transforms.cast import Cast, overflow_notes
 
 _HANDLERS: dict[type[Node], Handler] = {
     ModuleBranch: restore_module,
@@ -89,8 +93,10 @@ class LoadJob:
         live = capture(self._request.state, team, for_save=False)
         tables = team.gather_and_broadcast(lambda: self._report(live), recognize_job)
         report = team.gather_and_broadcast(lambda: self._plan(live, tables), self._judge)
+        rings = team.gather_and_scatter(lambda: self._needs(tables), plan_rings)
         try:
-            report.notes.extend(team.gather_and_broadcast(self._fill, self._check))
+            team.run_on_all(lambda: self._read(rings))
+            report.notes.extend(team.gather_and_broadcast(self._complete, self._check))
             missing, unused = team.gather_and_broadcast(self._hand_over, self._judge_hooks)
         except CheckpointError as error:
             raise type(error)(f"{error} {_PARTLY_OVERWRITTEN}") from error
@@ -128,8 +134,6 @@ class LoadJob:
                     restorer.dense_tensors.append(leaf)
         restored = restorer.restore_root(live.root)
         self._restorer = restorer
-        if not restorer.problems:
-            self._units = restorer.targets.fill_units()
         for tensor in checkpoint.source.stored_tensors():
             if tensor.key in restorer.used:
                 tensor.check_coverage()
@@ -165,12 +169,43 @@ class LoadJob:
         entry = self._checkpoint.catalog.entries[key]
         return isinstance(entry, ObjectValue) and isinstance(entry.tree, dict) and not entry.tree
 
-    def _fill(self) -> tuple[list[Receipt], list[Note]]:
+    def _needs(self, tables: JobTables) -> Needs:
+        """Returns what this rank would read that others may read too."""
+        catalog = self._checkpoint.catalog
+        saved_keys = {id(entry): key for key, entry in catalog.entries.items()}
+        table_keys = {key for table in tables.tables.values() for key in table.kind.keys(table)}
+        if any(key in catalog.ranks for table in catalog.tables.values() for key in catalog.keys_of(table)):
+            table_keys = set()  # the ranks have saved tables of their own
+
+        def content_of(key: str, source: LazyTensor) -> Content | None:
+            # A target's own key does not do in general: `state.0` is another parameter's on each pipeline stage.
+            saved = source.source if isinstance(source, Cast) else source
+            if id(saved) in saved_keys:
+                return Content(saved_keys[id(saved)], False, source.dtype.name)
+            if key in table_keys:
+                return Content(key, True, source.dtype.name)
+            return None
+
+        self._shareable = self._restorer.targets.settle(content_of)
+        parts = [Part(content, box) for content, target in self._shareable.items() for box in target.boxes if box.numel]
+        return Needs.of(list(dict.fromkeys(parts)), self._resources.reads_remote, self._team)
+
+    def _read(self, rings: list[Ring]) -> None:
         targets = self._restorer.targets
-        synchronize()
-        receipts = list(run_units(self._units, self._resources).values())
-        receipts += run_units(targets.comparison_units(), self._resources).values()
-        return receipts, targets.notes()
+        self._sharing = Sharing(rings, self._shareable, self._team)
+        self._resources = resources_for(targets.devices, self._resources)
+        wait_for(targets.devices)
+        self._receipts = self._run(targets.fills(self._sharing))
+
+    def _complete(self) -> tuple[list[Receipt], list[Note]]:
+        """Takes the other replicas' shares, and compares tied targets."""
+        targets = self._restorer.targets
+        with self._resources.context() as context:
+            self._sharing.exchange(context)
+        return self._receipts + self._run(targets.comparisons()), targets.notes()
+
+    def _run(self, fills: Iterable[Fill]) -> list[Receipt]:
+        return list(run_units(fill_units(fills, self._resources), self._resources).values())
 
     def _check(self, shares: list[tuple[list[Receipt], list[Note]]]) -> list[Note]:
         """Runs on rank 0. Ranks that each read a part of a chunk check its CRC between them, and read nothing twice."""
@@ -191,7 +226,7 @@ class LoadJob:
                 step()
             except Exception as error:  # the other ranks may be waiting in a later `load_state_dict()`
                 failure = failure or (key, error)
-        synchronize()
+        wait_for(restorer.targets.devices)
         if failure:
             key, cause = failure
             detail = cause if isinstance(cause, CheckpointError) else f"{type(cause).__name__}: {cause}"

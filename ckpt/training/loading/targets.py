@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,15 @@ from ckpt.core.boxes import Box
 from ckpt.core.context import Context
 from ckpt.core.notes import Note
 from ckpt.core.tensors import LazyTensor
-from ckpt.engine.filling import FillUnit, fill_units
+from ckpt.engine.filling import Fill
+from ckpt.state.devices import Device
 from ckpt.state.tensors import LiveTensor
+from ckpt.state.transfers import devices_of, live_fill
+from ckpt.training.loading.sharing import Content, Sharing
 
 
-class Fill(NamedTuple):
-    """A saved tensor, and the memory that it goes into."""
+class _Pair(NamedTuple):
+    """A target, and the source of its values."""
 
     key: str
     source: LazyTensor
@@ -28,7 +32,8 @@ class Targets:
     """Keys that share memory, as tied weights do, are filled once. The other saved values are then compared."""
 
     def __init__(self) -> None:
-        self._fills: list[Fill] = []
+        self._pairs: list[_Pair] = []
+        self._written: list[tuple[_Pair, Content | None]] = []
         self._comparisons: list[_Comparison] = []
         self._storages: set[tuple[torch.device, int]] = set()
 
@@ -40,43 +45,70 @@ class Targets:
         return is_free
 
     def add(self, key: str, source: LazyTensor, target: LiveTensor) -> None:
-        self._fills.append(Fill(key, source, target))
+        self._pairs.append(_Pair(key, source, target))
 
-    def fill_units(self) -> dict[int, FillUnit]:
-        """Returns the work that fills the targets. Of those in the same memory the last one wins, as in torch."""
-        last_by_memory = {_memory(fill.target) or index: index for index, fill in enumerate(self._fills)}
-        winners = set(last_by_memory.values())
-        written = [fill for index, fill in enumerate(self._fills) if index in winners]
-        tied = [fill for index, fill in enumerate(self._fills) if index not in winners]
-        self._comparisons = [_Comparison(fill) for fill in tied + _overlapping(written)]
-        return fill_units((str(index), fill.source, fill.target) for index, fill in enumerate(written))
+    @property
+    def devices(self) -> set[Device]:
+        return devices_of(pair.target for pair in self._pairs)
 
-    def comparison_units(self) -> dict[int, FillUnit]:
-        """Returns the work that must follow that of `fill_units`."""
-        return fill_units((str(index), one.fill.source, one) for index, one in enumerate(self._comparisons))
+    def settle(self, content_of: Callable[[str, LazyTensor], Content | None]) -> dict[Content, LiveTensor]:
+        """Decides which targets are filled, once all are added. Returns those that a replica could fill too.
+
+        Args:
+            content_of: names the values of a key's source, or returns None if they may differ between ranks.
+        """
+        last_by_memory = {_memory(pair.target) or index: index for index, pair in enumerate(self._pairs)}
+        filled = set(last_by_memory.values())  # the last one wins, as in torch
+        written = [pair for index, pair in enumerate(self._pairs) if index in filled]
+        tied = [pair for index, pair in enumerate(self._pairs) if index not in filled]
+        overlapping = _overlapping(written)
+        self._comparisons = [_Comparison(pair) for pair in tied]
+
+        shareable: dict[Content, LiveTensor] = {}
+        for index, pair in enumerate(written):
+            content = content_of(pair.key, pair.source)
+            if index in overlapping:
+                self._comparisons.append(_Comparison(pair))
+            if content is None or content in shareable or index in overlapping:
+                self._written.append((pair, None))
+                continue
+            shareable[content] = pair.target
+            self._written.append((pair, content))
+        return shareable
+
+    def fills(self, sharing: Sharing) -> Iterator[Fill]:
+        """Yields what this rank reads itself."""
+        for (_, source, target), content in self._written:
+            boxes = target.boxes
+            if content:
+                boxes = [own for box in boxes for own in sharing.boxes_to_read(content, box)]
+            yield live_fill(source, target, boxes)
+
+    def comparisons(self) -> Iterator[Fill]:
+        """Yields the work that must follow once all targets are filled."""
+        for comparison in self._comparisons:
+            yield Fill(comparison.pair.source, comparison, comparison.pair.target.boxes)
 
     def notes(self) -> list[Note]:
         """Returns a note for each key that does not hold its saved values after the comparisons."""
         message = "it shares memory with another key here, whose saved values differ and have replaced its own"
-        return [Note("dropped", one.fill.key, message) for one in self._comparisons if one.differs]
+        return [Note("dropped", one.pair.key, message) for one in self._comparisons if one.differs]
 
 
 class _Comparison:
     """A target that compares what it is given with what it holds."""
 
-    def __init__(self, fill: Fill) -> None:
-        self.fill = fill
-        self.differs = False
+    is_on_device = False
 
-    @property
-    def boxes(self) -> list[Box]:
-        return self.fill.target.boxes
+    def __init__(self, pair: _Pair) -> None:
+        self.pair = pair
+        self.differs = False
 
     def view(self, box: Box) -> None:
         return None
 
     def write(self, box: Box, values: Array, context: Context) -> None:
-        held = self.fill.target.numpy(context, box)
+        held = self.pair.target.numpy(context, box)
         if not np.array_equal(raw_bytes(held), raw_bytes(np.ascontiguousarray(values))):
             self.differs = True
 
@@ -90,11 +122,11 @@ def _memory(target: LiveTensor) -> tuple[object, ...]:
     )
 
 
-def _overlapping(fills: list[Fill]) -> list[Fill]:
-    """Returns those whose ranges of addresses meet another's, such as a flat buffer and its slices."""
+def _overlapping(pairs: list[_Pair]) -> set[int]:
+    """Returns the indices of those whose ranges of addresses meet another's, such as a flat buffer and its slices."""
     ranges = []
-    for index, fill in enumerate(fills):
-        for box, tensor in fill.target.local:
+    for index, pair in enumerate(pairs):
+        for box, tensor in pair.target.local:
             if box.numel:
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
                 stop = tensor.data_ptr() + (last + 1) * tensor.element_size()
@@ -105,4 +137,4 @@ def _overlapping(fills: list[Fill]) -> list[Fill]:
         if device == furthest[0] and start < furthest[1] and index != furthest[2]:
             found.update((index, furthest[2]))
         furthest = max(furthest, (device, stop, index))
-    return [fills[index] for index in sorted(found)]
+    return found

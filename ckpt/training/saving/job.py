@@ -7,18 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt.commit.destination import Destination
-from ckpt.core import background
-from ckpt.core.arrays import raw_bytes
-from ckpt.core.boxes import Box, Shard
-from ckpt.core.checksums import crc32
-from ckpt.core.context import Context
+from ckpt.core.boxes import Shard
 from ckpt.core.errors import UsageError
 from ckpt.core.file_layout import FileRecord
-from ckpt.core.tensors import LazyTensor
 from ckpt.engine.cutting import Wanted
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import Receipt, files_of
-from ckpt.engine.resources import Resources, unit_bytes
+from ckpt.engine.resources import Resources
 from ckpt.engine.team import Team
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.dcp.format import DCP
@@ -29,16 +24,19 @@ from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Footprint
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.torch_save.values import PickledValue
+from ckpt.state.devices import wait_for
 from ckpt.state.tensors import LiveTensor
+from ckpt.state.transfers import devices_of, resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.report import Report, warn
 from ckpt.training.saving.averaging import Averaged, Averager
+from ckpt.training.saving.checksums import checksums_of
 from ckpt.training.saving.copies import Piece
 from ckpt.training.saving.planner import POLICIES, Assignment, SavePlanner
 from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
-from ckpt.training.saving.staging import Staging, synchronize
+from ckpt.training.saving.staging import Staging
 
 Written = tuple[list[Item], dict[str, FileRecord]]
 
@@ -84,8 +82,10 @@ class SaveJob:
 
     def _report(self, live: LiveState) -> SaveReport:
         live.find_memory()
-        synchronize()
         self._tensors: Mapping[str, LiveTensor] = {leaf.key: leaf.tensor for leaf in live.each(TensorLeaf)}
+        devices = devices_of(self._tensors.values())
+        wait_for(devices)
+        self._resources = resources_for(devices, self._resources)
         report, self._values = report_of_rank(live, self._team.rank, self._allow)
         return report
 
@@ -98,6 +98,7 @@ class SaveJob:
 
     def stage(self, staging: Staging) -> None:
         """Copies the tensors, so that training can go on."""
+        self._resources = self._resources.in_background()
         try:
             self._tensors = staging.copy(self._tensors)
         except Exception as error:  # the other ranks hear of it at the next exchange
@@ -118,13 +119,7 @@ class SaveJob:
         if self._staging_failure:
             raise self._staging_failure
         self._averager = Averager(self._tensors, self._team)
-        checksums = background.overlapped(self._checksum, self._replicated, self._resources.threads)
-        return dict(zip(self._replicated, checksums))
-
-    def _checksum(self, piece: Piece) -> int:
-        if piece.box is None:
-            return crc32(self._values[piece.key])
-        return _crc_of(self._tensors[piece.key], piece.box)
+        return checksums_of(self._replicated, self._tensors, self._values, self._resources)
 
     def _write(self, assignment: Assignment) -> Written:
         self._averager.start(assignment.means)
@@ -140,7 +135,8 @@ class SaveJob:
 
     def _packer(self, assignment: Assignment) -> DcpPacker:
         size = sum(box.numel * self._tensors[key].dtype.itemsize for key, box in assignment.writes if box)
-        return DcpPacker(self._destination.folder, "", self._save_id, unit_bytes(size), self._resources)
+        unit_bytes = self._resources.live_unit_bytes(size)
+        return DcpPacker(self._destination.folder, "", self._save_id, unit_bytes, self._resources)
 
     def _write_means(self, packer: DcpPacker, assignment: Assignment) -> list[Receipt]:
         """One worker writes them, in the order in which the other replicas send their bands."""
@@ -172,17 +168,6 @@ class SaveJob:
         if self._after_commit:
             self._after_commit()
         return Report(str(self._destination.location), notes)
-
-
-def _crc_of(tensor: LazyTensor, box: Box) -> int:
-    crc = 0
-    with Context() as context:
-        for block in box.blocks(context.block_bytes // tensor.dtype.itemsize) if box.numel else ():
-            values = tensor.view(block)
-            if values is None or not values.flags.c_contiguous:
-                values = tensor.numpy(context, block)
-            crc = crc32(raw_bytes(values).data, crc)
-    return crc
 
 
 def _without_clashes(items: list[Item]) -> list[Item]:

@@ -5,35 +5,38 @@ from collections.abc import Mapping
 import torch
 
 from ckpt.core.boxes import Box
+from ckpt.state.devices import device_of, wait_for
 from ckpt.state.shards import LocalShard
 from ckpt.state.tensors import LiveTensor, torch_dtype
+from ckpt.state.transfers import devices_of
+
+_Name = tuple[str, Box, torch.dtype]
 
 
 class Staging:
-    """Keeps its buffers for the next save: fresh pages, and pinned ones above all, cost more than the copy."""
+    """Host memory that is kept for the next save: fresh pages, and pinned ones above all, cost more than the copy."""
 
     def __init__(self) -> None:
-        self._buffers: dict[tuple[str, Box, torch.dtype], torch.Tensor] = {}
+        self._buffers: dict[_Name, torch.Tensor] = {}
 
     def copy(self, tensors: Mapping[str, LiveTensor]) -> dict[str, LiveTensor]:
-        wanted = {(key, box, tensor.dtype): tensor for key, live in tensors.items() for box, tensor in live.local}
-        self._buffers = {name: buffer for name, buffer in self._buffers.items() if name in wanted}
-        for name, tensor in wanted.items():
-            if name not in self._buffers:
-                self._buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            self._buffers[name].copy_(tensor, non_blocking=True)
-        synchronize()
-        return {
-            key: LiveTensor(
-                torch_dtype(live.dtype),
-                live.shape,
-                [LocalShard(box, self._buffers[key, box, tensor.dtype]) for box, tensor in live.local],
-            )
-            for key, live in tensors.items()
-        }
+        """Returns copies of the tensors on the host. They are valid until the next call."""
+        names = {(key, box, tensor.dtype) for key, live in tensors.items() for box, tensor in live.local}
+        self._buffers = {name: buffer for name, buffer in self._buffers.items() if name in names}
+        copies = {}
+        for key, live in tensors.items():
+            shards = [self._copy_shard(key, shard) for shard in live.local]
+            copies[key] = LiveTensor(torch_dtype(live.dtype), live.shape, shards)
+        wait_for(devices_of(tensors.values()))
+        return copies
 
-
-def synchronize() -> None:
-    """Kernels on any stream may still be writing, also to UVM tables that the CPU reads directly."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    def _copy_shard(self, key: str, shard: LocalShard) -> LocalShard:
+        # A UVM table is in host memory already, and pinning as much again would gain nothing.
+        tensor = device_of(shard.tensor).on_host(shard.tensor)
+        name = (key, shard.box, tensor.dtype)
+        if name not in self._buffers:
+            with torch.inference_mode(False):  # the next save may be called outside it
+                memory = device_of(tensor).host_memory(tensor.numel() * tensor.element_size())
+                self._buffers[name] = memory.view(tensor.dtype).view(tensor.shape)
+        self._buffers[name].copy_(tensor, non_blocking=True)
+        return LocalShard(shard.box, self._buffers[name])
