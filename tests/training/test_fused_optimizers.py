@@ -19,8 +19,8 @@ from tests import jobs
 from tests.jobs import Spec
 
 KINDS = ("adam", "partial_rowwise_adam", "lamb")
-SAVING = Spec(2, sharding={"cw": (8, 24), "tiny": (8,)})
-LOADING = Spec(3, sharding={"cw": (8, 24), "tiny": (8,), "rw": (16,), "tw": "row_wise"})
+SAVING = Spec(2, sharding={"cw": (16, 16), "tiny": (8,)})
+LOADING = Spec(3, sharding={"cw": (16, 16), "tiny": (8,), "rw": (16,), "tw": "row_wise"})
 
 
 def kernels(model):
