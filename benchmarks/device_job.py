@@ -78,12 +78,14 @@ class Job:
         self._cpu_group = dist.new_group(backend="gloo")  # `dcp.async_save` refuses NCCL
         self._step = training_step(model)
         shards = [value.local_shards()[0].tensor for value in model.state_dict().values()]
+        self._plain = dict(zip(TABLES, shards))  # `dcp.async_save` fails on a ShardedTensor
         self._bare = BareLoop(shards, min(16, len(os.sched_getaffinity(0))))
         self._one_thread = BareLoop([shard.cpu() for shard in shards], 1)
 
     def round(self) -> None:
         path = self._path
         state = self._state
+        plain = self._plain
         group = self._cpu_group
         self._timed("bare loop, save", lambda: self._bare.save(path))
         self._timed("bare loop, load", lambda: self._bare.load(path))
@@ -93,7 +95,7 @@ class Job:
         self._timed("dcp.load", lambda: dcp.load(state, checkpoint_id=path))
         self._timed("bare loop, save on one thread", lambda: self._one_thread.save(path))
         self._beside_training("ckpt.async_save", lambda: ckpt.async_save(path, state))
-        self._beside_training("dcp.async_save", lambda: dcp.async_save(state, checkpoint_id=path, process_group=group))
+        self._beside_training("dcp.async_save", lambda: dcp.async_save(plain, checkpoint_id=path, process_group=group))
 
     def _timed(self, name: str, call: Callable[[], Any]) -> Any:
         if "save" in name:
