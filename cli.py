@@ -210,6 +210,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @click.option(
     "--to", metavar="|".join(FORMATS), shell_complete=offering(*FORMATS), help="[default: by DST's suffix, else dcp]"
 )
+@click.option("--parent", type=PATH, metavar="BASE", help="Write a delta: only the rows that differ from BASE.")
 @click.option("--max-shard-size", metavar="SIZE", help="Write a folder of safetensors shards, with an index.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only these keys. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these keys, and a table's state with it.")
@@ -229,6 +230,7 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
       ckpt convert A model.safetensors --include 'model.*' --rename model=
       ckpt convert A model.pt --dtype bfloat16
       ckpt convert A B --resize user=2000000
+      ckpt convert step-200 delta-200 --parent step-100
       ckpt convert A export.safetensors --quantize int8 --quantize user=int4
     """
     with progress_bar("converting") as progress:

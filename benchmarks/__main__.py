@@ -25,6 +25,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "latency": buckets.latency,
     "training": live.training,
     "gpu": live.gpu,
+    "deltas": live.deltas,
+    "deltas_s3": live.deltas_s3,
 }
 
 

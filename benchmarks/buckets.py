@@ -16,17 +16,24 @@ _OUT = "s3://bucket/out"
 
 
 @contextmanager
-def _server(bench: Bench) -> Iterator[str]:
+def server() -> Iterator[str]:
+    """Starts the server, with an empty bucket, and yields its URL."""
     with on_disk() as folder, local_s3(folder) as environment:  # it keeps deleted objects for a while
         before = dict(os.environ)
         os.environ.update(environment)
         os.environ.pop("AWS_CA_BUNDLE", None)  # rclone refuses it, and loopback has no TLS
         try:
-            run(ckpt("sync", two_gib(bench), _ROWS))
             yield environment["AWS_ENDPOINT_URL"]
         finally:
             os.environ.clear()
             os.environ.update(before)
+
+
+@contextmanager
+def _server(bench: Bench) -> Iterator[str]:
+    with server() as url:
+        run(ckpt("sync", two_gib(bench), _ROWS))
+        yield url
 
 
 def _rclone(*args: object) -> Command:

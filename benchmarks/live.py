@@ -2,6 +2,7 @@
 
 import json
 
+from benchmarks.buckets import server
 from benchmarks.harness import Bench, Measurement, run, script
 
 
@@ -39,3 +40,30 @@ def gpu(bench: Bench) -> None:
     bench.target("a step during async_save, times its own time", slowdown, at_most=1.1 if on_gpu else 1.35)
     write = figures["ckpt.async_save, the write"] / figures["bare loop, save on one thread"]
     bench.target("async_save's write, times that of one bare thread", write, at_most=2)
+
+
+def _delta_job(bench: Bench, root: object, chain: int) -> tuple[dict[str, Measurement], dict[str, float]]:
+    figures = json.loads(run(script("delta_job", root, chain)).output.splitlines()[-1])
+    calls = figures.pop("calls")
+    return {name: bench.record(name, Measurement(*pair)) for name, pair in calls.items()}, figures
+
+
+def deltas(bench: Bench) -> None:
+    """Deltas of 4% of the rows, beside our own whole saves. Memory is that above the model's own."""
+    got, sizes = _delta_job(bench, bench.folder, 10)
+    bench.target("a delta's bytes, times those of the changed rows", sizes["bytes"], at_most=1.1)
+    bench.target("a whole save's bytes, times a delta's", sizes["saving"], at_least=20)
+    bench.target(
+        "a delta's time, times a whole save's", got["delta save"].seconds / got["whole save"].seconds, at_most=0.5
+    )
+    loads = got["load of 10 deltas"].seconds / got["whole load"].seconds
+    bench.target("a load of 10 deltas, times a whole load's time", loads, at_most=2)
+
+
+def deltas_s3(bench: Bench) -> None:
+    """The same saves, to the S3 server."""
+    with server():
+        got, _ = _delta_job(bench, "s3://bucket/deltas", 3)
+    bench.target(
+        "a delta's time, times a whole save's", got["delta save"].seconds / got["whole save"].seconds, at_most=0.2
+    )

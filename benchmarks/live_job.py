@@ -21,6 +21,8 @@ from torchrec.optim import RowWiseAdagrad
 from benchmarks.stock import dcp, on_ranks
 from ckpt import async_save, load, save
 
+ROWS = 1 << 22
+
 
 def _mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -37,11 +39,15 @@ def timed(call: Callable[[], object]) -> list[float]:
     return figures.tolist()
 
 
-def job(folder: Path, repeats: int) -> None:
-    bags = EmbeddingBagCollection([EmbeddingBagConfig(1 << 22, 128, "t")], device=torch.device("meta"))
+def build() -> Any:
+    bags = EmbeddingBagCollection([EmbeddingBagConfig(ROWS, 128, "t")], device=torch.device("meta"))
     _apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": 0.1})
     plan = sharding_plan.construct_module_sharding_plan(bags, {"t": sharding_plan.row_wise()}, device_type="cpu")
-    model = DistributedModelParallel(torch.nn.ModuleDict({"ebc": bags}), plan=ShardingPlan({"ebc": plan}))
+    return DistributedModelParallel(torch.nn.ModuleDict({"ebc": bags}), plan=ShardingPlan({"ebc": plan}))
+
+
+def job(folder: Path, repeats: int) -> None:
+    model = build()
     state = {"model": model, "optim": model.fused_optimizer}
     path = folder / "out"
     futures = []

@@ -39,6 +39,7 @@ def on_ranks(world_size: int, work: Callable[[], object]) -> None:
 
 def _rank(rank: int, world_size: int, folder: str, work: Callable[[], object]) -> NoReturn:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["LOCAL_WORLD_SIZE"] = str(world_size)  # as torchrun sets it
     torch.set_num_threads(1)
     try:
         dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.context import Context
+from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
 from ckpt.core.topology import Topology
@@ -35,6 +36,7 @@ def convert(
     dst: PathLike,
     *,
     to: str | None = None,
+    parent: PathLike | None = None,
     include: Iterable[str] = (),
     exclude: Iterable[str] = (),
     rename: renaming.Renames = (),
@@ -65,6 +67,8 @@ def convert(
         src: The checkpoint, in any format.
         dst: The file or folder to write.
         to: "dcp", "safetensors" or "torch". By default the suffix of `dst` decides.
+        parent: Another checkpoint, in any format and sharding. The result is then a delta, which holds only the rows
+            that differ from it.
         include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
         exclude: Keys to leave out, named likewise. A table takes its optimizer state along.
         rename: `OLD=NEW` strings or a mapping. Each replaces whole dot-separated segments, in turn.
@@ -98,6 +102,8 @@ def convert(
     options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
     target = formats.choose_format(dst, locate(dst, storage_options), to, max_shard_size)
     is_dcp = target.format == "dcp"
+    if parent is not None and not is_dcp:
+        raise UsageError("A delta is a DCP folder. Name a folder as the destination, or leave out --parent.")
     checkpoint = Checkpoint(locate(src, storage_options), allow)
     catalog, notes = with_source_blocks(checkpoint, select(checkpoint.catalog, include, exclude), source_blocks)
     originals = catalog.tables
@@ -120,7 +126,7 @@ def convert(
         catalog, cast_notes = cast(catalog, parse_dtype(dtype))
         notes += cast_notes
     catalog, new_keys = renaming.rename(catalog, rename)
-    parts, part_notes = parts_after_edits(catalog, checkpoint.source.parts if is_dcp else {})
+    parts, part_notes = parts_after_edits(catalog, checkpoint.source.arrangement if is_dcp else {})
     return write(
         checkpoint,
         catalog,
@@ -131,6 +137,7 @@ def convert(
         layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
         origins={new_keys[key]: table for key, table in originals.items()},
         settings=[new_keys, seed, target.shard_bytes, drop_overflow],
+        parent=None if parent is None else Checkpoint(locate(parent, storage_options), allow),
     )
 
 

@@ -108,7 +108,7 @@ def reshard(
         Target(folder),
         options,
         notes=[*notes, *move_notes],
-        parts=checkpoint.source.parts,
+        parts=checkpoint.source.arrangement,
         layout=layout,
         origins=catalog.tables,
         settings=[topology, dense_optimizer, drop_overflow, [table.blocks for table in catalog.tables.values()]],

@@ -5,25 +5,30 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
-from ckpt.commit.refusals import refuse_overlap
+from ckpt.commit.refusals import refuse_overlap_with
 from ckpt.commit.side_files import WithSideFiles
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.stats import QuantizationError, Stats
+from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_size, printable
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.files import digest_of
+from ckpt.formats.digest import digest_of
 from ckpt.formats.output import Footprint, Output, OutputRequest
+from ckpt.formats.parents import next_record
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.registry import FORMATS, markers_in
 from ckpt.formats.safetensors.header import METADATA
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.quantize import quantization_notes
+from converters.deltas import find_delta
 from converters.formats import Target
 from converters.result import Result, TableChange
 
@@ -39,6 +44,7 @@ def write(
     layout: str,
     origins: Mapping[str, Table],
     settings: object,
+    parent: Checkpoint | None = None,
 ) -> Result:
     """Writes and commits a catalog that was made from `checkpoint`.
 
@@ -47,16 +53,27 @@ def write(
         parts: the subfolders to write, as `Source.parts` has them.
         origins: each table as it was, by its new key.
         settings: whatever else decides the output's values, so that `--resume` knows the same job again.
+        parent: if it is given, a delta of it is written. That is one folder, which records its `parts`.
     """
     started = time.monotonic()
+    options = replace(options, resources=options.resources.between(checkpoint.source.folder, target.location))
+    record = None
+    if parent:
+        parent.files.check()
+        refuse_overlap_with(parent.files, target.location)
+        record = structs.replace(next_record(target.location, parent.location, parent.source), parts=dict(parts))
+        settings = [settings, record]
+        parts = {}
     identity = _identity(checkpoint, catalog, [target.format, layout, settings, parts])
     provenance = Provenance(layout, identity.job, checkpoint.history, [*notes, *_format_notes(checkpoint, target)])
     provenance.notes += _rank_notes(catalog)
-    request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes)
+    flat: dict[str, LazyTensor] = {}
+    request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes, flat)
     output = _with_side_files(FORMATS[target.format].output(request), checkpoint, catalog, provenance)
     _check_target(checkpoint, output.footprint, options)
     destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
     stats = Stats()
+    scanned = Stats()
     staying: list[str] = []
 
     def admit() -> None:
@@ -65,14 +82,27 @@ def write(
 
     def note_stats(receipts: Sequence[Receipt]) -> None:
         stats.merge(total_stats(receipts))
+        stats.overflows.update(scanned.overflows)  # writing a delta has read only some rows
+        stats.quantization_errors.update(scanned.quantization_errors)
+        if parent:
+            parent.files.check_unchanged(side_files=False)
         provenance.notes += [*overflow_notes(stats), *quantization_notes(stats)]
+
+    if parent and record and not options.dry_run:
+        if not options.resume and not options.team.resumes:  # the comparison takes long, so a refusal comes first
+            options.team.run_on_rank0(destination.refuse_existing)
+        scanning = replace(options, resources=options.resources.between(parent.location))
+        delta = find_delta(catalog, checkpoint, parent, record, scanning)
+        provenance.delta = delta.record
+        flat.update(delta.flat)
+        scanned.merge(delta.stats)
 
     job = Job(
         output=output,
         destination=destination,
         source=checkpoint.files,
         identity=identity,
-        options=replace(options, resources=options.resources.between(checkpoint.source.folder, target.location)),
+        options=options,
         admit=admit,
         before_commit=note_stats,
     )
@@ -83,7 +113,7 @@ def write(
         destination=str(target.location),
         format=target.format,
         dry_run=options.dry_run,
-        bytes=sum(tensor.nbytes for tensor in catalog.tensors().values()),
+        bytes=sum(tensor.nbytes for tensor in {**catalog.tensors(), **flat}.values()),
         seconds=round(time.monotonic() - started, 3),
         tables=[
             _table_change(origins[key], table, catalog, stats.quantization_errors.get(origins[key].key))
@@ -101,13 +131,7 @@ def _identity(checkpoint: Checkpoint, catalog: TableCatalog, settings: object) -
 
 
 def _check_target(checkpoint: Checkpoint, footprint: Footprint, options: JobOptions) -> None:
-    source = checkpoint.source
-    files = [source.folder / name for name in checkpoint.files.listing]
-    links = [file for file in files if file.store.is_link(file.path)]
-    for place in (
-        [source.folder, *(source.folder / part for part in source.parts), *links] if source.owns_folder else files
-    ):
-        refuse_overlap(place, footprint.location)
+    refuse_overlap_with(checkpoint.files, footprint.location)
     if options.team.size > 1 and footprint.is_file:
         raise UsageError("Several workers cannot write one file. Use --engine threads, --to dcp or --max-shard-size.")
 

@@ -16,6 +16,7 @@ import posixpath
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.claim import Claim
 from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_files
 from ckpt.commit.publishing import Change, publish, sync_folders, undo
@@ -69,6 +70,7 @@ class Destination:
         """
         if not self.overwrite:
             refuse_taken(self.at_start, others_allowed)
+        refuse_replacing_a_parent(self.at_start)
         refuse_obstacles(self.at_start, self.footprint.names)
 
     def begin(self) -> None:

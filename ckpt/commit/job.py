@@ -13,7 +13,8 @@ from ckpt.engine.receipts import Receipt, in_order, settle
 from ckpt.engine.resources import Resources
 from ckpt.engine.team import RankLostError, Team
 from ckpt.formats.codecs.unpickle import paused_gc
-from ckpt.formats.files import SourceChangedError, StoredFiles, digest_of
+from ckpt.formats.digest import digest_of
+from ckpt.formats.files import SourceChangedError, StoredFiles
 from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Attempt, Output
 from ckpt.formats.status import Committed

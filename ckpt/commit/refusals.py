@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from ckpt.commit.replaced import rivals
 from ckpt.commit.survey import Survey
 from ckpt.core.errors import ExistsError, UsageError, some
+from ckpt.formats.files import StoredFiles
 from ckpt.formats.names import is_leftover
 from ckpt.formats.output import Footprint
 from ckpt.formats.status import Incomplete, Unreadable
@@ -20,6 +21,18 @@ def refuse_overlap(source: Location, destination: Location) -> None:
             f"The destination {destination} and the source {source} are the same, or one lies inside the other. "
             "The source is never changed: choose a destination outside it."
         )
+
+
+def refuse_overlap_with(files: StoredFiles, destination: Location) -> None:
+    """Raises if writing to the destination could change a checkpoint, or one that it builds on."""
+    for own in (files, *files.ancestors):
+        source = own.source
+        places = [source.folder / name for name in own.listing]
+        if source.owns_folder:
+            links = [file for file in places if file.store.is_link(file.path)]
+            places = [source.folder, *(source.folder / part for part in source.parts), *links]
+        for place in places:
+            refuse_overlap(place, destination)
 
 
 def refuse_wrong_type(new: Footprint) -> None:

@@ -59,6 +59,24 @@ class LazyTensor(ABC):
             self.read(box, values, context)
             yield box, values
 
+    def take(self, box: Box, rows: Array, out: Array, context: Context) -> None:
+        """Fills `out` with some rows of a box. They ascend, and count from its first row."""
+        view = self.view(box)
+        if view is not None and view.flags.c_contiguous:
+            np.take(view, rows, axis=0, out=out, mode="clip")  # any other mode copies twice
+            return
+        height = max(1, context.block_bytes * box.sizes[0] // (box.numel * self.dtype.itemsize))
+        first = box.offsets[0]
+        cuts = [0, *(np.flatnonzero(np.diff(rows // height)) + 1).tolist(), len(rows)]
+        blocks = [
+            (slice(start, stop), box.along(0, first + int(rows[start]), first + int(rows[stop - 1]) + 1))
+            for start, stop in zip(cuts, cuts[1:])
+        ]
+        for part, block in context.reader.ahead(blocks, lambda item: self.extents(item[1], context)):
+            with context.buffers.borrow(block.sizes, self.dtype) as values:
+                self.read(block, values, context)
+                out[part] = values[rows[part] - rows[part.start]]
+
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         """Returns the stored bytes that `read` will ask for, as a hint for fetching ahead."""
         return ()

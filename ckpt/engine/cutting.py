@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from ckpt.core.boxes import Box, Shard, ceil_div
 from ckpt.core.tensors import LazyTensor, Origin
@@ -12,6 +12,14 @@ from ckpt.engine.steps import Piece, SharedStep, Step
 
 _SMALL_STEP = 256 * KiB  # consecutive row bands share a step up to this size
 _MIN_STEP_ROWS = 512  # with fewer, each step of a transposed tensor reads far more than it needs
+
+
+class _HasBytes(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+S = TypeVar("S", bound=_HasBytes)
 
 
 class Wanted(NamedTuple):
@@ -57,25 +65,25 @@ class UnitBudget:
     def start_unit(self) -> None:
         self._room = self._size + min(self._room, self._size // 2)
 
-    def is_full(self, step: Step) -> bool:
-        """Whether most of this step lies beyond the end of the unit."""
-        return step.nbytes > 2 * self._room
+    def is_full(self, nbytes: int) -> bool:
+        """Whether most of so many more bytes would lie beyond the end of the unit."""
+        return nbytes > 2 * self._room
 
-    def add(self, step: Step) -> None:
-        self._room = max(self._room - step.nbytes, -self._size // 2)
+    def add(self, nbytes: int) -> None:
+        self._room = max(self._room - nbytes, -self._size // 2)
 
 
-def in_units(steps: Iterable[Step], size: int) -> list[list[Step]]:
+def in_units(steps: Iterable[S], size: int) -> list[list[S]]:
     """Returns the steps in groups of about `size` bytes. There is at least one group."""
-    units: list[list[Step]] = [[]]
+    units: list[list[S]] = [[]]
     budget = UnitBudget(size)
     budget.start_unit()
     for step in steps:
-        if units[-1] and budget.is_full(step):
+        if units[-1] and budget.is_full(step.nbytes):
             units.append([])
             budget.start_unit()
         units[-1].append(step)
-        budget.add(step)
+        budget.add(step.nbytes)
     return units
 
 

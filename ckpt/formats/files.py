@@ -1,12 +1,12 @@
 """The files of an opened checkpoint, and those that lie beside it."""
 
 import functools
-import hashlib
 import posixpath
 import re
 
 from ckpt.core.errors import CheckpointError, IncompleteError, some
 from ckpt.formats.dcp.format import DCP
+from ckpt.formats.digest import digest_of
 from ckpt.formats.names import is_leftover, is_scratch
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE
 from ckpt.formats.source import Source
@@ -82,8 +82,20 @@ class StoredFiles:
             return f"is cut short: it has {info.size:,} bytes of {needed:,}"
         return ""
 
+    @functools.cached_property
+    def ancestors(self) -> list["StoredFiles"]:
+        """The files of the checkpoints that a delta builds on, from the newest to the oldest."""
+        return [StoredFiles(parent.source) for parent in self.source.ancestors()]
+
     def check(self) -> None:
-        """Finds the damage that shows without reading data, before a long job starts."""
+        """Finds the damage that shows without reading data, here and in its ancestors, before a long job starts."""
+        self.check_own()
+        for parent, files in zip(self.source.ancestors(), self.ancestors):
+            with parent.named_in_errors():
+                files.check_own()
+
+    def check_own(self) -> None:
+        """Does what `check` does, for its own files alone."""
         for name in self.source.data_files:
             problem = self.problem(name)
             if problem:
@@ -102,6 +114,11 @@ class StoredFiles:
         Args:
             side_files: whether those count too. Logs never do, since a running job keeps adding to them.
         """
+        for files in self.ancestors:
+            files._check_own_unchanged(side_files=False)
+        self._check_own_unchanged(side_files)
+
+    def _check_own_unchanged(self, side_files: bool) -> None:
         names = list(self.source.data_files)
         if side_files:
             names += [name for name in self.side_files if not _LOG_FILE.search(name)]
@@ -131,7 +148,3 @@ def _is_unfinished(name: str, inner_checkpoints: set[str]) -> bool:
 
 def _version(info: Info | None) -> tuple[int, str] | None:
     return (info.size, info.stamp) if info else None
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

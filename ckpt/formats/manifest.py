@@ -11,12 +11,13 @@ from ckpt.core.file_layout import FileRecord
 from ckpt.core.notes import Note
 from ckpt.core.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
+from ckpt.deltas.records import DeltaRecord
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Role
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableRecord
 
-FORMAT_VERSION = 2  # the newest that is read. A manifest has the lowest version whose readers cannot misread it.
+FORMAT_VERSION = 3  # the newest that is read. A manifest has the lowest version whose readers cannot misread it.
 MANIFEST_ATTRIBUTE = "ckpt_manifest"
 READABLE_COPY = "ckpt.json"
 
@@ -55,11 +56,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     side_files: list[str] = []
     parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint
     notes: list[Note] = []
+    delta: DeltaRecord | None = None
 
     def __post_init__(self) -> None:
         # A reader of version 1 would give the first group's value to all ranks.
         if any(len(record.groups) > 1 for record in self.ranks.values()):
             self.format_version = max(self.format_version, 2)
+        if self.delta:
+            self.format_version = max(self.format_version, 3)
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ckpt.core.checksums import crc32
+from ckpt.core.tensors import LazyTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
@@ -31,6 +32,7 @@ class OutputRequest:
         provenance: what the manifest is to record. A format adds a note for each thing that it cannot hold.
         parts: the subfolders to write, as `Source.parts` has them. Empty for one folder.
         shard_bytes: the largest size of one file, if the checkpoint is to be a folder of shards.
+        flat: for a delta, what is stored in place of some keys, and their ids. It is read when the units are made.
     """
 
     location: Location
@@ -39,6 +41,7 @@ class OutputRequest:
     provenance: Provenance
     parts: Mapping[str, tuple[str, ...]]
     shard_bytes: int | None
+    flat: Mapping[str, LazyTensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

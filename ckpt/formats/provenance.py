@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ckpt.core.notes import Note
+from ckpt.deltas.records import DeltaRecord
 from ckpt.formats.codecs.trees import int_key_steps
 from ckpt.formats.container_edits import containers_of
 from ckpt.formats.manifest import InferredTable, Manifest
@@ -19,6 +20,7 @@ class Provenance:
     history: list[Note] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     side_files: list[str] = field(default_factory=list)
+    delta: DeltaRecord | None = None
 
     def manifest(self, catalog: TableCatalog, save_id: str) -> Manifest:
         """Returns the manifest of this catalog, without the records of its files."""
@@ -48,4 +50,5 @@ class Provenance:
             ranks=dict(catalog.ranks),
             side_files=self.side_files,
             notes=[*self.history, *self.notes],
+            delta=self.delta,
         )

@@ -10,6 +10,7 @@ from ckpt.formats.dcp.parts import join_parts
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.loose_files import LooseFiles, several_checkpoints
 from ckpt.formats.names import CLAIM, REMOVING, is_leftover, is_scratch_beside
+from ckpt.formats.parents import with_parent
 from ckpt.formats.safetensors.format import SAFETENSORS, refuse_lfs_pointer
 from ckpt.formats.safetensors.index import is_index
 from ckpt.formats.source import Source
@@ -54,13 +55,17 @@ def read_source(location: Location, allow: Globals) -> Source:
 def read_folder(listing: FolderListing, allow: Globals, chosen: Format | None = None) -> Source:
     """`chosen` settles it where several formats have a marker in the folder."""
     _refuse_while_changing(listing)
-    source = chosen.read(listing.location, allow) if chosen else _read_marked(listing, allow)
+    source = _read(chosen, listing.location, allow) if chosen else _read_marked(listing, allow)
     if source is None:
         source = _read_unmarked(listing, allow)
     # These were listed before the metadata was read, so a save that began in between shows later.
     before = listing.all_files() if source.parts else listing.files
     source.marker_infos = {name: before.get(name) for name in source.markers}
     return source
+
+
+def _read(format: Format, folder: Location, allow: Globals) -> Source:
+    return with_parent(format.read(folder, allow), lambda parent: read_source(parent, allow))
 
 
 def _read_file(file: Location, info: Info, allow: Globals) -> Source:
@@ -93,7 +98,7 @@ def _read_marked(listing: FolderListing, allow: Globals) -> Source | None:
     marked = [format for format in FORMATS.values() if format.markers(listing.files)]
     if not marked:
         return None
-    source = marked[0].read(folder, allow)
+    source = _read(marked[0], folder, allow)
     # Format version 1 may have copied another format's marker along, and then says so.
     copied_along = source.manifest.side_files if source.manifest else []
     markers = [format.markers(listing.files)[0] for format in marked]
@@ -114,7 +119,7 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
     if any(character.isdigit() for name in parts for character in name):
         raise several_checkpoints(folder, parts)
     if parts:
-        return join_parts(folder, {name: DCP.read(folder / name, allow) for name in parts})
+        return join_parts(folder, {name: _read(DCP, folder / name, allow) for name in parts})
     whole_files = {name: info for name, info in files.items() if not _is_passing(name)}
     source = None if any(map(is_leftover, whole_files)) else LooseFiles(folder, whole_files).read(allow)
     if source:

@@ -1,13 +1,17 @@
 """What a format's reader returns."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ckpt.core.blobs import Blob, Extent
 from ckpt.core.catalog import Catalog, Value
 from ckpt.core.notes import Note
 from ckpt.core.stored import Chunk, StoredTensor
+from ckpt.deltas.patched import Patched
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.structure import Structure
@@ -15,6 +19,9 @@ from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
+
+if TYPE_CHECKING:
+    from ckpt.formats.parents import Parent
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Source:
         metadata: The user's own strings in a safetensors header.
         notes: What its reader had to assume, or cannot read.
         structure: The containers of the state dict, where the format records them.
+        parents: That of a delta, or of each part that is one.
     """
 
     format: str
@@ -47,24 +55,49 @@ class Source:
     marker_infos: Mapping[str, Info | None] = field(default_factory=dict)  # as they were before they were read
     notes: list[Note] = field(default_factory=list)
     structure: Structure = field(default_factory=Structure)
+    parents: list[Parent] = field(default_factory=list)
+
+    @property
+    def arrangement(self) -> dict[str, tuple[str, ...]]:
+        """Its `parts`, or for a delta those of the checkpoint that it was made from."""
+        delta = self.manifest.delta if self.manifest else None
+        return delta.parts if delta else self.parts
+
+    def ancestors(self) -> Iterator[Parent]:
+        """Yields its parents, then theirs, and so on. Each is opened once the one after it is asked for."""
+        waiting = list(self.parents)
+        while waiting:
+            parent = waiting.pop()
+            yield parent
+            waiting += parent.source.parents
 
     @functools.cached_property
     def items_by_file(self) -> dict[Blob, list[tuple[StoredTensor, Chunk]]]:
         """Every chunk, and every value that is stored apart, in the order of its file."""
         values = (value.encoded() for _, value in self.pickled_values())
         items: dict[Blob, list[tuple[StoredTensor, Chunk]]] = {}
-        for tensor in (*self.stored_tensors(), *values):
+        for tensor in (*(tensor for _, tensor in self.keyed_tensors()), *values):
             for chunk in tensor.all_chunks():
                 items.setdefault(chunk.extent.blob, []).append((tensor, chunk))
         return {blob: sorted(own, key=lambda item: item[1].extent.start) for blob, own in items.items()}
 
     def stored_tensors(self) -> Iterator[StoredTensor]:
-        """Yields the tensors of `keyed_tensors` without their keys."""
-        return (tensor for _, tensor in self.keyed_tensors())
+        """Yields all that reading its catalog may touch: the tensors of `keyed_tensors`, and its ancestors'."""
+        for source in (self, *(parent.source for parent in self.ancestors())):
+            for _, tensor in source.keyed_tensors():
+                yield tensor
 
     def keyed_tensors(self) -> list[tuple[str, StoredTensor]]:
-        """Returns each tensor with its key, including those inside a value that came decoded."""
-        found = [(key, entry) for key, entry in self.catalog.entries.items() if isinstance(entry, StoredTensor)]
+        """Returns each tensor in its own files with its key, including those inside a value that came decoded."""
+        found = []
+        ids: dict[StoredTensor, str] = {}
+        for key, entry in self.catalog.entries.items():
+            if isinstance(entry, StoredTensor):
+                found.append((key, entry))
+            elif isinstance(entry, Patched):
+                found.append((key, entry.layer.values))
+                ids.setdefault(entry.layer.ids, key)
+        found += [(key, tensor) for tensor, key in ids.items()]
         for key, value in self._all_values():
             if isinstance(value, ObjectValue):
                 leaves: list[object] = []

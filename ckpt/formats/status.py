@@ -8,6 +8,7 @@ from ckpt.formats.dcp.format import DCP
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.names import REMOVING, has_save_id, is_leftover, is_scratch
+from ckpt.formats.parents import Parent
 from ckpt.formats.registry import markers_in, read_folder, read_source
 from ckpt.formats.source import Source
 from ckpt.formats.undo_log import UNDO_LOG
@@ -54,10 +55,49 @@ class Empty:
 Status = Committed | Incomplete | Unreadable | Foreign | Empty
 
 
-def probe(location: Location, allow: Globals, listing: FolderListing | None = None) -> Status:
+class Lineage:
+    """Checks the ancestors of deltas, each only once. So a look at a whole run takes no longer for long chains."""
+
+    def __init__(self) -> None:
+        self._problems: dict[tuple[Location, str], str] = {}  # by a parent's place and id; empty if it is sound
+
+    def check(self, source: Source) -> None:
+        """Raises IncompleteError unless all that a checkpoint builds on is there."""
+        for parent in source.parents:
+            problem = self.problem(parent)
+            if problem:
+                raise IncompleteError(problem)
+
+    def problem(self, first: Parent) -> str:
+        """Says what is wrong with a parent or one of its ancestors. Empty if nothing is."""
+        names = []
+        waiting = [first]
+        problem = ""
+        while waiting and not problem:
+            parent = waiting.pop()
+            name = (parent.location, parent.record.id)
+            if name in self._problems:
+                problem = self._problems[name]
+                continue
+            names.append(name)
+            try:
+                source = parent.source
+                with parent.named_in_errors():
+                    StoredFiles(source).check_own()
+                waiting += source.parents
+            except IncompleteError as error:
+                problem = str(error)
+        self._problems.update(dict.fromkeys(names, problem))
+        return problem
+
+
+def probe(
+    location: Location, allow: Globals, listing: FolderListing | None = None, lineage: Lineage | None = None
+) -> Status:
     """Says what lies at a path, from its metadata. It raises only if the store fails, since then nothing is known.
 
-    A caller that has just listed the folder passes that `listing`, which saves two requests.
+    A caller that has just listed the folder passes that `listing`, which saves two requests. One that probes
+    many steps passes the same `lineage` for all.
     """
     if listing is None or not listing.children:
         info = location.info()
@@ -67,11 +107,19 @@ def probe(location: Location, allow: Globals, listing: FolderListing | None = No
     try:
         source = read_folder(listing, allow) if listing else read_source(location, allow)
         files = StoredFiles(source)
-        files.check()
+        files.check_own()
     except (IncompleteError, MissingFileError) as error:
         return Incomplete(error, is_ours=listing is not None and _is_our_work(listing))
     except NotACheckpointError as error:
         return Empty(error) if listing and not listing.children else Foreign(error)
+    except StorageError:
+        raise
+    except CheckpointError as error:
+        return Unreadable(error)
+    try:
+        (lineage or Lineage()).check(source)
+    except IncompleteError as error:
+        return Incomplete(error, is_ours=False)  # it is whole again once its parent is put back
     except StorageError:
         raise
     except CheckpointError as error:

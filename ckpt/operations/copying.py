@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.destination import Destination
 from ckpt.commit.journal import job_records
 from ckpt.commit.refusals import exists_error, not_empty_error, refuse_obstacles
@@ -76,6 +77,8 @@ def plan_copy(files: StoredFiles, destination: Destination, resources: Resources
         others = [name for name in found.staying() if looks_like_checkpoint([posixpath.basename(name)])]
         if others and wanted and not found.markers:
             raise not_empty_error(found, others)
+    if lost:
+        refuse_replacing_a_parent(found, copy_of=files.source)
     refuse_obstacles(found, [targets[name] for name in wanted])
     direct = {name for name in wanted if name not in unsettled and _can_go_direct(name, files, destination)}
     return CopyPlan(wanted, direct, found.staying(), bool(wanted or lost or found.scratch))

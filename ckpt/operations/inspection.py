@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt.core.context import Context
+from ckpt.core.errors import IncompleteError
 from ckpt.core.notes import Note
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
+from ckpt.deltas.patched import Patched
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.status import Lineage
 from ckpt.operations.id_maps import Fullness, fullness
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import Table, TableCatalog
@@ -41,6 +44,7 @@ class TableSummary:
     id_shards: list[Fullness] | None  # of a managed-collision table
     input_hash_size: int | None
     bits: int | None  # of a quantized table
+    stored_share: float  # of its bytes, which is below 1 only in a delta
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Inspection:
     other_keys: dict[str, KeySummary]
     side_files: list[str]
     notes: list[Note]
+    parent: str | None  # of a delta
 
 
 def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> Inspection:
@@ -89,6 +94,7 @@ def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOption
         other_keys=_other_keys(catalog),
         side_files=list(checkpoint.files.side_files),
         notes=_notes(checkpoint),
+        parent=next((str(parent.location) for parent in checkpoint.source.parents), None),
     )
 
 
@@ -122,6 +128,10 @@ def _notes(checkpoint: Checkpoint) -> list[Note]:
         problem = checkpoint.files.problem(name)
         if problem:
             notes.append(Note("damaged", name, problem))
+    try:
+        Lineage().check(checkpoint.source)
+    except IncompleteError as error:
+        notes.append(Note("damaged", "", str(error)))
     return notes
 
 
@@ -146,4 +156,11 @@ def _summarize(table: Table, catalog: TableCatalog, context: Context) -> TableSu
         id_shards=fullness(catalog, table, context),
         input_hash_size=table.record.input_hash_size,
         bits=table.record.bits,
+        stored_share=_stored_share([catalog.tensor(key) for key in catalog.keys_of(table)]),
     )
+
+
+def _stored_share(tensors: list[LazyTensor]) -> float:
+    stored = sum(tensor.layer.values.nbytes if isinstance(tensor, Patched) else tensor.nbytes for tensor in tensors)
+    total = sum(tensor.nbytes for tensor in tensors)
+    return stored / total if total else 1.0

@@ -20,6 +20,7 @@ from ckpt.core.text import MiB, format_shape, format_size
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.status import Lineage
 from ckpt.formats.torch_save.building import Builder
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
@@ -131,4 +132,6 @@ def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions =
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """
-    return OpenCheckpoint(Checkpoint(locate(path, storage_options), allow))
+    checkpoint = Checkpoint(locate(path, storage_options), allow)
+    Lineage().check(checkpoint.source)
+    return OpenCheckpoint(checkpoint)

@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from ckpt.core.background import overlapped
 from ckpt.core.catalog import Globals
 from ckpt.core.errors import some
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import REMOVING, is_leftover
+from ckpt.formats.parents import parents_of
 from ckpt.formats.registry import markers_in, require_existing
-from ckpt.formats.status import Committed, Incomplete, Status, Unreadable, probe
+from ckpt.formats.status import Committed, Incomplete, Lineage, Status, Unreadable, probe
 from ckpt.operations.retention import Contents, KeptSteps, Retention
 from ckpt.operations.runs import Run, Step
 from ckpt.storage.links import link_targets
@@ -79,10 +81,10 @@ def prune_run(
     run = Run(root)
     notes: list[Note] = []
     expired = _expired_steps(run, retention, allow, own_only, protected, arriving or {}, notes)
-    if expired and not root.is_remote:
-        expired = _without_link_targets(run, expired, also_linked_from, notes)
+    if expired:
+        expired = _without_needed(run, expired, also_linked_from, notes)
     if not dry_run:
-        for folder in expired:
+        for folder in reversed(expired):  # deltas go before their parents, so that a kill leaves no orphan
             _remove_step(folder)
     return PruneResult([str(folder) for folder in expired], dry_run, notes)
 
@@ -98,11 +100,12 @@ def _expired_steps(
 ) -> list[Location]:
     """Returns the steps that newer ones displace, oldest first."""
     expected = {step.folder: contents for step, contents in arriving.items()}
+    lineage = Lineage()
 
     def contents_of(folder: Location) -> Contents | None:
         if folder in expected:
             return expected[folder]
-        status = probe(folder, allow)
+        status = probe(folder, allow, lineage=lineage)
         return Contents.of(status) if isinstance(status, Committed) else None
 
     kept = KeptSteps(retention.keep, contents_of)
@@ -114,7 +117,7 @@ def _expired_steps(
             continue  # it stays, and does not count: it may be an older step under a new name
         stays = retention.pins(number) or number in protected or folder in expected
         if not stays and kept.displace(Contents()):
-            status = probe(folder, allow)
+            status = probe(folder, allow, lineage=lineage)
             contents = Contents.of(status) if isinstance(status, Committed) else Contents()
             if not kept.displace(contents):
                 message = f"it stays, because too few newer steps have its {some(kept.lack(contents))}"
@@ -144,24 +147,37 @@ def _may_remove(folder: Location, status: Status, own_only: bool) -> bool:
     return not (is_recent and has_unfinished_files)
 
 
-def _without_link_targets(
+def _without_needed(
     run: Run, expired: list[Location], also_linked_from: Location | None, notes: list[Note]
 ) -> list[Location]:
-    """Spares each step that a link leads to or through, from anything in the run that stays."""
+    """Spares each step that anything in the run needs, if that stays: as an ancestor, or by a link to or through it."""
     candidates = {folder.resolved().path: folder for folder in expired}
     going = set(expired)
     holders = [folder for _, folder in run.steps if folder not in going]
     holders += [run.root / name for name in run.others]
-    if also_linked_from:
-        holders.append(also_linked_from)
-    while holders:
-        holder = holders.pop()
-        for target in map(PurePath, link_targets(holder)):
-            for path in (target, *target.parents):
-                folder = candidates.pop(str(path), None)
-                if folder:
-                    notes.append(Note("skipped", folder.name, f"it stays, because a link at {holder} leads into it"))
-                    holders.append(folder)
+    linking = [also_linked_from] if also_linked_from and not run.root.is_remote else []
+
+    def spare(target: str, reason: str) -> None:
+        for path in (PurePath(target), *PurePath(target).parents):
+            folder = candidates.pop(str(path), None)
+            if folder:
+                notes.append(Note("skipped", folder.name, f"it stays, because {reason}"))
+                holders.append(folder)
+
+    seen_parents: set[Location] = set()
+    while candidates and (holders or linking):
+        looked_at = list(holders)
+        holders.clear()
+        for holder in [] if run.root.is_remote else [*looked_at, *linking]:
+            for target in link_targets(holder):
+                spare(target, f"a link at {holder} leads into it")
+        linking = []
+        for holder, parents in zip(looked_at, overlapped(parents_of, looked_at, run.root.requests)):
+            for parent in parents.keys() - seen_parents:
+                seen_parents.add(parent)
+                spare(parent.resolved().path, f"the delta {holder.name} builds on it")
+                if parent.parent != run.root.resolved():  # a chain may leave the run, and come back
+                    holders.append(parent)
     return list(candidates.values())
 
 

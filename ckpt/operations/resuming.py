@@ -7,7 +7,7 @@ from ckpt.core.catalog import Globals
 from ckpt.core.errors import DamagedError, MissingFileError, UsageError, some
 from ckpt.formats.names import new_save_id
 from ckpt.formats.registry import markers_in
-from ckpt.formats.status import Committed, Incomplete, Unreadable, probe
+from ckpt.formats.status import Committed, Incomplete, Lineage, Unreadable, probe
 from ckpt.operations.retention import Contents, top_level_name
 from ckpt.operations.runs import Run
 from ckpt.storage.location import Location
@@ -38,11 +38,12 @@ def newest_step(
         raise UsageError(f"{roots[0]} is one checkpoint. Give the folder above it, or use ckpt.load.")
     needed = Contents(frozenset(map(top_level_name, names)))
     passed: list[str] = []
+    lineage = Lineage()
     fallback: tuple[FoundStep, list[str]] | None = None
     for found in sorted(steps, key=lambda found: (-found.step, found.root)):
         if wanted not in (None, found.step):
             continue
-        status = probe(roots[found.root] / found.name, allow)
+        status = probe(roots[found.root] / found.name, allow, lineage=lineage)
         if isinstance(status, Committed):
             lacking = Contents.of(status).lacks(needed)
             if not lacking:
@@ -77,3 +78,21 @@ def make_way(folder: Location, allow: Globals) -> str:
     else:
         folder.move_to(aside)
     return f"{folder} was in the way, and has been moved to {aside}: {status.error}"
+
+
+def parent_for(root: Location, step: int, last: int | None, full_every: int, allow: Globals) -> str | None:
+    """Returns the name of the step that a new one is to be a delta of, or None if it is to be whole.
+
+    Args:
+        last: the step that the job has saved or loaded last. Without it, the newest one before `step` is taken.
+        full_every: the length of a chain, with its whole checkpoint.
+    """
+    earlier = [one for one in Run(root).steps if one.number < step and last in (None, one.number)]
+    if not earlier:
+        return None
+    status = probe(earlier[-1].folder, allow)
+    if not isinstance(status, Committed):
+        return None
+    manifest = status.source.manifest
+    depth = manifest.delta.depth if manifest and manifest.delta else 0
+    return earlier[-1].folder.name if depth + 1 < full_every else None

@@ -56,7 +56,7 @@ class Contents:
         source = status.source
         names = {top_level_name(key) for key in source.catalog.entries}
         series = Counter(re.sub("[0-9]+", "N", name) for name in status.files.side_files if _holds_state(name))
-        files = {*source.parts, *(name.partition("/")[0] for name in series)}
+        files = {*source.arrangement, *(name.partition("/")[0] for name in series)}
         per_rank = {name for name, count in series.items() if count >= source.world_size}
         return Contents(frozenset(names), frozenset(files), source.world_size, frozenset(per_rank))
 

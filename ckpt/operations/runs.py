@@ -2,14 +2,16 @@
 
 import re
 import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckpt.core.errors import UsageError
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import is_scratch
+from ckpt.formats.parents import parents_of
 from ckpt.formats.registry import require_existing
-from ckpt.formats.status import Committed, probe
+from ckpt.formats.status import Committed, Lineage, probe
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 _STEP = re.compile(r"step-([0-9]+)")
@@ -41,6 +43,25 @@ class Run:
         self.steps.sort(key=lambda step: step.number)
 
 
+def with_ancestors(root: Location, names: Iterable[str]) -> list[str]:
+    """Returns these names in a root, each after those of its ancestors that lie in the root too."""
+    inside = f"{root.resolved().path.rstrip('/')}/"
+    ordered: dict[str, None] = {}
+    entered = set()
+    waiting = list(names)[::-1]
+    while waiting:
+        name = waiting[-1]
+        if name in entered:
+            ordered.setdefault(waiting.pop())
+            continue
+        entered.add(name)
+        for parent in parents_of(root / name):
+            ancestor = parent.path.removeprefix(inside).partition("/")[0]
+            if parent.path.startswith(inside) and ancestor not in entered and parent.info():
+                waiting.append(ancestor)
+    return list(ordered)
+
+
 def step_folder(root: Location, step: int) -> Location:
     if type(step) is not int or step < 0:
         raise UsageError(f"The step comes first, and is a whole number from 0, not {reprlib.repr(step)}.")
@@ -49,7 +70,7 @@ def step_folder(root: Location, step: int) -> Location:
 
 @dataclass(frozen=True)
 class StepSummary:
-    """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`."""
+    """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`."""
 
     step: int
     path: str
@@ -57,6 +78,7 @@ class StepSummary:
     bytes: int
     problem: str
     status: str
+    parent: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,9 +98,12 @@ def ls(root: PathLike, *, allow: Allow = (), storage_options: StorageOptions = N
     require_existing(location)
     allowed = resolve(allow)
     summaries = []
+    lineage = Lineage()
     for number, folder in Run(location).steps:
-        status = probe(folder, allowed)
+        status = probe(folder, allowed, lineage=lineage)
         problem = "" if isinstance(status, Committed) else str(status.error)
         size = sum(info.size for info in folder.walk().values())
-        summaries.append(StepSummary(number, str(folder), not problem, size, problem, type(status).__name__.lower()))
+        parent = next(map(str, parents_of(folder)), None)
+        kind = type(status).__name__.lower()
+        summaries.append(StepSummary(number, str(folder), not problem, size, problem, kind, parent))
     return Listing(summaries)

@@ -1,9 +1,10 @@
 """`sync`: one checkpoint, or a root of `step-N` folders, to another store."""
 
 import logging
+import posixpath
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt.commit.destination import Destination
@@ -11,7 +12,7 @@ from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.catalog import Globals
-from ckpt.core.errors import CheckpointError, UsageError, some
+from ckpt.core.errors import CheckpointError, IncompleteError, UsageError, some
 from ckpt.core.notes import Note
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
@@ -19,12 +20,13 @@ from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.files import StoredFiles
+from ckpt.formats.parents import Parent, parents_of
 from ckpt.formats.registry import read_source
-from ckpt.formats.status import Committed, Unreadable, probe
+from ckpt.formats.status import Committed, Lineage, Unreadable, probe
 from ckpt.operations.copying import CopyOutput, copy_footprint, plan_copy
 from ckpt.operations.pruning import PruneResult, prune_run
 from ckpt.operations.retention import Contents, KeptSteps, Retention
-from ckpt.operations.runs import Run, Step
+from ckpt.operations.runs import Run, Step, with_ancestors
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.storage.store import Info
 
@@ -130,6 +132,7 @@ class _Look(NamedTuple):
     contents: Contents | None
     problem: str = ""
     is_unreadable: bool = False
+    is_orphan: bool = False  # a delta whose parent may come back
 
 
 class Syncer:
@@ -142,29 +145,47 @@ class Syncer:
         self._allow = allow
         self._looks: dict[Location, _Look] = {}
         self._copied: dict[Location, dict[str, Info]] = {}
+        self._lineage = Lineage()
+
+    def look_afresh(self) -> None:
+        """Forgets which ancestors of deltas it has found, at the source and at the destination."""
+        self._lineage = Lineage()
+        self._looks = {folder: look for folder, look in self._looks.items() if not look.is_orphan}
 
     def run(self, retention: Retention) -> SyncResult:
         team = self._options.team
+        self.look_afresh()
         result = SyncResult(str(self._source), str(self._destination), self._options.dry_run)
         chosen = team.run_on_rank0(lambda: self._choose_steps(retention, result.notes))
         if chosen is None:
-            self.copy("", result)
+            self._copy_single(result)
             return result
+        names = team.run_on_rank0(lambda: with_ancestors(self._source, chosen))
+        result.notes = [note for note in result.notes if note.key not in names]  # an ancestor is not skipped
         failures = []
-        for name in chosen:
+        for name in names:
             try:
                 self.copy(name, result)
             except CheckpointError as error:  # one bad step must not hold up the others
                 failures.append(error)
         if failures:
             raise type(failures[0])(" ".join(map(str, failures[:5])))
-        pruned = team.run_on_rank0(lambda: self._prune(retention, chosen))
+        pruned = team.run_on_rank0(lambda: self._prune(retention, chosen, set(names)))
         result.removed = pruned.removed
         result.notes += pruned.notes
         return result
 
-    def _prune(self, retention: Retention, chosen: dict[str, int]) -> PruneResult:
-        """Prunes the destination of all but the chosen steps. A dry run counts these as if they had been copied."""
+    def _copy_single(self, result: SyncResult) -> None:
+        """Copies one checkpoint. If it keeps its name, it goes into a run, and its ancestors are copied beside it."""
+        if self._source.name == self._destination.name:
+            root = self._source.parent
+            names = self._options.team.run_on_rank0(lambda: with_ancestors(root, [self._source.name]))
+            for name in names[:-1]:
+                self._copy(root / name, self._destination.parent / name, name, result)
+        self.copy("", result)
+
+    def _prune(self, retention: Retention, chosen: dict[str, int], copied: Collection[str]) -> PruneResult:
+        """Prunes the destination of all but the copied steps. A dry run counts the chosen ones as if they were."""
         arriving = {}
         if self._options.dry_run:
             for name, number in chosen.items():
@@ -173,7 +194,7 @@ class Syncer:
             self._destination,
             retention,
             self._allow,
-            protected=set(chosen.values()),
+            protected={step.number for step in Run(self._source).steps if step.folder.name in copied},
             also_linked_from=self._source,
             dry_run=self._options.dry_run,
             arriving=arriving,
@@ -216,11 +237,12 @@ class Syncer:
     def _look(self, folder: Location) -> _Look:
         files = folder.walk()
         if folder not in self._looks or self._looks[folder].files != files or not files:
-            status = probe(folder, self._allow)
+            status = probe(folder, self._allow, lineage=self._lineage)
             if isinstance(status, Committed):
                 self._looks[folder] = _Look(files, Contents.of(status))
             else:
-                self._looks[folder] = _Look(files, None, str(status.error), isinstance(status, Unreadable))
+                is_unreadable = isinstance(status, Unreadable)
+                self._looks[folder] = _Look(files, None, str(status.error), is_unreadable, bool(parents_of(folder)))
         return self._looks[folder]
 
     def is_complete(self, folder: Location) -> bool:
@@ -229,20 +251,39 @@ class Syncer:
     def has_copied(self, folder: Location) -> bool:
         return folder in self._copied and self._copied[folder] == folder.walk()
 
-    def _open(self, location: Location) -> StoredFiles:
-        files = StoredFiles(read_source(location, self._allow))
+    def _open(self, location: Location) -> tuple[StoredFiles, list[Parent]]:
+        """Returns a checkpoint's own files, which are all that its copy reads, and its parents."""
+        source = read_source(location, self._allow)
+        files = StoredFiles(replace(source, parents=[]))
         files.check()
-        return files
+        self._lineage.check(source)
+        return files, source.parents
+
+    def _require_parents(self, parents: list[Parent], folder: Location, target: Location, result: SyncResult) -> None:
+        """Refuses to copy a delta to where it could not be read."""
+        for parent in parents:
+            part = posixpath.relpath(parent.child.path, folder.path)
+            moved = parent.for_copy_at(target if part == "." else target / part)
+            if result.dry_run and str(moved.location) in result.copied:
+                continue
+            problem = self._lineage.problem(moved)
+            if problem:
+                raise IncompleteError(
+                    f"{parent.child} is a delta, and its parent must be at {moved.location} before it is copied. Sync "
+                    f"the folder that holds both, or make it whole with `ckpt convert`. As it is: {problem}"
+                )
 
     def copy(self, name: str, result: SyncResult) -> None:
         """Copies the checkpoint of this name below the source, and adds what it did to `result`."""
+        self._copy(self._source / name, self._destination / name, name, result)
+
+    def _copy(self, source: Location, target: Location, name: str, result: SyncResult) -> None:
         team = self._options.team
-        source = self._source / name
-        target = self._destination / name
         if team.run_on_rank0(lambda: self.has_copied(source)):
             result.unchanged.append(str(target))
             return
-        files = team.run_on_all(lambda: self._open(source))
+        files, parents = team.run_on_all(lambda: self._open(source))
+        team.run_on_rank0(lambda: self._require_parents(parents, files.source.folder, target, result))
         refuse_overlap(files.source.folder if files.source.owns_folder else source, target)
         destination = Destination(copy_footprint(files, target), self._options.overwrite, self._allow)
         plan = team.run_on_rank0(lambda: plan_copy(files, destination, self._options.resources))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ckpt.core.blobs import Blob
-from ckpt.core.errors import DamagedError, some
+from ckpt.core.errors import DamagedError, IncompleteError, some
 from ckpt.core.notes import Note
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress, run_units
@@ -11,6 +11,9 @@ from ckpt.engine.receipts import Finding, in_order, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.files import StoredFiles
+from ckpt.formats.source import Source
+from ckpt.operations.delta_check import delta_findings
 from ckpt.operations.file_check import ChunkItem, FileCheck, ValueItem
 from ckpt.operations.id_maps import id_problems
 from ckpt.storage.location import PathLike, StorageOptions, locate
@@ -38,7 +41,8 @@ def verify(
 ) -> Verification:
     """Reads a whole checkpoint, and checks its structure, coverage and checksums.
 
-    Damage is listed in the result. Only a checkpoint whose metadata does not open raises.
+    Of a delta it reads the ancestors too. Damage is listed in the result.
+    Only a checkpoint whose own metadata does not open raises.
 
     Args:
         path: a checkpoint in any format.
@@ -53,14 +57,18 @@ def verify(
     resources = Resources.of(memory, workers).between(location)
     team = team_of(engine)
     checkpoint = Checkpoint(location, allow)
-    checks = _file_checks(checkpoint)
+    chain, problems = _chain(checkpoint)
+    checks = [check for files in chain for check in _file_checks(files)]
     share = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
     receipts = team.gather_and_broadcast(lambda: run_units(share, resources, progress), in_order)
-    team.run_on_rank0(lambda: checkpoint.files.check_unchanged(side_files=False))
-    problems = [*_coverage_findings(checkpoint), *(finding for receipt in receipts for finding in receipt.findings)]
+    if not problems:
+        team.run_on_rank0(lambda: checkpoint.files.check_unchanged(side_files=False))
+    problems += [finding for files in chain for finding in _coverage_findings(files.source)]
+    problems += [finding for receipt in receipts for finding in receipt.findings]
     notes = list(checkpoint.source.notes)
     if not problems:  # otherwise ids and replicas may not be readable
         problems += team.run_on_rank0(lambda: _id_findings(checkpoint, resources))
+        problems += team.run_on_rank0(lambda: delta_findings(checkpoint.source, resources))
         notes += checkpoint.divergence(checkpoint.source.catalog.entries)
     for name in checkpoint.files.recorded_side_files:
         if name not in checkpoint.files.listing:
@@ -76,12 +84,23 @@ def verify(
     return Verification(str(location), not problems, len(checks), size, problems, notes)
 
 
-def _file_checks(checkpoint: Checkpoint) -> list[FileCheck]:
-    source = checkpoint.source
-    records = checkpoint.manifest.files if checkpoint.manifest else {}
+def _chain(checkpoint: Checkpoint) -> tuple[list[StoredFiles], list[Finding]]:
+    """Returns the files of the checkpoint and of its ancestors, up to one that does not open, which is a finding."""
+    chain = [checkpoint.files]
+    for parent in checkpoint.source.ancestors():
+        try:
+            chain.append(StoredFiles(parent.source))
+        except IncompleteError as error:
+            return chain, [Finding(str(parent.location), [], str(error))]
+    return chain, []
+
+
+def _file_checks(files: StoredFiles) -> list[FileCheck]:
+    source = files.source
+    records = source.manifest.files if source.manifest else {}
     checks: dict[Blob, FileCheck] = {}
     for name in dict.fromkeys([*source.data_files, *records]):
-        info = checkpoint.files.listing.get(name)
+        info = files.listing.get(name)
         checks[source.folder / name] = FileCheck(source.folder / name, info.size if info else None, records.get(name))
     for key, tensor in source.keyed_tensors():
         for chunk in tensor.all_chunks():
@@ -91,8 +110,7 @@ def _file_checks(checkpoint: Checkpoint) -> list[FileCheck]:
     return list(checks.values())
 
 
-def _coverage_findings(checkpoint: Checkpoint) -> list[Finding]:
-    source = checkpoint.source
+def _coverage_findings(source: Source) -> list[Finding]:
     findings = []
     for key, tensor in source.keyed_tensors():
         try:

@@ -1,5 +1,6 @@
 """Reports as lines of plain text. Whoever prints them passes each through `printable`."""
 
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt.core.boxes import ceil_div
@@ -28,10 +29,17 @@ def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
     origin = f"save id {report.save_id}" if report.save_id else "no manifest"
     yield f"{report.path}: {report.format}, {format_size(report.bytes)}, {report.topology}, {origin}"
+    if report.parent:
+        yield f"a delta of {report.parent}"
     if report.tables:
         yield ""
         header = ["table", "shape", "dtype", "size", "sharding", "optimizer state"]
-        yield from columns([header, *map(_table_row, report.tables)])
+        rows = [_table_row(table) for table in report.tables]
+        if report.parent:
+            header.append("stored")
+            for row, table in zip(rows, report.tables):
+                row.append(f"{table.stored_share:.1%}")
+        yield from columns([header, *rows])
         if any(table.inferred for table in report.tables):
             yield "* inferred from keys and chunks"
     for table in report.tables:
@@ -133,5 +141,7 @@ def listing_lines(listing: Listing) -> Iterable[str]:
     for step in listing.steps:
         word = "unreadable" if step.status == "unreadable" else "incomplete"
         state = "complete" if step.complete else f"{word}: {step.problem}"
+        if step.complete and step.parent:
+            state += f", a delta of {posixpath.basename(step.parent)}"
         rows.append([f"step-{step.step}", format_size(step.bytes), state])
     return columns(rows) if rows else ["there are no step-N folders"]

@@ -82,6 +82,11 @@ class _Arranged(nn.Module):
         return self._arrange(self.bags(features))
 
 
+def quantized_in(module: nn.Module) -> nn.Module:
+    """Returns the quantized module in what `Collection.in_place_of_float` has returned."""
+    return module.bags if isinstance(module, _Arranged) else module
+
+
 def collections_of(module: nn.Module, path: str = "") -> Iterator[Collection]:
     """Yields the embedding collections in a model, and refuses those that cannot be served."""
     is_other_collection = isinstance(module, (*_COVERED, *_QUANTIZED, BaseManagedCollisionEmbeddingCollection))

@@ -14,6 +14,7 @@ from ckpt.core.text import Overrides
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
 from ckpt.tables.keys import KeyIndex
+from ckpt.tables.table import Table
 from ckpt.transforms.adapt import adapt
 
 _MAX_PROBLEMS = 10
@@ -29,12 +30,16 @@ class Contents:
         values: The entries that are not tensors, such as a module's extra state.
         bits: The bits of each table, by the key of its weight.
         notes: What is not exact about them.
+        prefix: What the checkpoint has in front of the model's keys.
+        floats: The tables that are quantized on the way and keep their rows, by the key of their weight.
     """
 
     tensors: Mapping[str, LazyTensor]
     values: Mapping[str, Value]
     bits: Mapping[str, int]
     notes: list[Note]
+    prefix: str
+    floats: Mapping[str, Table]
 
 
 def contents_for(
@@ -46,6 +51,7 @@ def contents_for(
     prefix: str | None,
     quantize: Overrides,
     strict: bool,
+    built_bits: Mapping[str, int] | None = None,
 ) -> Contents:
     """Returns the checkpoint's contents, adapted to a model.
 
@@ -57,6 +63,7 @@ def contents_for(
         prefix: What the checkpoint has in front of the model's keys, or None to have it found.
         quantize: The bits for float tables.
         strict: Whether an unused key of the model's is an error, and not a warning.
+        built_bits: The bits of each table by the key of its weight, if the model has been built already.
     """
     prefix = find_prefix(checkpoint.catalog, [*configs, *dense]) if prefix is None else f"{prefix}.".lstrip(".")
     dense = {prefix + key: value for key, value in dense.items()}
@@ -66,7 +73,8 @@ def contents_for(
     roots = [prefix.rstrip(".")] if prefix else dict.fromkeys(key.partition(".")[0] for key in (*configs, *dense))
     own = dict.fromkeys(key for root in roots for key in index.below(root))
     catalog, table_notes = with_servable_tables(checkpoint.catalog, index, configs, own)
-    catalog, bits, notes = quantize_for_serving(catalog, index, configs, quantize)
+    built = {prefix + key: count for key, count in (built_bits or {}).items()}
+    catalog, bits, notes = quantize_for_serving(catalog, index, configs, quantize, built)
     layout = served_layout(dense, configs, bits)
     adapted = adapt(catalog, layout, context)
 
@@ -100,6 +108,12 @@ def contents_for(
         message = f"Nothing in the model takes {some(stray)}."
         warnings.warn(message, CheckpointWarning, stacklevel=_CALLER_OF_LOAD_MODEL)
 
+    floats = {}
+    for key in configs:
+        saved = index.find(key) or ""
+        is_quantized_here = catalog.entries[saved] is not checkpoint.catalog.entries[saved]
+        if is_quantized_here and adapted.catalog.entries[key] is catalog.entries[saved]:
+            floats[key.removeprefix(prefix)] = checkpoint.catalog.tables[saved]
     return Contents(
         tensors={
             key.removeprefix(prefix): tensor
@@ -109,4 +123,6 @@ def contents_for(
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},
         notes=[*table_notes, *notes, *adapted.notes, *checkpoint.divergence(catalog.entries)],
+        prefix=prefix,
+        floats=floats,
     )

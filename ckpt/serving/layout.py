@@ -43,7 +43,7 @@ def find_prefix(catalog: TableCatalog, model_keys: Collection[str]) -> str:
 
 
 def quantize_for_serving(
-    catalog: TableCatalog, index: KeyIndex, configs: Mapping[str, Any], choices: Overrides
+    catalog: TableCatalog, index: KeyIndex, configs: Mapping[str, Any], choices: Overrides, built: Mapping[str, int]
 ) -> tuple[TableCatalog, dict[str, int], list[Note]]:
     """Returns the catalog with the model's float tables quantized, the bits of each of the model's tables, and notes.
 
@@ -52,6 +52,7 @@ def quantize_for_serving(
         index: Pairs its keys with the model's.
         configs: The config of each of the model's tables, by the key of its weight, with the checkpoint's prefix.
         choices: The `quantize` argument of `load_model`.
+        built: The bits that tables of the model have already, by the same keys as `configs`.
 
     Raises:
         CheckpointError: If a table was exported with other bits or columns than are asked for.
@@ -64,10 +65,10 @@ def quantize_for_serving(
         if table is None:
             continue
         if is_float(catalog.tensor(table.key).dtype):
-            bits[key] = chosen.get(table.key, _DEFAULT_BITS)
+            bits[key] = built.get(key) or chosen.get(table.key, _DEFAULT_BITS)
             floats[table.key] = bits[key]
         else:
-            bits[key] = _exported_bits(table, config, chosen.get(table.key))
+            bits[key] = _exported_bits(table, config, built.get(key) or chosen.get(table.key))
     catalog, notes = quantize(catalog, floats)
     return catalog, bits, notes
 

@@ -1,36 +1,24 @@
 """`load_model`: builds a quantized, sharded copy of a model and fills it from a checkpoint."""
 
 import copy
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckpt.core.arrays import Array
-from ckpt.core.boxes import Box, tiles_exactly
-from ckpt.core.errors import CheckpointWarning, UsageError
-from ckpt.core.notes import Note
+from ckpt.core.errors import UsageError
 from ckpt.core.text import Overrides
-from ckpt.engine.filling import fill_units
-from ckpt.engine.pool import run_units
-from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.serving.collections import Collection, child_path, collections_of
-from ckpt.serving.contents import Contents, contents_for
+from ckpt.serving.collections import child_path, collections_of
+from ckpt.serving.contents import contents_for
+from ckpt.serving.filling import Filler, table_targets
 from ckpt.serving.placement import Placement
-from ckpt.state.compat.inference import materialize, quantized_shards
-from ckpt.state.devices import wait_for
-from ckpt.state.shards import LocalShard
-from ckpt.state.tensors import LiveTensor
-from ckpt.state.transfers import devices_of, live_fill, resources_for
-from ckpt.state.values import decode
+from ckpt.serving.served import ATTRIBUTE, Served, replaced
+from ckpt.state.compat.inference import materialize
 from ckpt.storage.location import PathLike, StorageOptions, locate
-from ckpt.tables.table import QBIAS, QSCALE
-from ckpt.transforms.cast import overflow_notes
 
 
 @torch.no_grad()
@@ -75,7 +63,8 @@ def load_model(
     model = copy.deepcopy(model)
     collections = list(collections_of(model))
     placement = Placement(collections, plan, env, device)
-    model = _replaced(model, {collection.path: collection.remainder() for collection in collections})
+    remainders = {collection.path: collection.remainder() for collection in collections}
+    model = replaced(model, remainders)
     _refuse_unsaved_meta_tensors(model)
     materialize(model, placement.device)
 
@@ -87,10 +76,8 @@ def load_model(
         )
 
     # The dense part comes first, because sharding copies the feature processors.
-    targets = {key: LiveTensor.of(key, value) for key, value in dense.items() if isinstance(value, torch.Tensor)}
-    notes = contents.notes + _fill(checkpoint, contents, targets, resources)
-    values = {key: decode(value, checkpoint.allow) for key, value in contents.values.items()}
-    model.load_state_dict({**dense, **values})
+    filler = Filler(checkpoint, contents, resources)
+    filler.fill_dense(model)
 
     modules = {}
     targets = {}
@@ -98,22 +85,16 @@ def load_model(
         bits = {name: contents.bits[key] for name, key in collection.keys.items()}
         module = placement.build(collection, bits, sharders)
         modules[collection.path] = collection.in_place_of_float(module)
-        targets.update(_table_targets(collection, module, contents))
-    notes += _fill(checkpoint, contents, targets, resources)
+        targets.update(table_targets(collection.keys, module, contents))
+    filler.fill(targets)
+    filler.finish()
 
-    wait_for(devices_of(targets.values()))
-    for note in notes:
-        if note.kind in ("cast", "diverged", "rerouted", "unchecked"):
-            warnings.warn(str(note), CheckpointWarning, stacklevel=3)
-    return _replaced(model, modules).eval().requires_grad_(False)
-
-
-def _replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Module:
-    """Returns the model with other modules at these paths. The empty path stands for the model itself."""
-    for path, module in modules.items():
-        if path:
-            model.set_submodule(path, module)
-    return modules.get("", model)
+    model = replaced(model, modules).eval().requires_grad_(False)
+    keys = {collection.path: collection.keys for collection in collections}
+    record = Served(remainders, keys, configs, dict(contents.bits), prefix, strict)
+    record.note_contents(checkpoint, contents)
+    setattr(model, ATTRIBUTE, record)
+    return model
 
 
 def _refuse_unsaved_meta_tensors(model: nn.Module) -> None:
@@ -126,51 +107,3 @@ def _refuse_unsaved_meta_tensors(model: nn.Module) -> None:
                     f"{child_path(path, name)!r} is on the meta device, and no checkpoint holds it. "
                     "Create it on a real device."
                 )
-
-
-class _Repeated(LiveTensor):
-    """A tensor in which several shards may hold one box: each column block has a copy of its rows' scales."""
-
-    @property
-    def boxes(self) -> list[Box]:
-        return list(dict.fromkeys(super().boxes))
-
-    def view(self, box: Box) -> Array | None:
-        return None
-
-
-def _table_targets(collection: Collection, module: Any, contents: Contents) -> dict[str, LiveTensor]:
-    """Returns the memory of a quantized module's weights, scales and biases, by their keys."""
-    shards: dict[str, list[LocalShard]] = {}
-    for key in collection.keys.values():
-        for suffix in ("", QSCALE, QBIAS):
-            shards[key + suffix] = []
-    for name, (row, column), (weight, scale, bias) in quantized_shards(module):
-        key = collection.keys[name]
-        first_byte = column * contents.bits[key] // 8
-        shards[key].append(LocalShard.at((row, first_byte), weight))
-        shards[key + QSCALE].append(LocalShard.at((row, 0), scale))
-        shards[key + QBIAS].append(LocalShard.at((row, 0), bias))
-
-    targets: dict[str, LiveTensor] = {}
-    for key, own in shards.items():
-        shape = contents.tensors[key].shape
-        boxes = {shard.box for shard in own if shard.box.numel}
-        if not tiles_exactly(list(boxes), shape):
-            raise UsageError(f"The shards that were built for {key!r} do not cover it. Check the plan and the sharder.")
-        targets[key] = _Repeated(own[0].tensor.dtype, shape, own)
-    return targets
-
-
-def _fill(
-    checkpoint: Checkpoint, contents: Contents, targets: Mapping[str, LiveTensor], resources: Resources
-) -> list[Note]:
-    """Fills the targets and checks what was read. Returns a note for each tensor whose values overflow its dtype."""
-    fills = [live_fill(source, targets[key]) for key, source in contents.tensors.items() if key in targets]
-    devices = devices_of(targets.values())
-    wait_for(devices)  # the kernels that initialize the targets must not overwrite what is loaded
-    resources = resources_for(devices, resources)
-    receipts = list(run_units(fill_units(fills, resources), resources).values())
-    with resources.context() as context:
-        settle(receipts, checkpoint.source.stored_tensors(), context)
-    return overflow_notes(total_stats(receipts))

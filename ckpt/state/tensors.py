@@ -65,6 +65,11 @@ def as_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.view(numpy_dtype(_SAME_SIZE[array.itemsize]))).view(torch_dtype(array.dtype))
 
 
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the same memory in a dtype that all of torch's operations take, which the newer ones are not."""
+    return tensor.view(_SAME_SIZE.get(tensor.element_size(), tensor.dtype))
+
+
 def is_plain_tensor(value: object) -> bool:
     """Returns whether a value is a tensor that is not sharded, and that `LiveTensor.of` takes."""
     return isinstance(value, torch.Tensor) and not is_sharded(value) and _problem(value) is None
@@ -153,8 +158,37 @@ class LiveTensor(LazyTensor):
             if array is not None:
                 copy_into(out[part.within(box)], array)
                 continue
-            with _working_on(shard, part) as tensor:
+            with working_on(shard, part) as tensor:
                 as_torch(out[part.within(box)]).copy_(tensor)
+
+    def take(self, box: Box, rows: Array, out: Array, context: Context) -> None:
+        shard = self.shard_on_device(box)
+        if shard is None:
+            super().take(box, rows, out, context)
+            return
+        with working_on(shard, box) as tensor:
+            as_torch(out).copy_(as_integers(tensor)[torch.from_numpy(rows).to(tensor.device)].view(tensor.dtype))
+
+    def put(self, box: Box, rows: Array, values: Array) -> None:
+        """Fills some whole rows of a box, as far as they are local. They are global, and ascend."""
+        for part, shard, array in self._under(box):
+            start, stop = np.searchsorted(rows, [part.rows.start, part.rows.stop]).tolist()
+            own_rows = rows[start:stop] - part.offsets[0]
+            own_values = values[(slice(start, stop), *part.within(box)[1:])]
+            if array is not None:
+                array[own_rows] = own_values
+            elif start < stop:
+                with working_on(shard, part) as tensor:
+                    uploaded = as_integers(_uploaded(own_values, tensor.device))
+                    as_integers(tensor)[torch.from_numpy(own_rows).to(tensor.device)] = uploaded
+
+    def shard_on_device(self, box: Box) -> LocalShard | None:
+        """Returns the shard that holds all of a box, if that lies in a GPU's memory with plain values."""
+        for part, shard, _ in self._under(box):
+            tensor = shard.tensor
+            if part == box and not device_of(tensor).is_host and not tensor.is_conj() and not tensor.is_neg():
+                return shard
+        return None
 
     def write(self, box: Box, values: Array, context: Context) -> None:
         """Fills the local parts of a box with its values."""
@@ -162,7 +196,7 @@ class LiveTensor(LazyTensor):
             if array is not None:
                 copy_into(array, values[part.within(box)])
                 continue
-            with _working_on(shard, part) as tensor:
+            with working_on(shard, part) as tensor:
                 if values.flags.c_contiguous and part == box:
                     tensor.copy_(as_torch(values))
                 else:
@@ -172,7 +206,7 @@ class LiveTensor(LazyTensor):
         """Does what `write` does for floats of another dtype. Returns how many are too large for this one."""
         overflows = 0
         for part, shard, _ in self._under(box):
-            with _working_on(shard, part) as tensor:
+            with working_on(shard, part) as tensor:
                 source = _uploaded(values[part.within(box)], tensor.device)
                 tensor.copy_(source)
                 overflows += int(torch.count_nonzero(source.isfinite() & ~tensor.isfinite()))
@@ -184,7 +218,7 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _working_on(shard: LocalShard, part: Box) -> Iterator[torch.Tensor]:
+def working_on(shard: LocalShard, part: Box) -> Iterator[torch.Tensor]:
     """Yields a part of a shard, for work on this thread's stream."""
     # A tensor that was made in inference mode can be changed only in it, and each thread has its own mode.
     with device_of(shard.tensor).own_stream(), torch.inference_mode(shard.tensor.is_inference()):

@@ -17,6 +17,7 @@ def save(
     path: PathLike,
     state: Mapping[str, Any],
     *,
+    parent: PathLike | None = None,
     overwrite: bool = False,
     on_divergence: str = "mean",
     allow: Allow = (),
@@ -31,6 +32,8 @@ def save(
         path: the folder to write, or its URL.
         state: modules, optimizers, schedulers and other Statefuls, their state dicts, tensors, plain values and
             `PerRank` values, nested as you like.
+        parent: an earlier checkpoint in the same store. The result is then a delta: it holds only the rows that
+            differ, and is read together with its parent.
         overwrite: whether to replace a checkpoint at `path`, once the new one is whole.
         on_divergence: what to store if 2D replicas differ: their "mean", the "first", or nothing ("raise").
         allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
@@ -42,6 +45,7 @@ def save(
     return _checkpointer(collective).save(
         path,
         state,
+        parent=parent,
         overwrite=overwrite,
         on_divergence=on_divergence,
         allow=allow,
@@ -55,6 +59,7 @@ def async_save(
     path: PathLike,
     state: Mapping[str, Any],
     *,
+    parent: PathLike | None = None,
     overwrite: bool = False,
     on_divergence: str = "mean",
     allow: Allow = (),
@@ -71,6 +76,7 @@ def async_save(
     return _checkpointer(collective).async_save(
         path,
         state,
+        parent=parent,
         overwrite=overwrite,
         on_divergence=on_divergence,
         allow=allow,

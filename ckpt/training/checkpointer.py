@@ -21,6 +21,7 @@ from ckpt.storage.location import PathLike, StorageOptions
 from ckpt.training.loading.job import LoadJob, LoadRequest
 from ckpt.training.report import Report
 from ckpt.training.saving.job import SaveJob, SaveRequest
+from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.staging import Staging
 
 T = TypeVar("T")
@@ -32,8 +33,8 @@ _unheard: set[Future[Report]] = set()  # background saves that are running, or w
 class Checkpointer:
     """Saves and loads for the ranks of one process group, which all make the same calls.
 
-    It owns their channel, the buffers of `async_save`, and the save that runs in the background. As a context manager
-    it waits for that save at the end, and frees the rest.
+    It owns their channel, the buffers of `async_save`, the row hashes for deltas, and the save that runs in the
+    background. As a context manager it waits for that save at the end, and frees the rest.
 
     Args:
         process_group: the ranks that take part. By default all, or this process alone if there is no process group.
@@ -57,6 +58,7 @@ class Checkpointer:
         self._collective = collective
         self._team: GlooTeam | None = None
         self._staging = Staging()
+        self._hashes = RowHashes()
         self._pending: Future[Report] | None = None
 
     def __enter__(self) -> Checkpointer:
@@ -67,6 +69,7 @@ class Checkpointer:
             self.wait()
         finally:
             self._staging = Staging()
+            self._hashes = RowHashes()
             if self._team:
                 self._team.close()
 
@@ -75,6 +78,7 @@ class Checkpointer:
         path: PathLike,
         state: Mapping[str, Any],
         *,
+        parent: PathLike | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
         allow: Allow = (),
@@ -83,13 +87,15 @@ class Checkpointer:
         storage_options: StorageOptions = None,
     ) -> Report:
         """Writes a stock DCP checkpoint. The arguments are those of `ckpt.save`."""
-        return self._save(SaveRequest(path, state, overwrite, on_divergence, allow, memory, workers, storage_options))
+        request = SaveRequest(path, state, overwrite, on_divergence, allow, memory, workers, storage_options, parent)
+        return self._save(request)
 
     def async_save(
         self,
         path: PathLike,
         state: Mapping[str, Any],
         *,
+        parent: PathLike | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
         allow: Allow = (),
@@ -98,7 +104,7 @@ class Checkpointer:
         storage_options: StorageOptions = None,
     ) -> Future[Report]:
         """Copies the state, and saves the copy in the background. The arguments are those of `ckpt.save`."""
-        request = SaveRequest(path, state, overwrite, on_divergence, allow, memory, workers, storage_options)
+        request = SaveRequest(path, state, overwrite, on_divergence, allow, memory, workers, storage_options, parent)
         return self._async_save(request)
 
     def load(
@@ -129,11 +135,11 @@ class Checkpointer:
 
     def _save(self, request: SaveRequest) -> Report:
         self.wait()
-        return self._together(lambda team: SaveJob(request, team).finish())
+        return self._together(lambda team: SaveJob(request, team, self._hashes).finish())
 
     def _async_save(self, request: SaveRequest) -> Future[Report]:
         self.wait()
-        job = self._together(lambda team: SaveJob(request, team))
+        job = self._together(lambda team: SaveJob(request, team, self._hashes))
         job.stage(self._staging)
         pending = background.start(job.finish)  # no rank can cancel it, and the interpreter waits for it to end
         _unheard.add(pending)

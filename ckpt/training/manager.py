@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.operations.pruning import prune_run
-from ckpt.operations.resuming import make_way, newest_step
+from ckpt.operations.resuming import make_way, newest_step, parent_for
 from ckpt.operations.retention import Retention
 from ckpt.operations.runs import step_folder
 from ckpt.storage.location import PathLike, StorageOptions, locate
@@ -39,6 +39,7 @@ class CheckpointManager:
         root: the folder for the `step-N` folders, or its URL.
         max_to_keep: how many of the newest steps stay. By default all do.
         keep_every: each step that is a multiple of this stays too.
+        full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
         mirror: another root. Each step is uploaded there in the background, and is not pruned before that.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
         process_group, timeout, collective: as for `Checkpointer`.
@@ -53,6 +54,7 @@ class CheckpointManager:
         *,
         max_to_keep: int | None = None,
         keep_every: int | None = None,
+        full_every: int | None = None,
         mirror: PathLike | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
@@ -64,7 +66,11 @@ class CheckpointManager:
         timeout: timedelta = DEFAULT_TIMEOUT,
         collective: bool = True,
     ) -> None:
+        if full_every is not None and (type(full_every) is not int or full_every < 1):
+            raise UsageError(f"full_every is a number of saves, and at least 1, not {full_every!r}.")
         self.report: Report | None = None
+        self._full_every = full_every or 1
+        self._last_step: int | None = None  # that was saved or loaded; it is kept up on rank 0 only
         self._collective = collective
         self._new_checkpointer = partial(Checkpointer, process_group=process_group, timeout=timeout)
         self._checkpointer = self._new_checkpointer(collective=collective)
@@ -143,6 +149,7 @@ class CheckpointManager:
             folder, state, strict, drop_overflow, allow, memory or own.memory, workers or own.workers, None
         )
         self.report = checkpointer._load(request)
+        self._last_step = found.step
         return int(found.step)
 
     def _on_rank0(self, work: Callable[[], T]) -> T:
@@ -155,9 +162,14 @@ class CheckpointManager:
             message = self._on_rank0(lambda: make_way(folder, self._allow))
             if message:
                 warnings.warn(message, CheckpointWarning, stacklevel=3)
-        return replace(self._request, path=folder, state=state, after_commit=lambda: self._after_commit(step))
+        request = replace(self._request, path=folder, state=state, after_commit=lambda: self._after_commit(step))
+        if self._full_every == 1:
+            return request
+        parent = self._on_rank0(lambda: parent_for(self._root, step, self._last_step, self._full_every, self._allow))
+        return replace(request, parent=self._root / parent if parent else None, keeps_hashes=True)
 
     def _after_commit(self, step: int) -> None:
+        self._last_step = step
         if self._mirror:
             self._mirror.update(step)
             return

@@ -10,7 +10,7 @@ from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.operations.pruning import prune_run
 from ckpt.operations.retention import Retention
-from ckpt.operations.runs import Run
+from ckpt.operations.runs import Run, with_ancestors
 from ckpt.operations.syncing import Syncer, SyncResult
 from ckpt.storage.location import Location
 
@@ -53,9 +53,10 @@ class Mirror:
 
     def _upload_and_prune(self, saved: int) -> None:
         result = SyncResult(str(self._root), str(self._mirror), dry_run=False)
-        for _, folder in reversed(Run(self._root).steps):
-            if self._syncer.is_complete(folder):
-                self._syncer.copy(folder.name, result)
+        self._syncer.look_afresh()
+        names = [folder.name for _, folder in reversed(Run(self._root).steps) if self._syncer.is_complete(folder)]
+        for name in with_ancestors(self._root, names):
+            self._syncer.copy(name, result)
         # A step may have been saved in the meantime.
         waiting = [
             step

@@ -91,6 +91,14 @@ def quantization_notes(stats: Stats) -> list[Note]:
     ]
 
 
+def quantize_rows(table: Table, rows: Array, values: Array, bits: int, context: Context) -> dict[str, Array]:
+    """Returns the bytes, scales and biases of some rows of a table, by the suffix of their key. It spoils `values`."""
+    fused = np.empty((len(rows), table.dim * bits // 8 + 4), BYTE)
+    with np.errstate(all="ignore"):
+        _Quantizer(table, bits).quantize(values.astype(_FLOAT, copy=False), fused, rows, context)
+    return {"": fused[:, :-4], QSCALE: fused[:, -4:-2].view(_HALF), QBIAS: fused[:, -2:].view(_HALF)}
+
+
 class _FusedRows(LazyTensor):
     """Each row's bytes, then its scale and its bias. It is read in whole rows."""
 
@@ -98,7 +106,7 @@ class _FusedRows(LazyTensor):
         super().__init__(BYTE, (table.rows, table.dim * bits // 8 + 4))
         self._table = table
         self._source = source
-        self._bits = bits
+        self._quantizer = _Quantizer(table, bits)
 
     def _source_box(self, rows: range) -> Box:
         return Box((rows.start, 0), (len(rows), self._table.dim))
@@ -112,9 +120,18 @@ class _FusedRows(LazyTensor):
             part = self._source_box(box.rows[start : start + height])
             with context.buffers.borrow(part.sizes, self._source.dtype) as values, np.errstate(all="ignore"):
                 self._source.read(part, values, context)
-                self._quantize(values.astype(_FLOAT, copy=False), out[start : start + height], part.rows, context)
+                floats = values.astype(_FLOAT, copy=False)
+                self._quantizer.quantize(floats, out[start : start + height], part.rows, context)
 
-    def _quantize(self, values: Array, out: Array, rows: range, context: Context) -> None:
+
+class _Quantizer:
+    """Turns float rows of one table into fused rows."""
+
+    def __init__(self, table: Table, bits: int) -> None:
+        self._table = table
+        self._bits = bits
+
+    def quantize(self, values: Array, out: Array, rows: range | Array, context: Context) -> None:
         """Uses `values` as scratch. Every step is in float32 and in FBGEMM's order, since each one rounds."""
         low = values.min(axis=1, keepdims=True)
         high = values.max(axis=1, keepdims=True)
@@ -134,7 +151,7 @@ class _FusedRows(LazyTensor):
         values *= scale.astype(_FLOAT)
         self._record_errors(values, context)
 
-    def _refuse_unrepresentable(self, low: Array, high: Array, rows: range) -> None:
+    def _refuse_unrepresentable(self, low: Array, high: Array, rows: range | Array) -> None:
         bad = np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))
         if len(bad):
             worst = max(low[bad[0], 0], high[bad[0], 0], key=abs)

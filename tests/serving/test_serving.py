@@ -1,8 +1,10 @@
 """`load_model`, against TorchRec's own quantization of the unsharded float model."""
 
+import copy
 import functools
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import ckpt
 import converters
 from ckpt.state.compat.inference import quantized_shards
+from ckpt.storage.local import LocalStore
 from tests import jobs, zoo
 from tests.jobs import Spec
 from tests.stock import WEIGHT, cut, rand, write_dcp
@@ -287,3 +290,74 @@ def test_buffers_and_extra_state_keep_their_values(tmp_path):
     assert (served.seen.item(), served.label) == (300, "trained")
     with pytest.raises(ckpt.CheckpointError, match="300, which cannot become uint8"):
         load_model(Counted(torch.uint8), source, strict=False)
+
+
+@pytest.mark.parametrize("name", [None, "column-wise", "row-wise"])
+@pytest.mark.parametrize("exported", [False, True], ids=["float", "exported"])
+def test_an_updated_model_equals_a_fresh_one(trained, tmp_path, monkeypatch, name, exported):
+    def serve(path):
+        *shardings, env = PLANS[name] if name else [None]
+        plan = plan_of(meta_model(), *shardings) if name else None
+        return load_model(meta_model(), path, plan=plan, env=env, quantize={"a": "int4"})
+
+    def assert_fresh(path):
+        fresh = serve(path)
+        assert_serves(served, fresh)
+        for module in MODULES:
+            shards = (list(quantized_shards(getattr(model.zoo, module))) for model in (served, fresh))
+            for (_, _, got), (_, _, want) in zip(*shards, strict=True):
+                assert all(map(torch.equal, got, want))
+
+    ckpt.load(trained[0] / "float", {"model": (model := Served("cpu"))})
+    for step in range(4):
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight[step % len(weight)] += 0.25
+        ckpt.save(tmp_path / f"float-{step}", {"model": model})
+        edits = {"quantize": ["int8", "a=int4"]} if exported else {}
+        parent = tmp_path / str(step - 1) if step else None
+        converters.convert(tmp_path / f"float-{step}", tmp_path / str(step), parent=parent, **edits)
+
+    served = copy.deepcopy(serve(tmp_path / "0")) if name is None else serve(tmp_path / "0")
+    opened = []
+    monkeypatch.setattr(LocalStore, "open", lambda *args, real=LocalStore.open: opened.append(args[1]) or real(*args))
+    for step, read in ((1, {"1"}), (3, {"2", "3"}), (2, {"0", "1", "2"})):
+        opened.clear()
+        ckpt.serving.update_model(served, tmp_path / str(step))
+        assert {Path(file).parent.name for file in opened if file.endswith(".distcp")} == read
+        assert_fresh(tmp_path / str(step))
+
+
+def test_an_update_of_one_column_block_and_its_refusals(tmp_path):
+    def bags(rows=50):
+        return EmbeddingBagCollection([EmbeddingBagConfig(rows, 32, "t")], device=torch.device("meta"))
+
+    key = "embedding_bags.t.weight"
+    table = rand(50, 32)
+    write_dcp(tmp_path / "a", {key: table})
+    served = load_model(bags(), tmp_path / "a")
+    table[7, 20] = 9
+    write_dcp(tmp_path / "b", {key: cut(table, 1, [16, 16])})
+    converters.convert(tmp_path / "b", tmp_path / "delta", parent=tmp_path / "a")
+    ckpt.serving.update_model(served, tmp_path / "delta")
+    want = load_model(bags(), tmp_path / "b").state_dict()
+    torch.testing.assert_close(served.state_dict(), want, rtol=0, atol=0)
+
+    write_dcp(tmp_path / "larger", {key: rand(60, 32)})
+    converters.convert(tmp_path / "a", tmp_path / "int4", quantize="int4")
+    for path, message in (("larger", "60x"), ("int4", "needs 50x32 values of int8")):
+        with pytest.raises(ckpt.CheckpointError, match=message):
+            ckpt.serving.update_model(served, tmp_path / path)
+    torch.testing.assert_close(served.state_dict(), want, rtol=0, atol=0)
+    with pytest.raises(ckpt.CheckpointError, match="not a model that load_model has returned"):
+        ckpt.serving.update_model(bags(), tmp_path / "a")
+
+
+def test_the_sample_of_deltas(tmp_path, capsys):
+    from samples import deltas
+
+    for _ in range(2):
+        deltas.main(tmp_path)
+    printed = capsys.readouterr().out
+    assert "step 1:  51.2 MB, whole" in printed and "step 8:   1.0 MB, a delta" in printed
+    assert printed.count("The updated model equals") == 2

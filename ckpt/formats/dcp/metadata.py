@@ -1,15 +1,21 @@
 """DCP's `.metadata` pickle, in both directions."""
 
 import functools
+import pickle
+import pickletools
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.catalog import Catalog, Globals, KeyPath
 from ckpt.core.checksums import crc32
-from ckpt.core.errors import DamagedError
+from ckpt.core.errors import DamagedError, parsing
+from ckpt.core.reader import Reader
 from ckpt.core.tensors import LazyTensor
+from ckpt.deltas.records import ParentRecord
 from ckpt.formats.codecs import pickling
 from ckpt.formats.codecs.standins import VALUE_GLOBALS, Record, record
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
@@ -27,6 +33,12 @@ _CLASSES = "Metadata TensorStorageMetadata ChunkStorageMetadata BytesStorageMeta
 _CRC_KEY = pickling.string("ckpt_crc32") + b"J"
 _END = b"ub" + pickling.STOP
 _MEMO_ABOVE = 9  # bytes; for a shorter value, a memo entry would save nothing
+
+# A delta's metadata begins by asking torch for a layout that does not exist. So stock DCP fails whichever keys it
+# wants, with this text. The parent's record follows, for those who need no more than that.
+_DELTA_ADVICE = "This is a delta checkpoint. Load it with ckpt.load, or make it whole with `ckpt convert`."
+_DELTA_HEAD = pickling.call("torch.serialization._get_layout", pickling.string(_DELTA_ADVICE)) + pickle.POP
+_MAX_HEAD_BYTES = 1 << 14
 
 
 class Properties(Record):
@@ -92,9 +104,27 @@ def encode_metadata(catalog: Catalog, items: list[Item], manifest: Manifest) -> 
         "version": pickling.string("1.0.0"),
         MANIFEST_ATTRIBUTE: pickling.string(manifest.to_json().decode()),
     }
-    head = pickling.START + pickling.name(f"{_DCP}.Metadata") + b")\x81}("
+    head = pickling.START + _delta_head(manifest) + pickling.name(f"{_DCP}.Metadata") + b")\x81}("
     body = b"".join([head, *(pickling.string(name) + value for name, value in attributes.items())])
     return body + _trailer(body)
+
+
+def _delta_head(manifest: Manifest) -> bytes:
+    if manifest.delta is None:
+        return b""
+    parent = pickling.string(msgspec.json.encode(manifest.delta.parent).decode())
+    return _DELTA_HEAD + parent + pickle.POP
+
+
+def parent_in(file: Location, size: int) -> ParentRecord | None:
+    """Returns the parent that a `.metadata` of this size names, or None if it is no delta's. It reads its start."""
+    with Reader() as reader:
+        head = reader.read(file, 0, min(size, _MAX_HEAD_BYTES))
+    if not head.startswith(pickling.START + _DELTA_HEAD):
+        return None
+    with parsing(file):
+        _, text, _ = next(pickletools.genops(head.removeprefix(pickling.START + _DELTA_HEAD)))
+        return msgspec.json.decode(str(text), type=ParentRecord)
 
 
 def _path(path: KeyPath) -> bytes:

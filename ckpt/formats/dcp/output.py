@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckpt.core.catalog import Catalog
+from ckpt.deltas.selection import as_stored
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import unit_bytes
@@ -32,6 +33,7 @@ class WrittenPart(NamedTuple):
 class DcpOutput(Output):
     def __init__(self, format: Format, request: OutputRequest) -> None:
         self._catalog = request.catalog
+        self._flat = request.flat
         self._provenance = request.provenance
         self._provenance.notes += structure_notes(request.catalog, request.origin.source)
         self._parts = split_parts(request.catalog, request.parts)
@@ -40,11 +42,12 @@ class DcpOutput(Output):
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         world_size = self._catalog.topology.world_size
-        size = unit_bytes(sum(tensor.nbytes for tensor in self._catalog.tensors().values()), world_size)
+        tensors = as_stored(self._catalog, self._flat).tensors()
+        size = unit_bytes(sum(tensor.nbytes for tensor in tensors.values()), world_size)
         units: list[Unit] = []
         for prefix, part in self._parts.items():
             packer = DcpPacker(self.footprint.folder, prefix, attempt.save_id, size, attempt.resources)
-            packer.add_catalog(part, world_size)
+            packer.add_catalog(as_stored(part, self._flat), world_size)
             self._items[prefix] = packer.items
             units += packer.units
         return units
@@ -56,7 +59,7 @@ class DcpOutput(Output):
             manifest = self._provenance.manifest(part, attempt.save_id)
             manifest.files = {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
             manifest.parts = [name.rstrip("/") for name in self._parts if name]
-            written.append(WrittenPart(prefix, part, self._items[prefix], manifest))
+            written.append(WrittenPart(prefix, as_stored(part, self._flat), self._items[prefix], manifest))
         return dcp_publication(written)
 
 

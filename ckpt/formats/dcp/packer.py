@@ -66,14 +66,14 @@ class DcpPacker:
 
     def _is_full(self, unit: WriteUnit, step: Step) -> bool:
         memory = unit.memory + sum(self._folder.store.upload_memory(piece.nbytes) for piece in step.pieces)
-        return unit.nbytes > 0 and (self._budget.is_full(step) or memory > self._max_memory)
+        return unit.nbytes > 0 and (self._budget.is_full(step.nbytes) or memory > self._max_memory)
 
     def _place(self, step: Step, is_value: bool) -> None:
         if not self.units or self._is_full(self.units[-1], step):
             self.units.append(WriteUnit())
             self._budget.start_unit()
             self._files = {}
-        self._budget.add(step)
+        self._budget.add(step.nbytes)
         unit = self.units[-1]
         upload_memory = self._folder.store.upload_memory
         places = []

@@ -56,6 +56,7 @@ def join_parts(folder: Location, parts: Mapping[str, Source]) -> Source:
         manifest=_join_manifests(parts, prefixes),
         parts=prefixes,
         notes=notes,
+        parents=[parent for part in parts.values() for parent in part.parents],
     )
 
 

@@ -27,3 +27,10 @@ def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[
             table = config.embedding_tables[index] if config else None
             row, column = table.local_metadata.shard_offsets if table else (0, 0)
             yield kernel.embedding_specs[index][0], (row, column), parts
+
+
+def processor_copies(module: Any) -> list[nn.Module]:
+    """Returns the feature processors that a quantized module calls, if it has any."""
+    if hasattr(module, "feature_processors_per_rank"):
+        return list(module.feature_processors_per_rank)
+    return [module.feature_processor] if hasattr(module, "feature_processor") else []

@@ -1,11 +1,10 @@
 """Makes sure that all ranks have opened one and the same save. On disks of their own they may not have."""
 
 from ckpt.core.errors import CheckpointError
-from ckpt.core.reader import Reader
 from ckpt.engine.team import Team
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.files import digest_of
-from ckpt.operations.copy_unit import stored_payloads
+from ckpt.formats.digest import digest_of
+from ckpt.formats.identity import content_id
 
 
 def require_same_save(checkpoint: Checkpoint, team: Team) -> None:
@@ -26,13 +25,5 @@ def require_same_save(checkpoint: Checkpoint, team: Team) -> None:
 
 def _content(checkpoint: Checkpoint) -> str:
     source = checkpoint.source
-    if checkpoint.manifest:
-        return checkpoint.manifest.save_id
-    crcs = []
-    with Reader() as reader:
-        for name in sorted(source.data_files):
-            for payload in stored_payloads(source, source.folder / name, reader):
-                stop = payload.start + payload.size
-                crcs.append(reader.crc(payload.blob, payload.start, stop) if payload.crc is None else payload.crc)
     values = [value.encoded().shape for value in source.catalog.values().values()]
-    return digest_of([list(source.catalog.entries), values, crcs])
+    return digest_of([content_id(source), list(source.catalog.entries), values])

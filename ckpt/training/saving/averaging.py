@@ -13,6 +13,8 @@ from ckpt.engine.team import Team
 from ckpt.training.saving.planner import Mean
 
 _BAND_BYTES = 8 * MiB
+# Sums are wider than the values, so that the mean of equal ones is exact. A delta counts on that for unchanged rows.
+_SUM_DTYPES = {4: np.float64, 8: np.longdouble}
 
 
 class Averager:
@@ -26,7 +28,7 @@ class Averager:
         """Allocates all that it takes to go on after a failure, while a failure can still be told to the others."""
         self._tensors = tensors
         self._team = team
-        self._transfer = np.empty(_BAND_BYTES, BYTE)
+        self._transfer = np.empty(_BAND_BYTES if team.size > 1 else 0, BYTE)
         self._bands: Iterator[tuple[Mean, Box]] = iter(())
         self._current: tuple[str, Box, Array] | None = None
         self._failure: Exception | None = None
@@ -91,7 +93,7 @@ class Averager:
     def _add(self, total: Array | None, values: Array) -> Array | None:
         try:
             if total is None:
-                return values.astype(np.float64 if values.dtype == np.float64 else np.float32)
+                return values.astype(_SUM_DTYPES.get(values.itemsize, np.float32))
             with np.errstate(all="ignore"):
                 total += values.astype(total.dtype, copy=False)
         except MemoryError as error:

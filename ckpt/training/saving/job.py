@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from ckpt.commit.destination import Destination
 from ckpt.core.boxes import Shard
 from ckpt.core.errors import UsageError
 from ckpt.core.file_layout import FileRecord
+from ckpt.core.tensors import LazyTensor
 from ckpt.engine.cutting import Wanted
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import Receipt, files_of
@@ -34,8 +36,10 @@ from ckpt.training.report import Report, warn
 from ckpt.training.saving.averaging import Averaged, Averager
 from ckpt.training.saving.checksums import checksums_of
 from ckpt.training.saving.copies import Piece
+from ckpt.training.saving.delta import DeltaJob
 from ckpt.training.saving.planner import POLICIES, Assignment, SavePlanner
 from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
+from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.staging import Staging
 
 Written = tuple[list[Item], dict[str, FileRecord]]
@@ -43,7 +47,7 @@ Written = tuple[list[Item], dict[str, FileRecord]]
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """The arguments of `save`. `after_commit` runs on rank 0."""
+    """The arguments of `save`. `after_commit` runs on rank 0, and `keeps_hashes` prepares for a delta."""
 
     path: PathLike | Location
     state: Mapping[str, Any]
@@ -53,32 +57,48 @@ class SaveRequest:
     memory: int | str | None
     workers: int | None
     storage_options: StorageOptions
+    parent: PathLike | Location | None = None
     after_commit: Callable[[], None] | None = None
+    keeps_hashes: bool = False
 
 
 class SaveJob:
     """Making it is the part of a save during which the job must stand still. `finish` may run in the background."""
 
-    def __init__(self, request: SaveRequest, team: Team) -> None:
+    def __init__(self, request: SaveRequest, team: Team, hashes: RowHashes) -> None:
         self._team = team
+        self._planner: SavePlanner | None = None
+        self._delta: DeltaJob | None = None
+        self._staged: Mapping[str, LiveTensor] | None = None
         self._policy = request.on_divergence
         self._after_commit = request.after_commit
         self._staging_failure: Exception | None = None
         # The ranks agree that the save can begin before any `state_dict()`, which may itself be collective.
-        team.gather_and_broadcast(lambda: self._check(request), self._admit)
+        team.gather_and_broadcast(lambda: self._check(request, hashes), self._admit)
         live = capture(request.state, team, for_save=True)
         self._save_id, self._replicated = team.gather_and_scatter(lambda: self._report(live), self._plan)
+        if self._delta:
+            with self._discarding_on_failure():
+                self._delta.find_changes(self._planner, self._save_id, self._tensors, self._resources)
 
-    def _check(self, request: SaveRequest) -> None:
+    def _check(self, request: SaveRequest, hashes: RowHashes) -> tuple[bool, bool]:
         if request.on_divergence not in POLICIES:
             raise UsageError(f"on_divergence must be one of {', '.join(POLICIES)}, not {request.on_divergence!r}.")
         location = locate(request.path, request.storage_options)
         self._allow = resolve(request.allow)
         self._destination = Destination(Footprint(location, DCP, [METADATA]), request.overwrite, self._allow)
         self._resources = Resources.of(request.memory, request.workers).between(None, location)
+        parent = None if request.parent is None else locate(request.parent, request.storage_options)
+        if parent or request.keeps_hashes:
+            self._delta = DeltaJob(self._team, hashes, parent, request.allow)
+        return parent is None, request.keeps_hashes
 
-    def _admit(self, _: object) -> None:
+    def _admit(self, parents: list[tuple[bool, bool]]) -> None:
+        if len(set(parents)) > 1:
+            raise UsageError("Only some ranks name a parent. Every rank must make the same call.")
         self._destination.refuse_existing(others_allowed=True)
+        if self._delta:
+            self._delta.admit(self._destination.location)
 
     def _report(self, live: LiveState) -> SaveReport:
         live.find_memory()
@@ -100,28 +120,53 @@ class SaveJob:
         """Copies the tensors, so that training can go on."""
         self._resources = self._resources.in_background()
         try:
-            self._tensors = staging.copy(self._tensors)
+            self._staged = staging.copy(self._whole_tensors())
+            if self._delta:
+                self._delta.stage()
         except Exception as error:  # the other ranks hear of it at the next exchange
             self._staging_failure = error
 
+    def _whole_tensors(self) -> dict[str, LiveTensor]:
+        flat = self._delta.flat if self._delta else {}
+        return {key: tensor for key, tensor in self._tensors.items() if key not in flat}
+
     def finish(self) -> Report:
-        try:
-            assignment = self._team.gather_and_scatter(self._checksums, lambda crcs: self._planner.assign(crcs))
+        with self._discarding_on_failure():
+            assignment = self._team.gather_and_scatter(self._checksums, self._assign)
             report = self._team.gather_and_broadcast(lambda: self._write(assignment), self._commit)
+        if self._delta:
+            self._delta.note_commit(self._save_id)
+        warn(report.notes)
+        return report
+
+    @contextmanager
+    def _discarding_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             if self._team.rank == 0:
                 self._destination.discard(self._save_id)
             raise
-        warn(report.notes)
-        return report
 
     def _checksums(self) -> dict[Piece, int]:
         if self._staging_failure:
             raise self._staging_failure
-        self._averager = Averager(self._tensors, self._team)
-        return checksums_of(self._replicated, self._tensors, self._values, self._resources)
+        self._sources: dict[str, LazyTensor] = {**(self._tensors if self._staged is None else self._staged)}
+        known = {}
+        if self._delta:
+            self._sources.update(self._delta.flat)
+            known = self._delta.digests
+        self._averager = Averager(self._sources, self._team)
+        pieces = [piece for piece in self._replicated if piece not in known and (not piece.box or piece.box.numel)]
+        return {**known, **checksums_of(pieces, self._sources, self._values, self._resources)}
+
+    def _assign(self, checksums: list[dict[Piece, int]]) -> list[Assignment]:
+        assert self._planner
+        return self._planner.assign(checksums)
 
     def _write(self, assignment: Assignment) -> Written:
+        if self._delta:
+            assignment = self._delta.translate(assignment)
         self._averager.start(assignment.means)
         try:
             packer = self._packer(assignment)
@@ -134,7 +179,7 @@ class SaveJob:
         return packer.items, files_of(receipts)
 
     def _packer(self, assignment: Assignment) -> DcpPacker:
-        size = sum(box.numel * self._tensors[key].dtype.itemsize for key, box in assignment.writes if box)
+        size = sum(box.numel * self._sources[key].dtype.itemsize for key, box in assignment.writes if box)
         unit_bytes = self._resources.live_unit_bytes(size)
         return DcpPacker(self._destination.folder, "", self._save_id, unit_bytes, self._resources)
 
@@ -142,7 +187,7 @@ class SaveJob:
         """One worker writes them, in the order in which the other replicas send their bands."""
         for mean in assignment.means:
             if mean.writer == self._team.rank:
-                tensor = Averaged(mean.key, self._tensors[mean.key], self._averager)
+                tensor = Averaged(mean.key, self._sources[mean.key], self._averager)
                 packer.add_tensors([Wanted(mean.key, tensor, [Shard(mean.box, mean.writer)])])
         return list(run_units(packer.take_units(), replace(self._resources, workers=1)).values())
 
@@ -154,17 +199,21 @@ class SaveJob:
                 packer.add_value(stored_key, PickledValue.of_bytes(key, self._values[key]), rank=rank)
             else:
                 shards.setdefault((key, stored_key), []).append(Shard(box, rank))
-        packer.add_tensors(Wanted(stored_key, self._tensors[key], own) for (key, stored_key), own in shards.items())
+        packer.add_tensors(Wanted(stored_key, self._sources[key], own) for (key, stored_key), own in shards.items())
         if rank == self._team.size - 1:
             packer.mark_last_rank(rank)
 
     def _commit(self, written: list[Written]) -> Report:
+        assert self._planner
         catalog = self._planner.catalog
         notes = self._planner.notes
-        manifest = Provenance(self._layout, notes=notes).manifest(catalog, self._save_id)
+        delta = self._delta
+        provenance = Provenance(self._layout, notes=notes, delta=delta.record if delta else None)
+        manifest = provenance.manifest(catalog, self._save_id)
+        stored = delta.stored_catalog(catalog) if delta else catalog
         manifest.files = {name: record for _, files in written for name, record in files.items()}
         items = _without_clashes([item for items, _ in written for item in items])
-        self._destination.commit(dcp_publication([WrittenPart("", catalog, items, manifest)]))
+        self._destination.commit(dcp_publication([WrittenPart("", stored, items, manifest)]))
         if self._after_commit:
             self._after_commit()
         return Report(str(self._destination.location), notes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -124,6 +124,19 @@ class SavePlanner:
             settings.setdefault(key, {}).setdefault(name, {})["positions"] = places
         return settings
 
+    @property
+    def sharded_keys(self) -> Collection[str]:
+        return self._layout.replicas.keys()
+
+    def holders_by_box(self) -> dict[str, dict[Box, tuple[int, ...]]]:
+        """Returns the ranks that hold each box of each tensor, if they all take it for the same tensor."""
+        holders = {}
+        for key, copies in self._copies.items():
+            is_one = len(copies) == 1 or (key not in self.sharded_keys and _are_alike(copies))
+            if is_one and copies[0].held.dtype:
+                holders[key] = {box: tuple(ranks) for (_, box), ranks in joined(copies).holders.items() if box}
+        return holders
+
     def replicated_pieces(self) -> list[list[Piece]]:
         """Returns for each rank the pieces that some other rank holds too, and that are to be compared."""
         pieces: list[list[Piece]] = [[] for _ in self._reports]
@@ -228,3 +241,7 @@ class SavePlanner:
 
     def _has_replicas(self, table: Table) -> bool:
         return any(box.numel and len(ranks) > 1 for box, ranks in self._layout.replicas.get(table.key, {}).items())
+
+
+def _are_alike(copies: Sequence[Copy]) -> bool:
+    return len({(copy.held.dtype, copy.held.shape) for copy in copies}) == 1

@@ -1,0 +1,56 @@
+"""Runs some work for each band of some groups, on the engine's threads."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ckpt.core.arrays import dtype_named
+from ckpt.core.context import Context
+from ckpt.deltas.families import Group
+from ckpt.deltas.records import band_count, band_of
+from ckpt.engine.cutting import in_units
+from ckpt.engine.pool import Advance, Progress, run_units
+from ckpt.engine.receipts import Receipt
+from ckpt.engine.resources import Resources
+
+
+class Band(NamedTuple):
+    """One band of a group."""
+
+    group: Group
+    number: int
+
+    @property
+    def nbytes(self) -> int:
+        sizes = (band_of(box, self.number).numel * dtype_named(dtype).itemsize for _, box, dtype in self.group)
+        return sum(sizes)
+
+
+Work = Callable[[Band, Context], None]
+
+
+def bands_of(groups: Iterable[Group]) -> list[Band]:
+    return [Band(group, number) for group in groups for number in range(band_count(group[0].box))]
+
+
+def run_on_bands(
+    work: Work, bands: list[Band], resources: Resources, progress: Progress | None = None
+) -> list[Receipt]:
+    """Calls `work` for each band. The receipts tell what has been read, and is still to be settled."""
+    size = resources.live_unit_bytes(sum(band.nbytes for band in bands))
+    units = {index: _BandUnit(work, own) for index, own in enumerate(in_units(bands, size))}
+    return list(run_units(units, resources, progress).values())
+
+
+class _BandUnit:
+    memory = 0
+
+    def __init__(self, work: Work, bands: list[Band]) -> None:
+        self.nbytes = sum(band.nbytes for band in bands)
+        self._work = work
+        self._bands = bands
+
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        for band in self._bands:
+            self._work(band, context)
+            advance(band.nbytes)
+        return Receipt()

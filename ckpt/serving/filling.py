@@ -1,0 +1,155 @@
+"""Fills a served model's tensors: whole, or only with the rows that have changed since the save that it holds."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpt.core.arrays import Array
+from ckpt.core.boxes import Box, tiles_exactly
+from ckpt.core.context import Context
+from ckpt.core.errors import CheckpointWarning, UsageError
+from ckpt.core.tensors import LazyTensor
+from ckpt.deltas.bands import Band, bands_of, run_on_bands
+from ckpt.deltas.families import Member
+from ckpt.deltas.hashing import row_blocks
+from ckpt.deltas.patched import Patched
+from ckpt.deltas.records import band_of
+from ckpt.engine.filling import fill_units
+from ckpt.engine.pool import run_units
+from ckpt.engine.receipts import settle, total_stats
+from ckpt.engine.resources import Resources
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.serving.contents import Contents
+from ckpt.state.compat.inference import quantized_shards
+from ckpt.state.devices import wait_for
+from ckpt.state.shards import LocalShard
+from ckpt.state.tensors import LiveTensor
+from ckpt.state.transfers import devices_of, live_fill, resources_for
+from ckpt.state.values import decode
+from ckpt.tables.table import QBIAS, QSCALE
+from ckpt.transforms.cast import overflow_notes
+from ckpt.transforms.quantize import quantize_rows
+
+_WARNED_OF = ("cast", "diverged", "rerouted", "unchecked")
+_CALLER = 4  # the stack level beyond `finish`, the public call and its decorator
+
+
+class Filler:
+    """Fills tensors from one checkpoint, and checks what it reads.
+
+    Args:
+        steps: How many deltas lead from the save that the tensors hold to this one. None if they are to be read whole.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, contents: Contents, resources: Resources, steps: int | None = None
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._contents = contents
+        self._resources = resources
+        self._steps = steps
+        self._notes = list(contents.notes)
+
+    def fill_dense(self, model: nn.Module) -> None:
+        """Loads a model that has no tables in it."""
+        dense = model.state_dict()
+        self.fill({key: LiveTensor.of(key, value) for key, value in dense.items() if isinstance(value, torch.Tensor)})
+        values = {key: decode(value, self._checkpoint.allow) for key, value in self._contents.values.items()}
+        model.load_state_dict({**dense, **values})
+
+    def fill(self, targets: Mapping[str, LiveTensor]) -> None:
+        """Returns once the devices have the values."""
+        patched = self._patched(targets)
+        by_rows = {key + suffix for key in patched.keys() & self._contents.floats.keys() for suffix in (QSCALE, QBIAS)}
+        by_rows.update(patched)
+        whole = [key for key in self._contents.tensors if key in targets and key not in by_rows]
+        fills = [live_fill(self._contents.tensors[key], targets[key]) for key in whole]
+
+        devices = devices_of(targets.values())
+        wait_for(devices)  # no kernel that still runs may overwrite what is loaded
+        resources = resources_for(devices, self._resources)
+        receipts = list(run_units(fill_units(fills, resources), resources).values())
+        groups = [(Member(key, Box.whole(tensor.shape), tensor.dtype.name),) for key, tensor in patched.items()]
+
+        def update(band: Band, context: Context) -> None:
+            key, box, _ = band.group[0]
+            self._update_rows(key, patched[key], band_of(box, band.number), targets, context)
+
+        receipts += run_on_bands(update, bands_of(groups), resources)
+        with resources.context() as context:
+            settle(receipts, self._checkpoint.source.stored_tensors(), context)
+        wait_for(devices)
+        self._notes += overflow_notes(total_stats(receipts))
+
+    def _patched(self, targets: Mapping[str, LiveTensor]) -> dict[str, Patched]:
+        """Returns the saved tensors of which each delta on the way stores only the changed rows, by their target."""
+        patched = {}
+        for key in targets.keys() & self._contents.tensors.keys() if self._steps else ():
+            source: LazyTensor = self._contents.tensors[key]
+            if key in self._contents.floats:
+                source = self._checkpoint.catalog.tensor(self._contents.floats[key].key)
+            if isinstance(source, Patched) and len(source.chain[1]) >= (self._steps or 0):
+                patched[key] = source
+        return patched
+
+    def _update_rows(
+        self, key: str, source: Patched, band: Box, targets: Mapping[str, LiveTensor], context: Context
+    ) -> None:
+        assert self._steps
+        table = self._contents.floats.get(key)
+        for block in row_blocks(band, context.move_bytes // source.dtype.itemsize):
+            rows, values = source.changed_in(block, self._steps, context)
+            if not len(rows):
+                continue
+            parts = quantize_rows(table, rows, values, self._contents.bits[key], context) if table else {"": values}
+            for suffix, part in parts.items():
+                target = targets[key + suffix]
+                target.put(Box.whole(target.shape), rows, part)
+
+    def finish(self) -> None:
+        """Refuses a checkpoint that was saved again meanwhile, and warns of what was not exact."""
+        self._checkpoint.files.check_unchanged(side_files=False)
+        for note in self._notes:
+            if note.kind in _WARNED_OF:
+                warnings.warn(str(note), CheckpointWarning, stacklevel=_CALLER)
+
+
+class _Repeated(LiveTensor):
+    """A tensor in which several shards may hold one box: each column block has a copy of its rows' scales."""
+
+    @property
+    def boxes(self) -> list[Box]:
+        return list(dict.fromkeys(super().boxes))
+
+    def view(self, box: Box) -> Array | None:
+        return None
+
+
+def table_targets(keys: Mapping[str, str], module: Any, contents: Contents) -> dict[str, LiveTensor]:
+    """Returns the memory of a quantized module's weights, scales and biases, by their keys.
+
+    Args:
+        keys: The key of each of its tables' weights, by the table's name.
+    """
+    shards: dict[str, list[LocalShard]] = {}
+    for key in keys.values():
+        for suffix in ("", QSCALE, QBIAS):
+            shards[key + suffix] = []
+    for name, (row, column), (weight, scale, bias) in quantized_shards(module):
+        key = keys[name]
+        first_byte = column * contents.bits[key] // 8
+        shards[key].append(LocalShard.at((row, first_byte), weight))
+        shards[key + QSCALE].append(LocalShard.at((row, 0), scale))
+        shards[key + QBIAS].append(LocalShard.at((row, 0), bias))
+
+    targets: dict[str, LiveTensor] = {}
+    for key, own in shards.items():
+        shape = contents.tensors[key].shape
+        boxes = {shard.box for shard in own if shard.box.numel}
+        if not tiles_exactly(list(boxes), shape):
+            raise UsageError(f"The shards that were built for {key!r} do not cover it. Check the plan and the sharder.")
+        targets[key] = _Repeated(own[0].tensor.dtype, shape, own)
+    return targets
