@@ -1,5 +1,6 @@
 """Keeps a job from replacing a checkpoint that deltas build on."""
 
+import functools
 from contextlib import suppress
 
 from ckpt.commit.survey import Survey
@@ -7,9 +8,9 @@ from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError, ExistsError, some
 from ckpt.formats.identity import content_id
 from ckpt.formats.names import is_scratch
-from ckpt.formats.parents import parents_of
+from ckpt.formats.parents import ParentLink, parents_below
 from ckpt.formats.source import Source
-from ckpt.formats.status import Committed
+from ckpt.formats.status import Committed, Incomplete, Status
 from ckpt.storage.location import Location
 
 
@@ -20,42 +21,59 @@ def refuse_replacing_a_parent(found: Survey, copy_of: Source | None = None) -> N
         found: what is at the destination.
         copy_of: the new checkpoint, if it is a copy. One of the same save takes nothing from the deltas.
     """
-    if not found.files or not isinstance(found.status, Committed):
+    old = _whole_source(found.status)
+    if old is None:
         return
     location = found.footprint.location.resolved()
+    old_id = functools.cache(lambda: content_id(old))  # it may have to read every chunk's header
+
+    def leads_here(link: ParentLink) -> bool:
+        if link.location == location:
+            return link.id == old_id()
+        return location.contains(link.location)  # one part of it
+
     neighbours = _neighbours(location)
-    parent_ids: dict[Location, str] = {}
-    children = []
-    for neighbour, parents in zip(neighbours, overlapped(_parents_of, neighbours, location.requests)):
-        for parent, parent_id in parents.items():
-            if parent == location:
-                parent_ids[neighbour] = parent_id
-            elif location.contains(parent):  # one part of it
-                children.append(neighbour)
-    if parent_ids:
-        old_id = content_id(found.status.source)
-        children += [neighbour for neighbour, parent_id in parent_ids.items() if parent_id == old_id]
-    if children and (copy_of is None or content_id(copy_of) != content_id(found.status.source)):
+    links = overlapped(_links_in, neighbours, location.requests)
+    children = [neighbour for neighbour, own in zip(neighbours, links) if any(map(leads_here, own))]
+    if children and (copy_of is None or content_id(copy_of) != old_id()):
         raise ExistsError(
             f"{found.footprint.location} is not replaced, because these deltas would be lost with it: "
             f"{some(children, 3)}. Remove them first, make them whole with `ckpt convert`, or save under another name."
         )
 
 
+def _whole_source(status: Status) -> Source | None:
+    """Returns the checkpoint if its own files are all there. One whose ancestor is away may be needed again."""
+    if isinstance(status, Committed):
+        return status.source
+    return status.orphan if isinstance(status, Incomplete) else None
+
+
 def _neighbours(location: Location) -> list[Location]:
-    """Returns the folders beside it. For a part such as `step-1/model`, also the steps beside its own."""
-    folders = [location.parent]
-    if any(character.isdigit() for character in location.parent.name) and not any(map(str.isdigit, location.name)):
-        folders.append(location.parent.parent)
-    neighbours = []
-    for folder in folders:
-        with suppress(CheckpointError):  # the right to write a checkpoint need not reach beyond it
-            names = [name for name, info in folder.children().items() if info.is_folder and not is_scratch(name)]
-            neighbours += [folder / name for name in names]
-    return [neighbour for neighbour in neighbours if neighbour != location]
+    """Returns the folders beside it. For a part such as `step-1/model`, also those of the steps beside its own."""
+    neighbours = _folders_beside(location)
+    if not _has_number(location.parent):
+        return neighbours
+    steps = _folders_beside(location.parent)
+    if _has_number(location):
+        # It may as well be a step of a numbered run, and then all the steps of all runs are too many to look at.
+        return [*neighbours, *(step / location.name for step in steps)]
+    return [*neighbours, *steps]
 
 
-def _parents_of(folder: Location) -> dict[Location, str]:
+def _has_number(location: Location) -> bool:
+    return any(character.isdigit() for character in location.name)
+
+
+def _folders_beside(location: Location) -> list[Location]:
+    with suppress(CheckpointError):  # the right to write a checkpoint need not reach beyond it
+        children = location.parent.children()
+        names = [name for name, info in children.items() if info.is_folder and not is_scratch(name)]
+        return [location.parent / name for name in names if name != location.name]
+    return []
+
+
+def _links_in(folder: Location) -> list[ParentLink]:
     with suppress(CheckpointError):
-        return parents_of(folder)
-    return {}
+        return parents_below(folder, levels=1)
+    return []

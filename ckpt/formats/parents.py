@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckpt.core.boxes import tiles_exactly
 from ckpt.core.catalog import Catalog
@@ -26,8 +28,10 @@ from ckpt.formats.dcp.metadata import METADATA, parent_in
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.identity import content_id
 from ckpt.formats.manifest import fits_json
+from ckpt.formats.names import is_scratch
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
+from ckpt.storage.store import Info
 
 Read = Callable[[Location], Source]
 
@@ -160,16 +164,44 @@ def _check_shards(family: FamilyRecord, ids: StoredTensor) -> None:
             raise ValueError(f"the shards of {ids.key!r} do not add up")
 
 
-def parents_of(folder: Location) -> dict[Location, str]:
-    """Returns the place and the id of the parent of a delta, or of each part that is one, without opening it."""
+class ParentLink(NamedTuple):
+    """Where a delta expects its parent, and the id that it expects there."""
+
+    location: Location
+    id: str
+
+
+def parents_of(folder: Location) -> list[ParentLink]:
+    """Returns the parent of a delta, or of each part that is one, without opening it."""
     listing = FolderListing(folder)
     by_folder = {"": listing.files} if METADATA in listing.files else listing.subfolders
-    parents = {}
-    for name, files in by_folder.items():
-        try:
-            record = parent_in(folder / name / METADATA, files[METADATA].size) if METADATA in files else None
-            if record:
-                parents[parent_location(folder / name, record)] = record.id
-        except (DamagedError, MissingFileError):
-            continue  # it has just been removed, or no parent could help it
-    return parents
+    return [link for name, files in by_folder.items() for link in _link_in(folder / name, files)]
+
+
+def parents_below(folder: Location, levels: float = math.inf) -> list[ParentLink]:
+    """Returns the parent of every delta in a folder, and in those up to `levels` below it.
+
+    Behind a symbolic link it looks as far as a checkpoint's parts, since a link may lead to a whole dataset.
+    """
+    links = []
+    waiting = [(folder, levels)]
+    while waiting:
+        folder, levels = waiting.pop()
+        children = folder.children()
+        links += _link_in(folder, children)
+        if folder.store.is_link(folder.path):
+            levels = min(levels, 1)
+        if levels:
+            names = [name for name, info in children.items() if info.is_folder and not is_scratch(name)]
+            waiting += [(folder / name, levels - 1) for name in names]
+    return links
+
+
+def _link_in(folder: Location, files: Mapping[str, Info]) -> list[ParentLink]:
+    if METADATA not in files or files[METADATA].is_folder:
+        return []
+    try:
+        record = parent_in(folder / METADATA, files[METADATA].size)
+        return [ParentLink(parent_location(folder, record), record.id)] if record else []
+    except (DamagedError, MissingFileError):
+        return []  # it has just been removed, or no parent could help it

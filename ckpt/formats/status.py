@@ -25,10 +25,16 @@ class Committed:
 
 @dataclass(frozen=True)
 class Incomplete:
-    """A save or a copy that has not finished, or that has lost a file. If it is ours, it may be replaced unasked."""
+    """A save or a copy that has not finished, or that has lost a file.
+
+    Attributes:
+        is_ours: whether it is work of ours, which may be replaced unasked.
+        orphan: the checkpoint, if it is a delta that lacks nothing but an ancestor.
+    """
 
     error: CheckpointError
     is_ours: bool
+    orphan: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,7 @@ def probe(
     try:
         (lineage or Lineage()).check(source)
     except IncompleteError as error:
-        return Incomplete(error, is_ours=False)  # it is whole again once its parent is put back
+        return Incomplete(error, is_ours=False, orphan=source)  # it is whole again once its parent is put back
     except StorageError:
         raise
     except CheckpointError as error:

@@ -12,7 +12,7 @@ from ckpt.core.errors import some
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import REMOVING, is_leftover
-from ckpt.formats.parents import parents_of
+from ckpt.formats.parents import parents_below
 from ckpt.formats.registry import markers_in, require_existing
 from ckpt.formats.status import Committed, Incomplete, Lineage, Status, Unreadable, probe
 from ckpt.operations.retention import Contents, KeptSteps, Retention
@@ -172,8 +172,8 @@ def _without_needed(
             for target in link_targets(holder):
                 spare(target, f"a link at {holder} leads into it")
         linking = []
-        for holder, parents in zip(looked_at, overlapped(parents_of, looked_at, run.root.requests)):
-            for parent in parents.keys() - seen_parents:
+        for holder, links in zip(looked_at, overlapped(parents_below, looked_at, run.root.requests)):
+            for parent in {link.location for link in links} - seen_parents:
                 seen_parents.add(parent)
                 spare(parent.resolved().path, f"the delta {holder.name} builds on it")
                 if parent.parent != run.root.resolved():  # a chain may leave the run, and come back

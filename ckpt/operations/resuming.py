@@ -90,9 +90,12 @@ def parent_for(root: Location, step: int, last: int | None, full_every: int, all
     earlier = [one for one in Run(root).steps if one.number < step and last in (None, one.number)]
     if not earlier:
         return None
-    status = probe(earlier[-1].folder, allow)
+    parent = earlier[-1].folder
+    if parent.store.is_link(parent.path):
+        return None  # the delta would name the link's target, which no copy of the run has
+    status = probe(parent, allow)
     if not isinstance(status, Committed):
         return None
     manifest = status.source.manifest
     depth = manifest.delta.depth if manifest and manifest.delta else 0
-    return earlier[-1].folder.name if depth + 1 < full_every else None
+    return parent.name if depth + 1 < full_every else None

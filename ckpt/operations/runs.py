@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckpt.core.errors import UsageError
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import is_scratch
-from ckpt.formats.parents import parents_of
+from ckpt.formats.parents import parents_below, parents_of
 from ckpt.formats.registry import require_existing
 from ckpt.formats.status import Committed, Lineage, probe
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -55,7 +55,7 @@ def with_ancestors(root: Location, names: Iterable[str]) -> list[str]:
             ordered.setdefault(waiting.pop())
             continue
         entered.add(name)
-        for parent in parents_of(root / name):
+        for parent, _ in parents_below(root / name):
             ancestor = parent.path.removeprefix(inside).partition("/")[0]
             if parent.path.startswith(inside) and ancestor not in entered and parent.info():
                 waiting.append(ancestor)
@@ -103,7 +103,7 @@ def ls(root: PathLike, *, allow: Allow = (), storage_options: StorageOptions = N
         status = probe(folder, allowed, lineage=lineage)
         problem = "" if isinstance(status, Committed) else str(status.error)
         size = sum(info.size for info in folder.walk().values())
-        parent = next(map(str, parents_of(folder)), None)
+        parent = next((str(link.location) for link in parents_of(folder)), None)
         kind = type(status).__name__.lower()
         summaries.append(StepSummary(number, str(folder), not problem, size, problem, kind, parent))
     return Listing(summaries)

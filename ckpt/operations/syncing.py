@@ -160,7 +160,7 @@ class Syncer:
         if chosen is None:
             self._copy_single(result)
             return result
-        names = team.run_on_rank0(lambda: with_ancestors(self._source, chosen))
+        names = team.run_on_rank0(lambda: self.in_order(chosen))
         result.notes = [note for note in result.notes if note.key not in names]  # an ancestor is not skipped
         failures = []
         for name in names:
@@ -174,6 +174,14 @@ class Syncer:
         result.removed = pruned.removed
         result.notes += pruned.notes
         return result
+
+    def in_order(self, names: Collection[str]) -> list[str]:
+        """Returns these steps, each after its ancestors. One that a new delta needs is copied again if it is gone."""
+        new_names = [name for name in names if not self.has_copied(self._source / name)]
+        for name in with_ancestors(self._source, new_names):
+            if self._source / name in self._copied and (self._destination / name).info() is None:
+                del self._copied[self._source / name]
+        return with_ancestors(self._source, names)
 
     def _copy_single(self, result: SyncResult) -> None:
         """Copies one checkpoint. If it keeps its name, it goes into a run, and its ancestors are copied beside it."""

@@ -30,16 +30,16 @@ class Contents:
         values: The entries that are not tensors, such as a module's extra state.
         bits: The bits of each table, by the key of its weight.
         notes: What is not exact about them.
-        prefix: What the checkpoint has in front of the model's keys.
         floats: The tables that are quantized on the way and keep their rows, by the key of their weight.
+        saved_keys: The checkpoint's key for each tensor that is taken from it row for row, `floats` included.
     """
 
     tensors: Mapping[str, LazyTensor]
     values: Mapping[str, Value]
     bits: Mapping[str, int]
     notes: list[Note]
-    prefix: str
     floats: Mapping[str, Table]
+    saved_keys: Mapping[str, str]
 
 
 def contents_for(
@@ -108,21 +108,21 @@ def contents_for(
         message = f"Nothing in the model takes {some(stray)}."
         warnings.warn(message, CheckpointWarning, stacklevel=_CALLER_OF_LOAD_MODEL)
 
+    tensors = {key: tensor for key, tensor in adapted.catalog.tensors().items() if key in layout.tensors}
     floats = {}
-    for key in configs:
+    saved_keys = {}
+    for key, tensor in tensors.items():
         saved = index.find(key) or ""
-        is_quantized_here = catalog.entries[saved] is not checkpoint.catalog.entries[saved]
-        if is_quantized_here and adapted.catalog.entries[key] is catalog.entries[saved]:
+        if tensor is checkpoint.catalog.entries.get(saved):
+            saved_keys[key.removeprefix(prefix)] = saved
+        elif key in configs and tensor is catalog.entries[saved]:  # quantized here, and not adapted
+            saved_keys[key.removeprefix(prefix)] = saved
             floats[key.removeprefix(prefix)] = checkpoint.catalog.tables[saved]
     return Contents(
-        tensors={
-            key.removeprefix(prefix): tensor
-            for key, tensor in adapted.catalog.tensors().items()
-            if key in layout.tensors
-        },
+        tensors={key.removeprefix(prefix): tensor for key, tensor in tensors.items()},
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},
         notes=[*table_notes, *notes, *adapted.notes, *checkpoint.divergence(catalog.entries)],
-        prefix=prefix,
         floats=floats,
+        saved_keys=saved_keys,
     )

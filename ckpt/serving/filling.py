@@ -11,7 +11,6 @@ from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
 from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointWarning, UsageError
-from ckpt.core.tensors import LazyTensor
 from ckpt.deltas.bands import Band, bands_of, run_on_bands
 from ckpt.deltas.families import Member
 from ckpt.deltas.hashing import row_blocks
@@ -23,6 +22,7 @@ from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.serving.contents import Contents
+from ckpt.serving.served import Changes
 from ckpt.state.compat.inference import quantized_shards
 from ckpt.state.devices import wait_for
 from ckpt.state.shards import LocalShard
@@ -41,16 +41,16 @@ class Filler:
     """Fills tensors from one checkpoint, and checks what it reads.
 
     Args:
-        steps: How many deltas lead from the save that the tensors hold to this one. None if they are to be read whole.
+        changes: The way from the save that the tensors hold to this one. Without it, they are read whole.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, contents: Contents, resources: Resources, steps: int | None = None
+        self, checkpoint: Checkpoint, contents: Contents, resources: Resources, changes: Changes | None = None
     ) -> None:
         self._checkpoint = checkpoint
         self._contents = contents
         self._resources = resources
-        self._steps = steps
+        self._changes = changes or Changes()
         self._notes = list(contents.notes)
 
     def fill_dense(self, model: nn.Module) -> None:
@@ -87,21 +87,18 @@ class Filler:
     def _patched(self, targets: Mapping[str, LiveTensor]) -> dict[str, Patched]:
         """Returns the saved tensors of which each delta on the way stores only the changed rows, by their target."""
         patched = {}
-        for key in targets.keys() & self._contents.tensors.keys() if self._steps else ():
-            source: LazyTensor = self._contents.tensors[key]
-            if key in self._contents.floats:
-                source = self._checkpoint.catalog.tensor(self._contents.floats[key].key)
-            if isinstance(source, Patched) and len(source.chain[1]) >= (self._steps or 0):
+        for key in targets.keys() & self._changes.keys:
+            source = self._checkpoint.catalog.tensor(self._contents.saved_keys[key])
+            if isinstance(source, Patched) and len(source.chain[1]) >= self._changes.steps:
                 patched[key] = source
         return patched
 
     def _update_rows(
         self, key: str, source: Patched, band: Box, targets: Mapping[str, LiveTensor], context: Context
     ) -> None:
-        assert self._steps
         table = self._contents.floats.get(key)
         for block in row_blocks(band, context.move_bytes // source.dtype.itemsize):
-            rows, values = source.changed_in(block, self._steps, context)
+            rows, values = source.changed_in(block, self._changes.steps, context)
             if not len(rows):
                 continue
             parts = quantize_rows(table, rows, values, self._contents.bits[key], context) if table else {"": values}

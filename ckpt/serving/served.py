@@ -1,8 +1,8 @@
 """What a served model remembers of how it was loaded, so that it can be updated."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -11,6 +11,20 @@ from ckpt.formats.identity import content_id
 from ckpt.serving.contents import Contents
 
 ATTRIBUTE = "_ckpt_served"
+
+
+class Held(NamedTuple):
+    """The save that a model holds, and the `Contents.saved_keys` with which it was loaded."""
+
+    id: str
+    saved_keys: Mapping[str, str]
+
+
+class Changes(NamedTuple):
+    """How a model gets to a later save: by the rows that so many deltas store, for these of its keys."""
+
+    steps: int = 0
+    keys: Collection[str] = ()
 
 
 @dataclass
@@ -23,8 +37,7 @@ class Served:
         configs: The config of each table, by the key of its weight.
         bits: Likewise, its bits.
         prefix, strict: As they were given to `load_model`.
-        held: The id of the save that the model holds, and the prefix under which it was found there. None if that
-            is not known.
+        held: None if it is not known what the model holds.
     """
 
     remainders: Mapping[str, nn.Module]
@@ -33,21 +46,23 @@ class Served:
     bits: Mapping[str, int]
     prefix: str | None
     strict: bool
-    held: tuple[str, str] | None = None
+    held: Held | None = None
 
     def note_contents(self, checkpoint: Checkpoint, contents: Contents) -> None:
         """Records that the model now holds this checkpoint, unless naming that would mean reading it all again."""
         if "safetensors" not in checkpoint.source.format:  # which has no checksums
-            self.held = (content_id(checkpoint.source), contents.prefix)
+            self.held = Held(content_id(checkpoint.source), contents.saved_keys)
 
-    def steps_to(self, checkpoint: Checkpoint, contents: Contents) -> int | None:
-        """Returns how many deltas lead from the held save to this one, or None if no chain does."""
-        if checkpoint.source.parts:
-            return None
+    def changes_to(self, checkpoint: Checkpoint, contents: Contents) -> Changes:
+        """Returns the way from the held save to this one. It has no keys if no chain of deltas leads there."""
+        if self.held is None or checkpoint.source.parts:
+            return Changes()
+        # A delta is relative to the rows as they were saved, and a load may have rearranged those.
+        keys = {key for key, _ in self.held.saved_keys.items() & contents.saved_keys.items()}
         for steps, parent in enumerate(checkpoint.source.ancestors(), start=1):
-            if self.held == (parent.record.id, contents.prefix):
-                return steps
-        return None
+            if parent.record.id == self.held.id:
+                return Changes(steps, keys)
+        return Changes()
 
 
 def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Module:

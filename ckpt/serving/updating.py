@@ -67,7 +67,7 @@ def update_model(
         targets = {}
         for name, module in modules.items():
             targets.update(table_targets(served.keys[name], module, contents))
-        filler = Filler(checkpoint, contents, resources, served.steps_to(checkpoint, contents))
+        filler = Filler(checkpoint, contents, resources, served.changes_to(checkpoint, contents))
         served.held = None
         try:
             filler.fill_dense(dense_part)

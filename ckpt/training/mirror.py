@@ -10,7 +10,7 @@ from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.operations.pruning import prune_run
 from ckpt.operations.retention import Retention
-from ckpt.operations.runs import Run, with_ancestors
+from ckpt.operations.runs import Run
 from ckpt.operations.syncing import Syncer, SyncResult
 from ckpt.storage.location import Location
 
@@ -55,7 +55,7 @@ class Mirror:
         result = SyncResult(str(self._root), str(self._mirror), dry_run=False)
         self._syncer.look_afresh()
         names = [folder.name for _, folder in reversed(Run(self._root).steps) if self._syncer.is_complete(folder)]
-        for name in with_ancestors(self._root, names):
+        for name in self._syncer.in_order(names):
             self._syncer.copy(name, result)
         # A step may have been saved in the meantime.
         waiting = [

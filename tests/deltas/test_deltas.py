@@ -387,3 +387,81 @@ def test_a_long_chain_takes_linear_time_to_list(tmp_path, read):
     read.clear()
     assert all(step.complete for step in ckpt.ls(tmp_path).steps)
     assert len(read) <= 3 * 30
+
+
+def test_a_sibling_folder_does_not_pass_for_the_parent(tmp_path):
+    states = {name: {WEIGHT: torch.rand(600, 8)} for name in ("model", "ema")}
+    for name, state in states.items():
+        ckpt.save(tmp_path / "saved" / name, state)
+    converters.convert(tmp_path / "saved", tmp_path / "base")  # one job, and so one save id, for both
+    ckpt.save(tmp_path / "delta", states["ema"], parent=tmp_path / "base/ema")
+    assert_holds(tmp_path / "delta", states["ema"])
+    shutil.rmtree(tmp_path / "base/ema")
+    shutil.copytree(tmp_path / "base/model", tmp_path / "base/ema")
+    with pytest.raises(ckpt.CheckpointError, match="replaced by another save"):
+        ckpt.load(tmp_path / "delta", states["ema"])
+
+
+@pytest.mark.parametrize("view", [lambda flat: flat[64:], lambda flat: flat[:64].T], ids=["offset", "strides"])
+def test_another_view_of_its_storage_does_not_pass_for_the_parent(tmp_path, view):
+    flat = torch.rand(128, 64)
+    state = {"t": flat[:64]}
+    torch.save(state, tmp_path / "base.pt")
+    ckpt.save(tmp_path / "delta", state, parent=tmp_path / "base.pt")
+    torch.save({"t": view(flat)}, tmp_path / "base.pt")
+    with pytest.raises(ckpt.CheckpointError, match="replaced by another save"):
+        ckpt.load(tmp_path / "delta", state)
+
+
+@pytest.mark.parametrize("name", ["step-9/ema", "exports/2026/best/model"])
+def test_retention_finds_a_delta_at_any_depth(chain, name):
+    root, states = chain
+    ckpt.save(root / "step-9", states[0])
+    ckpt.save(root / name, states[3], parent=root / "step-1")
+    assert ckpt.prune(root, keep=1).removed == [str(root / "step-2"), str(root / "step-3")]
+    assert_holds(root / name, states[3])
+
+
+def test_a_parent_is_not_replaced_while_its_own_parent_is_away(chain, tmp_path):
+    root, states = chain
+    (root / "step-0").rename(tmp_path / "away")
+    with pytest.raises(ckpt.CheckpointError, match="would be lost with it"):
+        ckpt.save(root / "step-1", states[0], overwrite=True)
+    (tmp_path / "away").rename(root / "step-0")
+    assert_holds(root / "step-3", states[3])
+
+
+def test_a_numbered_part_is_not_replaced(tmp_path):
+    state = {"t": torch.rand(600, 8)}
+    ckpt.save(tmp_path / "step-0/model_0", state)
+    ckpt.save(tmp_path / "step-1/model_0", state, parent=tmp_path / "step-0/model_0")
+    with pytest.raises(ckpt.CheckpointError, match="would be lost with it"):
+        ckpt.save(tmp_path / "step-0/model_0", state, overwrite=True)
+
+
+def test_a_watcher_copies_a_pruned_parent_again(chain, tmp_path):
+    root, states = chain
+    ckpt.save(root / "step-4", states[0])
+    changes = [
+        lambda: ckpt.save(root / "step-5", states[0]),
+        lambda: ckpt.save(root / "step-6", states[1], parent=root / "step-4"),  # the job has gone back
+        mock.Mock(side_effect=KeyboardInterrupt),
+    ]
+    with mock.patch("ckpt.operations.syncing.time") as clock, pytest.raises(KeyboardInterrupt):
+        clock.sleep = lambda _: changes.pop(0)()
+        ckpt.sync(root, tmp_path / "copy", keep=1, watch=True)
+    assert [step.step for step in ckpt.ls(tmp_path / "copy").steps] == [4, 6]
+    assert_holds(tmp_path / "copy/step-6", states[1])
+
+
+def test_the_manager_saves_whole_after_a_linked_step(tmp_path):
+    state = {"t": torch.rand(600, 8)}
+    ckpt.save(tmp_path / "pretrained", state)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/step-0").symlink_to(tmp_path / "pretrained")
+    with ckpt.CheckpointManager(tmp_path / "run", full_every=5, mirror=tmp_path / "backup/run") as manager:
+        manager.load(state)
+        manager.save(1, state)
+        manager.save(2, state)
+    assert [bool(step.parent) for step in ckpt.ls(tmp_path / "backup/run").steps] == [False, False, True]
+    assert_holds(tmp_path / "backup/run/step-2", state)

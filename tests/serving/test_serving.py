@@ -353,6 +353,36 @@ def test_an_update_of_one_column_block_and_its_refusals(tmp_path):
         ckpt.serving.update_model(bags(), tmp_path / "a")
 
 
+@pytest.mark.filterwarnings("ignore::ckpt.CheckpointWarning")
+def test_an_update_of_ids_that_the_load_had_rearranged(tmp_path):
+    module = "_managed_collision_collection._managed_collision_modules.t"
+    ids_key = f"{module}._mch_sorted_raw_ids"
+    slots_key = f"{module}._mch_remapped_ids_mapping"
+
+    def model():
+        id_map = nn.Module()
+        for key in (ids_key, slots_key):
+            id_map.register_buffer(key.rpartition(".")[2], torch.zeros(1024, dtype=torch.int64))
+        bags = EmbeddingBagCollection([EmbeddingBagConfig(1024, 32, "t")], device=torch.device("meta"))
+        collection = nn.ModuleDict({"_managed_collision_modules": nn.ModuleDict({"t": id_map})})
+        return nn.ModuleDict({"_embedding_module": bags, "_managed_collision_collection": collection})
+
+    # The first rank has two free slots, so the load moves the second rank's ids up by two.
+    ids = torch.full((1024,), torch.iinfo(torch.int64).max)
+    ids[:510] = torch.arange(510)
+    ids[512:912] = torch.arange(3000, 3400)
+    state = {"_embedding_module.embedding_bags.t.weight": rand(1024, 32), ids_key: ids, slots_key: torch.arange(1024)}
+    write_dcp(tmp_path / "a", {key: cut(value, 0, [512, 512]) for key, value in state.items()})
+    served = load_model(model(), tmp_path / "a")
+    assert not torch.equal(served.state_dict()[ids_key], ids)
+
+    ids[510:512] = torch.tensor([2000, 2001])
+    ckpt.save(tmp_path / "b", state, parent=tmp_path / "a")
+    ckpt.serving.update_model(served, tmp_path / "b")
+    assert torch.equal(served.state_dict()[ids_key], ids)
+    torch.testing.assert_close(served.state_dict(), load_model(model(), tmp_path / "b").state_dict(), rtol=0, atol=0)
+
+
 def test_the_sample_of_deltas(tmp_path, capsys):
     from samples import deltas
 

@@ -19,7 +19,7 @@ from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.plan import ModulePlan
 from ckpt.tables.roles import Role, tables_of, with_table_keys
-from ckpt.tables.table import TableCatalog
+from ckpt.tables.table import TableCatalog, TableRecord
 
 _Item = TypeVar("_Item")
 Parts = Mapping[str, tuple[str, ...]]  # a part's folder -> what its paths get in front: that name, or nothing
@@ -79,6 +79,7 @@ def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | 
     manifests = {name: part.manifest for name, part in parts.items() if part.manifest}
     if not manifests:
         return None
+    manifests = _with_distinct_tables(manifests)
     first = next(iter(manifests.values()))
     joined = Manifest(
         format_version=max(manifest.format_version for manifest in manifests.values()),
@@ -135,6 +136,41 @@ def _in_part(by_key: Mapping[str, _Item], name: str, added_steps: int) -> dict[s
     if not added_steps:
         return {key: item for key, item in by_key.items() if not key or f"{key}.".startswith(f"{name}.")}
     return {key[len(name) + 1 :]: item for key, item in by_key.items() if f"{key}.".startswith(f"{name}.")}
+
+
+def _with_distinct_tables(manifests: Mapping[str, Manifest]) -> dict[str, Manifest]:
+    """Parts that were saved one by one may name their tables alike, as `model/` and `ema/` do.
+
+    A plan has room for each name once. So the modules of such a part get its name in front, except the model's.
+    """
+    distinct = dict(manifests)
+    taken: set[tuple[str, str]] = set()
+    for name in sorted(manifests, key=lambda name: name != "model"):
+        if taken & _table_names(manifests[name]):
+            distinct[name] = _with_modules_below(manifests[name], name)
+        taken |= _table_names(distinct[name])
+    return distinct
+
+
+def _table_names(manifest: Manifest) -> set[tuple[str, str]]:
+    return {(table.record.module, table.name) for table in manifest.known_tables().values()}
+
+
+def _with_modules_below(manifest: Manifest, name: str) -> Manifest:
+    def below(module: str) -> str:
+        return f"{name}.{module}" if module else name
+
+    def moved(record: TableRecord) -> TableRecord:
+        return structs.replace(record, module=below(record.module))
+
+    modules = {below(path): module for path, module in manifest.plan.modules.items()}
+    inferred = manifest.inferred_tables
+    return structs.replace(
+        manifest,
+        plan=structs.replace(manifest.plan, modules=modules),
+        tables={key: moved(record) for key, record in manifest.tables.items()},
+        inferred_tables={key: structs.replace(table, record=moved(table.record)) for key, table in inferred.items()},
+    )
 
 
 def _join_plans(manifests: Mapping[str, Manifest]) -> dict[str, ModulePlan]:
