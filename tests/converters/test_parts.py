@@ -81,3 +81,17 @@ def test_parts_that_were_saved_apart_still_find_each_other(tmp_path):
     assert json.loads((tmp_path / "step" / "optimizer" / "ckpt.json").read_text())["roles"] == {}
     (table,) = ckpt.inspect(tmp_path / "step").tables
     assert [state.form for state in table.optimizer_state] == ["row-wise"]
+
+
+def test_parts_with_the_same_table_names_keep_their_own_sharding(tmp_path):
+    weights = {"model": rand(6, 8), "ema": rand(6, 8) + 1}
+    shards = {"model": cut(weights["model"], 0, [3, 3]), "ema": cut(weights["ema"], 1, [4, 4])}
+    for name, own in shards.items():
+        saved = write_dcp(tmp_path / name, {"ebc.embedding_bags.t.weight": own})
+        converters.convert(saved, tmp_path / "step" / name)
+    converters.convert(tmp_path / "step", tmp_path / "copy")
+    for folder in ("step", "copy"):
+        shardings = {table.key.split(".")[0]: table.sharding_type for table in ckpt.inspect(tmp_path / folder).tables}
+        assert shardings == {"model": "row_wise", "ema": "column_wise"}
+    for name, weight in weights.items():
+        assert_same(read_dcp(tmp_path / "copy" / name), {"ebc.embedding_bags.t.weight": weight})
