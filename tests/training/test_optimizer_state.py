@@ -221,6 +221,13 @@ def test_a_warm_up_whose_position_was_not_saved_is_reported(tmp_path):
         ckpt.load(tmp_path / "saved", {"optim": with_warm_up()["optim"]})
 
 
+@pytest.mark.parametrize("make", [custom.OwnStateDict, custom.Hooked])
+def test_entries_of_a_wrapped_optimizer_that_were_not_saved_are_reported(tmp_path, make):
+    ckpt.save(tmp_path / "saved", {"optim": train(build(make, is_keyed=True), range(2))["optim"].state_dict()})
+    with pytest.warns(ckpt.CheckpointWarning, match="wrapped optimizer's own entries"):
+        ckpt.load(tmp_path / "saved", {"optim": build(make, is_keyed=True)["optim"]})
+
+
 def test_state_that_cannot_be_loaded_is_refused_at_the_save_by_its_key(tmp_path):
     job = train(build(optim.Adam), [0])
     job["optim"].state[job["model"][0].bias]["projector"] = lambda gradient: gradient

@@ -87,6 +87,11 @@ def hides_position(optimizer: Any) -> bool:
     return any(warmup.state is not warmup._optimizer.state for warmup in warmups)
 
 
+def hides_inner_entries(optimizer: Any) -> bool:
+    """Whether it wraps a torch optimizer that saves entries of its own, which its `state_dict()` leaves out."""
+    return any(inner_entries(part) for _, part in optimizer_parts(optimizer))
+
+
 def names_with_state(optimizer: Any) -> dict[str, Any]:
     """Returns the state that the optimizer's `load_state_dict` insists on finding, by the parameter's name."""
     while isinstance(optimizer, OptimizerWrapper):

@@ -10,7 +10,7 @@ from torchrec.optim.fused import FusedOptimizer
 from ckpt.core.notes import Note
 from ckpt.state.compat import zero
 from ckpt.state.compat.exact_state import ExactState
-from ckpt.state.compat.keyed import hides_position
+from ckpt.state.compat.keyed import hides_inner_entries, hides_position
 from ckpt.training.capture.nodes import OptimizerBranch, Owner
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.loading.keyed import KeyedState
@@ -43,7 +43,7 @@ def restore_optimizer(restorer: Restorer, node: Owner | OptimizerBranch, saved: 
         _note_lost_rates(restorer, branch, saved_optimizer)
 
     if live.is_keyed:
-        _note_lost_position(restorer, branch, saved_optimizer)
+        _note_hidden_state(restorer, branch, saved_optimizer)
         _load_keyed(restorer, node, KeyedState(live, state_dict, keyed_groups(restorer, live, saved_optimizer)))
     elif live.optimizer is not None:
         _load_plain(restorer, node, live.optimizer, state_dict)
@@ -110,9 +110,16 @@ def _other_entries(
     return {name: value for name, value in entries.items() if value is not ABSENT}
 
 
-def _note_lost_position(restorer: Restorer, branch: OptimizerBranch, saved: SavedOptimizer) -> None:
-    if not saved.settings and hides_position(branch.optimizer.optimizer):
+def _note_hidden_state(restorer: Restorer, branch: OptimizerBranch, saved: SavedOptimizer) -> None:
+    """What a keyed optimizer's state dict leaves out is saved only if the optimizer itself was handed over."""
+    if saved.settings:
+        return
+    optimizer = branch.optimizer.optimizer
+    if hides_position(optimizer):
         message = "it was saved as a state dict, which lacks the position of its warm-up; that starts again"
+        restorer.notes.append(Note("unchecked", branch.key, message))
+    if hides_inner_entries(optimizer):
+        message = "it was saved as a state dict, which lacks the wrapped optimizer's own entries; they stay as they are"
         restorer.notes.append(Note("unchecked", branch.key, message))
 
 
