@@ -86,12 +86,14 @@ def each_fault(root, monkeypatch, prepare, work, modes=("before", "after", "for 
     seen = set()
 
     def run(at, mode):
-        folder = f"{root}/{next(numbers)}"
+        # A job looks for deltas in the numbered folders near it. Earlier runs there would add to its operations.
+        folder = f"{root}/{next(numbers)}/apart/run"
         for name, data in prepared.items():
             (locate(folder) / name).write_bytes(data)
         names.seed(0)
         return folder, faults.run(lambda: work(folder), at, mode)
 
+    run(None, "")  # the first run may have to make the root, which no other does
     folder, writes = run(None, "")
     assert writes.count(True) > 3
     yield folder
@@ -104,3 +106,5 @@ def each_fault(root, monkeypatch, prepare, work, modes=("before", "after", "for 
             if state not in seen:
                 seen.add(state)
                 yield folder
+    _, writes_at_last = run(None, "")
+    assert len(writes_at_last) == len(writes), "the operations' numbers have shifted, so some have never failed"
