@@ -16,7 +16,7 @@ from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note, note_lines
 from ckpt.core.text import normal_name, parse_options
 from ckpt.core.topology import Topology
-from ckpt.report import render
+from ckpt.report import render, runs
 from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
 from ckpt.tables.sharding import SHARDING_TYPES
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
@@ -316,7 +316,7 @@ def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("copying") as progress:
         result = ckpt.sync(src, dst, progress=progress, **args)
-    _report(result, render.sync_lines(result), as_json, notes=result.notes)
+    _report(result, runs.sync_lines(result), as_json, notes=result.notes)
 
 
 @main.command("ls")
@@ -329,7 +329,7 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
       ckpt ls runs/dlrm
     """
     listing = ckpt.ls(root, **args)
-    _report(listing, render.listing_lines(listing), as_json)
+    _report(listing, runs.listing_lines(listing), as_json)
 
 
 @main.command("prune")
@@ -346,4 +346,4 @@ def prune_command(root: str, as_json: bool, **args: Any) -> None:
       ckpt prune runs/dlrm --keep 3 --keep-every 1000
     """
     result = ckpt.prune(root, **args)
-    _report(result, render.prune_lines(result), as_json, notes=result.notes)
+    _report(result, runs.prune_lines(result), as_json, notes=result.notes)

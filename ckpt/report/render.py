@@ -1,7 +1,6 @@
-"""Reports as lines of plain text. Whoever prints them passes each through `printable`."""
+"""Reports on checkpoints as lines of plain text. Whoever prints them passes each through `printable`."""
 
-import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ckpt.core.boxes import ceil_div
 from ckpt.core.errors import some
@@ -9,9 +8,6 @@ from ckpt.core.notes import note_lines
 from ckpt.core.text import format_shape, format_size, printable
 from ckpt.operations.comparison import Comparison
 from ckpt.operations.inspection import Inspection, KeySummary, TableSummary
-from ckpt.operations.pruning import PruneResult
-from ckpt.operations.runs import Listing
-from ckpt.operations.syncing import SyncResult
 from ckpt.operations.verification import Verification
 
 _BAR_WIDTH = 40
@@ -118,30 +114,3 @@ def comparison_lines(report: Comparison) -> Iterator[str]:
     yield from (f"{name}: the side files differ" for name in report.different_side_files)
     yield from map(str, report.notes)
     yield f"{report.keys - len(report.differences)} of {report.keys} shared keys are equal"
-
-
-def _removed_lines(paths: Iterable[str], dry_run: bool) -> list[str]:
-    verb = "would remove" if dry_run else "removed"
-    return [f"{verb} {path}" for path in paths]
-
-
-def sync_lines(result: SyncResult) -> Iterator[str]:
-    yield from _removed_lines(result.removed, result.dry_run)
-    verb = "would copy" if result.dry_run else "copied"
-    amounts = f"{result.files:,} files, {format_size(result.bytes)}"
-    yield f"{verb} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"
-
-
-def prune_lines(result: PruneResult) -> list[str]:
-    return _removed_lines(result.removed, result.dry_run) or ["nothing to remove"]
-
-
-def listing_lines(listing: Listing) -> Iterable[str]:
-    rows = []
-    for step in listing.steps:
-        word = "unreadable" if step.status == "unreadable" else "incomplete"
-        state = "complete" if step.complete else f"{word}: {step.problem}"
-        if step.complete and step.parent:
-            state += f", a delta of {posixpath.basename(step.parent)}"
-        rows.append([f"step-{step.step}", format_size(step.bytes), state])
-    return columns(rows) if rows else ["there are no step-N folders"]

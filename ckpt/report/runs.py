@@ -1,0 +1,37 @@
+"""Reports on a run's steps as lines of plain text. Whoever prints them passes each through `printable`."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+
+from ckpt.core.text import format_size
+from ckpt.operations.pruning import PruneResult
+from ckpt.operations.runs import Listing
+from ckpt.operations.syncing import SyncResult
+from ckpt.report.render import columns
+
+
+def _removed_lines(paths: Iterable[str], dry_run: bool) -> list[str]:
+    verb = "would remove" if dry_run else "removed"
+    return [f"{verb} {path}" for path in paths]
+
+
+def sync_lines(result: SyncResult) -> Iterator[str]:
+    yield from _removed_lines(result.removed, result.dry_run)
+    verb = "would copy" if result.dry_run else "copied"
+    amounts = f"{result.files:,} files, {format_size(result.bytes)}"
+    yield f"{verb} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"
+
+
+def prune_lines(result: PruneResult) -> list[str]:
+    return _removed_lines(result.removed, result.dry_run) or ["nothing to remove"]
+
+
+def listing_lines(listing: Listing) -> Iterable[str]:
+    rows = []
+    for step in listing.steps:
+        word = "unreadable" if step.status == "unreadable" else "incomplete"
+        state = "complete" if step.complete else f"{word}: {step.problem}"
+        if step.complete and step.parent:
+            state += f", a delta of {posixpath.basename(step.parent)}"
+        rows.append([f"step-{step.step}", format_size(step.bytes), state])
+    return columns(rows) if rows else ["there are no step-N folders"]
