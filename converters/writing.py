@@ -11,7 +11,7 @@ from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with
-from ckpt.commit.side_files import WithSideFiles
+from ckpt.commit.side_files import Copied, SideFiles, WithSideFiles
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.stats import QuantizationError, Stats
@@ -45,6 +45,7 @@ def write(
     origins: Mapping[str, Table],
     settings: object,
     parent: Checkpoint | None = None,
+    rewritten: Sequence[SideFiles] = (),
 ) -> Result:
     """Writes and commits a catalog that was made from `checkpoint`.
 
@@ -54,6 +55,8 @@ def write(
         origins: each table as it was, by its new key.
         settings: whatever else decides the output's values, so that `--resume` knows the same job again.
         parent: if it is given, a delta of it is written. That is one folder, which records its `parts`.
+        rewritten: side files that are made anew, and not copied. `notes` tells of them, and `settings` has whatever
+            decides their bytes beside the source and the catalog.
     """
     started = time.monotonic()
     options = replace(options, resources=options.resources.between(checkpoint.source.folder, target.location))
@@ -69,7 +72,7 @@ def write(
     provenance.notes += _rank_notes(catalog)
     flat: dict[str, LazyTensor] = {}
     request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes, flat)
-    output = _with_side_files(FORMATS[target.format].output(request), checkpoint, catalog, provenance)
+    output = _with_side_files(FORMATS[target.format].output(request), checkpoint, catalog, provenance, rewritten)
     _check_target(checkpoint, output.footprint, options)
     destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
     stats = Stats()
@@ -156,13 +159,22 @@ def _format_notes(checkpoint: Checkpoint, target: Target) -> list[Note]:
     return notes
 
 
-def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatalog, provenance: Provenance) -> Output:
-    """Copies along the side files for which the output has a place, and notes what becomes of each."""
+def _with_side_files(
+    output: Output,
+    checkpoint: Checkpoint,
+    catalog: TableCatalog,
+    provenance: Provenance,
+    rewritten: Sequence[SideFiles],
+) -> Output:
+    """Adds the rewritten side files, and copies of the others that have a place. Notes what becomes of those."""
     footprint = output.footprint
     marked_folders = {"", *footprint.parts}
     left_out = checkpoint.catalog.dump_files() - catalog.dump_files()
-    copied = {}
+    replaced = {name for group in rewritten for name in group.replaces}
+    side_files = list(rewritten)
     for name, size in checkpoint.files.side_files.items():
+        if name in replaced:
+            continue
         subfolder, basename = posixpath.split(name)
         would_be_claimed = markers_in([basename]) or footprint.format.owned_files([basename])
         if name != name.encode(errors="replace").decode():
@@ -177,10 +189,10 @@ def _with_side_files(output: Output, checkpoint: Checkpoint, catalog: TableCatal
             )
         else:
             note = Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
-            copied[name] = size
+            side_files.append(Copied(name, checkpoint.source.folder / name, size))
         provenance.notes.append(note)
-    provenance.side_files = list(copied)
-    return WithSideFiles(output, checkpoint.source.folder, copied) if copied else output
+    provenance.side_files = [name for group in side_files for name in group.names]
+    return WithSideFiles(output, side_files) if side_files else output
 
 
 def _table_change(old: Table, new: Table, catalog: TableCatalog, error: QuantizationError | None) -> TableChange:
