@@ -28,6 +28,7 @@ from converters.options import parse_dtype, parse_routing, parse_rows, with_sour
 from converters.planner import choose_plan
 from converters.result import Result
 from converters.selecting import select
+from converters.trainers import in_trainers_layout
 from converters.writing import write
 
 
@@ -66,7 +67,8 @@ def convert(
     Args:
         src: The checkpoint, in any format.
         dst: The file or folder to write.
-        to: "dcp", "safetensors" or "torch". By default the suffix of `dst` decides.
+        to: "dcp", "safetensors" or "torch". By default the suffix of `dst` decides, and a folder gets the layout of
+            the trainer that wrote `src`.
         parent: Another checkpoint, in any format and sharding. The result is then a delta, which holds only the rows
             that differ from it.
         include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
@@ -126,7 +128,12 @@ def convert(
         catalog, cast_notes = cast(catalog, parse_dtype(dtype))
         notes += cast_notes
     catalog, new_keys = renaming.rename(catalog, rename)
-    parts, part_notes = parts_after_edits(catalog, checkpoint.source.arrangement if is_dcp else {})
+    step = checkpoint.source.trainer_step
+    if is_dcp and parent is None and step and (to is None or step.format == target.format):
+        target, layout_notes = in_trainers_layout(target, checkpoint, catalog)
+        notes += layout_notes
+    has_parts = is_dcp and target.trainer_step is None
+    parts, part_notes = parts_after_edits(catalog, checkpoint.source.arrangement if has_parts else {})
     return write(
         checkpoint,
         catalog,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckpt.core.errors import UsageError
 from ckpt.core.text import one_of, parse_size
+from ckpt.formats.trainers.base import TrainerStep
 from ckpt.storage.location import Location, PathLike
 
 FORMATS = ("dcp", "safetensors", "torch")
@@ -19,11 +20,17 @@ _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 @dataclass(frozen=True)
 class Target:
-    """Where a job writes, and in which format. `shard_bytes` is set for a folder of safetensors shards."""
+    """Where a job writes, and in which format.
+
+    Attributes:
+        shard_bytes: is set for a folder of safetensors shards.
+        trainer_step: is set for a step in one trainer's own layout.
+    """
 
     location: Location
     format: str = "dcp"
     shard_bytes: int | None = None
+    trainer_step: TrainerStep | None = None
 
     @property
     def has_file_suffix(self) -> bool:

@@ -25,6 +25,7 @@ from converters.formats import Target
 from converters.options import parse_routing, with_source_blocks
 from converters.planner import choose_plan
 from converters.result import Result
+from converters.trainers import in_trainers_layout
 from converters.writing import write
 
 LAYOUTS = ("sharded", "dtensor")
@@ -60,7 +61,7 @@ def reshard(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Result:
-    """Writes a checkpoint again, as a DCP checkpoint for another topology.
+    """Writes a checkpoint again, for another topology: as DCP, or as a step of the trainer that wrote it.
 
     Args:
         src: The checkpoint, in any format.
@@ -102,12 +103,13 @@ def reshard(
     routing = parse_routing(catalog, input_hash_size, drop_overflow)
     with resources.between(checkpoint.location).context() as context:
         moved, move_notes = moving.move_tables(catalog, tables, routing, context, _dense_state(dense_optimizer))
+    target, layout_notes = in_trainers_layout(Target(folder), checkpoint, moved)
     return write(
         checkpoint,
         recut(moved),
-        Target(folder),
+        target,
         options,
-        notes=[*notes, *move_notes],
+        notes=[*notes, *move_notes, *layout_notes],
         parts=checkpoint.source.arrangement,
         layout=layout,
         origins=catalog.tables,
@@ -156,7 +158,7 @@ def _plan(
         if table.inferred:
             notes.append(Note("inferred", table.full_name, f"{table.sharding.sharding_type}, from its keys and chunks"))
 
-    plan = read_plan(locate(plan_file, storage_options)) if plan_file else None
+    plan = read_plan(locate(plan_file, storage_options), topology) if plan_file else None
     if plan:
         target = _topology_from_plan(topology, plan)
     else:

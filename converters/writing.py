@@ -31,6 +31,7 @@ from ckpt.transforms.quantize import quantization_notes
 from converters.deltas import find_delta
 from converters.formats import Target
 from converters.result import Result, TableChange
+from converters.trainers import rewritten_plan
 
 
 def write(
@@ -67,12 +68,17 @@ def write(
         record = structs.replace(next_record(target.location, parent.location, parent.source), parts=dict(parts))
         settings = [settings, record]
         parts = {}
+    if target.format == "dcp":
+        plan_files, plan_notes = rewritten_plan(checkpoint, catalog, origins)
+        rewritten = [*rewritten, *plan_files]
+        notes = [*notes, *plan_notes]
     identity = _identity(checkpoint, catalog, [target.format, layout, settings, parts])
     provenance = Provenance(layout, identity.job, checkpoint.history, [*notes, *_format_notes(checkpoint, target)])
     provenance.notes += _rank_notes(catalog)
     flat: dict[str, LazyTensor] = {}
     request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes, flat)
-    output = _with_side_files(FORMATS[target.format].output(request), checkpoint, catalog, provenance, rewritten)
+    writer = target.trainer_step or FORMATS[target.format]
+    output = _with_side_files(writer.output(request), checkpoint, catalog, provenance, rewritten)
     _check_target(checkpoint, output.footprint, options)
     destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
     stats = Stats()
@@ -191,7 +197,7 @@ def _with_side_files(
             note = Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
             side_files.append(Copied(name, checkpoint.source.folder / name, size))
         provenance.notes.append(note)
-    provenance.side_files = [name for group in side_files for name in group.names]
+    provenance.side_files += [name for group in side_files for name in group.names]
     return WithSideFiles(output, side_files) if side_files else output
 
 

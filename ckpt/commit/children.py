@@ -6,7 +6,7 @@ from contextlib import suppress
 from ckpt.commit.survey import Survey
 from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError, ExistsError, some
-from ckpt.formats.identity import content_id
+from ckpt.formats.identity import content_id, has_id
 from ckpt.formats.names import is_scratch
 from ckpt.formats.parents import ParentLink, parents_below
 from ckpt.formats.source import Source
@@ -25,17 +25,17 @@ def refuse_replacing_a_parent(found: Survey, copy_of: Source | None = None) -> N
     if old is None:
         return
     location = found.footprint.location.resolved()
-    old_id = functools.cache(lambda: content_id(old))  # it may have to read every chunk's header
+    is_old = functools.cache(functools.partial(has_id, old))  # it may have to read every chunk's header
 
     def leads_here(link: ParentLink) -> bool:
         if link.location == location:
-            return link.id == old_id()
+            return is_old(link.id)
         return location.contains(link.location)  # one part of it
 
     neighbours = _neighbours(location)
     links = overlapped(_links_in, neighbours, location.requests)
     children = [neighbour for neighbour, own in zip(neighbours, links) if any(map(leads_here, own))]
-    if children and (copy_of is None or content_id(copy_of) != old_id()):
+    if children and (copy_of is None or not is_old(content_id(copy_of))):
         raise ExistsError(
             f"{found.footprint.location} is not replaced, because these deltas would be lost with it: "
             f"{some(children, 3)}. Remove them first, make them whole with `ckpt convert`, or save under another name."

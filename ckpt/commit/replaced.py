@@ -10,7 +10,7 @@ from ckpt.formats.folder import FolderListing
 from ckpt.formats.loose_files import LooseFiles
 from ckpt.formats.names import OVERWRITING, SCRATCH, is_leftover
 from ckpt.formats.output import Footprint
-from ckpt.formats.registry import FORMATS, format_of, markers_in
+from ckpt.formats.registry import FORMATS, files_of_trainers, format_of, markers_in
 from ckpt.formats.status import Committed, Foreign, Status
 from ckpt.formats.torch_save.rank_files import name_pattern
 from ckpt.formats.undo_log import UndoLog
@@ -26,6 +26,7 @@ def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> se
     if isinstance(status, Committed) and not status.source.parts:
         formats.add(format_of(status.source))
     names = {name for format in formats for name in format.owned_files(listing.files)}
+    names.update(files_of_trainers(listing))
     for part in {*new.parts, *_old_parts(new, listing, status), *_unfinished_parts(listing)}:
         names.update(_files_of_part(listing, part))
     if isinstance(status, Committed):
@@ -71,7 +72,8 @@ def _old_parts(new: Footprint, listing: FolderListing, status: Status) -> list[s
         return []
     parts = listing.dcp_subfolders()
     manifest = status.source.manifest if isinstance(status, Committed) else None
-    is_one_checkpoint = "model" in parts or new.parts.intersection(parts) or (manifest and manifest.parts)
+    is_a_trainers = "model" in parts or files_of_trainers(listing)
+    is_one_checkpoint = is_a_trainers or new.parts.intersection(parts) or (manifest and manifest.parts)
     return parts if is_one_checkpoint else []
 
 

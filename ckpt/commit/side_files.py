@@ -53,15 +53,15 @@ class WithSideFiles(Output):
     """Their names are fixed, so they wait under scratch names until this job has won the commit."""
 
     def __init__(self, output: Output, side_files: Sequence[SideFiles]) -> None:
-        names = [name for group in side_files for name in group.names]
-        super().__init__(replace(output.footprint, other_files=names))
+        self._names = [name for group in side_files for name in group.names]
+        super().__init__(replace(output.footprint, other_files=[*self._names, *output.footprint.other_files]))
         self._output = output
         self._side_files = side_files
         self._own_units = 0
 
     def _scratch_names(self, attempt: Attempt) -> dict[str, str]:
         prefix = f"{self.footprint.scratch}{attempt.save_id}-side-"
-        return {name: f"{prefix}{number}" for number, name in enumerate(self.footprint.other_files)}
+        return {name: f"{prefix}{number}" for number, name in enumerate(self._names)}
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         folder = self.footprint.folder

@@ -172,6 +172,25 @@ class DerivedTensor(LazyTensor):
         return self.source.permuted_dims(box, context)
 
 
+class Region(LazyTensor):
+    """One box of a tensor, as a tensor of its own."""
+
+    def __init__(self, source: LazyTensor, box: Box) -> None:
+        super().__init__(source.dtype, box.sizes)
+        self.is_direct = source.is_direct
+        self._source = source
+        self._offsets = box.offsets
+
+    def _in_source(self, box: Box) -> Box:
+        return Box(tuple(start + offset for start, offset in zip(self._offsets, box.offsets)), box.sizes)
+
+    def read(self, box: Box, out: Array, context: Context) -> None:
+        self._source.read(self._in_source(box), out, context)
+
+    def extents(self, box: Box, context: Context) -> Iterable[Extent]:
+        return self._source.extents(self._in_source(box), context)
+
+
 class Origin:
     """A source whose rows each feed several shards or tensors. The engine reads a block once, for all of them.
 

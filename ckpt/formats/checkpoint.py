@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Iterable
 from dataclasses import replace
+
+import msgspec
 
 from ckpt.core.catalog import Catalog
 from ckpt.core.errors import StorageError
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.records import copied_key
+from ckpt.core.text import MiB
 from ckpt.core.topology import Topology
 from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.container_edits import containers_of
@@ -19,7 +23,11 @@ from ckpt.formats.replicas import divergence
 from ckpt.storage.location import Location
 from ckpt.tables.infer import confirmed_by_chunks
 from ckpt.tables.recognize import recognize
-from ckpt.tables.table import TableCatalog
+from ckpt.tables.sharding import DATA_PARALLEL, TableSharding
+from ckpt.tables.table import Table, TableCatalog
+from ckpt.tables.trainer_plan import TRAINER_PLAN, TrainerPlan
+
+_MAX_PLAN_BYTES = 256 * MiB
 
 # TorchEasyRec and NVIDIA's examples keep the vectors of dynamic tables in a folder beside the model's.
 _MODEL_FOLDERS = ("model", "torch_module")
@@ -76,7 +84,7 @@ class Checkpoint:
         side_files = [*self.files.side_files, *self._files_of_neighbouring_dumps()]
         if manifest is None:
             with paused_gc():
-                return recognize(stored, Topology(self.source.world_size), side_files=side_files)
+                return recognize(stored, Topology(self.source.world_size), side_files=side_files, stated=self._stated)
 
         tensors = stored.tensors()
         known = manifest.known_tables()
@@ -91,6 +99,7 @@ class Checkpoint:
                 roles=manifest.roles,
                 roles_are_complete=manifest.roles_are_complete,
                 side_files=side_files,
+                stated=self._stated,
             )
         owned = catalog.table_keys()
         sharded_dense = {}
@@ -105,6 +114,23 @@ class Checkpoint:
             ranks=manifest.ranks,
         )
         return catalog, notes
+
+    @functools.cached_property
+    def trainer_plan(self) -> TrainerPlan | None:
+        """TorchEasyRec's plan, if it lies in the step. Any other file of its name is a side file like the rest."""
+        size = self.files.side_files.get(TRAINER_PLAN)
+        if size is None or size > _MAX_PLAN_BYTES:
+            return None
+        try:
+            return TrainerPlan(json.loads((self.source.folder / TRAINER_PLAN).read_bytes(limit=_MAX_PLAN_BYTES)))
+        except (ValueError, RecursionError, msgspec.ValidationError):
+            return None
+
+    def _stated(self, table: Table) -> TableSharding | None:
+        step = self.source.trainer_step
+        if step and table.key in step.whole_keys:
+            return TableSharding(DATA_PARALLEL)
+        return self.trainer_plan.sharding_of(table.record.module, table.name) if self.trainer_plan else None
 
     def _files_of_neighbouring_dumps(self) -> list[str]:
         """Returns the files of dynamic tables beside this checkpoint, if it is the model's folder of a step."""

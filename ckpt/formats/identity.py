@@ -28,10 +28,19 @@ def content_id(source: Source) -> str:
     return digest_of([outline, boxes, contents, [parent.record.id for parent in source.parents]])
 
 
+def has_id(source: Source, wanted: str) -> bool:
+    """Whether it is the checkpoint of that id. Older deltas of a trainer's step build on its DCP folders alone."""
+    if content_id(source) == wanted:
+        return True
+    dcp_alone = source.trainer_step.dcp_alone if source.trainer_step else None
+    return dcp_alone is not None and content_id(dcp_alone) == wanted
+
+
 def _has_own_id(source: Source) -> bool:
     """Whether it is all that one job of ours has written, as DCP. The folders of one job share their save id."""
     manifest = source.manifest
-    return source.format == "dcp" and manifest is not None and set(source.parts) == set(manifest.parts)
+    is_dcp = source.format == "dcp" and source.trainer_step is None
+    return is_dcp and manifest is not None and set(source.parts) == set(manifest.parts)
 
 
 def _content(tensor: StoredTensor, chunk: Chunk, reader: Reader) -> tuple[int, Shape, int, bool, bool]:

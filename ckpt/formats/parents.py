@@ -26,7 +26,7 @@ from ckpt.deltas.patched import Layer, Patched
 from ckpt.deltas.records import ID, DeltaRecord, FamilyRecord, ParentRecord, band_count
 from ckpt.formats.dcp.metadata import METADATA, parent_in
 from ckpt.formats.folder import FolderListing
-from ckpt.formats.identity import content_id
+from ckpt.formats.identity import content_id, has_id
 from ckpt.formats.manifest import fits_json
 from ckpt.formats.names import is_scratch
 from ckpt.formats.source import Source
@@ -55,8 +55,8 @@ class Parent:
     def source(self) -> Source:
         with self.named_in_errors():
             source = self._read(self.location)
-            found = content_id(source)
-        if found != self.record.id:
+            is_same = has_id(source, self.record.id)
+        if not is_same:
             raise IncompleteError(
                 f"{self.child} is a delta, and its parent {self.location} has been replaced by another save. "
                 "Put the original back, or use another checkpoint."

@@ -16,6 +16,7 @@ from ckpt.formats.safetensors.index import is_index
 from ckpt.formats.source import Source
 from ckpt.formats.torch_save.format import TORCH_SAVE
 from ckpt.formats.torchsnapshot.format import TORCHSNAPSHOT
+from ckpt.formats.trainers import dlrm_v3, recsys_examples
 from ckpt.formats.undo_log import UNDO_LOG, UndoLog
 from ckpt.storage.location import Location
 from ckpt.storage.store import TEMPORARY, Info
@@ -33,6 +34,15 @@ def format_of(source: Source) -> Format:
 def markers_in(listing: Collection[str]) -> list[str]:
     """Returns the markers of all formats among the names in one folder."""
     return [marker for format in FORMATS.values() for marker in format.markers(listing)]
+
+
+def files_of_trainers(listing: FolderListing) -> list[str]:
+    """Returns the `torch.save` files that a reader would take for a part of a trainer's step in this folder."""
+    if markers_in(listing.files):
+        return []
+    if dlrm_v3.is_step(listing):
+        return [dlrm_v3.NON_SPARSE_FILE]
+    return recsys_examples.rank_files(listing.all_files()) if recsys_examples.is_step(listing) else []
 
 
 def require_existing(location: Location) -> Info:
@@ -59,7 +69,7 @@ def read_folder(listing: FolderListing, allow: Globals, chosen: Format | None = 
     if source is None:
         source = _read_unmarked(listing, allow)
     # These were listed before the metadata was read, so a save that began in between shows later.
-    before = listing.all_files() if source.parts else listing.files
+    before = listing.all_files() if "/" in source.markers[0] else listing.files
     source.marker_infos = {name: before.get(name) for name in source.markers}
     return source
 
@@ -115,6 +125,10 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
     files = listing.without_overwriting_job(listing.files)
     if DCP.is_begun(files):
         return DCP.read(folder, allow)  # which says what is missing
+    if dlrm_v3.is_step(listing):
+        return dlrm_v3.read_step(listing, _read(DCP, folder / dlrm_v3.SPARSE, allow), allow)
+    if recsys_examples.is_step(listing):
+        return recsys_examples.read_step(listing, allow)
     parts = listing.dcp_subfolders()
     if any(character.isdigit() for name in parts for character in name):
         raise several_checkpoints(folder, parts)

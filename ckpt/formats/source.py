@@ -17,6 +17,7 @@ from ckpt.formats.manifest import Manifest
 from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
+from ckpt.formats.trainers.base import TrainerStep
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
@@ -39,6 +40,8 @@ class Source:
         notes: What its reader had to assume, or cannot read.
         structure: The containers of the state dict, where the format records them.
         parents: That of a delta, or of each part that is one.
+        sharded_keys: The entries of `torch.save` files that were sharded tensors.
+        trainer_step: Set if the folder is laid out in one trainer's own way.
     """
 
     format: str
@@ -56,6 +59,8 @@ class Source:
     notes: list[Note] = field(default_factory=list)
     structure: Structure = field(default_factory=Structure)
     parents: list[Parent] = field(default_factory=list)
+    sharded_keys: frozenset[str] = frozenset()
+    trainer_step: TrainerStep | None = None
 
     @property
     def arrangement(self) -> dict[str, tuple[str, ...]]:

@@ -29,6 +29,7 @@ from ckpt.operations.opened import decode_to_numpy
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.sharding import format_blocks
 from ckpt.tables.table import Form
+from ckpt.tables.trainer_plan import TRAINER_PLAN
 from ckpt.transforms.regroup import Blocks, Regrouped
 
 
@@ -85,6 +86,7 @@ def diff(
     different_side_files, notes = _compare_side_files(left, right, resources)
     for side in (left, right):
         side.files.check_unchanged()
+        notes += [note for note in side.source.notes if note not in notes]
     only_in_a = [key for key in left.catalog.entries if key not in right.catalog.entries]
     only_in_b = [key for key in right.catalog.entries if key not in left.catalog.entries]
     return Comparison(
@@ -134,6 +136,8 @@ def _compare_side_files(left: Checkpoint, right: Checkpoint, resources: Resource
     """Returns the side files that differ, and notes on those that only one has. One file, say, has none."""
     a = left.files.side_files
     b = right.files.side_files
+    if left.trainer_plan and right.trainer_plan:  # they say how each is sharded, which makes no difference
+        del a[TRAINER_PLAN], b[TRAINER_PLAN]
     different = []
     with resources.context() as context:
         for name in sorted(a.keys() & b.keys()):

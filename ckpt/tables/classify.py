@@ -69,6 +69,14 @@ def classify(catalog: Catalog, known: Mapping[str, Role] | None = None) -> tuple
     return {key: roles.get(key, other) for key in catalog.entries}, notes
 
 
+def sharded_weights_without_state(catalog: Catalog, sharded_keys: Collection[str]) -> list[str]:
+    """Returns the sharded tables for which the catalog has no optimizer state."""
+    roles, _ = classify(catalog)
+    with_state = {role.table for role in roles.values() if isinstance(role, OptimizerState)}
+    weights = [key for key, role in roles.items() if isinstance(role, Weight)]
+    return [key for key in weights if key in sharded_keys and key not in with_state]
+
+
 def _weights(tensors: Mapping[str, LazyTensor]) -> dict[str, Role]:
     # A fused optimizer's keys give away a table under any name, so modules of users' own are found too.
     matches = filter(None, map(_FUSED_STATE.match, tensors))

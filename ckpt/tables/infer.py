@@ -39,6 +39,26 @@ def infer_shardings(weights: Mapping[str, LazyTensor], world_size: int) -> tuple
     return shardings, Topology(world_size)
 
 
+def as_stated(table: Table, stated: TableSharding, world_size: int) -> Table | None:
+    """Returns an inferred table with the type, ranks and kernel that its trainer states. None if its chunks differ."""
+    seen = table.sharding
+    column_blocks = len(seen.widths)
+    row_shards = len(table.heights)
+    kind = stated.sharding_type
+    if kind not in types.SHARDING_TYPES:
+        return None
+    if kind == types.DATA_PARALLEL:
+        sharding = TableSharding(kind, seen.shape)
+        return replace(table, sharding=sharding, inferred=False) if column_blocks * row_shards == 1 else None
+    cuts_rows = kind in (types.ROW_WISE, types.TABLE_ROW_WISE, types.GRID_SHARD)
+    if (column_blocks > 1 and kind not in types.CUTS_COLUMNS) or (row_shards > 1 and not cuts_rows):
+        return None
+    if len(stated.ranks) != column_blocks * row_shards or not 0 <= min(stated.ranks) <= max(stated.ranks) < world_size:
+        return None
+    sharding = structs.replace(seen, sharding_type=kind, ranks=stated.ranks, compute_kernel=stated.compute_kernel)
+    return replace(table, sharding=sharding, inferred=False)
+
+
 def confirmed_by_chunks(table: Table, weight: LazyTensor) -> Table:
     """Returns an inferred table from a manifest without roles, with only those column blocks that are facts.
 

@@ -14,6 +14,7 @@ from ckpt.core.text import GiB
 from ckpt.core.topology import Topology
 from ckpt.storage.location import Location
 from ckpt.tables.sharding import TableSharding
+from ckpt.tables.trainer_plan import TrainerPlan
 
 PLAN_VERSION = 1
 
@@ -67,17 +68,29 @@ class Plan(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return re.sub(r"\[\n[\d,\s]+\]", lambda match: str(json.loads(match[0])), text) + "\n"
 
 
-def read_plan(file: Location) -> Plan:
-    """Returns the plan in a JSON file that a user may have edited."""
+def read_plan(file: Location, target: Topology | None = None) -> Plan:
+    """Returns the plan in a JSON file that a user may have edited.
+
+    TorchEasyRec's plan names no topology. It gets `target`, or else as many ranks as it uses.
+    """
     try:
         # Given bytes, json works out the encoding itself: Notepad's byte-order mark, PowerShell's UTF-16.
         tree = json.loads(file.read_bytes(limit=GiB), object_pairs_hook=_without_repeats)
-        plan = msgspec.convert(tree, Plan, strict=False)
+        is_trainers = isinstance(tree, dict) and tree and not tree.keys() & set(Plan.__struct_fields__)
+        plan = _from_trainer(TrainerPlan(tree), target) if is_trainers else msgspec.convert(tree, Plan, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UsageError(f"{file} is not a valid plan: {error}. `ckpt plan` prints one to start from.") from error
     if plan.version != PLAN_VERSION:
         raise UsageError(f"{file} is a plan of version {plan.version}. Upgrade torchrec-ckpt to read it.")
     return plan
+
+
+def _from_trainer(plan: TrainerPlan, target: Topology | None) -> Plan:
+    topology = target or Topology(plan.world_size)
+    entries = [
+        (path, name, sharding, topology) for path, tables in plan.modules.items() for name, sharding in tables.items()
+    ]
+    return Plan.of(topology.world_size, entries)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

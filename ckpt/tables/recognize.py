@@ -1,7 +1,7 @@
 """Builds a catalog's tables from the roles of its keys."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from msgspec import structs
@@ -13,7 +13,7 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.classify import classify, form_for, module_path, record_for
-from ckpt.tables.infer import infer_shardings
+from ckpt.tables.infer import as_stated, infer_shardings
 from ckpt.tables.kinds.base import Candidate, Plain, TableKind
 from ckpt.tables.kinds.key_value import KeyValue, find_dumps
 from ckpt.tables.kinds.managed_collision import ManagedCollision
@@ -43,6 +43,7 @@ def recognize(
     roles: Mapping[str, Role] | None = None,
     roles_are_complete: bool = False,
     side_files: Collection[str] = (),
+    stated: Callable[[Table], types.TableSharding | None] = lambda table: None,
 ) -> tuple[TableCatalog, list[Note]]:
     """Returns the catalog with its tables, and a note for each thing that had to be assumed.
 
@@ -53,6 +54,7 @@ def recognize(
         roles: The roles that a manifest records.
         roles_are_complete: Whether keys without a role belong to no table. Otherwise they are classified by their text.
         side_files: The other files in and beside the checkpoint's folder, where dynamic tables keep their vectors.
+        stated: Returns what the trainer's own files say about the sharding of a table that is not `known`.
     """
     tensors = catalog.tensors()
     described = {}
@@ -71,6 +73,12 @@ def recognize(
     members = _members_by_table(found)
     undescribed = {key: tensors[key] for key in members if key not in described}
     inferred, seen = _infer_tables(catalog, undescribed, described.values(), topology.world_size)
+    for key, table in inferred.items():
+        sharding = stated(table)
+        confirmed = as_stated(table, sharding, topology.world_size) if sharding else table
+        if confirmed is None:
+            notes.append(Note("skipped", table.full_name, "its chunks contradict the trainer's plan, and are believed"))
+        inferred[key] = confirmed or table
     candidates = []
     for key in tensors:
         if key in members:

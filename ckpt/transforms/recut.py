@@ -41,13 +41,7 @@ def recut(catalog: TableCatalog, only: Collection[str] | None = None) -> TableCa
         only: The keys of the weights whose tables are to be cut, if all else is to keep its shards.
     """
     world_size = catalog.topology.world_size
-    cuts: dict[str, Cut] = {}
-    for turn, table in enumerate(catalog.tables.values()):
-        if table.sharding.sharding_type != DATA_PARALLEL:
-            cuts.update(_table_cuts(catalog, table, turn))
-    for key, dim in catalog.sharded_dense.items():
-        cuts[key] = functools.partial(_even_shards, catalog.tensor(key).shape, dim, world_size)
-
+    cuts = _cuts(catalog)
     if only is None:
         keys = list(catalog.tensors())
     else:
@@ -62,6 +56,21 @@ def recut(catalog: TableCatalog, only: Collection[str] | None = None) -> TableCa
             cuts[key] = functools.partial(iter, [Shard(Box.whole(tensor.shape), rank)])
         entries[key] = Recut(tensor, cuts[key])
     return replace(catalog, entries=entries)
+
+
+def sharded_keys(catalog: TableCatalog) -> set[str]:
+    """Returns the keys that are sharded tensors in a job, even if they have only one shard."""
+    return set(_cuts(catalog))
+
+
+def _cuts(catalog: TableCatalog) -> dict[str, Cut]:
+    cuts: dict[str, Cut] = {}
+    for turn, table in enumerate(catalog.tables.values()):
+        if table.sharding.sharding_type != DATA_PARALLEL:
+            cuts.update(_table_cuts(catalog, table, turn))
+    for key, dim in catalog.sharded_dense.items():
+        cuts[key] = functools.partial(_even_shards, catalog.tensor(key).shape, dim, catalog.topology.world_size)
+    return cuts
 
 
 def _table_cuts(catalog: TableCatalog, table: Table, turn: int) -> dict[str, Cut]:

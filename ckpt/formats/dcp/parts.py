@@ -205,6 +205,11 @@ def split_parts(catalog: TableCatalog, parts: Parts) -> dict[str, TableCatalog]:
     return result
 
 
+def part_of(catalog: TableCatalog, name: str) -> TableCatalog:
+    """Returns what lies below one top-level name, without that name."""
+    return _part(catalog, catalog.roles(), name, added_steps=1)
+
+
 def _part(catalog: TableCatalog, roles: Mapping[str, Role], name: str, added_steps: int) -> TableCatalog:
     paths = {}
     for key, path in catalog.paths.items():

@@ -8,7 +8,7 @@ from ckpt.core.errors import DamagedError, NotACheckpointError
 from ckpt.core.file_layout import FileLayout
 from ckpt.formats.base import Format
 from ckpt.formats.file_output import file_output
-from ckpt.formats.manifest import READABLE_COPY, fits_json
+from ckpt.formats.manifest import READABLE_COPY, Manifest, fits_json
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.restructure import is_bare_value
 from ckpt.formats.source import Source
@@ -61,13 +61,18 @@ class TorchSaveFormat(Format):
         keys = {tensor: key for key, tensor in catalog.tensors().items()}
 
         def lay_out(save_id: str) -> FileLayout:
-            manifest = request.provenance.manifest(catalog, save_id)
-            value_keys = list(catalog.values())
-            if fits_json(value_keys) and not is_bare_value(catalog, request.origin.source):
-                manifest.value_keys = value_keys
-            return torch_layout(tree, keys, {READABLE_COPY: manifest.to_json()})
+            return torch_layout(tree, keys, {READABLE_COPY: file_manifest(request, save_id).to_json()})
 
         return file_output(Footprint(request.location, self), lay_out)
+
+
+def file_manifest(request: OutputRequest, save_id: str) -> Manifest:
+    """Returns the manifest that goes into the zip."""
+    manifest = request.provenance.manifest(request.catalog, save_id)
+    value_keys = list(request.catalog.values())
+    if fits_json(value_keys) and not is_bare_value(request.catalog, request.origin.source):
+        manifest.value_keys = value_keys
+    return manifest
 
 
 TORCH_SAVE = TorchSaveFormat()

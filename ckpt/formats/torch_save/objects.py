@@ -5,6 +5,7 @@ import io
 import pickle
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ckpt.core.arrays import raw_bytes
@@ -45,6 +46,14 @@ class ObjectValue(Value):
                 crcs.append(crc32(data))
                 parts += [section.frame.head, data, section.frame.tail(crcs[-1])]
         return ArrayTensor.of_bytes(b"".join(parts) + layout.footer(crcs))
+
+
+@dataclass(eq=False)
+class Instance:
+    """An object to pickle: what gives its class, and the state that it is built from."""
+
+    cls: type[Call] | Call
+    state: Any
 
 
 def in_memory(tree: Any, context: Context) -> Any:
@@ -143,6 +152,8 @@ class Pickler:
             return pickling.list_of(map(self.dump, node))
         if kind in DICTS:
             return self._dict(node)
+        if kind is Instance:
+            return pickling.instance(self.dump(node.cls), self.dump(node.state))
         if isinstance(node, LazyTensor):
             return pickling.tensor(node.dtype, node.shape, self.storages.setdefault(node, str(len(self.storages))))
         return self._constructed(node) or self._foreign(node)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from ckpt.core.catalog import key_of
 from ckpt.core.errors import IncompleteError, NotACheckpointError, check_limit, parsing, some
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.unsupported import unsupported_notes
@@ -46,7 +47,7 @@ def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
     structures = {}
     for file in files:
         leaves[file], structures[file] = file.decode()
-    if files[0].is_sharded:
+    if files[0].is_sharded or len(files) > 1:
         kind = "torch, one file for each rank"
         with parsing(folder):
             in_rank_order = _in_rank_order(folder, {file: _recorded(leaves[file]) for file in files})
@@ -69,6 +70,7 @@ def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
         value_replicas=merger.replicas,
         notes=[*merger.notes, *unsupported_notes(catalog)],
         structure=structures[in_rank_order[0]],
+        sharded_keys=frozenset(key_of(path) for path, leaf in leaves[files[0]] if isinstance(leaf, LocalShards)),
     )
 
 
@@ -109,6 +111,11 @@ def _in_rank_order(folder: Location, recorded: Mapping[TorchFile, _Recorded]) ->
             raise _several_saves(folder, other, file)
         if _without(names[file], position) != _without(names[first], position):
             raise _several_saves(folder, first, file)
+        if _save_id(file) != _save_id(first):
+            raise IncompleteError(
+                f"{folder} is incomplete: {first.file.name} and {file.file.name} come from different saves. "
+                "Restore the files of one save, or use another checkpoint."
+            )
     world_size = max(max(files) + 1, *(own.world_size for own in recorded.values()))
     check_limit(folder, "ranks", world_size, MAX_WORLD_SIZE)
     lowest = files[min(files)]
@@ -123,6 +130,10 @@ def _in_rank_order(folder: Location, recorded: Mapping[TorchFile, _Recorded]) ->
             f"{folder} is incomplete: of {world_size} ranks' files it lacks {some(missing)}. Restore what is missing."
         )
     return [files[rank] for rank in range(world_size)]
+
+
+def _save_id(file: TorchFile) -> str | None:
+    return file.manifest.save_id if file.manifest else None
 
 
 def _several_saves(folder: Location, one: TorchFile, other: TorchFile) -> NotACheckpointError:

@@ -1,0 +1,1 @@
+"""The step folders of public trainers, where they are more than DCP folders side by side."""
