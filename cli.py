@@ -98,6 +98,12 @@ planning = options(
     click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
     source_blocks,
 )
+naming = click.option(
+    "--pattern",
+    metavar="NAME",
+    help="The steps' names, as 'model.ckpt-{step}' or 'ckpt_{step:08d}.pt'; or torchtnt, or lightning.  "
+    "[default: step-N, or else the names of known trainers]",
+)
 routing = options(
     click.option(
         "--input-hash-size",
@@ -303,9 +309,9 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
 @click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
 @click.option("--watch", is_flag=True, help="Follow a running job, until interrupted.")
 @click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="Between two looks.")
-@options(writing, reading, as_json)
+@options(naming, writing, reading, as_json)
 def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
-    """Copy a checkpoint, or a root of step-N folders, between any two stores.
+    """Copy a checkpoint, or the steps of a run, between any two stores.
 
     Only complete checkpoints are copied, and of them only the files that DST lacks.
 
@@ -320,16 +326,17 @@ def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 
 
 @main.command("ls")
-@options(click.argument("root", type=PATH), reading, as_json)
+@options(click.argument("root", type=PATH), naming, reading, as_json)
 def ls_command(root: str, as_json: bool, **args: Any) -> None:
-    """List the step-N folders under ROOT, oldest first.
+    """List the steps under ROOT, oldest first.
 
     \b
-    Example:
+    Examples:
       ckpt ls runs/dlrm
+      ckpt ls runs/other --pattern 'snapshot_{step}'
     """
     listing = ckpt.ls(root, **args)
-    _report(listing, runs.listing_lines(listing), as_json)
+    _report(listing, runs.listing_lines(listing), as_json, notes=listing.notes)
 
 
 @main.command("prune")
@@ -337,9 +344,9 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
 @click.option("--keep", type=int, required=True, metavar="N", help="How many of the newest complete steps stay.")
 @click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
-@options(reading, as_json)
+@options(naming, reading, as_json)
 def prune_command(root: str, as_json: bool, **args: Any) -> None:
-    """Remove old step-N folders under ROOT.
+    """Remove old steps under ROOT.
 
     \b
     Example:

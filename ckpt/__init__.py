@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from ckpt.core.topology import Topology as Topology
     from ckpt.operations.comparison import diff as diff
     from ckpt.operations.inspection import inspect as inspect
+    from ckpt.operations.listing import ls as ls
     from ckpt.operations.opened import open as open
     from ckpt.operations.pruning import prune as prune
-    from ckpt.operations.runs import ls as ls
     from ckpt.operations.syncing import sync as sync
     from ckpt.operations.verification import verify as verify
     from ckpt.state.models import state_dict as state_dict
@@ -37,7 +37,7 @@ _HOMES = {
     "inspect": "operations.inspection",
     "verify": "operations.verification",
     "diff": "operations.comparison",
-    "ls": "operations.runs",
+    "ls": "operations.listing",
     "prune": "operations.pruning",
     "sync": "operations.syncing",
     "state_dict": "state.models",

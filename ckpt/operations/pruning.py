@@ -3,7 +3,7 @@
 import posixpath
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from ckpt.core.background import overlapped
@@ -14,9 +14,10 @@ from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import REMOVING, is_leftover
 from ckpt.formats.parents import parents_below
 from ckpt.formats.registry import markers_in, require_existing
-from ckpt.formats.status import Committed, Incomplete, Lineage, Status, Unreadable, probe
+from ckpt.formats.status import Committed, Incomplete, Lineage, Status, Unreadable
 from ckpt.operations.retention import Contents, KeptSteps, Retention
-from ckpt.operations.runs import Run, Step
+from ckpt.operations.runs import Run, Step, files_of, find_run, oldest_first, probe_step
+from ckpt.operations.step_patterns import parse_pattern
 from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
@@ -25,7 +26,7 @@ _ABANDONED_SECONDS = 6 * 3600  # no save goes this long without finishing a file
 
 @dataclass(frozen=True)
 class PruneResult:
-    """`notes` name the old steps that stay although their number would let them go."""
+    """`notes` name the old steps that stay although their number would let them go, and what is not a step."""
 
     removed: list[str]
     dry_run: bool
@@ -37,33 +38,39 @@ def prune(
     *,
     keep: int,
     keep_every: int | None = None,
+    pattern: str | None = None,
     dry_run: bool = False,
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> PruneResult:
-    """Removes each `step-N` folder for which `keep` newer, complete steps can stand in.
+    """Removes each step for which `keep` newer, complete steps can stand in.
 
     Args:
         root: the folder that holds the steps.
         keep: how many of the newest complete steps stay.
         keep_every: each step that is a multiple of this stays too.
+        pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         dry_run: whether only to report what would be removed.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """
     retention = Retention(keep, keep_every)
+    step_pattern = None if pattern is None else parse_pattern(pattern)
     location = locate(root, storage_options)
     require_existing(location)
-    return prune_run(location, retention, resolve(allow), dry_run=dry_run)
+    allowed = resolve(allow)
+    run = find_run(location, step_pattern, allowed)
+    result = prune_run(run, retention, allowed, dry_run=dry_run)
+    return replace(result, notes=[*result.notes, *run.passed_over(run.others)])
 
 
 def prune_run(
-    root: Location,
+    run: Run,
     retention: Retention,
     allow: Globals,
     *,
     own_only: bool = False,
-    protected: Collection[int] = (),
+    protected: Collection[str] = (),
     also_linked_from: Location | None = None,
     dry_run: bool = False,
     arriving: Mapping[Step, Contents | None] | None = None,
@@ -72,13 +79,14 @@ def prune_run(
 
     Args:
         own_only: whether to leave the checkpoints that have no manifest of ours.
-        protected: steps that stay in any case.
+        protected: the names of steps that stay in any case.
         also_linked_from: another folder, whose links must not be broken.
         arriving: for a dry run, the steps that the real one would have copied here first.
     """
     if retention.keep is None:
         return PruneResult([], dry_run, [])
-    run = Run(root)
+    if len(run.patterns) > 1 or len(run.steps) > retention.keep:
+        run.require_certain(allow)
     notes: list[Note] = []
     expired = _expired_steps(run, retention, allow, own_only, protected, arriving or {}, notes)
     if expired:
@@ -94,32 +102,31 @@ def _expired_steps(
     retention: Retention,
     allow: Globals,
     own_only: bool,
-    protected: Collection[int],
+    protected: Collection[str],
     arriving: Mapping[Step, Contents | None],
     notes: list[Note],
 ) -> list[Location]:
     """Returns the steps that newer ones displace, oldest first."""
-    expected = {step.folder: contents for step, contents in arriving.items()}
+    expected = {step.location: contents for step, contents in arriving.items()}
     lineage = Lineage()
 
     def contents_of(folder: Location) -> Contents | None:
         if folder in expected:
             return expected[folder]
-        status = probe(folder, allow, lineage=lineage)
+        status = probe_step(folder, allow, lineage)
         return Contents.of(status) if isinstance(status, Committed) else None
 
     kept = KeptSteps(retention.keep, contents_of)
     expired = []
-    for number, folder in sorted(
-        {*run.steps, *arriving}, key=lambda step: (step.number, step.folder.name), reverse=True
-    ):
+    for step in reversed(oldest_first({*run.steps, *arriving})):
+        folder = step.location
         if folder.store.is_link(folder.path):
             continue  # it stays, and does not count: it may be an older step under a new name
-        stays = retention.pins(number) or number in protected or folder in expected
-        if not stays and kept.displace(Contents()):
-            status = probe(folder, allow, lineage=lineage)
+        stays = retention.pins(step.number) or step.name in protected or folder in expected
+        if not stays and kept.displace(step, Contents()):
+            status = probe_step(folder, allow, lineage)
             contents = Contents.of(status) if isinstance(status, Committed) else Contents()
-            if not kept.displace(contents):
+            if not kept.displace(step, contents):
                 message = f"it stays, because too few newer steps have its {some(kept.lack(contents))}"
                 notes.append(Note("skipped", folder.name, message))
             elif _may_remove(folder, status, own_only):
@@ -127,13 +134,13 @@ def _expired_steps(
                 continue
             elif isinstance(status, Unreadable):
                 notes.append(Note("skipped", folder.name, f"it stays, because it does not open: {status.error}"))
-        kept.add(folder)
+        kept.add(step)
     return expired[::-1]
 
 
 def _may_remove(folder: Location, status: Status, own_only: bool) -> bool:
     """Only a complete checkpoint that nobody is writing to may go, or abandoned work of ours."""
-    files = status.files.listing if isinstance(status, Committed) else folder.walk()
+    files = status.files.listing if isinstance(status, Committed) else files_of(folder)
     if REMOVING in files:
         return True
     is_recent = any(time.time() - info.modified < _ABANDONED_SECONDS for info in files.values())
@@ -153,7 +160,7 @@ def _without_needed(
     """Spares each step that anything in the run needs, if that stays: as an ancestor, or by a link to or through it."""
     candidates = {folder.resolved().path: folder for folder in expired}
     going = set(expired)
-    holders = [folder for _, folder in run.steps if folder not in going]
+    holders = [step.location for step in run.steps if step.location not in going]
     holders += [run.root / name for name in run.others]
     linking = [also_linked_from] if also_linked_from and not run.root.is_remote else []
 
@@ -183,6 +190,10 @@ def _without_needed(
 
 def _remove_step(folder: Location) -> None:
     """The markers go first, so that no reader finds it complete with files gone. A note says that the rest follows."""
+    info = folder.info()
+    if info and not info.is_folder:
+        folder.remove()
+        return
     (folder / REMOVING).write_bytes(b"")  # empty, so that it fits on a full disk
     real_folder = folder.resolved()
     for name in folder.walk():

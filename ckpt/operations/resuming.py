@@ -9,7 +9,8 @@ from ckpt.formats.names import new_save_id
 from ckpt.formats.registry import markers_in
 from ckpt.formats.status import Committed, Incomplete, Lineage, Unreadable, probe
 from ckpt.operations.retention import Contents, top_level_name
-from ckpt.operations.runs import Run
+from ckpt.operations.runs import Run, families_in, probe_step
+from ckpt.operations.step_patterns import StepPattern
 from ckpt.storage.location import Location
 
 
@@ -22,7 +23,7 @@ class FoundStep(NamedTuple):
 
 
 def newest_step(
-    roots: Sequence[Location], wanted: int | None, names: Collection[str], allow: Globals
+    roots: Sequence[Location], pattern: StepPattern, wanted: int | None, names: Collection[str], allow: Globals
 ) -> tuple[FoundStep | None, list[str]]:
     """Returns the step to load, and a message for each newer one that is passed over.
 
@@ -31,19 +32,22 @@ def newest_step(
 
     Args:
         roots: the places to look in. Of equal steps, that in the first root is taken.
+        pattern: the steps' names. Of equal steps in one root, that with the name that it gives is taken.
         wanted: the only step to consider, or None for all.
     """
-    steps = [FoundStep(number, n, folder.name) for n, root in enumerate(roots) for number, folder in Run(root).steps]
-    if not steps and markers_in(roots[0].children()):
+    runs = [Run(root, [pattern]) for root in roots]
+    steps = [FoundStep(step.number, index, step.name) for index, run in enumerate(runs) for step in run.steps]
+    steps.sort(key=lambda found: (-found.step, found.root, found.name != pattern.name_of(found.step)))
+    if not steps and markers_in(runs[0].others):
         raise UsageError(f"{roots[0]} is one checkpoint. Give the folder above it, or use ckpt.load.")
     needed = Contents(frozenset(map(top_level_name, names)))
     passed: list[str] = []
     lineage = Lineage()
     fallback: tuple[FoundStep, list[str]] | None = None
-    for found in sorted(steps, key=lambda found: (-found.step, found.root)):
+    for found in steps:
         if wanted not in (None, found.step):
             continue
-        status = probe(roots[found.root] / found.name, allow, lineage=lineage)
+        status = probe_step(roots[found.root] / found.name, allow, lineage)
         if isinstance(status, Committed):
             lacking = Contents.of(status).lacks(needed)
             if not lacking:
@@ -56,9 +60,23 @@ def newest_step(
             passed.append(f"Step {found.step} is passed over: {status.error}")
     if fallback:
         return fallback
+    if not steps:
+        passed = [message for run in runs for message in _other_names(run, allow)]
     if wanted is not None:
         raise MissingFileError(passed[0] if passed else f"{roots[0]} has no step {wanted}. `ckpt ls` lists them.")
     return None, passed
+
+
+def _other_names(run: Run, allow: Globals) -> list[str]:
+    """Returns a message for each other family of steps in a root, since the job may be meant to resume from them."""
+    messages = []
+    for family in families_in(run.root, run.others, allow):
+        names = some((step.name for step in Run(run.root, [family], children=run.others).steps), 3)
+        messages.append(
+            f"{run.root} has no step by the pattern {run.patterns[0].text!r}. These are passed over: {names}. "
+            "To resume from those, give the manager their `pattern`, or use ckpt.load."
+        )
+    return messages
 
 
 def make_way(folder: Location, allow: Globals) -> str:
@@ -80,20 +98,20 @@ def make_way(folder: Location, allow: Globals) -> str:
     return f"{folder} was in the way, and has been moved to {aside}: {status.error}"
 
 
-def parent_for(root: Location, step: int, last: int | None, full_every: int, allow: Globals) -> str | None:
+def parent_for(run: Run, step: int, last: int | None, full_every: int, allow: Globals) -> str | None:
     """Returns the name of the step that a new one is to be a delta of, or None if it is to be whole.
 
     Args:
         last: the step that the job has saved or loaded last. Without it, the newest one before `step` is taken.
         full_every: the length of a chain, with its whole checkpoint.
     """
-    earlier = [one for one in Run(root).steps if one.number < step and last in (None, one.number)]
+    earlier = [one for one in run.steps if one.number < step and last in (None, one.number)]
     if not earlier:
         return None
-    parent = earlier[-1].folder
+    parent = earlier[-1].location
     if parent.store.is_link(parent.path):
         return None  # the delta would name the link's target, which no copy of the run has
-    status = probe(parent, allow)
+    status = probe_step(parent, allow)
     if not isinstance(status, Committed):
         return None
     manifest = status.source.manifest

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from ckpt.core.errors import UsageError
 from ckpt.formats.registry import looks_like_checkpoint
 from ckpt.formats.status import Committed
+from ckpt.operations.runs import Step
 from ckpt.storage.location import Location
 from ckpt.tables.keys import unwrapped
 
@@ -83,24 +84,29 @@ class KeptSteps:
     def __init__(self, keep: int | None, contents_of: Callable[[Location], Contents | None]) -> None:
         self._keep = keep
         self._contents_of = contents_of
-        self._folders: list[Location] = []
+        self._steps: list[Step] = []
         self._contents: dict[Location, Contents | None] = {}
 
-    def add(self, folder: Location) -> None:
-        self._folders.append(folder)
+    def add(self, step: Step) -> None:
+        self._steps.append(step)
 
-    def displace(self, contents: Contents) -> bool:
-        """Whether enough of these steps can stand in for an older one. `Contents()` asks for any complete ones."""
-        if self._keep is None or len(self._folders) < self._keep:
+    def displace(self, older: Step, contents: Contents) -> bool:
+        """Whether enough of these steps can stand in for an older one. `Contents()` asks for any complete ones.
+
+        Steps at one position count once, and none of them displaces another: nothing says which is the better.
+        """
+        if self._keep is None or len(self._steps) < self._keep:
             return False
-        count = 0
-        for folder in self._folders:
-            if folder not in self._contents:
-                self._contents[folder] = self._contents_of(folder)
-            newer = self._contents[folder]
+        positions = set()
+        for position, location in self._steps:
+            if position == older.position:
+                continue
+            if location not in self._contents:
+                self._contents[location] = self._contents_of(location)
+            newer = self._contents[location]
             if newer is not None and not newer.lacks(contents):
-                count += 1
-                if count == self._keep:
+                positions.add(position)
+                if len(positions) == self._keep:
                     return True
         return False
 

@@ -1,4 +1,4 @@
-"""`sync`: one checkpoint, or a root of `step-N` folders, to another store."""
+"""`sync`: one checkpoint, or the steps of a run, to another store."""
 
 import logging
 import posixpath
@@ -12,7 +12,7 @@ from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.catalog import Globals
-from ckpt.core.errors import CheckpointError, IncompleteError, UsageError, some
+from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError, UsageError, some
 from ckpt.core.notes import Note
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
@@ -26,7 +26,9 @@ from ckpt.formats.status import Committed, Lineage, Unreadable, probe
 from ckpt.operations.copying import CopyOutput, copy_footprint, plan_copy
 from ckpt.operations.pruning import PruneResult, prune_run
 from ckpt.operations.retention import Contents, KeptSteps, Retention
-from ckpt.operations.runs import Run, Step, with_ancestors
+from ckpt.operations.run_files import copy_run_files, run_files
+from ckpt.operations.runs import Run, Step, files_of, find_run, oldest_first, probe_step, with_ancestors
+from ckpt.operations.step_patterns import StepPattern, parse_pattern
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.storage.store import Info
 
@@ -54,6 +56,7 @@ def sync(
     *,
     keep: int | None = None,
     keep_every: int | None = None,
+    pattern: str | None = None,
     watch: bool = False,
     interval: float = 5,
     overwrite: bool = False,
@@ -69,10 +72,11 @@ def sync(
     """Copies the complete checkpoints at `src`, and of them only the files that `dst` lacks.
 
     Args:
-        src: one checkpoint, or a root of `step-N` folders.
+        src: one checkpoint, or the root of a run.
         dst: its place in the same or another store.
         keep: how many of the newest complete steps `dst` keeps. It is pruned last, and never after an error.
         keep_every: each step that is a multiple of this stays too.
+        pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         watch: whether to look again until interrupted. Failures are then logged instead of raised.
         interval: the seconds between two looks.
         overwrite: whether files at `dst` may be replaced.
@@ -88,23 +92,24 @@ def sync(
     retention = Retention(keep, keep_every)
     if interval <= 0 or (keep_every and not keep):
         raise UsageError("--interval must be above zero, and --keep-every needs --keep.")
+    step_pattern = None if pattern is None else parse_pattern(pattern)
     source = locate(src, storage_options)
     destination = locate(dst, storage_options)
     resources = Resources.of(memory, workers).between(source, destination)
     options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
     syncer = Syncer(source, destination, options, resolve(allow))
     if watch:
-        _watch(syncer, retention, interval)
-    return syncer.run(retention)
+        _watch(syncer, step_pattern, retention, interval)
+    return syncer.run(step_pattern, retention)
 
 
-def _watch(syncer: "Syncer", retention: Retention, interval: float) -> None:
+def _watch(syncer: "Syncer", pattern: StepPattern | None, retention: Retention, interval: float) -> None:
     """Runs until it is interrupted. What stays the same from look to look is reported once."""
     last_failure = ""
     reported: set[Note] = set()
     while True:
         try:
-            notes = syncer.run(retention).notes
+            notes = syncer.run(pattern, retention).notes
             last_failure = ""
             for note in notes:
                 if note not in reported:
@@ -146,17 +151,18 @@ class Syncer:
         self._looks: dict[Location, _Look] = {}
         self._copied: dict[Location, dict[str, Info]] = {}
         self._lineage = Lineage()
+        self._run = Run(source, [], children={})  # as it was at the last look, on rank 0
 
     def look_afresh(self) -> None:
         """Forgets which ancestors of deltas it has found, at the source and at the destination."""
         self._lineage = Lineage()
         self._looks = {folder: look for folder, look in self._looks.items() if not look.is_orphan}
 
-    def run(self, retention: Retention) -> SyncResult:
+    def run(self, pattern: StepPattern | None, retention: Retention) -> SyncResult:
         team = self._options.team
         self.look_afresh()
         result = SyncResult(str(self._source), str(self._destination), self._options.dry_run)
-        chosen = team.run_on_rank0(lambda: self._choose_steps(retention, result.notes))
+        chosen = team.run_on_rank0(lambda: self._choose_steps(pattern, retention, result.notes))
         if chosen is None:
             self._copy_single(result)
             return result
@@ -168,9 +174,12 @@ class Syncer:
                 self.copy(name, result)
             except CheckpointError as error:  # one bad step must not hold up the others
                 failures.append(error)
+        sizes = team.run_on_rank0(lambda: copy_run_files(self._run, self._destination, self._options, result.notes))
+        result.files += len(sizes)
+        result.bytes += sum(sizes)
         if failures:
             raise type(failures[0])(" ".join(map(str, failures[:5])))
-        pruned = team.run_on_rank0(lambda: self._prune(retention, chosen, set(names)))
+        pruned = team.run_on_rank0(lambda: self._prune(retention, set(chosen), set(names)))
         result.removed = pruned.removed
         result.notes += pruned.notes
         return result
@@ -192,60 +201,78 @@ class Syncer:
                 self._copy(root / name, self._destination.parent / name, name, result)
         self.copy("", result)
 
-    def _prune(self, retention: Retention, chosen: dict[str, int], copied: Collection[str]) -> PruneResult:
+    def _prune(self, retention: Retention, chosen: Collection[str], copied: Collection[str]) -> PruneResult:
         """Prunes the destination of all but the copied steps. A dry run counts the chosen ones as if they were."""
         arriving = {}
         if self._options.dry_run:
-            for name, number in chosen.items():
-                arriving[Step(number, self._destination / name)] = self._looks[self._source / name].contents
+            for position, location in self._run.steps:
+                if location.name in chosen:
+                    arriving[Step(position, self._destination / location.name)] = self._looks[location].contents
         return prune_run(
-            self._destination,
+            self._run.at(self._destination),
             retention,
             self._allow,
-            protected={step.number for step in Run(self._source).steps if step.folder.name in copied},
+            protected=copied,
             also_linked_from=self._source,
             dry_run=self._options.dry_run,
             arriving=arriving,
         )
 
-    def _choose_steps(self, retention: Retention, notes: list[Note]) -> dict[str, int] | None:
-        """Returns the name and number of each step to copy, newest first, or None if the source is no root.
+    def _is_run(self, pattern: StepPattern | None, retention: Retention, notes: list[Note]) -> bool:
+        """Whether the source is to be copied step by step, and not as one checkpoint."""
+        run = self._run
+        if not run.steps:
+            if pattern:
+                raise MissingFileError(f"{self._source} has no step by the pattern {pattern.text!r}. Check both.")
+            if retention.keep and isinstance(probe(self._source, self._allow), Committed):
+                raise UsageError(f"--keep is for the root of a run, and {self._source} is one checkpoint.")
+            return False
+        if run.is_guess and not retention.keep and run.is_one_checkpoint(self._allow):
+            message = "it is copied with the checkpoint that it lies in; to copy only the steps, give --pattern"
+            notes += [Note("inferred", step.name, message) for step in run.steps]
+            return False
+        return True
+
+    def _choose_steps(self, pattern: StepPattern | None, retention: Retention, notes: list[Note]) -> list[str] | None:
+        """Returns the names of the steps to copy, newest first, or None if the source is no root.
 
         A step that would be pruned is not copied. One that does not open is returned, so that its copy fails.
         """
-        run = Run(self._source)
-        if not run.steps:
-            if retention.keep and self.is_complete(self._source):
-                raise UsageError(f"--keep is for a root of step-N folders, and {self._source} is one checkpoint.")
+        self._run = find_run(self._source, pattern, self._allow)
+        if not self._is_run(pattern, retention, notes):
             return None
         refuse_overlap(self._source, self._destination)
-        notes += [Note("skipped", name, "it is not a step-N folder; sync it by its own name") for name in run.others]
-        at_source = {step.folder.name for step in run.steps}
-        only_there = [step for step in Run(self._destination).steps if step.folder.name not in at_source]
-        only_there = [step for step in only_there if not step.folder.store.is_link(step.folder.path)]
-        kept = KeptSteps(retention.keep, lambda folder: self._look(folder).contents)
-        chosen = {}
-        newest = run.steps[-1].folder
-        for number, folder in sorted([*run.steps, *only_there], key=lambda step: -step.number):
-            if folder.name in at_source:
-                look = self._look(folder)
-                if not retention.pins(number) and kept.displace(look.contents or Contents()):
-                    if folder == newest:
+        run = self._run
+        if retention.keep:
+            run.require_certain(self._allow)
+        copied_along = run_files(run)
+        left = [name for name in run.others if name not in copied_along]
+        notes += run.passed_over(left, advice="; a checkpoint can be synced by its own name")
+        at_source = {step.name for step in run.steps}
+        only_there = [step for step in run.at(self._destination).steps if step.name not in at_source]
+        only_there = [step for step in only_there if not step.location.store.is_link(step.location.path)]
+        kept = KeptSteps(retention.keep, lambda location: self._look(location).contents)
+        chosen = []
+        for step in reversed(oldest_first([*only_there, *run.steps])):
+            if step.name in at_source:
+                look = self._look(step.location)
+                if not retention.pins(step.number) and kept.displace(step, look.contents or Contents()):
+                    if step == run.steps[-1]:
                         message = f"{self._destination} has steps with higher numbers, so --keep would remove it"
-                        notes.append(Note("skipped", folder.name, message))
+                        notes.append(Note("skipped", step.name, message))
                     continue
                 if look.contents is None and not look.is_unreadable:
-                    notes.append(Note("skipped", folder.name, look.problem))
+                    notes.append(Note("skipped", step.name, look.problem))
                 else:
-                    chosen[folder.name] = number
-            if not _is_alias(folder):
-                kept.add(folder)
+                    chosen.append(step.name)
+            if not _is_alias(step.location):
+                kept.add(step)
         return chosen
 
     def _look(self, folder: Location) -> _Look:
-        files = folder.walk()
+        files = files_of(folder)
         if folder not in self._looks or self._looks[folder].files != files or not files:
-            status = probe(folder, self._allow, lineage=self._lineage)
+            status = probe_step(folder, self._allow, self._lineage)
             if isinstance(status, Committed):
                 self._looks[folder] = _Look(files, Contents.of(status))
             else:
@@ -257,7 +284,7 @@ class Syncer:
         return self._look(folder).contents is not None
 
     def has_copied(self, folder: Location) -> bool:
-        return folder in self._copied and self._copied[folder] == folder.walk()
+        return folder in self._copied and self._copied[folder] == files_of(folder)
 
     def _open(self, location: Location) -> tuple[StoredFiles, list[Parent]]:
         """Returns a checkpoint's own files, which are all that its copy reads, and its parents."""
@@ -320,7 +347,7 @@ class Syncer:
         (result.copied if plan.wanted else result.unchanged).append(str(target))
         result.files += len(plan.wanted)
         result.bytes += sum(files.listing[file].size for file in plan.wanted)
-        if not result.dry_run and files.source.folder == source:
+        if not result.dry_run and (files.source.folder == source or destination.footprint.is_file):
             self._copied[source] = files.listing
         if plan.wanted and not result.dry_run and team.rank == 0:
             _log.info("Copied %s.", target)

@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Iterable, Iterator
 
 from ckpt.core.text import format_size
+from ckpt.operations.listing import Listing
 from ckpt.operations.pruning import PruneResult
-from ckpt.operations.runs import Listing
 from ckpt.operations.syncing import SyncResult
 from ckpt.report.render import columns
 
@@ -33,5 +33,5 @@ def listing_lines(listing: Listing) -> Iterable[str]:
         state = "complete" if step.complete else f"{word}: {step.problem}"
         if step.complete and step.parent:
             state += f", a delta of {posixpath.basename(step.parent)}"
-        rows.append([f"step-{step.step}", format_size(step.bytes), state])
-    return columns(rows) if rows else ["there are no step-N folders"]
+        rows.append([step.name, format_size(step.bytes), state])
+    return columns(rows) if rows else ["there are no steps"]

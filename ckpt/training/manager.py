@@ -1,4 +1,4 @@
-"""`CheckpointManager`: a job's checkpoints as `step-N` folders."""
+"""`CheckpointManager`: a job's checkpoints as numbered folders."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.operations.pruning import prune_run
 from ckpt.operations.resuming import make_way, newest_step, parent_for
 from ckpt.operations.retention import Retention
-from ckpt.operations.runs import step_folder
+from ckpt.operations.runs import Run
+from ckpt.operations.step_patterns import writable_pattern
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.checkpointer import DEFAULT_TIMEOUT, Checkpointer
 from ckpt.training.loading.job import LoadRequest
@@ -36,7 +37,8 @@ class CheckpointManager:
     As a context manager it waits for background work at the end.
 
     Args:
-        root: the folder for the `step-N` folders, or its URL.
+        root: the folder for the steps, or its URL.
+        pattern: their names, as "model.ckpt-{step}" or "{step:08d}". Folders of other names are left alone.
         max_to_keep: how many of the newest steps stay. By default all do.
         keep_every: each step that is a multiple of this stays too.
         full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
@@ -52,6 +54,7 @@ class CheckpointManager:
         self,
         root: PathLike,
         *,
+        pattern: str = "step-{step}",
         max_to_keep: int | None = None,
         keep_every: int | None = None,
         full_every: int | None = None,
@@ -69,6 +72,7 @@ class CheckpointManager:
         if full_every is not None and (type(full_every) is not int or full_every < 1):
             raise UsageError(f"full_every is a number of saves, and at least 1, not {full_every!r}.")
         self.report: Report | None = None
+        self._pattern = writable_pattern(pattern)
         self._full_every = full_every or 1
         self._last_step: int | None = None  # that was saved or loaded; it is kept up on rank 0 only
         self._collective = collective
@@ -83,7 +87,7 @@ class CheckpointManager:
         if mirror:
             self._roots.append(locate(mirror, storage_options))
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
-            self._mirror = Mirror(self._root, self._roots[1], self._retention, uploading, self._allow)
+            self._mirror = Mirror(self._root, self._roots[1], self._pattern, self._retention, uploading, self._allow)
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -94,7 +98,7 @@ class CheckpointManager:
                 self.wait()
 
     def save(self, step: int, state: Mapping[str, Any]) -> Report:
-        """Saves `state` as the folder `step-N`, and then prunes."""
+        """Saves `state` as the step's folder, and then prunes."""
         return self._checkpointer._save(self._request_for(step, state))
 
     def async_save(self, step: int, state: Mapping[str, Any]) -> Future[Report]:
@@ -137,7 +141,7 @@ class CheckpointManager:
         allow = own.allow if allow is None else allow
 
         def find() -> Any:
-            return newest_step(self._roots, step, [str(name) for name in state], resolve(allow))
+            return newest_step(self._roots, self._pattern, step, [str(name) for name in state], resolve(allow))
 
         found, passed = checkpointer._together(lambda team: team.run_on_rank0(find))
         for message in passed:
@@ -152,12 +156,16 @@ class CheckpointManager:
         self._last_step = found.step
         return int(found.step)
 
+    def _run(self) -> Run:
+        return Run(self._root, [self._pattern])
+
     def _on_rank0(self, work: Callable[[], T]) -> T:
         return self._checkpointer._together(lambda team: team.run_on_rank0(work))
 
     def _request_for(self, step: int, state: Mapping[str, Any]) -> SaveRequest:
         self._checkpointer.wait()
-        folder = self._checkpointer._together(lambda team: team.run_on_all(lambda: step_folder(self._root, step)))
+        name = self._checkpointer._together(lambda team: team.run_on_all(lambda: self._pattern.name_of(step)))
+        folder = self._root / name
         if not self._request.overwrite:
             message = self._on_rank0(lambda: make_way(folder, self._allow))
             if message:
@@ -165,15 +173,18 @@ class CheckpointManager:
         request = replace(self._request, path=folder, state=state, after_commit=lambda: self._after_commit(step))
         if self._full_every == 1:
             return request
-        parent = self._on_rank0(lambda: parent_for(self._root, step, self._last_step, self._full_every, self._allow))
+        parent = self._on_rank0(lambda: parent_for(self._run(), step, self._last_step, self._full_every, self._allow))
         return replace(request, parent=self._root / parent if parent else None, keeps_hashes=True)
 
     def _after_commit(self, step: int) -> None:
         self._last_step = step
+        name = self._pattern.name_of(step)
         if self._mirror:
-            self._mirror.update(step)
+            self._mirror.update(name)
+            return
+        if self._retention.keep is None:
             return
         try:
-            prune_run(self._root, self._retention, self._allow, own_only=True, protected=[step])
+            prune_run(self._run(), self._retention, self._allow, own_only=True, protected=[name])
         except CheckpointError as error:
             warnings.warn(f"Step {step} is saved, but old steps are left: {error}", CheckpointWarning, stacklevel=1)

@@ -11,6 +11,7 @@ from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.operations.pruning import prune_run
 from ckpt.operations.retention import Retention
 from ckpt.operations.runs import Run
+from ckpt.operations.step_patterns import StepPattern
 from ckpt.operations.syncing import Syncer, SyncResult
 from ckpt.storage.location import Location
 
@@ -19,19 +20,26 @@ class Mirror:
     """Copies the steps of a root to a second root, and prunes both. One round runs at a time."""
 
     def __init__(
-        self, root: Location, mirror: Location, retention: Retention, options: JobOptions, allow: Globals
+        self,
+        root: Location,
+        mirror: Location,
+        pattern: StepPattern,
+        retention: Retention,
+        options: JobOptions,
+        allow: Globals,
     ) -> None:
         self._root = root
         self._mirror = mirror
+        self._pattern = pattern
         self._retention = retention
         self._syncer = Syncer(root, mirror, options, allow)
         self._turn = threading.Lock()
         self._allow = allow
         self._last: Future[None] | None = None
 
-    def update(self, step: int) -> None:
-        """Starts a round, now that this step is saved."""
-        self._last = background.start(self._run, step)
+    def update(self, saved: str) -> None:
+        """Starts a round, now that the step of this name is saved."""
+        self._last = background.start(self._run, saved)
 
     def wait(self) -> None:
         """Waits for all rounds. Each does all that is left, so only the last one's failure is raised."""
@@ -42,7 +50,7 @@ class Mirror:
         with self._turn:
             pass
 
-    def _run(self, saved: int) -> None:
+    def _run(self, saved: str) -> None:
         with self._turn:
             try:
                 self._upload_and_prune(saved)
@@ -51,17 +59,18 @@ class Mirror:
                 warnings.warn(message, CheckpointWarning, stacklevel=1)
                 raise
 
-    def _upload_and_prune(self, saved: int) -> None:
+    def _upload_and_prune(self, saved: str) -> None:
         result = SyncResult(str(self._root), str(self._mirror), dry_run=False)
         self._syncer.look_afresh()
-        names = [folder.name for _, folder in reversed(Run(self._root).steps) if self._syncer.is_complete(folder)]
+        steps = Run(self._root, [self._pattern]).steps
+        names = [step.name for step in reversed(steps) if self._syncer.is_complete(step.location)]
         for name in self._syncer.in_order(names):
             self._syncer.copy(name, result)
-        # A step may have been saved in the meantime.
+        run = Run(self._root, [self._pattern])  # a step may have been saved in the meantime
         waiting = [
-            step
-            for step, folder in Run(self._root).steps
-            if not self._syncer.has_copied(folder) and self._syncer.is_complete(folder)
+            step.name
+            for step in run.steps
+            if not self._syncer.has_copied(step.location) and self._syncer.is_complete(step.location)
         ]
-        prune_run(self._root, self._retention, self._allow, own_only=True, protected=[saved, *waiting])
-        prune_run(self._mirror, self._retention, self._allow, own_only=True, protected=[saved])
+        prune_run(run, self._retention, self._allow, own_only=True, protected=[saved, *waiting])
+        prune_run(run.at(self._mirror), self._retention, self._allow, own_only=True, protected=[saved])
