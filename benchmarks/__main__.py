@@ -15,6 +15,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "convert": offline.convert,
     "export": offline.export,
     "collisions": offline.collisions,
+    "dynamic": offline.dynamic,
     "tables": scale.tables,
     "plans": scale.plans,
     "ranks": scale.ranks,

@@ -67,6 +67,24 @@ def collisions(bench: Bench) -> None:
         remove(plain)
 
 
+def dynamic(bench: Bench) -> None:
+    """20 million keys with scores and row-wise Adagrad, from 8 ranks to 6. Narrow rows are the hard case."""
+    source = bench.folder / "dump"
+    out = bench.folder / "out"
+    for dim, dist_type in ((16, "roundrobin"), (32, "hash_roundrobin")):
+        run(script("dumps", source, 20_000_000, dim, dist_type))
+        name = f"{dim} columns, {dist_type}"
+        commands = {
+            f"{name}: durable copy": durable_copy(source, out),
+            f"{name}: reshard": ckpt("reshard", source, out, "--world-size", 6),
+        }
+        copy, ours = bench.race(commands, out, warm_bytes=4 * GiB)
+        checks = bench.race({f"{name}: verify": ckpt("verify", out), f"{name}: diff": ckpt("diff", source, out)})
+        bench.target(f"{name}, times the copy's time", ours.seconds / copy.seconds, at_most=3)
+        bench.target(f"{name}, peak MiB", max(one.peak_mib for one in (ours, *checks)), at_most=256 + 64)
+        remove(source)
+
+
 def export(bench: Bench) -> None:
     source = two_gib(bench)
     theirs = bench.folder / "stock.pt"

@@ -33,6 +33,8 @@ def choose_plan(
     for pattern, text in pairs(overrides):
         tables = catalog.find(pattern) if pattern == "*" else catalog.match(pattern)
         for table in tables:
+            if table.moves_by_key and pattern == "*":
+                continue
             topology = groups.get(table.record.module, target)
             requested[table.key] = replace(table, sharding=_parse(text, table), topology=topology)
 
@@ -40,6 +42,9 @@ def choose_plan(
     notes = []
     for key, old in catalog.tables.items():
         new = requested.get(key)
+        if old.moves_by_key:
+            chosen[key] = _placeholder(old, new, new.topology if new else groups.get(old.record.module, target))
+            continue
         if new is None:
             topology = groups.get(old.record.module, target)
             new = replace(old, sharding=_as_before(old, topology), topology=topology)
@@ -51,10 +56,22 @@ def choose_plan(
     placed = _placed(chosen, catalog)
     for key, new in placed.items():
         old = catalog.tables[key]
-        old.move(new)
+        if not old.moves_by_key:
+            old.move(new)
         if new.sharding.kernel != types.DENSE:  # a dense optimizer may have no use for the state
             require_same_count(old, len(new.sharding.widths))
     return placed, notes
+
+
+def _placeholder(old: Table, requested: Table | None, topology: Topology) -> Table:
+    """Returns a dynamic table's placeholder, which has one row for each rank."""
+    if requested and types.sharding_type(requested.sharding.sharding_type) != types.ROW_WISE:
+        raise UsageError(
+            f"Table {old.name!r} is a dynamic table, which dynamicemb shards only by rows. "
+            f"Add --sharding {old.name}=row_wise."
+        )
+    sharding = TableSharding(types.ROW_WISE, (topology.group_size, 1), compute_kernel=types.CUSTOMIZED_KERNEL)
+    return replace(old, sharding=sharding, topology=topology, inferred=False)
 
 
 def _parse(text: str, table: Table) -> TableSharding:

@@ -15,12 +15,14 @@ from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.dump_folder import DUMP_FOLDER
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.plan import Plan, read_plan
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms import moving
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
 from ckpt.transforms.recut import recut
+from converters.dynamic_tables import move_dumps, with_dumps, with_placeholders
 from converters.formats import Target
 from converters.options import parse_routing, with_source_blocks
 from converters.planner import choose_plan
@@ -97,24 +99,31 @@ def reshard(
     options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
     layout = _layout(layout, topology)
     folder = locate(dst, storage_options)
-    checkpoint = Checkpoint(locate(src, storage_options), allow)
+    checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True)
     catalog, tables, notes = _plan(checkpoint, topology, sharding, plan, source_blocks, storage_options)
     notes += checkpoint.divergence(catalog.entries)
     routing = parse_routing(catalog, input_hash_size, drop_overflow)
+    dynamic = {key: table for key, table in tables.items() if table.moves_by_key}
+    others = {key: table for key, table in tables.items() if key not in dynamic}
     with resources.between(checkpoint.location).context() as context:
-        moved, move_notes = moving.move_tables(catalog, tables, routing, context, _dense_state(dense_optimizer))
-    target, layout_notes = in_trainers_layout(Target(folder), checkpoint, moved)
-    return write(
+        moved, move_notes = moving.move_tables(catalog, others, routing, context, _dense_state(dense_optimizer))
+    moved = with_placeholders(moved, dynamic)
+    dumps, dump_notes = move_dumps(checkpoint, moved, options)
+    target = Target(folder, DUMP_FOLDER.name) if checkpoint.source.format == DUMP_FOLDER.name else Target(folder)
+    target, layout_notes = in_trainers_layout(target, checkpoint, moved)
+    result = write(
         checkpoint,
         recut(moved),
         target,
         options,
-        notes=[*notes, *move_notes, *layout_notes],
+        notes=[*notes, *move_notes, *dump_notes, *layout_notes],
         parts=checkpoint.source.arrangement,
         layout=layout,
         origins=catalog.tables,
         settings=[topology, dense_optimizer, drop_overflow, [table.blocks for table in catalog.tables.values()]],
+        rewritten=dumps,
     )
+    return with_dumps(result, moved, dumps)
 
 
 def plan_for(
@@ -150,12 +159,12 @@ def _plan(
     storage_options: StorageOptions,
 ) -> _Planned:
     catalog, notes = with_source_blocks(checkpoint, checkpoint.catalog, source_blocks)
-    moving.require_rows(catalog, with_side_files=False)  # a dump holds one file for each of the old ranks
+    moving.require_movable_rows(catalog)
     moving.refuse_stray_ids(catalog)
     moving.refuse_stray_state(catalog)
     notes += unnamed_state_notes(catalog, catalog.tables.values())
     for table in catalog.tables.values():
-        if table.inferred:
+        if table.inferred and not table.moves_by_key:
             notes.append(Note("inferred", table.full_name, f"{table.sharding.sharding_type}, from its keys and chunks"))
 
     plan = read_plan(locate(plan_file, storage_options), topology) if plan_file else None

@@ -20,6 +20,7 @@ from ckpt.core.text import format_size, printable
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.digest import digest_of
+from ckpt.formats.dump_folder import DUMP_FOLDER
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.parents import next_record
 from ckpt.formats.provenance import Provenance
@@ -32,6 +33,8 @@ from converters.deltas import find_delta
 from converters.formats import Target
 from converters.result import Result, TableChange
 from converters.trainers import rewritten_plan
+
+_WRITERS = {**FORMATS, DUMP_FOLDER.name: DUMP_FOLDER}
 
 
 def write(
@@ -77,7 +80,7 @@ def write(
     provenance.notes += _rank_notes(catalog)
     flat: dict[str, LazyTensor] = {}
     request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes, flat)
-    writer = target.trainer_step or FORMATS[target.format]
+    writer = target.trainer_step or _WRITERS[target.format]
     output = _with_side_files(writer.output(request), checkpoint, catalog, provenance, rewritten)
     _check_target(checkpoint, output.footprint, options)
     destination = Destination(output.footprint, options.overwrite, checkpoint.allow)

@@ -14,6 +14,8 @@ from ckpt.formats.registry import FORMATS, files_of_trainers, format_of, markers
 from ckpt.formats.status import Committed, Foreign, Status
 from ckpt.formats.torch_save.rank_files import name_pattern
 from ckpt.formats.undo_log import UndoLog
+from ckpt.storage.store import Info
+from ckpt.tables.kinds.dumps import find_dumps, is_dump_file, module_of
 
 _RANK_IN_NAME = re.compile(r"rank[-_]?[0-9]")
 
@@ -46,6 +48,26 @@ def interrupted_files(listing: FolderListing, log: UndoLog) -> set[str]:
     for part in {posixpath.dirname(name) for name in names if markers_in([posixpath.basename(name)])}:
         names.update(_files_of_part(listing, part))
     return names
+
+
+def old_dump_files(new: Footprint) -> dict[str, Info]:
+    """Returns the files of dynamic tables that the library would load along with the new checkpoint's dumps.
+
+    Those are all in their folders and in those of other modules beside them, whatever the table and world size.
+    """
+    dumps = [] if new.is_file else find_dumps(new.names)
+    folders = {dump.folder for dump in dumps}
+    for above in {posixpath.dirname(dump.folder) for dump in dumps if dump.module is not None}:
+        children = (new.folder / above).children()
+        modules = [name for name, info in children.items() if info.is_folder and module_of(name) is not None]
+        folders.update(posixpath.join(above, name) for name in modules)
+    files = {}
+    for folder in sorted(folders):
+        if new.folder.contains(new.folder / folder):  # what lies behind a link is another checkpoint's
+            for name, info in (new.folder / folder).children().items():
+                if is_dump_file(name) and not info.is_folder:
+                    files[posixpath.join(folder, name)] = info
+    return files
 
 
 def _files_of_part(listing: FolderListing, part: str) -> list[str]:

@@ -54,7 +54,9 @@ class WithSideFiles(Output):
 
     def __init__(self, output: Output, side_files: Sequence[SideFiles]) -> None:
         self._names = [name for group in side_files for name in group.names]
-        super().__init__(replace(output.footprint, other_files=[*self._names, *output.footprint.other_files]))
+        markers = set(output.footprint.markers)  # a folder of dumps has no other files that could be those
+        others = [name for name in self._names if name not in markers]
+        super().__init__(replace(output.footprint, other_files=[*others, *output.footprint.other_files]))
         self._output = output
         self._side_files = side_files
         self._own_units = 0

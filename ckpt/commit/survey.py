@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import posixpath
 
-from ckpt.commit.replaced import interrupted_files, replaced_files
+from ckpt.commit.replaced import interrupted_files, old_dump_files, replaced_files
 from ckpt.core.catalog import Globals
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.names import is_leftover
@@ -37,6 +37,8 @@ class Survey:
         for subfolder in {posixpath.dirname(name) for name in footprint.names if name.count("/") > 1}:
             for name, info in (footprint.folder / subfolder).children().items():
                 self.files[f"{subfolder}/{name}"] = info
+        self._old_dumps = old_dump_files(footprint)
+        self.files.update(self._old_dumps)
 
     @functools.cached_property
     def status(self) -> Status:
@@ -53,6 +55,8 @@ class Survey:
 
     @property
     def is_our_unfinished_work(self) -> bool:
+        if self._old_dumps and not self.undo_log:  # ours gets its names only in a commit
+            return False
         return isinstance(self.status, Incomplete) and self.status.is_ours
 
     @property
@@ -70,7 +74,7 @@ class Survey:
         """The old checkpoint's files, and those that a reader would take for a part of the new one."""
         if self.footprint.is_file or not self.files:
             return set()
-        names = replaced_files(self.footprint, self.listing, self.status)
+        names = replaced_files(self.footprint, self.listing, self.status) | self._old_dumps.keys()
         if self.undo_log:
             names |= interrupted_files(self.listing, self.undo_log) & self.files.keys()
         return names

@@ -51,13 +51,13 @@ class RowHasher:
     def _add_hashes(self, tensor: LazyTensor, box: Box, keys: Array, total: Array, context: Context) -> None:
         view = tensor.view(box)
         if view is not None and view.flags.c_contiguous:
-            total += _hash_rows(view, keys)
+            total += hash_rows(view, keys)
             return
         blocks = row_blocks(box, context.block_bytes // tensor.dtype.itemsize)
         for block in context.reader.ahead(blocks, lambda block: tensor.extents(block, context)):
             with context.buffers.borrow(block.sizes, tensor.dtype) as values:
                 tensor.read(block, values, context)
-                total[block.within(box)[0]] += _hash_rows(values, keys)
+                total[block.within(box)[0]] += hash_rows(values, keys)
 
     def _random_keys(self, purpose: str, count: int) -> Array:
         """SHAKE gives the same numbers in every release, which numpy's generators do not promise."""
@@ -77,7 +77,7 @@ def row_blocks(box: Box, max_numel: int) -> list[Box]:
     return list(box.blocks(max(max_numel, row_numel(box))))
 
 
-def _hash_rows(values: Array, keys: Array) -> Array:
+def hash_rows(values: Array, keys: Array) -> Array:
     size = values.nbytes // len(values) // len(keys)
     words = raw_bytes(values).view(f"u{size}").reshape(len(values), len(keys))
     return np.einsum("ij,j->i", words, keys)  # type: ignore[no-any-return]

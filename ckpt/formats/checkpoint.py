@@ -9,19 +9,24 @@ from dataclasses import replace
 
 import msgspec
 
-from ckpt.core.catalog import Catalog
-from ckpt.core.errors import StorageError
+from ckpt.core.catalog import Catalog, Globals
+from ckpt.core.errors import CheckpointError, IncompleteError, StorageError
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.records import copied_key
 from ckpt.core.text import MiB
 from ckpt.core.topology import Topology
+from ckpt.dynamic.opening import open_dump
+from ckpt.dynamic.reader import StoredDump
 from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.container_edits import containers_of
+from ckpt.formats.dump_folder import DUMP_FOLDER
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.registry import read_source
 from ckpt.formats.replicas import divergence
+from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.infer import confirmed_by_chunks
+from ckpt.tables.kinds.dumps import DUMP_FOLDERS, Dump, find_dumps
 from ckpt.tables.recognize import recognize
 from ckpt.tables.sharding import DATA_PARALLEL, TableSharding
 from ckpt.tables.table import Table, TableCatalog
@@ -31,16 +36,19 @@ _MAX_PLAN_BYTES = 256 * MiB
 
 # TorchEasyRec and NVIDIA's examples keep the vectors of dynamic tables in a folder beside the model's.
 _MODEL_FOLDERS = ("model", "torch_module")
-_DUMP_FOLDERS = ("dynamicemb", "dynamicemb_module")
 
 
 class Checkpoint:
-    """A checkpoint in any format. Opening it reads its metadata, and none of its tensors."""
+    """A checkpoint in any format. Opening it reads its metadata, and none of its tensors.
 
-    def __init__(self, location: Location, allow: Allow = ()) -> None:
+    Args:
+        or_dumps: whether a folder that holds only the dumps of dynamic tables will do. It has no keys.
+    """
+
+    def __init__(self, location: Location, allow: Allow = (), *, or_dumps: bool = False) -> None:
         self.location = location
         self.allow = resolve(allow)
-        self.source = read_source(location, self.allow)
+        self.source = _read_with_dumps(location, self.allow) if or_dumps else read_source(location, self.allow)
         self.manifest = self.source.manifest
         self.files = StoredFiles(self.source)
 
@@ -81,7 +89,7 @@ class Checkpoint:
 
     def _with_tables(self, stored: Catalog) -> tuple[TableCatalog, list[Note]]:
         manifest = self.manifest
-        side_files = [*self.files.side_files, *self._files_of_neighbouring_dumps()]
+        side_files = list(self._files_beside)
         if manifest is None:
             with paused_gc():
                 return recognize(stored, Topology(self.source.world_size), side_files=side_files, stated=self._stated)
@@ -132,15 +140,29 @@ class Checkpoint:
             return TableSharding(DATA_PARALLEL)
         return self.trainer_plan.sharding_of(table.record.module, table.name) if self.trainer_plan else None
 
-    def _files_of_neighbouring_dumps(self) -> list[str]:
+    @functools.cached_property
+    def dumps(self) -> list[Dump]:
+        """The dumps of dynamic tables in and beside it."""
+        return find_dumps(self._files_beside)
+
+    def open_dump(self, dump: Dump) -> StoredDump:
+        """Returns the reader of one of its dumps, or raises if its files do not fit together."""
+        return open_dump(dump, self.source.folder, self._files_beside)
+
+    @functools.cached_property
+    def _files_beside(self) -> dict[str, int]:
+        return {**self.files.side_files, **self._files_of_neighbouring_dumps()}
+
+    def _files_of_neighbouring_dumps(self) -> dict[str, int]:
         """Returns the files of dynamic tables beside this checkpoint, if it is the model's folder of a step."""
         folder = self.source.folder
-        if folder.name not in _MODEL_FOLDERS:
-            return []
+        if folder.name not in _MODEL_FOLDERS or self.source.format == DUMP_FOLDER.name:
+            return {}
         try:
-            return [f"../{name}/{file}" for name in _DUMP_FOLDERS for file in (folder.parent / name).walk()]
+            listings = {name: (folder.parent / name).walk() for name in DUMP_FOLDERS}
         except StorageError:
-            return []  # the right to read a checkpoint need not reach beyond it, and placeholders still show
+            return {}  # the right to read a checkpoint need not reach beyond it, and placeholders still show
+        return {f"../{name}/{file}": info.size for name, files in listings.items() for file, info in files.items()}
 
     def divergence(self, keys: Iterable[str]) -> list[Note]:
         """Returns a note for those of the keys that several ranks have stored with different values.
@@ -149,3 +171,14 @@ class Checkpoint:
         """
         self.files.check()
         return divergence(self.source, [key for key in keys if key in self.source.catalog.entries])
+
+
+def _read_with_dumps(location: Location, allow: Globals) -> Source:
+    try:
+        return read_source(location, allow)
+    except (IncompleteError, StorageError):
+        raise
+    except CheckpointError:  # of any kind, since raw keys may happen to start as some format's file does
+        if not DUMP_FOLDER.is_at(location):
+            raise
+        return DUMP_FOLDER.read(location, allow)

@@ -24,6 +24,7 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.operations.compare_unit import Pair, compare_units
+from ckpt.operations.dumps import compare_all_dumps
 from ckpt.operations.id_maps import compare_by_id
 from ckpt.operations.opened import decode_to_numpy
 from ckpt.storage.location import PathLike, StorageOptions, locate
@@ -44,7 +45,10 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`keys` counts those that both have. `different_side_files` lie beside both, and have other bytes."""
+    """`keys` counts those that both have, with a dynamic table as one.
+
+    `different_side_files` lie beside both, and have other bytes.
+    """
 
     equal: bool
     keys: int
@@ -65,7 +69,7 @@ def diff(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Comparison:
-    """Compares two checkpoints bit for bit, whatever their formats and shardings.
+    """Compares two checkpoints bit for bit, whatever their formats and shardings. Dynamic tables go by key.
 
     Args:
         a: a checkpoint in any format.
@@ -77,21 +81,28 @@ def diff(
         storage_options: for fsspec, if a path is a URL.
     """
     resources = Resources.of(memory, workers)
-    left = Checkpoint(locate(a, storage_options), allow)
-    right = Checkpoint(locate(b, storage_options), allow)
+    left = Checkpoint(locate(a, storage_options), allow, or_dumps=True)
+    right = Checkpoint(locate(b, storage_options), allow, or_dumps=True)
     for side in (left, right):
         resources = resources.between(side.location)
         side.files.check()
-    differences = _compare_shared_keys(left, right, resources, progress)
+    dumps = compare_all_dumps(left, right, resources, progress)
+    differences = _compare_shared_keys(left, right, dumps.placeholders, resources, progress)
+    for name, found in dumps.shared.items():
+        if found.clauses:
+            differences.append(Difference(name, "; ".join(found.clauses), found.keys, found.total_keys))
     different_side_files, notes = _compare_side_files(left, right, resources)
     for side in (left, right):
         side.files.check_unchanged()
         notes += [note for note in side.source.notes if note not in notes]
     only_in_a = [key for key in left.catalog.entries if key not in right.catalog.entries]
     only_in_b = [key for key in right.catalog.entries if key not in left.catalog.entries]
+    shared_keys = (left.catalog.entries.keys() & right.catalog.entries.keys()) | dumps.shared.keys()
+    only_in_a += dumps.only_in_a
+    only_in_b += dumps.only_in_b
     return Comparison(
         equal=not (differences or only_in_a or only_in_b or different_side_files),
-        keys=len(left.catalog.entries) - len(only_in_a),
+        keys=len(shared_keys),
         only_in_a=only_in_a,
         only_in_b=only_in_b,
         differences=differences,
@@ -101,7 +112,7 @@ def diff(
 
 
 def _compare_shared_keys(
-    left: Checkpoint, right: Checkpoint, resources: Resources, progress: Progress | None
+    left: Checkpoint, right: Checkpoint, placeholders: set[str], resources: Resources, progress: Progress | None
 ) -> list[Difference]:
     with resources.context() as context:
         by_id = compare_by_id(left.catalog, right.catalog, context)
@@ -111,7 +122,7 @@ def _compare_shared_keys(
     pairs = []
     for key, a in left.catalog.entries.items():
         b = right.catalog.entries.get(key)
-        if b is None or key in by_id:
+        if b is None or key in by_id or key in placeholders:
             continue
         if isinstance(a, Value) or isinstance(b, Value):
             if not _are_equal_values(a, left, b, right):
@@ -134,8 +145,8 @@ def _compare_shared_keys(
 
 def _compare_side_files(left: Checkpoint, right: Checkpoint, resources: Resources) -> tuple[list[str], list[Note]]:
     """Returns the side files that differ, and notes on those that only one has. One file, say, has none."""
-    a = left.files.side_files
-    b = right.files.side_files
+    a = _without_dumps(left)
+    b = _without_dumps(right)
     if left.trainer_plan and right.trainer_plan:  # they say how each is sharded, which makes no difference
         del a[TRAINER_PLAN], b[TRAINER_PLAN]
     different = []
@@ -149,6 +160,11 @@ def _compare_side_files(left: Checkpoint, right: Checkpoint, resources: Resource
         if names:
             notes.append(Note("skipped", "", f"side files that only {label} has: {some(sorted(names), 20)}"))
     return different, notes
+
+
+def _without_dumps(checkpoint: Checkpoint) -> dict[str, int]:
+    dump_files = checkpoint.catalog.dump_files()
+    return {name: size for name, size in checkpoint.files.side_files.items() if name not in dump_files}
 
 
 def _row_wise_states(checkpoint: Checkpoint) -> dict[str, Blocks]:

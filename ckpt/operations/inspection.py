@@ -1,6 +1,6 @@
 """What a checkpoint holds, from its metadata and the ids of managed-collision tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.status import Lineage
+from ckpt.operations.dumps import DynamicSummary, summarize_dumps
 from ckpt.operations.id_maps import Fullness, fullness
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import Table, TableCatalog
@@ -67,6 +68,7 @@ class Inspection:
     side_files: list[str]
     notes: list[Note]
     parent: str | None  # of a delta
+    dynamic_tables: list[DynamicSummary] = field(default_factory=list)
 
 
 def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions = None) -> Inspection:
@@ -77,32 +79,39 @@ def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOption
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """
-    checkpoint = Checkpoint(locate(path, storage_options), allow)
+    checkpoint = Checkpoint(locate(path, storage_options), allow, or_dumps=True)
     catalog = checkpoint.catalog
     manifest = checkpoint.manifest
     with Resources().between(checkpoint.location).context() as context:
         tables = [_summarize(table, catalog, context) for table in catalog.tables.values()]
+    dynamic_tables, dump_notes = summarize_dumps(checkpoint)
+    tensor_bytes = sum(tensor.nbytes for tensor in catalog.tensors().values())
+    dump_files = catalog.dump_files()
     return Inspection(
         path=str(checkpoint.location),
         format=checkpoint.source.format,
         save_id=manifest.save_id if manifest else None,
         layout=manifest.layout if manifest else None,
         topology=catalog.topology,
-        bytes=sum(tensor.nbytes for tensor in catalog.tensors().values()),
-        bytes_per_rank=_bytes_per_rank(catalog),
+        bytes=tensor_bytes + sum(table.bytes for table in dynamic_tables),
+        bytes_per_rank=_bytes_per_rank(catalog, dynamic_tables),
         tables=tables,
         other_keys=_other_keys(catalog),
-        side_files=list(checkpoint.files.side_files),
-        notes=_notes(checkpoint),
+        side_files=[name for name in checkpoint.files.side_files if name not in dump_files],
+        notes=[*_notes(checkpoint), *dump_notes],
         parent=next((str(parent.location) for parent in checkpoint.source.parents), None),
+        dynamic_tables=dynamic_tables,
     )
 
 
-def _bytes_per_rank(catalog: TableCatalog) -> list[int]:
+def _bytes_per_rank(catalog: TableCatalog, dynamic_tables: list[DynamicSummary]) -> list[int]:
     sizes = [0] * catalog.topology.world_size
     for tensor in catalog.tensors().values():
         for box, rank in tensor.shards:
             sizes[min(rank, len(sizes) - 1)] += box.numel * tensor.dtype.itemsize
+    for table in dynamic_tables:
+        for rank, size in enumerate(table.bytes_per_rank):
+            sizes[min(rank, len(sizes) - 1)] += size
     return sizes
 
 
@@ -122,7 +131,7 @@ def _other_keys(catalog: TableCatalog) -> dict[str, KeySummary]:
 def _notes(checkpoint: Checkpoint) -> list[Note]:
     notes = [*checkpoint.history, *checkpoint.notes]
     for table in checkpoint.catalog.tables.values():
-        if table.refusal:
+        if table.refusal and not table.moves_by_key:
             notes.append(Note("unmovable", table.full_name, table.refusal))
     for name in checkpoint.source.data_files:
         problem = checkpoint.files.problem(name)

@@ -14,6 +14,7 @@ from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.files import StoredFiles
 from ckpt.formats.source import Source
 from ckpt.operations.delta_check import delta_findings
+from ckpt.operations.dumps import check_dumps, missing_dump_notes
 from ckpt.operations.file_check import ChunkItem, FileCheck, ValueItem
 from ckpt.operations.id_maps import id_problems
 from ckpt.storage.location import PathLike, StorageOptions, locate
@@ -41,8 +42,8 @@ def verify(
 ) -> Verification:
     """Reads a whole checkpoint, and checks its structure, coverage and checksums.
 
-    Of a delta it reads the ancestors too. Damage is listed in the result.
-    Only a checkpoint whose own metadata does not open raises.
+    Of a delta it reads the ancestors too. Of a dynamic table it checks the sizes, the routing and the keys.
+    Damage is listed in the result. Only a checkpoint whose own metadata does not open raises.
 
     Args:
         path: a checkpoint in any format.
@@ -56,7 +57,7 @@ def verify(
     location = locate(path, storage_options)
     resources = Resources.of(memory, workers).between(location)
     team = team_of(engine)
-    checkpoint = Checkpoint(location, allow)
+    checkpoint = Checkpoint(location, allow, or_dumps=True)
     chain, problems = _chain(checkpoint)
     checks = [check for files in chain for check in _file_checks(files)]
     share = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
@@ -70,18 +71,26 @@ def verify(
         problems += team.run_on_rank0(lambda: _id_findings(checkpoint, resources))
         problems += team.run_on_rank0(lambda: delta_findings(checkpoint.source, resources))
         notes += checkpoint.divergence(checkpoint.source.catalog.entries)
+        notes += missing_dump_notes(checkpoint.catalog)
+    dump_problems, dump_notes = check_dumps(checkpoint, resources, team, progress)
+    problems += dump_problems
+    notes += dump_notes
+    dump_files = {name for dump in checkpoint.dumps for name in dump.files}
+    reported = {finding.file for finding in problems}
     for name in checkpoint.files.recorded_side_files:
-        if name not in checkpoint.files.listing:
-            problems.append(Finding(str(checkpoint.source.folder / name), [], "is missing, and was copied along"))
+        file = str(checkpoint.source.folder / name)
+        if name not in checkpoint.files.listing and file not in reported:
+            problems.append(Finding(file, [], "is missing, and was copied along"))
     unchecked = total_stats(receipts).unchecked
     if unchecked:
         message = f"{unchecked:,} stored chunks have no checksum, so for them it could check structure only"
         notes.append(Note("unchecked", "", message))
-    side_files = checkpoint.files.side_files
+    side_files = [name for name in checkpoint.files.side_files if name not in dump_files]
     if side_files:
         notes.append(Note("unchecked", "", f"side files are not read: {some(side_files, 20)}"))
-    size = sum(check.nbytes for check in checks)
-    return Verification(str(location), not problems, len(checks), size, problems, notes)
+    sizes = [check.nbytes for check in checks]
+    sizes += [size for name, size in checkpoint.files.side_files.items() if name in dump_files]
+    return Verification(str(location), not problems, len(sizes), sum(sizes), problems, notes)
 
 
 def _chain(checkpoint: Checkpoint) -> tuple[list[StoredFiles], list[Finding]]:

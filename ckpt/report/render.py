@@ -6,7 +6,9 @@ from ckpt.core.boxes import ceil_div
 from ckpt.core.errors import some
 from ckpt.core.notes import note_lines
 from ckpt.core.text import format_shape, format_size, printable
+from ckpt.core.topology import Topology
 from ckpt.operations.comparison import Comparison
+from ckpt.operations.dumps import DynamicSummary
 from ckpt.operations.inspection import Inspection, KeySummary, TableSummary
 from ckpt.operations.verification import Verification
 
@@ -27,19 +29,25 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
     yield f"{report.path}: {report.format}, {format_size(report.bytes)}, {report.topology}, {origin}"
     if report.parent:
         yield f"a delta of {report.parent}"
-    if report.tables:
+    placeholders = {table.key for table in report.dynamic_tables}
+    tables = [table for table in report.tables if table.key not in placeholders]
+    if tables:
         yield ""
         header = ["table", "shape", "dtype", "size", "sharding", "optimizer state"]
-        rows = [_table_row(table) for table in report.tables]
+        rows = [_table_row(table) for table in tables]
         if report.parent:
             header.append("stored")
-            for row, table in zip(rows, report.tables):
+            for row, table in zip(rows, tables):
                 row.append(f"{table.stored_share:.1%}")
         yield from columns([header, *rows])
-        if any(table.inferred for table in report.tables):
+        if any(table.inferred for table in tables):
             yield "* inferred from keys and chunks"
-    for table in report.tables:
+    for table in tables:
         yield from _id_lines(table)
+    if report.dynamic_tables:
+        yield ""
+        header = ["dynamic table", "keys", "dim", "dtype", "size", "routing", "with"]
+        yield from columns([header, *map(_dynamic_row, report.dynamic_tables)])
     others = list(report.other_keys.items())
     if others:
         shown = others if all_keys else others[:_MAX_OTHER_KEYS]
@@ -69,6 +77,19 @@ def _table_row(table: TableSummary) -> list[str]:
     dtype = f"{table.dtype} (packed int{table.bits})" if table.bits else table.dtype
     states = ", ".join(f"{state.name} ({state.form})" for state in table.optimizer_state)
     return [table.table, format_shape(table.shape), dtype, format_size(table.bytes), sharding, states or "none"]
+
+
+def _dynamic_row(table: DynamicSummary) -> list[str]:
+    parts = []
+    if table.scores is not None:
+        parts.append("scores")
+    if table.optimizer_values:
+        parts.append(f"{table.optimizer or 'optimizer'} values")
+    if table.counter_keys is not None:
+        parts.append(f"{table.counter_keys:,} counter keys")
+    routing = f"{table.dist_type} on {Topology(len(table.keys_per_rank))}"
+    size = format_size(table.bytes)
+    return [table.table, f"{table.keys:,}", str(table.dim or ""), table.dtype, size, routing, ", ".join(parts)]
 
 
 def _id_lines(table: TableSummary) -> Iterator[str]:

@@ -15,13 +15,16 @@ from ckpt.tables import sharding as types
 from ckpt.tables.classify import classify, form_for, module_path, record_for
 from ckpt.tables.infer import as_stated, infer_shardings
 from ckpt.tables.kinds.base import Candidate, Plain, TableKind
-from ckpt.tables.kinds.key_value import KeyValue, find_dumps
+from ckpt.tables.kinds.dumps import find_dumps
+from ckpt.tables.kinds.dynamic import Dynamic, dump_of
+from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.roles import Form, IdMap, OptimizerState, Role, Scale, Unclaimed, Weight, tables_of
 from ckpt.tables.table import State, Table, TableCatalog, TableRecord, Unknown
 
-KINDS: tuple[type[TableKind], ...] = (KeyValue, Pruned, ManagedCollision)  # the first that detects a table has it
+# The first that detects a table has it.
+KINDS: tuple[type[TableKind], ...] = (Dynamic, KeyValue, Pruned, ManagedCollision)
 
 
 @dataclass
@@ -87,7 +90,7 @@ def recognize(
     tables = _with_kinds(candidates, catalog, side_files)
     notes += [unknown_blocks_note(table) for table in tables.values() if table.unknown_blocks]
 
-    names = {table.name for table in tables.values()}
+    paired = set(map(dump_of, tables.values()))
     owned = {key for table in tables.values() for key in table.kind.keys(table)}
     result = TableCatalog(
         catalog.entries,
@@ -95,7 +98,7 @@ def recognize(
         topology if known else seen,
         tables,
         sharded_dense=_cut_dimensions({key: tensor for key, tensor in tensors.items() if key not in owned}),
-        stray_dumps=tuple(dump for dump in find_dumps(side_files) if dump.table not in names),
+        stray_dumps=tuple(dump for dump in find_dumps(side_files) if dump not in paired),
     )
     return result, notes
 

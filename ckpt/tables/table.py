@@ -17,7 +17,8 @@ from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.tables.kinds.base import Method, Plain, TableKind
-from ckpt.tables.kinds.key_value import Dump, KeyValue
+from ckpt.tables.kinds.dumps import Dump
+from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Form as Form
@@ -142,6 +143,11 @@ class Table:
         """Why its kind would refuse to slice it, or an empty string."""
         return self.kind.refusal(self)
 
+    @property
+    def moves_by_key(self) -> bool:
+        """Whether it is a dynamic table that a reshard can move, with its dump."""
+        return self.kind.moves_by_key(self)
+
     def move(self, target: Table) -> Method:
         """Returns how the table gets to the rows and shards of `target`, or raises its kind's refusal."""
         return self.kind.move(self, target)
@@ -223,11 +229,13 @@ class TableCatalog(Catalog):
         """Returns all keys that belong to some table."""
         return {key for table in self.tables.values() for key in self.keys_of(table)}
 
+    def dumps(self) -> list[Dump]:
+        """Returns the dumps of its dynamic tables, with or without a key."""
+        return [*filter(None, map(dump_of, self.tables.values())), *self.stray_dumps]
+
     def dump_files(self) -> set[str]:
         """Returns the files in which its dynamic tables keep their vectors."""
-        kinds = [table.kind for table in self.tables.values()]
-        dumps = [kind.dump for kind in kinds if isinstance(kind, KeyValue) and kind.dump]
-        return {name for dump in (*dumps, *self.stray_dumps) for name in dump.files}
+        return {name for dump in self.dumps() for name in dump.files}
 
     def bytes_of(self, table: Table) -> int:
         return sum(self.tensor(key).nbytes for key in self.keys_of(table))

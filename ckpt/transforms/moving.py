@@ -120,6 +120,19 @@ def require_rows(catalog: TableCatalog, *, with_side_files: bool) -> None:
             raise refusal_error(dump.table, dump.describe())
 
 
+def require_movable_rows(catalog: TableCatalog) -> None:
+    """Refuses tables whose vectors a reshard would leave behind: they are in no weight, and in no dump here."""
+    for dump in catalog.dumps():
+        if not dump.is_inside:
+            raise CheckpointError(
+                f"Table {dump.table!r} cannot be moved from here: {dump.describe()}. "
+                "Give the step's folder, which holds both, or leave it out with `ckpt convert --exclude`."
+            )
+    for table in catalog.tables.values():
+        if not table.moves_by_key:
+            table.kind.require_rows(table)
+
+
 def refuse_stray_ids(catalog: TableCatalog, *, sharded_only: bool = False) -> None:
     """Refuses an id map without its rows, and rows without their id map, since they can only move together."""
     owned = {key for table in catalog.tables.values() if table.kind.buffers for key in catalog.keys_of(table)}

@@ -30,6 +30,7 @@ MOVES = {
     "torch": lambda src, out: converters.convert(src, out / "x.pt"),
     "resize": lambda src, out: converters.convert(src, out / "x", resize={"t": 64}),
 }
+EXPORTS = {name: job for name, job in MOVES.items() if name not in ("reshard", "plan")}
 EDITS = {
     "quantize": lambda src, out: converters.convert(src, out / "x", quantize=8),
     "cast": lambda src, out: converters.convert(src, out / "x", dtype="float16"),
@@ -59,9 +60,9 @@ def step(tmp_path):
     return tmp_path / "step"
 
 
-@pytest.mark.parametrize("folder", ["", "model"])
-def test_a_dynamic_table_is_refused_or_left_out(step, tmp_path, folder):
-    assert_all_refuse(MOVES | EDITS, step / folder, tmp_path, "dynamic")
+@pytest.mark.parametrize(("folder", "jobs"), [("", EXPORTS), ("model", MOVES)])
+def test_a_dynamic_table_is_refused_or_left_out(step, tmp_path, folder, jobs):
+    assert_all_refuse(jobs | EDITS, step / folder, tmp_path, "dynamic")
     converters.convert(step / folder, tmp_path / "rest", exclude=["t"])
     converters.reshard(tmp_path / "rest", tmp_path / "moved", FOUR)
     assert list(ckpt.open(tmp_path / "moved")) == ["model.head.weight"]
@@ -70,7 +71,7 @@ def test_a_dynamic_table_is_refused_or_left_out(step, tmp_path, folder):
 def test_only_a_copy_that_takes_the_dump_along_passes(step, tmp_path):
     converters.convert(step, tmp_path / "copy")
     assert snapshot(tmp_path / "copy" / "dynamicemb") == snapshot(step / "dynamicemb")
-    assert_all_refuse(MOVES, tmp_path / "copy", tmp_path, "dynamic")
+    assert_all_refuse(EXPORTS, tmp_path / "copy", tmp_path, "dynamic")
     with pytest.raises(ckpt.CheckpointError, match="dynamic"):
         converters.convert(step / "model", tmp_path / "x")
 

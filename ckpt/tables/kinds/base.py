@@ -89,6 +89,10 @@ class TableKind:
         refuse(table, self.refusal(table))
         return Method.BY_POSITION
 
+    def moves_by_key(self, table: Table) -> bool:
+        """Returns whether a reshard moves the table by rewriting its side files, although `move` refuses it."""
+        return False
+
     @property
     def has_rows_in_side_files(self) -> bool:
         """Whether the table's vectors lie in files that are copied along with the checkpoint's folder."""

@@ -1,0 +1,1 @@
+"""The dumps of dynamic (`dynamicemb`) tables: reading, checking, comparing and moving them by key."""

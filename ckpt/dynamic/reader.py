@@ -1,0 +1,152 @@
+"""Streams the records of a dump whose files fit together. `opening.open_dump` makes one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckpt.core.arrays import Array, DType
+from ckpt.core.blobs import Extent
+from ckpt.core.context import Context
+from ckpt.dynamic.routing import ROUNDROBIN
+from ckpt.storage.location import Location
+from ckpt.tables.kinds.dumps import VALUES, Dump
+
+KEY = np.dtype(np.int64)
+
+
+class Column(NamedTuple):
+    """One of the arrays, which has `width` elements for each key, and a file for each rank."""
+
+    dtype: DType
+    width: int
+    files: Sequence[Location]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    def extent(self, span: Span) -> Extent:
+        return Extent(self.files[span.rank], span.start * self.row_bytes, span.stop * self.row_bytes)
+
+
+class Span(NamedTuple):
+    """Consecutive records of one rank."""
+
+    rank: int
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def cut(self, length: int) -> list[Span]:
+        """Returns its parts of at most so many records."""
+        return [
+            Span(self.rank, start, min(start + length, self.stop)) for start in range(self.start, self.stop, length)
+        ]
+
+
+class Block(NamedTuple):
+    """The keys of a span, and by name its `[keys, width]` arrays. They are valid until the next block is asked for."""
+
+    span: Span
+    keys: Array
+    arrays: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Records:
+    """Arrays in which row i of each belongs to one key: those of the table, or those of its admission counter.
+
+    Attributes:
+        key_array: The name of the array of keys.
+        columns: All arrays by name, with the keys first.
+        counts: The number of keys on each rank.
+    """
+
+    key_array: str
+    columns: Mapping[str, Column]
+    counts: Sequence[int]
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes for column in self.columns.values())
+
+    def key_file(self, rank: int) -> Location:
+        return self.columns[self.key_array].files[rank]
+
+    def spans(self) -> list[Span]:
+        """Returns all records of each rank."""
+        return [Span(rank, 0, count) for rank, count in enumerate(self.counts)]
+
+    def blocks(self, spans: Iterable[Span], arrays: Iterable[str], length: int, context: Context) -> Iterator[Block]:
+        """Yields the keys of these spans with the named arrays, at most `length` records at a time."""
+        # They share one buffer, in which the widest dtypes come first so that all are aligned.
+        names = sorted((self.key_array, *arrays), key=lambda name: -self.columns[name].dtype.itemsize)
+        columns = {name: self.columns[name] for name in names}
+        row_bytes = sum(column.row_bytes for column in columns.values())
+
+        def extents(span: Span) -> list[Extent]:
+            return [column.extent(span) for column in columns.values()]
+
+        parts = (part for span in spans for part in span.cut(length))
+        for part in context.reader.ahead(parts, extents):
+            with context.buffers.borrow((part.length * row_bytes,)) as free:
+                read = {}
+                for name, column in columns.items():
+                    file, start, stop = column.extent(part)
+                    data = free[: stop - start]
+                    free = free[stop - start :]
+                    if len(data):
+                        context.reader.read_into(file, start, data)
+                    read[name] = data.view(column.dtype).reshape(part.length, column.width)
+                yield Block(part, read[self.key_array].reshape(-1), read)
+
+
+@dataclass(frozen=True)
+class StoredDump:
+    """One dynamic table on storage.
+
+    Attributes:
+        dump: The names of its files.
+        meta: Its meta record: the optimizer's settings, the eviction strategy and the routing.
+        meta_bytes: That record as it is stored.
+        table: Its keys, with their vectors and perhaps scores and optimizer values.
+        counter: The keys that await admission, with their frequencies, if they were dumped.
+    """
+
+    dump: Dump
+    meta: Mapping[str, Any]
+    meta_bytes: bytes
+    table: Records
+    counter: Records | None
+
+    @property
+    def world_size(self) -> int:
+        return len(self.table.counts)
+
+    @property
+    def dist_type(self) -> str:
+        return str(self.meta.get("dist_type", ROUNDROBIN))
+
+    @property
+    def dim(self) -> int:
+        """It is 0 for a table without keys, unless the meta record states it."""
+        return self.table.columns[VALUES].width
+
+    @property
+    def all_records(self) -> list[Records]:
+        return [self.table, self.counter] if self.counter else [self.table]
+
+    def bytes_per_rank(self) -> list[int]:
+        ranks = range(self.world_size)
+        return [sum(records.counts[rank] * records.row_bytes for records in self.all_records) for rank in ranks]
