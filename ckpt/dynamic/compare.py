@@ -1,10 +1,11 @@
 """Compares two dumps by key, whatever their orders and world sizes.
 
-Each is read once. A record is reduced to its key and 64 bits for each array, and these are sorted.
+A record is reduced to a digest: its key, and 64 bits for each array. Equal dumps show in the sums of their digests.
+Only if those differ are the digests sorted, to count what differs.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -27,6 +28,9 @@ ARRAY_NAMES = {VALUES: "values", SCORES: "scores", OPTIMIZER_VALUES: "optimizer 
 _SIDE = 1
 _HASHES = 2
 _COPIES_IN_A_SORT = 3
+_CACHED_DIGESTS = 16384
+
+_Sides = Sequence[tuple[Records, Sequence[Span]]]
 
 
 @dataclass
@@ -83,8 +87,14 @@ def _compare_records(
         groups = [([span_a], [span_b]) for span_a, span_b in zip(a.spans(), b.spans())]
     counts = _Counts()
     for spans_a, spans_b in groups:
+        sides = [(a, spans_a), (b, spans_b)]
+        count_a, count_b = (sum(span.length for span in spans) for _, spans in sides)
+        if count_a == count_b and _have_equal_sums(sides, arrays, resources, progress):
+            counts.shared += count_a
+            continue
         with KeySorter(resources.memory // 3, width=_HASHES + len(arrays), copies=2) as sorter:
-            _digest([(a, spans_a), (b, spans_b)], arrays, sorter, resources, progress)
+            # The pool knows nothing of the sorter's third of the memory.
+            _digest(sides, arrays, sorter.add, replace(resources, memory=resources.memory * 2 // 3), progress)
             _count(sorter, arrays, counts, f"{a.key_file(0).parent} or {b.key_file(0).parent}")
 
     only_a = a.count - counts.shared
@@ -116,21 +126,36 @@ def _comparable_arrays(a: Records, b: Records) -> tuple[list[str], list[str]]:
     return arrays, clauses
 
 
+def _have_equal_sums(sides: _Sides, arrays: Sequence[str], resources: Resources, progress: Progress | None) -> bool:
+    sums: tuple[list[int], list[int]] = ([], [])
+
+    def add(digests: Array) -> None:
+        for start in range(0, len(digests), _CACHED_DIGESTS):
+            words = digests[start : start + _CACHED_DIGESTS].view(np.uint64)
+            # Mixing ties each hash to its key, so that the sum changes if two keys swap their rows.
+            mixed = routing.mix(words[:, 0])
+            for hashes in words.T[_HASHES:]:
+                mixed = routing.mix(mixed + hashes)
+            sums[digests[0, _SIDE]].append(int(mixed.sum()))
+
+    _digest(sides, arrays, add, resources, progress)
+    return (sum(sums[0]) - sum(sums[1])) % 2**64 == 0
+
+
 def _digest(
-    sides: Sequence[tuple[Records, Sequence[Span]]],
+    sides: _Sides,
     arrays: Sequence[str],
-    sorter: KeySorter,
+    take: Callable[[Array], None],
     resources: Resources,
     progress: Progress | None,
 ) -> None:
+    """Hands the digests of all records to `take`, from several threads."""
     digest_bytes = (_HASHES + len(arrays)) * KEY.itemsize
-    # The pool knows nothing of the sorter's third of the memory, so its share is smaller.
-    resources = replace(resources, memory=resources.memory * 2 // 3)
     run_length = max(1, resources.memory // 2 // resources.threads // _COPIES_IN_A_SORT // digest_bytes)
     first = sides[0][0]
     factors = {name: _odd_factors(first.columns[name].row_bytes) for name in arrays}
     units = [
-        _DigestUnit(records, side, part, factors, sorter)
+        _DigestUnit(records, side, part, factors, take)
         for side, (records, spans) in enumerate(sides)
         for span in spans
         for part in span.cut(run_length)
@@ -145,16 +170,16 @@ def _odd_factors(row_bytes: int) -> Array:
 
 
 class _DigestUnit:
-    """Adds the digests of some records to the sorter."""
+    """Makes the digests of some records."""
 
     def __init__(
-        self, records: Records, side: int, span: Span, factors: Mapping[str, Array], sorter: KeySorter
+        self, records: Records, side: int, span: Span, factors: Mapping[str, Array], take: Callable[[Array], None]
     ) -> None:
         self._records = records
         self._side = side
         self._span = span
         self._factors = factors
-        self._sorter = sorter
+        self._take = take
         self._row_bytes = KEY.itemsize + sum(records.columns[name].row_bytes for name in factors)
         self.nbytes = span.length * self._row_bytes
         self.memory = span.length * (_HASHES + len(factors)) * KEY.itemsize * _COPIES_IN_A_SORT
@@ -169,7 +194,7 @@ class _DigestUnit:
             for word, (name, factors) in enumerate(self._factors.items(), _HASHES):
                 rows[:, word] = hash_rows(arrays[name], factors).view(KEY)
             advance(span.length * self._row_bytes)
-        self._sorter.add(digests)
+        self._take(digests)
         return Receipt()
 
 

@@ -25,7 +25,7 @@ def owners(keys: Array, dist_type: str, world_size: int) -> Array:
     """Returns the rank at which lookups search for each key. The library's kernel takes ids as unsigned."""
     unsigned = keys.view(np.uint64)
     if dist_type == HASH_ROUNDROBIN:
-        unsigned = _murmur_finalizer(unsigned)
+        unsigned = mix(unsigned)
     return _remainders(unsigned, world_size).view(np.int64)
 
 
@@ -34,7 +34,8 @@ def keepers(keys: Array, world_size: int) -> Array:
     return _remainders(keys, world_size)
 
 
-def _murmur_finalizer(values: Array) -> Array:
+def mix(values: Array) -> Array:
+    """Returns MurmurHash3's 64-bit finalizer of unsigned values. No two have the same."""
     mixed: Array = values ^ (values >> _SHIFT)
     for multiplier in _MULTIPLIERS:
         mixed *= multiplier

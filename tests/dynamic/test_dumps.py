@@ -189,6 +189,13 @@ def test_diff_finds_one_changed_bit_in_any_order_and_world_size(step, tmp_path, 
     assert not report.equal and [(found.key, found.message) for found in report.differences] == [(WEIGHT, message)]
 
 
+def test_diff_finds_two_keys_that_have_swapped_their_rows(step, tmp_path):
+    table = arrays()
+    table["emb_keys"][:2] = table["emb_keys"][1::-1].copy()
+    (found,) = ckpt.diff(step, write_step(tmp_path / "b", table)).differences
+    assert (found.rows, found.total_rows) == (2, 200)
+
+
 def test_diff_names_what_only_one_side_has(step, tmp_path):
     fewer = {name: values for name, values in arrays().items() if name in ("emb_keys", "emb_values")}
     (found,) = ckpt.diff(step, write_step(tmp_path / "b", fewer, 2, {**ADAM, "lr": 1})).differences
@@ -383,6 +390,9 @@ def test_more_keys_than_the_memory_holds(tmp_path):
     try:
         converters.reshard(source, tmp_path / "b", ckpt.Topology(3), **budget)
         assert ckpt.verify(tmp_path / "b", **budget).ok and ckpt.diff(source, tmp_path / "b", **budget).equal
+        with open(source / "t_emb_values.rank_0.world_size_2", "r+b") as file:
+            file.write(np.float32(-1).tobytes())
+        assert ckpt.diff(source, tmp_path / "b", **budget).differences[0].rows == 1
         assert tracemalloc.get_traced_memory()[1] < 2.5 * 2**20
     finally:
         tracemalloc.stop()
