@@ -265,8 +265,10 @@ def test_in_2d_the_dump_is_one_sharding_groups(step, tmp_path):
 
 
 def test_plans_keep_a_dynamic_table_row_wise(step, tmp_path, run):
-    run("reshard", step, tmp_path / "b", "--world-size", 2, "--sharding", "column_wise:2")
-    assert_holds(tmp_path / "b" / MODULE, arrays(), 2)
+    for sharding in ("column_wise:2", "table_wise", "row_wise"):
+        run("reshard", step, tmp_path / "b", "--world-size", 2, "--sharding", sharding, "--overwrite")
+        assert_holds(tmp_path / "b" / MODULE, arrays(), 2)
+        assert ckpt.diff(step, tmp_path / "b").equal
     (tmp_path / "plan.json").write_text(run("plan", step, "--world-size", 3).stdout)
     run("reshard", step, tmp_path / "c", "--world-size", 3, "--plan", tmp_path / "plan.json")
     assert_holds(tmp_path / "c" / MODULE, arrays(), 3)
