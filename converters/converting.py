@@ -15,6 +15,8 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.dcp.parts import parts_after_edits
+from ckpt.operations import renaming
+from ckpt.operations.selecting import select
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import TableCatalog
 from ckpt.transforms import moving
@@ -23,11 +25,10 @@ from ckpt.transforms.quantize import chosen_bits
 from ckpt.transforms.quantize import quantize as quantize_tables
 from ckpt.transforms.recut import recut
 from ckpt.transforms.resize import resize as resize_tables
-from converters import formats, renaming
+from converters import formats
 from converters.options import parse_dtype, parse_routing, parse_rows, with_source_blocks
 from converters.planner import choose_plan
 from converters.result import Result
-from converters.selecting import select
 from converters.trainers import in_trainers_layout
 from converters.writing import write
 
@@ -72,7 +73,7 @@ def convert(
         parent: Another checkpoint, in any format and sharding. The result is then a delta, which holds only the rows
             that differ from it.
         include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
-        exclude: Keys to leave out, named likewise. A table takes its optimizer state along.
+        exclude: Keys to leave out, named likewise. A parameter takes its optimizer state along.
         rename: `OLD=NEW` strings or a mapping. Each replaces whole dot-separated segments, in turn.
         dtype: A floating-point dtype or its name, for the weights. Optimizer state keeps its own.
         quantize: `[TABLE=]int8` or `[TABLE=]int4` strings, or a mapping.
@@ -107,7 +108,9 @@ def convert(
     if parent is not None and not is_dcp:
         raise UsageError("A delta is a DCP folder. Name a folder as the destination, or leave out --parent.")
     checkpoint = Checkpoint(locate(src, storage_options), allow)
-    catalog, notes = with_source_blocks(checkpoint, select(checkpoint.catalog, include, exclude), source_blocks)
+    catalog, selection_notes = select(checkpoint.catalog, include, exclude)
+    catalog, notes = with_source_blocks(checkpoint, catalog, source_blocks)
+    notes += selection_notes
     originals = catalog.tables
     moving.require_rows(catalog, with_side_files=is_dcp)
     notes += checkpoint.divergence(catalog.entries)

@@ -1,7 +1,5 @@
 """Reads the options of `reshard` and `convert`, as people type them, into what the transforms take."""
 
-from collections.abc import Iterable
-
 from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import UsageError, suggestion
@@ -17,11 +15,6 @@ from ckpt.transforms.moving import IdRouting
 
 _FLOATS = [name for name in DTYPE_NAMES if "float" in name and "e8m0" not in name]
 _ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-
-
-def listed(values: Iterable[str]) -> list[str]:
-    """Returns the values as a list. One string counts as one value."""
-    return [values] if isinstance(values, str) else list(values)
 
 
 def parse_dtype(dtype: object) -> DType:

@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_NEAR = 0.6  # difflib's ratio for a slip of the hand
+_CANDIDATES = 20
+
 
 class CheckpointError(Exception):
     """The base of every expected failure."""
@@ -89,10 +92,21 @@ def check_limit(what: object, counted: str, count: int, limit: int) -> None:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns ' Did you mean ...?' for the nearest known name, or a few of the names if none is near."""
     names = list(dict.fromkeys(known))
-    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
-    if nearest:
-        return f" Did you mean {nearest[0]!r}?"
+    endings = [other for other in names if other.endswith(f".{name}") or name.endswith(f".{other}")]
+    candidates = [*endings, *difflib.get_close_matches(name, names, n=_CANDIDATES, cutoff=_NEAR)]
+    nearest = next((other for other in candidates if _is_near(name, other)), None)
+    if nearest is not None:
+        return f" Did you mean {nearest!r}?"
     return f" There are: {some(names)}." if names else ""
+
+
+def _is_near(name: str, other: str) -> bool:
+    """Compares what is left without the segments that they share, which would make any two long keys look alike."""
+    segments = name.split(".")
+    other_segments = other.split(".")
+    own = ".".join(segment for segment in segments if segment not in other_segments)
+    others = ".".join(segment for segment in other_segments if segment not in segments)
+    return not own or not others or difflib.SequenceMatcher(None, own.lower(), others.lower()).ratio() >= _NEAR
 
 
 def some(names: Iterable[object], limit: int = 8) -> str:

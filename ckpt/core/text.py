@@ -107,6 +107,11 @@ def _typed(text: str) -> Any:
         return text
 
 
+def listed(values: Iterable[str]) -> list[str]:
+    """Returns the values as a list. One string counts as one value."""
+    return [values] if isinstance(values, str) else list(values)
+
+
 def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
     """Returns (table pattern, value) for each `[TABLE=]VALUE` string, or for each item of a mapping."""
     if isinstance(options, Mapping):

@@ -14,7 +14,7 @@ from ckpt.core.blobs import Payload
 from ckpt.core.boxes import Box
 from ckpt.core.catalog import Globals, Value
 from ckpt.core.context import Context
-from ckpt.core.errors import CheckpointError, suggestion
+from ckpt.core.errors import CheckpointError, some, suggestion
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import MiB, format_shape, format_size
 from ckpt.engine.resources import Resources
@@ -90,7 +90,7 @@ class Tensor:
 
 
 class OpenCheckpoint(Mapping[str, Any]):
-    """Dotted key -> a `Tensor`, or a plain value."""
+    """Dotted key -> a `Tensor`, or a plain value. A table's name stands for the key of its weight."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -98,16 +98,26 @@ class OpenCheckpoint(Mapping[str, Any]):
         self._tensors: dict[str, Tensor] = {}
 
     def __getitem__(self, key: str) -> Any:
-        entry = self._entries.get(key)
-        if entry is None:
-            where = self._checkpoint.location
-            raise UnknownKeyError(f"{where} has no key {key!r}.{suggestion(str(key), self._entries)}")
+        key = key if key in self._entries else self._weight_of(str(key))
+        entry = self._entries[key]
         if isinstance(entry, Value):
             return decode_to_numpy(entry, self._checkpoint.allow)
         return self._tensors.setdefault(key, Tensor(entry, Resources().between(self._checkpoint.location)))
 
+    def _weight_of(self, name: str) -> str:
+        """Returns the key of the one table that the commands would take this name for."""
+        catalog = self._checkpoint.catalog
+        where = self._checkpoint.location
+        tables = catalog.find(name)
+        if len(tables) > 1:
+            raise UnknownKeyError(f"{name!r} is several tables in {where}. Use one of {some(t.key for t in tables)}.")
+        if not tables:
+            known = [*(table.name for table in catalog.tables.values()), *self._entries]
+            raise UnknownKeyError(f"{where} has no key or table {name!r}.{suggestion(name, known)}")
+        return tables[0].key
+
     def __contains__(self, key: object) -> bool:
-        return key in self._entries
+        return key in self._entries or (isinstance(key, str) and len(self._checkpoint.catalog.find(key)) == 1)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

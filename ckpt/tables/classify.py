@@ -146,6 +146,12 @@ def _likeliest_first(tables: Sequence[str], owner: str, shared_segments: int) ->
     return sorted(trained or tables, key=likelihood, reverse=True)
 
 
+def likeliest_parameter(keys: Sequence[str], optimizer: str, name: str) -> str:
+    """Returns which of the keys that end in a parameter's name an optimizer means. A submodule's have more in front."""
+    ordered = _likeliest_first(keys, f"{optimizer}.state.{name}", unwrapped(name).count(".") + 1)
+    return min(ordered, key=lambda key: unwrapped(key).count("."))
+
+
 def form_for(name: str, fused: bool, shape: Shape, table_shape: Shape) -> Form:
     """Returns the form of an optimizer tensor. Row-wise state may be for any number of column blocks."""
     rows = table_shape[0]

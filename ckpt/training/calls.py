@@ -1,10 +1,11 @@
 """`save`, `async_save` and `load`, on a default `Checkpointer`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.operations.renaming import Renames
 from ckpt.storage.location import PathLike, StorageOptions
 from ckpt.training.checkpointer import Checkpointer
 from ckpt.training.report import Report
@@ -91,6 +92,10 @@ def load(
     state: Mapping[str, Any],
     *,
     strict: bool = True,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    rename: Renames = (),
+    resize: bool = False,
     drop_overflow: bool = False,
     allow: Allow = (),
     memory: int | str | None = None,
@@ -106,6 +111,10 @@ def load(
         path: anything that `ckpt.open` reads.
         state: as for `save`. Its objects are loaded, its tensors filled, and its plain values replaced.
         strict: whether a missing key is an error, and so is an unused one under a name that `state` has.
+        include: the only keys to load: each a key, its leading segments, a glob or a table's name.
+        exclude: keys to leave out, named likewise. They keep their values, and so does a parameter's optimizer state.
+        rename: `OLD=NEW` strings or a mapping, for whole segments of the saved keys. It comes after the two above.
+        resize: whether a table of another height takes the saved rows that fit, and keeps its own others.
         drop_overflow: whether a managed-collision table may lose the ids that do not fit their new shard.
         allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
         memory: each rank's budget for buffers, in bytes or as "512MiB".
@@ -117,6 +126,10 @@ def load(
         path,
         state,
         strict=strict,
+        include=include,
+        exclude=exclude,
+        rename=rename,
+        resize=resize,
         drop_overflow=drop_overflow,
         allow=allow,
         memory=memory,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from datetime import timedelta
@@ -17,8 +17,10 @@ from ckpt.core.errors import UsageError
 from ckpt.engine.gloo_team import GlooTeam
 from ckpt.engine.team import Team
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.operations.renaming import Renames
 from ckpt.storage.location import PathLike, StorageOptions
 from ckpt.training.loading.job import LoadJob, LoadRequest
+from ckpt.training.loading.warm_start import Edits
 from ckpt.training.report import Report
 from ckpt.training.saving.job import SaveJob, SaveRequest
 from ckpt.training.saving.row_hashes import RowHashes
@@ -113,6 +115,10 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         strict: bool = True,
+        include: Iterable[str] = (),
+        exclude: Iterable[str] = (),
+        rename: Renames = (),
+        resize: bool = False,
         drop_overflow: bool = False,
         allow: Allow = (),
         memory: int | str | None = None,
@@ -120,7 +126,9 @@ class Checkpointer:
         storage_options: StorageOptions = None,
     ) -> Report:
         """Restores `state`, once a background save has ended. The arguments are those of `ckpt.load`."""
-        return self._load(LoadRequest(path, state, strict, drop_overflow, allow, memory, workers, storage_options))
+        edits = Edits.of(include, exclude, rename, resize)
+        request = LoadRequest(path, state, strict, drop_overflow, allow, memory, workers, storage_options, edits)
+        return self._load(request)
 
     def wait(self) -> None:
         """Waits for the background save, if there is one, and raises its failure."""

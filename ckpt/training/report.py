@@ -17,12 +17,14 @@ class Report:
         notes: each step that was not exact, and each guess.
         missing: the keys that the state has and the checkpoint lacks.
         unused: the keys that the checkpoint has and nothing took.
+        left_out: the keys of the state that keep their values because of `include` and `exclude`.
     """
 
     path: str
     notes: list[Note] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def cast(self) -> list[str]:
@@ -33,6 +35,11 @@ class Report:
     def merged(self) -> list[str]:
         """The keys of row-wise state that was taken to other column blocks."""
         return self._keys("merged", "split")
+
+    @property
+    def resized(self) -> list[str]:
+        """The keys of the tables that had another number of rows."""
+        return self._keys("resized")
 
     @property
     def skipped(self) -> list[str]:
@@ -48,6 +55,8 @@ class Report:
             lines.append(f"missing: {some(self.missing)}")
         if self.unused:
             lines.append(f"unused: {some(self.unused)}")
+        if self.left_out:
+            lines.append(f"left out: {some(self.left_out)}")
         lines.extend(str(note) for note in self.notes)
         return "\n".join(lines)
 

@@ -150,7 +150,7 @@ class _Adapter:
         shape = self._target.tensors[key].shape
         if key.endswith(".weight") and len(shape) == 2 and source.shape[1:] == shape[1:]:
             name = key.split(".")[-2]
-            return f" (`ckpt convert --resize {name}={shape[0]}` changes a table's rows)"
+            return f" (resize=True and `ckpt convert --resize {name}={shape[0]}` change a table's rows)"
         if is_row_wise_state(key, shape) and len(source.shape) == 1:
             return " (row-wise state goes to other column blocks only if its table is saved and loaded with it)"
         return ""

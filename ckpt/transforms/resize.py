@@ -39,28 +39,43 @@ def _resize_table(
 ) -> TableEdit:
     sharding = structs.replace(table.sharding, shape=(rows, table.dim), row_blocks=())
     target = replace(table, sharding=sharding)
+    fill = _UniformRows(table, rows, seed)
+    return resized_table(catalog, table, target, fill, f"are random from seed {seed}", routing, context)
+
+
+def resized_table(
+    catalog: TableCatalog, table: Table, target: Table, fill: Fill, filled: str, routing: IdRouting, context: Context
+) -> TableEdit:
+    """Returns the edit that gives a table the rows and the row shards of `target`.
+
+    Args:
+        fill: Makes the weight's new rows. Their optimizer state is zero.
+        filled: Says for the note what those rows are, as in "are random".
+    """
     method = table.move(target)
     if not is_float(catalog.tensor(table.key).dtype):
         raise UsageError(f"Table {table.full_name!r} is quantized. Resize the checkpoint that it came from.")
-    fill = _UniformRows(table, rows, seed)
     if method is Method.BY_ID:
         edit = move_by_id(catalog, table, target, routing, context, fill)
-        outcome = f"ids keep their vectors, and unused rows are random from seed {seed}"
+        note = resize_note(table.key, table.rows, target.rows, f"ids keep their vectors, and unused rows {filled}")
     else:
-        edit = TableEdit(table, _resized_tensors(catalog, table, rows, fill))
-        outcome = f"new rows are random from seed {seed}, with fresh optimizer state"
-        if rows < table.rows:
-            outcome = "the last are gone"
-    note = Note("resized", table.key, f"from {table.rows:,} to {rows:,} rows; {outcome}")
-    return replace(edit, table=replace(edit.table, sharding=sharding), notes=[*edit.notes, note])
+        edit = TableEdit(table, _resized_tensors(catalog, table, target.rows, fill))
+        outcome = "the last are gone" if target.rows < table.rows else f"new rows {filled}, with fresh optimizer state"
+        note = resize_note(table.key, table.rows, target.rows, outcome)
+    resized = replace(edit.table, sharding=target.sharding, topology=target.topology)
+    return replace(edit, table=resized, notes=[*edit.notes, note])
+
+
+def resize_note(key: str, old_rows: int, rows: int, outcome: str) -> Note:
+    return Note("resized", key, f"from {old_rows:,} to {rows:,} rows; {outcome}")
 
 
 def _resized_tensors(catalog: TableCatalog, table: Table, rows: int, fill: Fill) -> dict[str, LazyTensor]:
-    tensors: dict[str, LazyTensor] = {table.key: _Resized(catalog.tensor(table.key), table.rows, rows, fill)}
+    tensors: dict[str, LazyTensor] = {table.key: Resized(catalog.tensor(table.key), table.rows, rows, fill)}
     for state in table.states:
         if state.form not in COUNTERS:
             blocks = table.blocks.count if state.form is Form.ROW_WISE else 1
-            tensors[state.key] = _Resized(catalog.tensor(state.key), table.rows, rows, zeros, blocks)
+            tensors[state.key] = Resized(catalog.tensor(state.key), table.rows, rows, zeros, blocks)
     return tensors
 
 
@@ -100,7 +115,7 @@ class _UniformRows:
             stream.advance(self._dim - len(row))
 
 
-class _Resized(LazyTensor):
+class Resized(LazyTensor):
     """A tensor with its leading rows kept, and new ones filled in. Row-wise state has the rows once for each block."""
 
     def __init__(self, source: LazyTensor, old_rows: int, rows: int, fill: Fill, blocks: int = 1) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from ckpt.core.errors import CheckpointError, sentence, some, suggestion
+from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some, suggestion
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.tensors import LazyTensor
 from ckpt.engine.filling import Fill, fill_units
@@ -36,11 +37,13 @@ from ckpt.training.loading.flat_optimizer import restore_flat_optimizer
 from ckpt.training.loading.layout import JobTables, live_layout, recognize_job, report_for_load
 from ckpt.training.loading.modules import restore_module
 from ckpt.training.loading.optimizers import restore_optimizer
+from ckpt.training.loading.resizing import Resizer
 from ckpt.training.loading.restorer import Handler, Restorer
 from ckpt.training.loading.same_save import require_same_save
 from ckpt.training.loading.saved_state import SavedState
 from ckpt.training.loading.schedules import restore_scheduler
 from ckpt.training.loading.sharing import Content, Needs, Part, Ring, Sharing, plan_rings
+from ckpt.training.loading.warm_start import Edits, WarmStart, summary
 from ckpt.training.report import Report, warn
 from ckpt.transforms.adapt import adapt
 from ckpt.transforms.cast import Cast, overflow_notes
@@ -67,17 +70,33 @@ class LoadRequest:
     memory: int | str | None
     workers: int | None
     storage_options: StorageOptions
+    edits: Edits = field(default_factory=Edits)
 
 
 @dataclass
 class RankPlan:
-    """What one rank has found. `restored` says for each top-level name whether anything goes there."""
+    """What one rank has found.
+
+    Attributes:
+        restored: for each top-level name, whether anything goes there.
+        unmatched: the patterns of a warm start that name nothing here.
+    """
 
     used: set[str]
     missing: list[str]
     problems: list[str]
     notes: list[Note]
     restored: dict[str, bool]
+    left_out: list[str]
+    unmatched: list[str]
+
+
+class _Unsettled(NamedTuple):
+    """The keys that modules with load hooks have found missing or did not take, and those of them that are left out."""
+
+    missing: list[str]
+    unused: list[str]
+    left_out: list[str]
 
 
 class LoadJob:
@@ -97,14 +116,23 @@ class LoadJob:
         try:
             team.run_on_all(lambda: self._read(rings))
             report.notes.extend(team.gather_and_broadcast(self._complete, self._check))
-            missing, unused = team.gather_and_broadcast(self._hand_over, self._judge_hooks)
+            missing, unused, left_out = team.gather_and_broadcast(self._hand_over, self._judge_hooks)
         except CheckpointError as error:
             raise type(error)(f"{error} {_PARTLY_OVERWRITTEN}") from error
         report.missing.extend(missing)
         report.unused.extend(unused)
+        report.left_out.extend(left_out)
         report.notes.extend(_left_by_hooks(live, set(missing)))
-        warn(note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked")
+        self._warn(report)
         return report
+
+    def _warn(self, report: Report) -> None:
+        notes = [note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked"]
+        not_restored = summary(report) if self._request.edits else ""
+        if not_restored:
+            warnings.warn(not_restored, CheckpointWarning, stacklevel=2)
+            notes = [note for note in notes if note.kind != "resized" and note.message != _NOTHING_SAVED]
+        warn(notes)
 
     def _open(self) -> None:
         request = self._request
@@ -120,13 +148,20 @@ class LoadJob:
     def _plan(self, live: LiveState, tables: JobTables) -> RankPlan:
         checkpoint = self._checkpoint
         team = self._team
-        saved = SavedState(checkpoint.catalog, team.rank, team.size)
-        layout = live_layout(live, tables, checkpoint.catalog)
-        index = KeyIndex(checkpoint.catalog.entries, layout.tensors)
-        by_rank = [key for key in checkpoint.catalog.ranks if index.wanted_as(key)]
+        request = self._request
+        warm_start = WarmStart(checkpoint, request.edits, live, tables.tables)
+        catalog = warm_start.catalog
+        saved = SavedState(catalog, team.rank, team.size)
+        layout = live_layout(live, tables, catalog)
+        index = KeyIndex(catalog.entries, layout.tensors)
+        source = saved.as_this_rank([key for key in catalog.ranks if index.wanted_as(key)])
+        resizer = Resizer(live, layout, request.drop_overflow)
         with self._resources.context() as context:
-            adapted = adapt(saved.as_this_rank(by_rank), layout, context, drop_overflow=self._request.drop_overflow)
-        restorer = Restorer(checkpoint, saved, adapted, layout.tensors, _HANDLERS, team.rank, team.size)
+            source, resize_notes = resizer.resize(source, context) if request.edits.resize else (source, [])
+            adapted = adapt(source, layout, context, drop_overflow=request.drop_overflow)
+        restorer = Restorer(
+            checkpoint, saved, adapted, layout.tensors, warm_start, resizer.heights, _HANDLERS, team.rank, team.size
+        )
         for leaf in live.each(TensorLeaf):
             if leaf.key in layout.tensors:
                 restorer.targets.reserve(leaf.tensor)
@@ -134,15 +169,26 @@ class LoadJob:
                     restorer.dense_tensors.append(leaf)
         restored = restorer.restore_root(live.root)
         self._restorer = restorer
+        used = {warm_start.saved_keys.get(key, key) for key in restorer.used}
         for tensor in checkpoint.source.stored_tensors():
-            if tensor.key in restorer.used:
+            if tensor.key in used:
                 tensor.check_coverage()
-        notes = [*checkpoint.source.notes, *saved.notes, *restorer.notes]
-        return RankPlan(restorer.used, list(restorer.missing), restorer.problems, notes, restored)
+        notes = [*checkpoint.source.notes, *saved.notes, *resize_notes, *restorer.notes]
+        missing, left_out = self._missing_and_left_out()
+        left_out += restorer.left_out
+        return RankPlan(restorer.used, missing, restorer.problems, notes, restored, left_out, warm_start.unmatched)
+
+    def _missing_and_left_out(self) -> tuple[list[str], list[str]]:
+        """Splits the live keys that have got nothing."""
+        keys = self._restorer.missing
+        is_left_out = self._restorer.warm_start.leaves_out
+        return [key for key in keys if not is_left_out(key)], [key for key in keys if is_left_out(key)]
 
     def _judge(self, plans: list[RankPlan]) -> Report:
         """Runs on rank 0. One rank cannot tell what is unused: fused state has a key only where it has a shard."""
         checkpoint = self._checkpoint
+        warm_start = self._restorer.warm_start
+        warm_start.selection.refuse(text for text in plans[0].unmatched if all(text in one.unmatched for one in plans))
         used = set().union(*(plan.used for plan in plans))
         missing = list(dict.fromkeys(key for plan in plans for key in plan.missing))
         problems = list(dict.fromkeys(problem for plan in plans for problem in plan.problems))
@@ -157,21 +203,22 @@ class LoadJob:
                 f"Cannot load {checkpoint.location}, and nothing was changed: {sentence(problems[:10])}"
             )
         notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
-        notes += checkpoint.divergence(key for key in checkpoint.catalog.entries if key in used)
+        notes += checkpoint.divergence(saved for key, saved in warm_start.saved_keys.items() if key in used)
         for name in names:
             is_missing = any(key == name or key.startswith(f"{name}.") for key in missing)
             if is_missing and not any(plan.restored.get(name) for plan in plans):
                 notes.append(Note("unchecked", name, _NOTHING_SAVED))
-        return Report(str(checkpoint.location), notes, missing, unused)
+        left_out = list(dict.fromkeys(key for plan in plans for key in plan.left_out))
+        return Report(str(checkpoint.location), notes, missing, unused, left_out)
 
     def _is_empty_dict(self, key: str) -> bool:
         """A `torch.save` file has an entry for these, where DCP has none."""
-        entry = self._checkpoint.catalog.entries[key]
+        entry = self._restorer.saved.catalog.entries[key]
         return isinstance(entry, ObjectValue) and isinstance(entry.tree, dict) and not entry.tree
 
     def _needs(self, tables: JobTables) -> Needs:
         """Returns what this rank would read that others may read too."""
-        catalog = self._checkpoint.catalog
+        catalog = self._restorer.saved.catalog
         saved_keys = {id(entry): key for key, entry in catalog.entries.items()}
         table_keys = {key for table in tables.tables.values() for key in table.kind.keys(table)}
         if any(key in catalog.ranks for table in catalog.tables.values() for key in catalog.keys_of(table)):
@@ -216,8 +263,7 @@ class LoadJob:
         tied = dict.fromkeys(note for _, notes in shares for note in notes)
         return [*overflow_notes(total_stats(receipts)), *tied]
 
-    def _hand_over(self) -> tuple[list[str], list[str]]:
-        """Returns the keys that modules with load hooks have found missing, and those that they did not take."""
+    def _hand_over(self) -> _Unsettled:
         restorer = self._restorer
         restorer.missing.clear()
         failure = None
@@ -231,15 +277,17 @@ class LoadJob:
             key, cause = failure
             detail = cause if isinstance(cause, CheckpointError) else f"{type(cause).__name__}: {cause}"
             raise CheckpointError(f"{key!r} did not take its saved state: {str(detail).rstrip('.')}.") from cause
-        return restorer.missing, restorer.unexpected
+        missing, left_out = self._missing_and_left_out()
+        return _Unsettled(missing, restorer.unexpected, left_out)
 
-    def _judge_hooks(self, results: list[tuple[list[str], list[str]]]) -> tuple[list[str], list[str]]:
-        missing = list(dict.fromkeys(key for own, _ in results for key in own))
-        unused = list(dict.fromkeys(key for _, own in results for key in own))
+    def _judge_hooks(self, results: list[_Unsettled]) -> _Unsettled:
+        missing = list(dict.fromkeys(key for result in results for key in result.missing))
+        unused = list(dict.fromkeys(key for result in results for key in result.unused))
+        left_out = list(dict.fromkeys(key for result in results for key in result.left_out))
         if self._request.strict and (missing or unused):
             problems = _strict_problems(missing, unused, unused)
             raise CheckpointError(f"Cannot load {self._checkpoint.location}: {sentence(problems)}")
-        return missing, unused
+        return _Unsettled(missing, unused, left_out)
 
 
 def _left_by_hooks(live: LiveState, missing: set[str]) -> list[Note]:

@@ -26,7 +26,8 @@ def param_groups(restorer: Restorer, branch: OptimizerBranch, saved: SavedOptimi
         if not parameters and len(saved.groups()) == len(live.groups):
             group = SavedGroup(index, without_members(saved.groups()[index]))
         if group is None and parameters and not saved.has_groups:
-            restorer.missing.append(f"{branch.key}.param_groups.{index}")
+            is_left_out = restorer.warm_start.leaves_out(f"{branch.key}.param_groups")
+            (restorer.left_out if is_left_out else restorer.missing).append(f"{branch.key}.param_groups.{index}")
         members = {name: own[name] for name in MEMBERS if name in own}
         groups.append({**_settings(group, own), **members})
         order.append(group.position if group else None)

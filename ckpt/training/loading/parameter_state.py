@@ -15,7 +15,7 @@ from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch, TensorLea
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.loading.place import ABSENT, Place
 from ckpt.training.loading.restorer import Restorer
-from ckpt.training.loading.saved_optimizer import SavedOptimizer
+from ckpt.training.loading.saved_optimizer import SavedOptimizer, SavedParameter
 from ckpt.training.loading.saved_state import SavedNode
 from ckpt.training.loading.stand_ins import with_stand_in
 from ckpt.training.loading.tensors import fill_fixed, fill_new
@@ -90,6 +90,10 @@ class ParameterStates:
         restorer = self._restorer
         match = self._saved.matches.get(parameter)
         saved = self._saved.states[match.id].node if match and match.id in self._saved.states else None
+        if self._stays_fresh(parameter, match, saved):
+            restorer.used.update(leaf.key for leaf in (saved.leaves if saved else ()))
+            restorer.left_out.append(f"{self._key}.state.{parameter.name or parameter.id}")
+            return live.value if live else ABSENT
         # A name means the same on every rank, and so does a position unless the ranks have saved different things.
         or_any = not match or (match.ranks is None and not self._saved.differs_by_rank)
         place = replace(self._place, ranks=match.ranks if match else None, or_any=or_any, parameter=parameter)
@@ -100,7 +104,7 @@ class ParameterStates:
         if saved is None and self._saved.settings and self._live.is_keyed and parameter.shape == (0,):
             return ABSENT  # WarmupOptimizer keeps its position under an empty parameter, from the first step on
         if saved is None:
-            if live and (not match or is_fused):
+            if live and (not match or is_fused or restorer.has_no_source(parameter.key)):
                 restorer.mark_missing(live)
                 return live.value
             if not match and self._live.groups:
@@ -112,6 +116,14 @@ class ParameterStates:
             place = with_stand_in(restorer, saved, place)
         self._check_shapes(parameter, live, saved, place)
         return restorer.rebuild(live, saved, place)
+
+    def _stays_fresh(self, parameter: LiveParameter, match: SavedParameter | None, saved: SavedNode | None) -> bool:
+        """Whether a warm start leaves out the parameter, or all the state that was saved for it."""
+        warm_start = self._restorer.warm_start
+        if warm_start.leaves_out_state_of(parameter):
+            return True
+        saved_id = match.id if match else parameter.name or parameter.id
+        return saved is None and warm_start.leaves_out(f"{self._key}.state.{saved_id}")
 
     def _converted_state(self, parameter: LiveParameter, live: Node | None, place: Place) -> dict[str, Any]:
         """Returns what `adapt` has made of a table's state, by name."""
@@ -164,6 +176,9 @@ class ParameterStates:
                 continue
             stored = saved_state.stored_key(key, place.ranks, place.or_any)
             shape = getattr(saved_state.catalog.entries.get(stored or ""), "shape", wanted)
+            heights = self._restorer.heights.get(parameter.key)
+            if heights and shape[:1] == (heights.saved,):
+                shape = (heights.live, *shape[1:])
             if shape != wanted:
                 self._restorer.wrong_shape(key, shape, wanted)
 

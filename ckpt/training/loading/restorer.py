@@ -24,9 +24,11 @@ from ckpt.training.capture.nodes import Branch, Node, Owner, PerRankLeaf, Tensor
 from ckpt.training.loading.own_containers import update_child, update_container
 from ckpt.training.loading.phases import Phase
 from ckpt.training.loading.place import ABSENT, Place
+from ckpt.training.loading.resizing import Heights
 from ckpt.training.loading.saved_state import SavedNode, SavedState
 from ckpt.training.loading.targets import Targets
 from ckpt.training.loading.tensors import fill_fixed, fill_flexible
+from ckpt.training.loading.warm_start import WarmStart
 from ckpt.training.per_rank import rank_step
 from ckpt.transforms.adapt import Adapted
 
@@ -42,7 +44,9 @@ class Restorer:
         steps: the other changes to the job, each with its phase and key.
         used: the saved keys that this rank takes.
         restored: how many entries it has restored so far.
-        missing: the live keys that the checkpoint lacks.
+        missing: the live keys that the checkpoint lacks, or that a warm start has taken out of it.
+        left_out: the optimizer state that stays as it is, because its parameter does.
+        heights: as `Resizer` has them.
         unexpected: the saved keys that were left to a module's hooks, and that these did not take.
         problems: why the load cannot go on, as clauses.
         cast_keys: the keys, without wrappers, that `adapt` delivers in another dtype.
@@ -57,12 +61,17 @@ class Restorer:
         saved: SavedState,
         adapted: Adapted,
         fixed: Collection[str],
+        warm_start: WarmStart,
+        heights: Mapping[str, Heights],
         handlers: Mapping[type[Node], Handler],
         rank: int,
         world_size: int,
     ) -> None:
         self.allow = checkpoint.allow
         self.saved = saved
+        self.warm_start = warm_start
+        self.heights = heights
+        self.left_out: list[str] = []
         self.targets = Targets()
         self.used = set(saved.keys) - set(adapted.unused)
         self.restored = 0
@@ -81,6 +90,7 @@ class Restorer:
         self._adapted = adapted
         self._unmatched = set(adapted.unused)
         self._fixed = fixed
+        self._without_source = {unwrapped(key) for key in fixed if key not in adapted.origins}
         self._handlers = handlers
         self.rank = rank
         self._world_size = world_size
@@ -125,6 +135,10 @@ class Restorer:
 
     def mark_missing(self, node: Node) -> None:
         self.missing += [leaf.key for leaf in node.walk() if not isinstance(leaf, (Branch, Owner))]
+
+    def has_no_source(self, key: str) -> bool:
+        """Whether a tensor of the layout, given by its key without wrappers, is not restored."""
+        return key in self._without_source
 
     def wrong_shape(self, key: str, saved: tuple[int, ...], live: tuple[int, ...]) -> None:
         self.problems.append(f"{key!r} is {format_shape(saved)} in the checkpoint and {format_shape(live)} here")
@@ -213,7 +227,7 @@ class Restorer:
 
     def _stays(self, name: str, node: Node, place: Place) -> bool:
         """Whether a live entry that was not saved is missing, and stays as it is. Otherwise it came after the save."""
-        if place.is_top and name.isidentifier():
+        if (place.is_top and name.isidentifier()) or self.warm_start.leaves_out(node.key):
             return True
         if isinstance(node, Branch) and not node.children:
             return not self.records_empty_dicts

@@ -156,7 +156,7 @@ class SavedOptimizer:
         for parameter, saved_id in zip(live, self.parameter_ids()):
             if parameter not in matches and saved_id not in taken:
                 matches[parameter] = SavedParameter(saved_id)
-                if have_names:
+                if have_names and not restorer.warm_start.leaves_out_state_of(parameter):
                     message = "the checkpoint has no parameter of this name, so it gets the state at its position"
                     restorer.notes.append(Note("unchecked", f"{self._key}.state.{parameter.name}", message))
         return matches

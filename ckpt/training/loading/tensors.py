@@ -14,6 +14,7 @@ from ckpt.core.text import MiB
 from ckpt.state.compat.optimizers import is_from_torch
 from ckpt.state.shards import is_sharded
 from ckpt.state.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
+from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.loading.place import Place
@@ -32,8 +33,9 @@ def fill_fixed(restorer: Restorer, leaf: TensorLeaf, in_place: bool = True) -> A
         restorer.missing.append(leaf.key)
         return leaf.value
     restorer.restored += 1
-    if in_place or leaf.is_sharded:
-        restorer.targets.add(leaf.key, source, leaf.tensor)
+    heights = restorer.heights.get(unwrapped(leaf.key))
+    if heights or in_place or leaf.is_sharded:
+        restorer.targets.add(leaf.key, source, heights.saved_part(leaf.tensor) if heights else leaf.tensor)
         return leaf.value
     return fill_new(restorer, leaf.key, source, leaf, Place())
 
@@ -42,6 +44,12 @@ def fill_flexible(restorer: Restorer, key: str, source: LazyTensor, leaf: Tensor
     """Returns the tensor that will hold a saved one, in its saved shape and dtype unless `leaf` is sharded."""
     if place.reads_now:
         return _read(source).to(leaf.value.device if leaf else "cpu")
+    heights = restorer.heights.get(place.parameter.key) if place.parameter else None
+    if heights and source.shape[:1] == (heights.saved,):  # the state of a resized table, under its position
+        source = heights.fitted(source)
+        if leaf and (source.shape, source.dtype) == (leaf.tensor.shape, leaf.tensor.dtype):
+            restorer.targets.add(leaf.key, source, heights.saved_part(leaf.tensor))
+            return leaf.value
     if leaf and leaf.is_sharded:
         return _fill_sharded(restorer, source, leaf)
     if place.parameter and _follows_cast(restorer, key, source, place.parameter):

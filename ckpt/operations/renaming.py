@@ -9,12 +9,12 @@ from typing import NamedTuple
 from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.records import copied_key, moved_path
+from ckpt.core.text import listed
 from ckpt.formats.container_edits import empty_dicts, follow_edits
 from ckpt.tables.classify import record_for, renamed_buffer
 from ckpt.tables.keys import shared_start, unwrapped
 from ckpt.tables.recognize import with_distinct_names
 from ckpt.tables.table import State, Table, TableCatalog
-from converters.options import listed
 
 Renames = Mapping[str, str] | Iterable[str]
 
@@ -63,9 +63,22 @@ class _Rule(NamedTuple):
         return _text(self.apply(_segments((name,))))
 
 
+def rename_rules(renames: Renames) -> list[str]:
+    """Returns each rule as `OLD=NEW`."""
+    return [f"{old}={new}" for old, new in renames.items()] if isinstance(renames, Mapping) else listed(renames)
+
+
+def renamed_text(names: Iterable[str], renames: Renames) -> list[str]:
+    """Returns what the rules make of names that are no keys of a catalog, and so cannot collide."""
+    renamed = list(names)
+    for rule in map(_Rule.parse, rename_rules(renames)):
+        renamed = [rule.apply_to_text(name) for name in renamed]
+    return renamed
+
+
 def rename(catalog: TableCatalog, renames: Renames) -> tuple[TableCatalog, dict[str, str]]:
     """Returns the renamed catalog, and each new key by the old one. Each rule sees the result of the one before."""
-    texts = [f"{old}={new}" for old, new in renames.items()] if isinstance(renames, Mapping) else listed(renames)
+    texts = rename_rules(renames)
     if not texts:
         return catalog, {key: key for key in catalog.entries}
     renamer = _Renamer(catalog)

@@ -1,0 +1,110 @@
+"""`load(resize=True)`: a table of another height takes the saved rows that fit, and keeps its own others."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+from torch import nn
+
+from ckpt.core.context import Context
+from ckpt.core.notes import Note
+from ckpt.core.tensors import LazyTensor
+from ckpt.state.models import walk
+from ckpt.state.shards import LocalShard
+from ckpt.state.tensors import LiveTensor, torch_dtype
+from ckpt.tables.keys import unwrapped
+from ckpt.tables.layout import Layout
+from ckpt.tables.table import COUNTERS, Table, TableCatalog
+from ckpt.training.capture.live_state import LiveState
+from ckpt.training.capture.nodes import ModuleBranch, TensorLeaf
+from ckpt.transforms.edits import TableEdit, apply_edits
+from ckpt.transforms.gather import zeros
+from ckpt.transforms.moving import IdRouting
+from ckpt.transforms.pairing import Pairing
+from ckpt.transforms.resize import Resized, resize_note, resized_table
+
+_FILLED = "keep their own values"
+
+
+class Heights(NamedTuple):
+    """A table's rows in the checkpoint, and in the job."""
+
+    saved: int
+    live: int
+
+    def fitted(self, source: LazyTensor) -> LazyTensor:
+        """Returns saved values with the job's rows. New ones are zero, as in a fresh optimizer."""
+        return Resized(source, self.saved, self.live, zeros)
+
+    def saved_part(self, tensor: LiveTensor) -> LiveTensor:
+        """Returns the parts of a live tensor that the saved rows go to. Row-wise state has them for each block."""
+        shards = []
+        for box, values in tensor.local:
+            for block in range(box.rows.start // self.live, (box.rows.stop - 1) // self.live + 1):
+                start = block * self.live
+                part = box.intersect(box.along(0, start, start + min(self.saved, self.live)))
+                if part:
+                    shards.append(LocalShard(part, values[part.within(box)]))
+        return LiveTensor(torch_dtype(tensor.dtype), tensor.shape, shards)
+
+
+class Resizer:
+    """Gives the saved tables the heights that the job has.
+
+    Attributes:
+        heights: by the live key, without wrappers, of each weight and optimizer state of which only the saved rows
+            are to be filled.
+    """
+
+    def __init__(self, live: LiveState, layout: Layout, drop_overflow: bool) -> None:
+        self.heights: dict[str, Heights] = {}
+        self._live = live
+        self._layout = layout
+        self._drop_overflow = drop_overflow
+
+    def resize(self, source: TableCatalog, context: Context) -> tuple[TableCatalog, list[Note]]:
+        pairing = Pairing(source, self._layout)
+        edits = []
+        for key, new in pairing.tables.items():
+            old = source.tables[key]
+            if old.rows != new.rows and old.dim == new.dim:
+                edit_of = self._by_id if old.id_map else self._by_row
+                edits.append(edit_of(source, old, new, context))
+        source, notes = apply_edits(source, edits)
+
+        entries = dict(source.entries)
+        for key in self._plain_embeddings():
+            saved_key = pairing.saved_keys.get(key, "")
+            saved = entries.get(saved_key)
+            shape = self._layout.tensors[key].shape
+            if isinstance(saved, LazyTensor) and saved.shape != shape and saved.shape[1:] == shape[1:]:
+                heights = Heights(saved.shape[0], shape[0])
+                self.heights[unwrapped(key)] = heights
+                entries[saved_key] = heights.fitted(saved)
+                notes.append(resize_note(saved_key, *heights, f"those that were not saved {_FILLED}"))
+        return replace(source, entries=entries), notes
+
+    def _by_row(self, source: TableCatalog, old: Table, new: Table, context: Context) -> TableEdit:
+        for key in (new.key, *(state.key for state in new.states if state.form not in COUNTERS)):
+            self.heights[unwrapped(key)] = Heights(old.rows, new.rows)
+        # It keeps its column blocks, from which `adapt` converts its state.
+        target = replace(old, sharding=structs.replace(old.sharding, shape=new.sharding.shape, row_blocks=()))
+        return resized_table(source, old, target, zeros, _FILLED, IdRouting(), context)
+
+    def _by_id(self, source: TableCatalog, old: Table, new: Table, context: Context) -> TableEdit:
+        """The saved ids end up anywhere in their shard, so the rows between them are read back from the table."""
+        leaf = self._live.leaves.get(new.key)
+        fill = leaf.tensor.read if isinstance(leaf, TensorLeaf) else zeros
+        size = new.record.input_hash_size
+        routing = IdRouting({} if size is None else {old.key: size}, self._drop_overflow)
+        target = replace(old, sharding=new.sharding, topology=new.topology)
+        return resized_table(source, old, target, fill, _FILLED, routing, context)
+
+    def _plain_embeddings(self) -> list[str]:
+        """Returns the weights of torch's own embedding modules, whose keys do not show that they are tables."""
+        names = set()
+        for branch in self._live.each(ModuleBranch):
+            for prefix, module in walk(branch.module) if branch.module is not None else ():
+                if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+                    names.add(unwrapped(f"{branch.key}.{prefix}weight"))
+        return [key for key in self._layout.tensors if unwrapped(key) in names and key not in self._layout.tables]

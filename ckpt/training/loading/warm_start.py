@@ -1,0 +1,125 @@
+"""A load that takes only a part of a checkpoint, or takes it under other names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ckpt.core.catalog import Entry
+from ckpt.core.errors import some
+from ckpt.core.text import listed
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.torch_save.objects import ObjectValue
+from ckpt.operations.renaming import Renames, rename, rename_rules, renamed_text
+from ckpt.operations.selecting import Selection
+from ckpt.tables.keys import unwrapped
+from ckpt.tables.table import Table, TableCatalog
+from ckpt.training.capture.live_state import LiveState
+from ckpt.training.capture.nodes import Branch, OptimizerBranch, TensorLeaf
+from ckpt.training.capture.optimizers import LiveParameter
+from ckpt.training.report import Report
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The arguments of `load` that make it a warm start."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    renames: Sequence[str] = ()
+    resize: bool = False
+
+    @staticmethod
+    def of(include: Iterable[str], exclude: Iterable[str], renames: Renames, resize: bool) -> Edits:
+        return Edits(tuple(listed(include)), tuple(listed(exclude)), tuple(rename_rules(renames)), resize)
+
+    def __bool__(self) -> bool:
+        return bool(self.include or self.exclude or self.renames or self.resize)
+
+
+class WarmStart:
+    """The checkpoint after the edits, and what they leave out of one rank's state.
+
+    A pattern names saved keys. It may also name those that only the job has, such as a new table's.
+
+    Attributes:
+        catalog: the saved keys that are kept, under their new names.
+        saved_keys: the key that each has in the checkpoint.
+        selection: what the patterns have made of the checkpoint.
+        unmatched: the patterns that name nothing, there or on this rank.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, edits: Edits, live: LiveState, tables: Mapping[str, Table]) -> None:
+        self.selection = Selection(checkpoint.catalog, edits.include, edits.exclude)
+        self.catalog, new_keys = rename(self.selection.catalog(), edits.renames)
+        self.saved_keys = {new: old for old, new in new_keys.items()}
+        self.unmatched = list(self.selection.unmatched)
+        self._left_out: set[str] = set()  # without wrappers
+        self._fresh_parameters: set[LiveParameter] = set()
+        if edits.include or edits.exclude:
+            self._leave_out(edits, live, tables)
+
+    def _leave_out(self, edits: Edits, live: LiveState, tables: Mapping[str, Table]) -> None:
+        dropped = [key for key in self.selection.names if key not in self.selection.kept]
+        # A live value may have been saved as a container, so the keys above an entry count too.
+        kept = _with_parents(self.catalog.entries)
+        self._left_out = _with_parents([*dropped, *renamed_text(dropped, edits.renames)]) - kept
+
+        in_job = Selection(_catalog_of(live, tables), edits.include, edits.exclude)
+        without_source = {key for key in in_job.names if unwrapped(key) not in kept}
+        self._left_out.update(map(unwrapped, without_source - in_job.kept))
+        self.unmatched = [pattern for pattern in self.unmatched if without_source.isdisjoint(in_job.matches[pattern])]
+        for node in reversed(live.nodes):  # children come first
+            children = node.children.values() if isinstance(node, Branch) else ()
+            if children and all(self.leaves_out(child.key) for child in children) and unwrapped(node.key) not in kept:
+                self._left_out.add(unwrapped(node.key))
+
+        for branch in live.each(OptimizerBranch):
+            parameters = branch.optimizer.parameters.values()
+            fresh = [one for one in parameters if one.key and self.leaves_out(one.key)]
+            # An optimizer that is included without any of its parameters is meant to be loaded by itself.
+            if not edits.include or len(fresh) < sum(bool(one.key) for one in parameters):
+                self._fresh_parameters.update(fresh)
+            if self.leaves_out(branch.key):
+                self._fresh_parameters.update(parameters)
+
+    def leaves_out(self, key: str) -> bool:
+        """Whether the edits are the reason that nothing is loaded at or below a key."""
+        return unwrapped(key) in self._left_out
+
+    def leaves_out_state_of(self, parameter: LiveParameter) -> bool:
+        return parameter in self._fresh_parameters
+
+
+def _with_parents(keys: Iterable[str]) -> set[str]:
+    """Returns the keys without wrappers, and the key of each container above them."""
+    found = set()
+    for key in map(unwrapped, keys):
+        while key and key not in found:
+            found.add(key)
+            key = key.rpartition(".")[0]
+    return found
+
+
+def _catalog_of(live: LiveState, tables: Mapping[str, Table]) -> TableCatalog:
+    """Returns this rank's keys, and those of its empty containers, as patterns see them."""
+    ends = [*live.leaves.values(), *(branch for branch in live.each(Branch) if not branch.children)]
+    entries: dict[str, Entry] = {}
+    for node in ends:
+        entries[node.key] = node.tensor if isinstance(node, TensorLeaf) else ObjectValue(None)
+    return TableCatalog(entries, {node.key: node.path for node in ends}, tables=tables)
+
+
+def summary(report: Report) -> str:
+    """Says what a warm start has not restored. Empty if it has restored everything."""
+    clauses = []
+    if report.left_out:
+        clauses.append(f"left out: {some(report.left_out)}")
+    if report.missing:
+        clauses.append(f"not in the checkpoint: {some(report.missing)}")
+    resized = [f"{note.key} ({note.message})" for note in report.notes if note.kind == "resized"]
+    if resized:
+        clauses.append(f"resized: {some(resized)}")
+    if not clauses:
+        return ""
+    return f"Not all was restored from {report.path}, and the rest keeps its values; {'; '.join(clauses)}."
