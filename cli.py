@@ -75,6 +75,10 @@ writing = options(
     spreading,
     working,
 )
+sparing = options(
+    click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too."),
+    click.option("--keep-best", metavar="max|min:METRIC", help="The step with the best saved metric stays too."),
+)
 source_blocks = click.option(
     "--source-blocks",
     multiple=True,
@@ -306,7 +310,7 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
 @main.command("sync")
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
 @click.option("--keep", type=int, metavar="N", help="Then prune DST to its newest N complete steps.")
-@click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
+@sparing
 @click.option("--watch", is_flag=True, help="Follow a running job, until interrupted.")
 @click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="Between two looks.")
 @options(naming, writing, reading, as_json)
@@ -342,7 +346,7 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
 @main.command("prune")
 @click.argument("root", type=PATH)
 @click.option("--keep", type=int, required=True, metavar="N", help="How many of the newest complete steps stay.")
-@click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too.")
+@sparing
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
 @options(naming, reading, as_json)
 def prune_command(root: str, as_json: bool, **args: Any) -> None:

@@ -78,6 +78,7 @@ def write(
     identity = _identity(checkpoint, catalog, [target.format, layout, settings, parts])
     provenance = Provenance(layout, identity.job, checkpoint.history, [*notes, *_format_notes(checkpoint, target)])
     provenance.notes += _rank_notes(catalog)
+    provenance.metrics = checkpoint.manifest.metrics if checkpoint.manifest else {}
     flat: dict[str, LazyTensor] = {}
     request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes, flat)
     writer = target.trainer_step or _WRITERS[target.format]

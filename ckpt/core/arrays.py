@@ -12,6 +12,7 @@ _STANDARD = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 floa
 _EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
 DTYPE_NAMES = (*_STANDARD.split(), *_EXTENDED.split())
 BYTE = np.dtype(np.uint8)
+_CACHED_BYTES = 1 << 20
 
 
 @functools.cache
@@ -26,6 +27,21 @@ def dtype_named(name: str) -> DType:
 
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
+
+
+def is_finite(array: Array) -> bool:
+    """Returns whether a floating-point array has neither NaN nor infinity, as fast as memory can deliver it."""
+    if array.itemsize == 1 or not array.flags.c_contiguous:
+        return bool(np.isfinite(array).all())
+    # As integers, NaN and infinity are the largest values of either sign. numpy has no faster loop than their maximum.
+    signed = array.reshape(-1).view(f"i{array.itemsize}")
+    unsigned = signed.view(f"u{array.itemsize}")
+    positive, negative = np.array([np.inf, -np.inf], array.dtype).view(unsigned.dtype).tolist()
+    step = _CACHED_BYTES // array.itemsize
+    for start in range(0, signed.size, step):
+        if signed[start : start + step].max() >= positive or unsigned[start : start + step].max() >= negative:
+            return False
+    return True
 
 
 def raw_bytes(array: Array) -> Array:

@@ -14,7 +14,7 @@ class Note:
     """One thing that a job has done, or left undone, that its user should know of.
 
     Attributes:
-        kind: one of INEXACT, or `inferred`, `changed`, `unconverted`, `unchecked`, `unloadable` or `skipped`.
+        kind: one of INEXACT, or another of those that docs/manifest.md lists, such as `inferred` or `skipped`.
         key: the entry, table or file that it is about. It is empty for the whole checkpoint.
         message: what happened.
     """

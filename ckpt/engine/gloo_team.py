@@ -44,10 +44,7 @@ class GlooTeam(Team):
         self._timeout = timeout
         self._gloo: Any = None
         try:
-            store = group.get_group_store()
-            number = store.add(f"ckpt/teams_of_rank/{dist.get_rank()}", 1)
-            prefix = f"ckpt/team/{dist.get_global_rank(group, 0)}/{number}"
-            self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), self.rank, self.size, timeout)
+            self._gloo = dist.ProcessGroupGloo(own_store(group, "team"), self.rank, self.size, timeout)
         except RuntimeError as error:
             raise self._lost(error) from error
         _open_teams.add(self)
@@ -123,6 +120,13 @@ class GlooTeam(Team):
             f"Another rank has died, or did not make this call within {self._timeout} ({cause}). "
             "The last checkpoint is unharmed."
         )
+
+
+def own_store(group: Any, purpose: str) -> Any:
+    """Returns an empty part of a group's store. It is the same on all ranks that have asked equally often."""
+    store = group.get_group_store()
+    number = store.add(f"ckpt/{purpose}/count/{dist.get_rank()}", 1)
+    return dist.PrefixStore(f"ckpt/{purpose}/{dist.get_global_rank(group, 0)}/{number}", store)
 
 
 def _as_message(item: Any) -> tuple[Array, Array]:

@@ -21,6 +21,7 @@ from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.container_edits import containers_of
 from ckpt.formats.dump_folder import DUMP_FOLDER
 from ckpt.formats.files import StoredFiles
+from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.registry import read_source
 from ckpt.formats.replicas import divergence
 from ckpt.formats.source import Source
@@ -61,6 +62,11 @@ class Checkpoint:
     def notes(self) -> list[Note]:
         """What the reader and the recognition of tables had to assume."""
         return [*self.source.notes, *self._recognized[1]]
+
+    @property
+    def non_finite_notes(self) -> list[Note]:
+        """One for each weight in which its save has found NaN or infinity."""
+        return non_finite_notes(self.manifest.non_finite or ()) if self.manifest else []
 
     @property
     def history(self) -> list[Note]:
@@ -120,6 +126,7 @@ class Checkpoint:
             sharded_dense=sharded_dense,
             settings=manifest.optimizers,
             ranks=manifest.ranks,
+            non_finite=frozenset(manifest.non_finite or ()),
         )
         return catalog, notes
 

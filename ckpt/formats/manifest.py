@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -20,6 +21,8 @@ from ckpt.tables.table import Table, TableRecord
 FORMAT_VERSION = 3  # the newest that is read. A manifest has the lowest version whose readers cannot misread it.
 MANIFEST_ATTRIBUTE = "ckpt_manifest"
 READABLE_COPY = "ckpt.json"
+
+Metrics = dict[str, float | None]  # None stands for NaN and infinity
 
 
 class InferredTable(msgspec.Struct, frozen=True):
@@ -57,6 +60,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     parts: list[str] = []  # the sibling folders, this one included, that make up one checkpoint
     notes: list[Note] = []
     delta: DeltaRecord | None = None
+    non_finite: list[str] | None = None  # the weights that hold NaN or infinity; None if nobody has looked
+    metrics: Metrics = {}
 
     def __post_init__(self) -> None:
         # A reader of version 1 would give the first group's value to all ranks.
@@ -79,6 +84,10 @@ class Manifest(msgspec.Struct, kw_only=True):
         for key, table in self.inferred_tables.items():
             tables[key] = Table(key, table.record, table.sharding, table.topology, inferred=True)
         return tables
+
+
+def non_finite_notes(keys: Iterable[str]) -> list[Note]:
+    return [Note("non-finite", key, "it holds NaN or infinity") for key in keys]
 
 
 def fits_json(value: object) -> bool:

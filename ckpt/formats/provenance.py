@@ -6,7 +6,7 @@ from ckpt.core.notes import Note
 from ckpt.deltas.records import DeltaRecord
 from ckpt.formats.codecs.trees import int_key_steps
 from ckpt.formats.container_edits import containers_of
-from ckpt.formats.manifest import InferredTable, Manifest
+from ckpt.formats.manifest import InferredTable, Manifest, Metrics
 from ckpt.tables.roles import Weight
 from ckpt.tables.table import TableCatalog
 
@@ -21,6 +21,8 @@ class Provenance:
     notes: list[Note] = field(default_factory=list)
     side_files: list[str] = field(default_factory=list)
     delta: DeltaRecord | None = None
+    metrics: Metrics = field(default_factory=dict)
+    has_checked_weights: bool = False
 
     def manifest(self, catalog: TableCatalog, save_id: str) -> Manifest:
         """Returns the manifest of this catalog, without the records of its files."""
@@ -32,6 +34,7 @@ class Provenance:
             else:
                 planned[key] = table
         int_keys = {key: int_key_steps(path) for key, path in catalog.paths.items()}
+        non_finite = [key for key in catalog.entries if key in catalog.non_finite]
         return Manifest(
             save_id=save_id,
             job=self.job,
@@ -51,4 +54,6 @@ class Provenance:
             side_files=self.side_files,
             notes=[*self.history, *self.notes],
             delta=self.delta,
+            non_finite=non_finite if non_finite or self.has_checked_weights else None,
+            metrics=self.metrics,
         )

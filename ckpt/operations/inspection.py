@@ -129,7 +129,7 @@ def _other_keys(catalog: TableCatalog) -> dict[str, KeySummary]:
 
 
 def _notes(checkpoint: Checkpoint) -> list[Note]:
-    notes = [*checkpoint.history, *checkpoint.notes]
+    notes = [*checkpoint.history, *checkpoint.notes, *checkpoint.non_finite_notes]
     for table in checkpoint.catalog.tables.values():
         if table.refusal and not table.moves_by_key:
             notes.append(Note("unmovable", table.full_name, table.refusal))

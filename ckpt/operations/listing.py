@@ -1,9 +1,10 @@
 """`ls`: the steps of a run, and the state that each is in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.manifest import Metrics
 from ckpt.formats.parents import parents_of
 from ckpt.formats.registry import require_existing
 from ckpt.formats.status import Committed, Lineage
@@ -14,7 +15,10 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class StepSummary:
-    """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`."""
+    """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`.
+
+    `non_finite` lists the weights in which its save has found NaN or infinity. A metric of such a value is None.
+    """
 
     step: int
     name: str
@@ -24,6 +28,8 @@ class StepSummary:
     problem: str
     status: str
     parent: str | None = None
+    non_finite: list[str] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,11 @@ def ls(
         parent = next((str(link.location) for link in parents_of(step.location)), None)
         kind = type(status).__name__.lower()
         path = str(step.location)
-        summaries.append(StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent))
+        summary = StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent)
+        manifest = status.source.manifest if isinstance(status, Committed) else None
+        if manifest:
+            summary = replace(summary, non_finite=manifest.non_finite or [], metrics=manifest.metrics)
+        summaries.append(summary)
     notes = run.passed_over(run.others)
     doubt = run.doubt(allowed)
     if doubt:

@@ -1,5 +1,6 @@
 """Removes the old steps of a run."""
 
+import functools
 import posixpath
 import time
 from collections.abc import Collection, Mapping
@@ -8,14 +9,14 @@ from pathlib import PurePath
 
 from ckpt.core.background import overlapped
 from ckpt.core.catalog import Globals
-from ckpt.core.errors import some
+from ckpt.core.errors import CheckpointError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import REMOVING, is_leftover
 from ckpt.formats.parents import parents_below
 from ckpt.formats.registry import markers_in, require_existing
 from ckpt.formats.status import Committed, Incomplete, Lineage, Status, Unreadable
-from ckpt.operations.retention import Contents, KeptSteps, Retention
+from ckpt.operations.retention import Best, Contents, ContentsOf, KeptSteps, Retention
 from ckpt.operations.runs import Run, Step, files_of, find_run, oldest_first, probe_step
 from ckpt.operations.step_patterns import parse_pattern
 from ckpt.storage.links import link_targets
@@ -38,6 +39,7 @@ def prune(
     *,
     keep: int,
     keep_every: int | None = None,
+    keep_best: str | None = None,
     pattern: str | None = None,
     dry_run: bool = False,
     allow: Allow = (),
@@ -49,12 +51,13 @@ def prune(
         root: the folder that holds the steps.
         keep: how many of the newest complete steps stay.
         keep_every: each step that is a multiple of this stays too.
+        keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.
         pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         dry_run: whether only to report what would be removed.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """
-    retention = Retention(keep, keep_every)
+    retention = Retention(keep, keep_every, Best.parse(keep_best))
     step_pattern = None if pattern is None else parse_pattern(pattern)
     location = locate(root, storage_options)
     require_existing(location)
@@ -110,6 +113,7 @@ def _expired_steps(
     expected = {step.location: contents for step, contents in arriving.items()}
     lineage = Lineage()
 
+    @functools.cache
     def contents_of(folder: Location) -> Contents | None:
         if folder in expected:
             return expected[folder]
@@ -117,8 +121,10 @@ def _expired_steps(
         return Contents.of(status) if isinstance(status, Committed) else None
 
     kept = KeptSteps(retention.keep, contents_of)
+    steps = oldest_first({*run.steps, *arriving})
+    best = retention.best.among(steps, contents_of) if retention.best else None
     expired = []
-    for step in reversed(oldest_first({*run.steps, *arriving})):
+    for step in reversed(steps):
         folder = step.location
         if folder.store.is_link(folder.path):
             continue  # it stays, and does not count: it may be an older step under a new name
@@ -129,13 +135,28 @@ def _expired_steps(
             if not kept.displace(step, contents):
                 message = f"it stays, because too few newer steps have its {some(kept.lack(contents))}"
                 notes.append(Note("skipped", folder.name, message))
+            elif step == best:
+                notes.append(Note("skipped", folder.name, "it stays, because it is the best step"))
+            elif isinstance(status, Committed) and kept.is_last_good(step, contents):
+                notes.append(Note("skipped", folder.name, "it stays, because newer steps hold NaN or infinity"))
             elif _may_remove(folder, status, own_only):
                 expired.append(folder)
                 continue
             elif isinstance(status, Unreadable):
                 notes.append(Note("skipped", folder.name, f"it stays, because it does not open: {status.error}"))
         kept.add(step)
+    if expired and retention.best and best is None:
+        _require_metric(run, retention.best, contents_of, is_yet_to_come=own_only)
     return expired[::-1]
+
+
+def _require_metric(run: Run, best: Best, contents_of: ContentsOf, is_yet_to_come: bool) -> None:
+    """A mistyped name would cost the best step. A running job, though, may not have evaluated anything so far."""
+    complete = filter(None, (contents_of(step.location) for step in run.steps))
+    names = sorted({name for contents in complete for name in contents.metrics})
+    if best.metric not in names and (names or not is_yet_to_come):
+        advice = suggestion(best.metric, names) or " Save them with metrics=, or leave out --keep-best."
+        raise CheckpointError(f"Nothing is removed: no step in {run.root} has the metric {best.metric!r}.{advice}")
 
 
 def _may_remove(folder: Location, status: Status, own_only: bool) -> bool:

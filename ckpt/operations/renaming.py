@@ -181,6 +181,7 @@ class _Renamer:
             containers=follow_edits(catalog.containers, self._old_paths, self._paths, self._renamed_text),
             ranks={keys[key]: record for key, record in catalog.ranks.items() if key in keys},
             is_classified=False,
+            non_finite=frozenset(keys[key] for key in catalog.non_finite if key in keys),
         )
         return renamed, keys
 

@@ -1,6 +1,6 @@
 """Which step of a run a job resumes from, and what becomes of those that it passes over."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ckpt.core.catalog import Globals
@@ -9,7 +9,7 @@ from ckpt.formats.names import new_save_id
 from ckpt.formats.registry import markers_in
 from ckpt.formats.status import Committed, Incomplete, Lineage, Unreadable, probe
 from ckpt.operations.retention import Contents, top_level_name
-from ckpt.operations.runs import Run, families_in, probe_step
+from ckpt.operations.runs import Run, families_in, oldest_first, probe_step
 from ckpt.operations.step_patterns import StepPattern
 from ckpt.storage.location import Location
 
@@ -25,7 +25,7 @@ class FoundStep(NamedTuple):
 def newest_step(
     roots: Sequence[Location], pattern: StepPattern, wanted: int | None, names: Collection[str], allow: Globals
 ) -> tuple[FoundStep | None, list[str]]:
-    """Returns the step to load, and a message for each newer one that is passed over.
+    """Returns the step to load, and warnings: for each newer one that is passed over, and for weights with NaN.
 
     A step is passed over if it is unfinished or damaged, or if it lacks some of the job's top-level `names` and an
     older one has them all. One that may be sound and does not open raises, since the job would lose its progress.
@@ -49,8 +49,11 @@ def newest_step(
             continue
         status = probe_step(roots[found.root] / found.name, allow, lineage)
         if isinstance(status, Committed):
-            lacking = Contents.of(status).lacks(needed)
+            contents = Contents.of(status)
+            lacking = contents.lacks(needed)
             if not lacking:
+                if contents.non_finite:
+                    passed.append(_non_finite_message(found, contents, complete_steps(runs, allow, lineage), needed))
                 return found, passed
             fallback = fallback or (found, list(passed))
             passed.append(f"Step {found.step} is passed over: it has no {some(lacking)}.")
@@ -65,6 +68,24 @@ def newest_step(
     if wanted is not None:
         raise MissingFileError(passed[0] if passed else f"{roots[0]} has no step {wanted}. `ckpt ls` lists them.")
     return None, passed
+
+
+def complete_steps(runs: Sequence[Run], allow: Globals, lineage: Lineage) -> Iterator[tuple[int, Contents]]:
+    """Yields the number and the contents of each complete step, newest first. Each is opened when its turn comes."""
+    for step in oldest_first(step for run in runs for step in run.steps)[::-1]:
+        status = probe_step(step.location, allow, lineage)
+        if isinstance(status, Committed):
+            yield step.number, Contents.of(status)
+
+
+def _non_finite_message(
+    found: FoundStep, contents: Contents, steps: Iterator[tuple[int, Contents]], needed: Contents
+) -> str:
+    good = next((number for number, other in steps if not other.non_finite and not other.lacks(needed)), None)
+    advice = f"The newest step without is {good}: load(state, step={good}) resumes from it."
+    if good is None:
+        advice = "So do all other steps of the run."
+    return f"Step {found.step} holds NaN or infinity in {some(contents.non_finite, 3)}. {advice}"
 
 
 def _other_names(run: Run, allow: Globals) -> list[str]:

@@ -25,7 +25,7 @@ from ckpt.formats.registry import read_source
 from ckpt.formats.status import Committed, Lineage, Unreadable, probe
 from ckpt.operations.copying import CopyOutput, copy_footprint, plan_copy
 from ckpt.operations.pruning import PruneResult, prune_run
-from ckpt.operations.retention import Contents, KeptSteps, Retention
+from ckpt.operations.retention import Best, Contents, KeptSteps, Retention
 from ckpt.operations.run_files import copy_run_files, run_files
 from ckpt.operations.runs import Run, Step, files_of, find_run, oldest_first, probe_step, with_ancestors
 from ckpt.operations.step_patterns import StepPattern, parse_pattern
@@ -56,6 +56,7 @@ def sync(
     *,
     keep: int | None = None,
     keep_every: int | None = None,
+    keep_best: str | None = None,
     pattern: str | None = None,
     watch: bool = False,
     interval: float = 5,
@@ -76,6 +77,7 @@ def sync(
         dst: its place in the same or another store.
         keep: how many of the newest complete steps `dst` keeps. It is pruned last, and never after an error.
         keep_every: each step that is a multiple of this stays too.
+        keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.
         pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         watch: whether to look again until interrupted. Failures are then logged instead of raised.
         interval: the seconds between two looks.
@@ -89,9 +91,9 @@ def sync(
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if a path is a URL.
     """
-    retention = Retention(keep, keep_every)
-    if interval <= 0 or (keep_every and not keep):
-        raise UsageError("--interval must be above zero, and --keep-every needs --keep.")
+    retention = Retention(keep, keep_every, Best.parse(keep_best))
+    if interval <= 0 or ((keep_every or keep_best) and not keep):
+        raise UsageError("--interval must be above zero, and --keep-every and --keep-best need --keep.")
     step_pattern = None if pattern is None else parse_pattern(pattern)
     source = locate(src, storage_options)
     destination = locate(dst, storage_options)
@@ -251,12 +253,15 @@ class Syncer:
         at_source = {step.name for step in run.steps}
         only_there = [step for step in run.at(self._destination).steps if step.name not in at_source]
         only_there = [step for step in only_there if not step.location.store.is_link(step.location.path)]
-        kept = KeptSteps(retention.keep, lambda location: self._look(location).contents)
+        kept = KeptSteps(retention.keep, self._contents_of)
+        best = retention.best.among([*only_there, *run.steps], self._contents_of) if retention.best else None
         chosen = []
         for step in reversed(oldest_first([*only_there, *run.steps])):
             if step.name in at_source:
                 look = self._look(step.location)
-                if not retention.pins(step.number) and kept.displace(step, look.contents or Contents()):
+                is_displaced = kept.displace(step, look.contents or Contents())
+                stays = retention.pins(step.number) or step == best
+                if is_displaced and not stays and not kept.is_last_good(step, look.contents):
                     if step == run.steps[-1]:
                         message = f"{self._destination} has steps with higher numbers, so --keep would remove it"
                         notes.append(Note("skipped", step.name, message))
@@ -279,6 +284,9 @@ class Syncer:
                 is_unreadable = isinstance(status, Unreadable)
                 self._looks[folder] = _Look(files, None, str(status.error), is_unreadable, bool(parents_of(folder)))
         return self._looks[folder]
+
+    def _contents_of(self, folder: Location) -> Contents | None:
+        return self._look(folder).contents
 
     def is_complete(self, folder: Location) -> bool:
         return self._look(folder).contents is not None

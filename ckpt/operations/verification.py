@@ -66,7 +66,7 @@ def verify(
         team.run_on_rank0(lambda: checkpoint.files.check_unchanged(side_files=False))
     problems += [finding for files in chain for finding in _coverage_findings(files.source)]
     problems += [finding for receipt in receipts for finding in receipt.findings]
-    notes = list(checkpoint.source.notes)
+    notes = [*checkpoint.source.notes, *checkpoint.non_finite_notes]
     if not problems:  # otherwise ids and replicas may not be readable
         problems += team.run_on_rank0(lambda: _id_findings(checkpoint, resources))
         problems += team.run_on_rank0(lambda: delta_findings(checkpoint.source, resources))

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterable, Iterator
 
+from ckpt.core.errors import some
 from ckpt.core.text import format_size
 from ckpt.operations.listing import Listing
 from ckpt.operations.pruning import PruneResult
@@ -27,11 +28,15 @@ def prune_lines(result: PruneResult) -> list[str]:
 
 
 def listing_lines(listing: Listing) -> Iterable[str]:
+    has_metrics = any(step.metrics for step in listing.steps)
     rows = []
     for step in listing.steps:
         word = "unreadable" if step.status == "unreadable" else "incomplete"
         state = "complete" if step.complete else f"{word}: {step.problem}"
         if step.complete and step.parent:
             state += f", a delta of {posixpath.basename(step.parent)}"
-        rows.append([step.name, format_size(step.bytes), state])
+        if step.non_finite:
+            state += f", NaN or infinity in {some(step.non_finite, 2)}"
+        metrics = [f"{name}={'nan' if value is None else f'{value:g}'}" for name, value in step.metrics.items()]
+        rows.append([step.name, format_size(step.bytes), *([" ".join(metrics)] if has_metrics else []), state])
     return columns(rows) if rows else ["there are no steps"]

@@ -178,6 +178,7 @@ class TableCatalog(Catalog):
         ranks: Which ranks hold what, for the entries that they do not all hold alike.
         stray_dumps: The dumps of dynamic tables that have no key in the catalog.
         is_classified: False if keys were renamed after they were classified, so that more may now belong to a table.
+        non_finite: The weights in which a save has found NaN or infinity.
     """
 
     topology: Topology = field(default_factory=lambda: Topology(1))
@@ -188,6 +189,7 @@ class TableCatalog(Catalog):
     ranks: Mapping[str, RankRecord] = field(default_factory=dict)
     stray_dumps: tuple[Dump, ...] = ()
     is_classified: bool = True
+    non_finite: frozenset[str] = frozenset()
 
     def plan(self, tables: Iterable[Table] | None = None) -> Plan:
         """Returns the sharding plan of these tables, by default of all."""

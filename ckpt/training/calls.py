@@ -19,6 +19,7 @@ def save(
     state: Mapping[str, Any],
     *,
     parent: PathLike | None = None,
+    metrics: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     on_divergence: str = "mean",
     allow: Allow = (),
@@ -35,6 +36,7 @@ def save(
             `PerRank` values, nested as you like.
         parent: an earlier checkpoint in the same store. The result is then a delta: it holds only the rows that
             differ, and is read together with its parent.
+        metrics: numbers to store with it, such as {"auc": 0.81}. Rank 0's are taken.
         overwrite: whether to replace a checkpoint at `path`, once the new one is whole.
         on_divergence: what to store if 2D replicas differ: their "mean", the "first", or nothing ("raise").
         allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
@@ -47,6 +49,7 @@ def save(
         path,
         state,
         parent=parent,
+        metrics=metrics,
         overwrite=overwrite,
         on_divergence=on_divergence,
         allow=allow,
@@ -61,6 +64,7 @@ def async_save(
     state: Mapping[str, Any],
     *,
     parent: PathLike | None = None,
+    metrics: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     on_divergence: str = "mean",
     allow: Allow = (),
@@ -78,6 +82,7 @@ def async_save(
         path,
         state,
         parent=parent,
+        metrics=metrics,
         overwrite=overwrite,
         on_divergence=on_divergence,
         allow=allow,

@@ -19,6 +19,7 @@ from ckpt.engine.team import Team
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.operations.renaming import Renames
 from ckpt.storage.location import PathLike, StorageOptions
+from ckpt.training.agreement import Agreement, GroupAgreement
 from ckpt.training.loading.job import LoadJob, LoadRequest
 from ckpt.training.loading.warm_start import Edits
 from ckpt.training.report import Report
@@ -81,6 +82,7 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         parent: PathLike | None = None,
+        metrics: Mapping[str, Any] | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
         allow: Allow = (),
@@ -89,7 +91,9 @@ class Checkpointer:
         storage_options: StorageOptions = None,
     ) -> Report:
         """Writes a stock DCP checkpoint. The arguments are those of `ckpt.save`."""
-        request = SaveRequest(path, state, overwrite, on_divergence, allow, memory, workers, storage_options, parent)
+        request = SaveRequest(
+            path, state, overwrite, on_divergence, allow, memory, workers, storage_options, parent, metrics
+        )
         return self._save(request)
 
     def async_save(
@@ -98,6 +102,7 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         parent: PathLike | None = None,
+        metrics: Mapping[str, Any] | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
         allow: Allow = (),
@@ -106,7 +111,9 @@ class Checkpointer:
         storage_options: StorageOptions = None,
     ) -> Future[Report]:
         """Copies the state, and saves the copy in the background. The arguments are those of `ckpt.save`."""
-        request = SaveRequest(path, state, overwrite, on_divergence, allow, memory, workers, storage_options, parent)
+        request = SaveRequest(
+            path, state, overwrite, on_divergence, allow, memory, workers, storage_options, parent, metrics
+        )
         return self._async_save(request)
 
     def load(
@@ -170,11 +177,20 @@ class Checkpointer:
                 team.close()  # this rank has left in the middle, so the others must not wait for it
             raise
 
-    def _current_team(self) -> Team:
+    def _new_agreement(self) -> Agreement:
+        group = self._group_of_several()
+        return Agreement() if group is None else GroupAgreement(group, self._timeout)
+
+    def _group_of_several(self) -> dist.ProcessGroup | None:
+        """Returns the ranks that take part, or None if this one works alone."""
         if not self._collective or not dist.is_initialized():
-            return Team()
+            return None
         group = self._process_group or dist.group.WORLD
-        if dist.get_world_size(group) == 1:
+        return group if dist.get_world_size(group) > 1 else None
+
+    def _current_team(self) -> Team:
+        group = self._group_of_several()
+        if group is None:
             return Team()
         if self._team is None or self._team.is_closed or self._team.process_group is not group:
             self._team = GlooTeam(group, self._timeout)

@@ -37,6 +37,11 @@ class Report:
         return self._keys("merged", "split")
 
     @property
+    def non_finite(self) -> list[str]:
+        """The keys of the weights in which a save has found NaN or infinity."""
+        return self._keys("non-finite")
+
+    @property
     def resized(self) -> list[str]:
         """The keys of the tables that had another number of rows."""
         return self._keys("resized")

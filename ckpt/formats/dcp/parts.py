@@ -107,6 +107,9 @@ def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | 
             joined.int_keys[_in_whole(key, prefix)] = [position + steps for position in positions]
         joined.side_files += manifest.side_files
         joined.notes += manifest.notes
+        joined.metrics.update(manifest.metrics)
+        if manifest.non_finite:
+            joined.non_finite = [*(joined.non_finite or ()), *(prefix + key for key in manifest.non_finite)]
         table_keys = {key: prefix + key for key in (*manifest.tables, *manifest.inferred_tables)}
         roles.update({prefix + key: _rekeyed(role, table_keys) for key, role in (manifest.roles or {}).items()})
     # Parts that one job wrote all repeat its notes and side files.
@@ -226,6 +229,7 @@ def _part(catalog: TableCatalog, roles: Mapping[str, Role], name: str, added_ste
         containers=_in_part(catalog.containers, name, added_steps),
         ranks=_in_part(catalog.ranks, name, added_steps),
         is_classified=catalog.is_classified,
+        non_finite=frozenset(own[key] for key in catalog.non_finite if key in own),
         own_roles={own[key]: _rekeyed(role, own) for key, role in roles.items() if key in own},
     )
 

@@ -73,6 +73,11 @@ class DeltaJob:
             refuse_overlap_with(self._parent.files, location)
             self.record = next_record(location, self._parent_location, self._parent.source)
 
+    def doubtful_in_parent(self) -> list[str] | None:
+        """Runs on rank 0, and returns the parent's weights that are not finite. None if that is not known."""
+        manifest = self._parent.manifest if self._parent else None
+        return manifest.non_finite if manifest and not manifest.job else None  # a conversion may have overflowed
+
     def find_changes(
         self, planner: SavePlanner | None, save_id: str, tensors: Mapping[str, LazyTensor], resources: Resources
     ) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt.commit.destination import Destination
 from ckpt.core.boxes import Shard
@@ -22,6 +22,7 @@ from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA, Item
 from ckpt.formats.dcp.output import WrittenPart, dcp_publication
 from ckpt.formats.dcp.packer import DcpPacker
+from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Footprint
 from ckpt.formats.provenance import Provenance
@@ -32,17 +33,25 @@ from ckpt.state.transfers import devices_of, resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.metrics import as_metrics
 from ckpt.training.report import Report, warn
 from ckpt.training.saving.averaging import Averaged, Averager
 from ckpt.training.saving.checksums import checksums_of
 from ckpt.training.saving.copies import Piece
 from ckpt.training.saving.delta import DeltaJob
+from ckpt.training.saving.finite import FiniteCheck, weight_keys
 from ckpt.training.saving.planner import POLICIES, Assignment, SavePlanner
 from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
 from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.staging import Staging
 
-Written = tuple[list[Item], dict[str, FileRecord]]
+
+class Written(NamedTuple):
+    """What one rank has stored, and those of its weights that are not finite."""
+
+    items: list[Item]
+    files: dict[str, FileRecord]
+    non_finite: set[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class SaveRequest:
     workers: int | None
     storage_options: StorageOptions
     parent: PathLike | Location | None = None
+    metrics: Mapping[str, Any] | None = None
     after_commit: Callable[[], None] | None = None
     keeps_hashes: bool = False
 
@@ -72,20 +82,34 @@ class SaveJob:
         self._staged: Mapping[str, LiveTensor] | None = None
         self._policy = request.on_divergence
         self._after_commit = request.after_commit
-        self._staging_failure: Exception | None = None
+        self._own_failure: Exception | None = None
         # The ranks agree that the save can begin before any `state_dict()`, which may itself be collective.
-        team.gather_and_broadcast(lambda: self._check(request, hashes), self._admit)
+        self._doubtful = team.gather_and_broadcast(lambda: self._check(request, hashes), self._admit)
         live = capture(request.state, team, for_save=True)
         self._save_id, self._replicated = team.gather_and_scatter(lambda: self._report(live), self._plan)
         if self._delta:
             with self._discarding_on_failure():
                 self._delta.find_changes(self._planner, self._save_id, self._tensors, self._resources)
+        with self._failing_later():
+            # Of a delta only the changed rows are seen, which is enough if the parent's are known to be finite.
+            by_rows = set(self._delta.flat) if self._delta else set()
+            doubtful = by_rows if self._doubtful is None else by_rows.intersection(self._doubtful)
+            self._finite.check_now(self._tensors, also=doubtful)
+
+    @contextmanager
+    def _failing_later(self) -> Iterator[None]:
+        """For work between two exchanges. The other ranks hear of its failure at the next one."""
+        try:
+            yield
+        except Exception as error:
+            self._own_failure = self._own_failure or error
 
     def _check(self, request: SaveRequest, hashes: RowHashes) -> tuple[bool, bool]:
         if request.on_divergence not in POLICIES:
             raise UsageError(f"on_divergence must be one of {', '.join(POLICIES)}, not {request.on_divergence!r}.")
         location = locate(request.path, request.storage_options)
         self._allow = resolve(request.allow)
+        self._metrics = as_metrics(request.metrics)
         self._destination = Destination(Footprint(location, DCP, [METADATA]), request.overwrite, self._allow)
         self._resources = Resources.of(request.memory, request.workers).between(None, location)
         parent = None if request.parent is None else locate(request.parent, request.storage_options)
@@ -93,12 +117,15 @@ class SaveJob:
             self._delta = DeltaJob(self._team, hashes, parent, request.allow)
         return parent is None, request.keeps_hashes
 
-    def _admit(self, parents: list[tuple[bool, bool]]) -> None:
+    def _admit(self, parents: list[tuple[bool, bool]]) -> list[str] | None:
+        """Returns the weights that are not finite in the parent, if there is one and that is known."""
         if len(set(parents)) > 1:
             raise UsageError("Only some ranks name a parent. Every rank must make the same call.")
         self._destination.refuse_existing(others_allowed=True)
-        if self._delta:
-            self._delta.admit(self._destination.location)
+        if self._delta is None:
+            return None
+        self._delta.admit(self._destination.location)
+        return self._delta.doubtful_in_parent()
 
     def _report(self, live: LiveState) -> SaveReport:
         live.find_memory()
@@ -106,6 +133,7 @@ class SaveJob:
         devices = devices_of(self._tensors.values())
         wait_for(devices)
         self._resources = resources_for(devices, self._resources)
+        self._finite = FiniteCheck(weight_keys(live))
         report, self._values = report_of_rank(live, self._team.rank, self._allow)
         return report
 
@@ -119,12 +147,10 @@ class SaveJob:
     def stage(self, staging: Staging) -> None:
         """Copies the tensors, so that training can go on."""
         self._resources = self._resources.in_background()
-        try:
+        with self._failing_later():
             self._staged = staging.copy(self._whole_tensors())
             if self._delta:
                 self._delta.stage()
-        except Exception as error:  # the other ranks hear of it at the next exchange
-            self._staging_failure = error
 
     def _whole_tensors(self) -> dict[str, LiveTensor]:
         flat = self._delta.flat if self._delta else {}
@@ -149,8 +175,8 @@ class SaveJob:
             raise
 
     def _checksums(self) -> dict[Piece, int]:
-        if self._staging_failure:
-            raise self._staging_failure
+        if self._own_failure:
+            raise self._own_failure
         self._sources: dict[str, LazyTensor] = {**(self._tensors if self._staged is None else self._staged)}
         known = {}
         if self._delta:
@@ -176,7 +202,7 @@ class SaveJob:
         averaged = {Piece(mean.key, mean.box) for mean in assignment.means}
         self._pack(packer, {piece: key for piece, key in assignment.writes.items() if piece not in averaged})
         receipts += run_units(packer.take_units(), self._resources).values()
-        return packer.items, files_of(receipts)
+        return Written(packer.items, files_of(receipts), self._finite.non_finite)
 
     def _packer(self, assignment: Assignment) -> DcpPacker:
         size = sum(box.numel * self._sources[key].dtype.itemsize for key, box in assignment.writes if box)
@@ -187,7 +213,7 @@ class SaveJob:
         """One worker writes them, in the order in which the other replicas send their bands."""
         for mean in assignment.means:
             if mean.writer == self._team.rank:
-                tensor = Averaged(mean.key, self._sources[mean.key], self._averager)
+                tensor = self._finite.while_read(mean.key, Averaged(mean.key, self._sources[mean.key], self._averager))
                 packer.add_tensors([Wanted(mean.key, tensor, [Shard(mean.box, mean.writer)])])
         return list(run_units(packer.take_units(), replace(self._resources, workers=1)).values())
 
@@ -199,24 +225,29 @@ class SaveJob:
                 packer.add_value(stored_key, PickledValue.of_bytes(key, self._values[key]), rank=rank)
             else:
                 shards.setdefault((key, stored_key), []).append(Shard(box, rank))
-        packer.add_tensors(Wanted(stored_key, self._sources[key], own) for (key, stored_key), own in shards.items())
+        packer.add_tensors(
+            Wanted(stored_key, self._finite.while_read(key, self._sources[key]), own)
+            for (key, stored_key), own in shards.items()
+        )
         if rank == self._team.size - 1:
             packer.mark_last_rank(rank)
 
     def _commit(self, written: list[Written]) -> Report:
         assert self._planner
-        catalog = self._planner.catalog
+        non_finite = frozenset().union(*(own.non_finite for own in written))
+        catalog = replace(self._planner.catalog, non_finite=non_finite)
         notes = self._planner.notes
         delta = self._delta
-        provenance = Provenance(self._layout, notes=notes, delta=delta.record if delta else None)
+        provenance = Provenance(self._layout, notes=notes, metrics=self._metrics, has_checked_weights=True)
+        provenance.delta = delta.record if delta else None
         manifest = provenance.manifest(catalog, self._save_id)
         stored = delta.stored_catalog(catalog) if delta else catalog
-        manifest.files = {name: record for _, files in written for name, record in files.items()}
-        items = _without_clashes([item for items, _ in written for item in items])
+        manifest.files = {name: record for own in written for name, record in own.files.items()}
+        items = _without_clashes([item for own in written for item in own.items])
         self._destination.commit(dcp_publication([WrittenPart("", stored, items, manifest)]))
         if self._after_commit:
             self._after_commit()
-        return Report(str(self._destination.location), notes)
+        return Report(str(self._destination.location), [*notes, *non_finite_notes(manifest.non_finite or ())])
 
 
 def _without_clashes(items: list[Item]) -> list[Item]:

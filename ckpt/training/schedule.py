@@ -1,0 +1,117 @@
+"""When a manager's job is to save: every so many steps, every so much time, and on a signal."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+from ckpt.core.errors import UsageError
+from ckpt.training.agreement import Agreement
+
+
+class Schedule:
+    """Gives every rank the same answers.
+
+    Args:
+        agreement: makes the ranks' means to agree on a step. It is called at the first question, if at all.
+
+    Attributes:
+        preempted: whether a signal has made a save due.
+    """
+
+    def __init__(
+        self, every: int | timedelta | None, signals: Iterable[int] | int, agreement: Callable[[], Agreement]
+    ) -> None:
+        is_steps = type(every) is int and every > 0
+        is_time = isinstance(every, timedelta) and every > timedelta(0)
+        if every is not None and not is_steps and not is_time:
+            raise UsageError(f"save_every is a number of steps from 1, or a positive timedelta, not {every!r}.")
+        self.preempted = False
+        self._steps = every if isinstance(every, int) else 0
+        self._seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
+        self._deadline = time.monotonic() + self._seconds
+        self._signals = _Signals([signals] if isinstance(signals, int) else list(signals))
+        self._needs_agreement = is_time or self._signals.is_installed
+        self._new_agreement = agreement
+        self._agreement: Agreement | None = None
+        self._step: int | None = None
+        self._answer = False
+
+    def is_due(self, step: int) -> bool:
+        """The answer for one step stays the same until it has been saved."""
+        if step != self._step:
+            is_agreed = self._needs_agreement and self._is_agreed()
+            self._answer = is_agreed or bool(self._steps and step and step % self._steps == 0)
+            self._step = step
+        return self._answer
+
+    def _is_agreed(self) -> bool:
+        if self._agreement is None:
+            self._agreement = self._new_agreement()
+        if self._signals.is_pending:
+            self._agreement.ask(is_signal=True)
+        elif self._agreement.rank == 0 and time.monotonic() >= self._deadline:  # one clock decides
+            self._agreement.ask(is_signal=False)
+        decision = self._agreement.next_step()
+        if decision is None:
+            return False
+        if decision.is_signal:
+            self.preempted = True
+            self._signals.is_pending = False  # a launcher tells every rank, and one save answers them all
+        self._restart_clock()
+        return True
+
+    def note_stored(self, step: int) -> None:
+        """Takes note that a step has just been saved or loaded, so that it is not due, nor the next one at once."""
+        self._step = step
+        self._answer = False
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
+
+    def close(self) -> None:
+        self._signals.restore()
+        if self._agreement:
+            self._agreement.close()
+            self._agreement = None
+
+
+class _Signals:
+    """Handlers that only take note. A handler runs between any two lines of the job, which may hold any lock."""
+
+    def __init__(self, numbers: list[int]) -> None:
+        self.is_pending = False
+        self._process = os.getpid()
+        self._previous: dict[int, Any] = {}
+        if numbers and threading.current_thread() is not threading.main_thread():
+            raise UsageError("Python handles signals only in its main thread. Make a manager with save_on there.")
+        for number in numbers:
+            try:
+                self._previous.setdefault(number, signal.signal(number, self._handle))
+            except (OSError, TypeError, ValueError) as error:
+                self.restore()
+                raise UsageError(f"save_on takes signals such as signal.SIGTERM, and not {number!r}.") from error
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(self._previous)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() == self._process:
+            self.is_pending = True
+            return
+        self.restore()  # a forked worker has inherited the handler, and must still be able to end
+        signal.raise_signal(number)
+
+    def restore(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None was not set from Python
+        self._previous = {}
