@@ -25,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "s3": buckets.s3,
     "latency": buckets.latency,
     "training": live.training,
+    "checks": live.checks,
     "gpu": live.gpu,
     "deltas": live.deltas,
     "deltas_s3": live.deltas_s3,

@@ -21,6 +21,16 @@ def training(bench: Bench) -> None:
     bench.target("async_save's pause, times a memory copy", pause, at_most=1.3)
 
 
+def checks(bench: Bench) -> None:
+    """The check for NaN in the save of `training`, and `should_save` while nothing is due."""
+    figures = json.loads(run(script("checks_job", bench.folder, bench.repeats)).output.splitlines()[-1])
+    for name in ("save", "save without the check"):
+        bench.note(f"{name}, seconds", figures[name])
+    share = 1 - figures["save without the check"] / figures["save"]
+    bench.target("the check's share of a save's time", share, at_most=0.1)
+    bench.target("should_save, microseconds", 1e6 * figures["should_save"], at_most=50)
+
+
 def gpu(bench: Bench) -> None:
     """Ours, stock DCP and the bare loop on one rank: on a GPU if there is one, and otherwise on the CPU."""
     output = run(script("device_job", bench.folder, bench.repeats, sees_gpus=True)).output

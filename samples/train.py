@@ -1,12 +1,14 @@
-"""A training job that can be stopped at any moment, and resumed on another number of ranks.
+"""A training job that saves when it is preempted, keeps its best step, and resumes on another number of ranks.
 
 torchrun --standalone --nproc-per-node 2 -m samples.train runs/demo --steps 20
 torchrun --standalone --nproc-per-node 3 -m samples.train runs/demo --steps 40
+torchrun --standalone --nproc-per-node 2 -m samples.train runs/shops --shops 500 --warm-start runs/demo/step-40
 """
 
 import argparse
 import itertools
 import os
+import signal
 from typing import Any
 
 import torch
@@ -25,14 +27,15 @@ from ckpt.modules import PooledEmbeddingArch, get_default_sharders
 from samples.sharding_2d import rank_device
 
 ROWS = {"user": 20_000, "item": 10_000}
+BATCH_SIZE = 96  # of all ranks together, so that the losses do not depend on their number
 
 
 class Model(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, rows: dict[str, int]) -> None:
         super().__init__()
-        tables = [EmbeddingBagConfig(rows, 64, name) for name, rows in ROWS.items()]
-        self.sparse = PooledEmbeddingArch(tables, groups={"all": list(ROWS)}, device=torch.device("meta"))
-        self.head = nn.Linear(2 * 64 + 4, 1)
+        tables = [EmbeddingBagConfig(count, 64, name) for name, count in rows.items()]
+        self.sparse = PooledEmbeddingArch(tables, groups={"all": list(rows)}, device=torch.device("meta"))
+        self.head = nn.Linear(len(rows) * 64 + 4, 1)
 
     def forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         pooled = self.sparse(batch.sparse_features)["all"].flatten(1)
@@ -41,15 +44,17 @@ class Model(nn.Module):
         return loss, loss.detach()
 
 
-def make_batch(step: int) -> Any:
-    random = torch.Generator().manual_seed(1000 * step + dist.get_rank())
-    ids = torch.cat([torch.randint(rows, (32,), generator=random) for rows in ROWS.values()])
-    dense = torch.randn(32, 4, generator=random)
-    return Batch(dense, KeyedJaggedTensor(list(ROWS), ids, lengths=torch.ones_like(ids)), (dense[:, 0] > 0).float())
+def make_batch(step: int, rows: dict[str, int] = ROWS) -> Any:
+    random = torch.Generator().manual_seed(step)
+    own = slice(dist.get_rank(), None, dist.get_world_size())
+    ids = torch.cat([torch.randint(count, (BATCH_SIZE,), generator=random)[own] for count in rows.values()])
+    dense = torch.randn(BATCH_SIZE, 4, generator=random)[own]
+    return Batch(dense, KeyedJaggedTensor(list(rows), ids, lengths=torch.ones_like(ids)), (dense[:, 0] > 0).float())
 
 
-def build() -> tuple[Any, Any]:
-    model = Model()
+def build(rows: dict[str, int] = ROWS) -> tuple[Any, Any]:
+    torch.manual_seed(0)
+    model = Model(rows)
     _apply_optimizer_in_backward(RowWiseAdagrad, model.sparse.parameters(), {"lr": 0.05})
     sharded = DistributedModelParallel(model, device=rank_device(), sharders=get_default_sharders())
     dense = KeyedOptimizerWrapper(
@@ -58,35 +63,58 @@ def build() -> tuple[Any, Any]:
     return sharded, CombinedOptimizer([sharded.fused_optimizer, dense])
 
 
-def train(root: str, steps: int) -> None:
-    model, optimizer = build()
+def held_out_loss(model: Any, pipeline: Any, rows: dict[str, int]) -> float:
+    with ckpt.detached(pipeline), torch.no_grad():
+        loss, _ = model(make_batch(0, rows).to(rank_device()))
+    dist.all_reduce(loss)
+    return float(loss) / dist.get_world_size()
+
+
+def warm_start(path: str, state: dict[str, Any], rows: dict[str, int]) -> None:
+    """Takes the tables of another run. A new table makes the head wider, so that starts afresh."""
+    saved = ckpt.open(path)
+    new_tables = [name for name in rows if name not in saved]
+    ckpt.load(path, state, exclude=["rng", "model.head", *new_tables], resize=True)
+
+
+def train(root: str, steps: int, rows: dict[str, int], earlier_run: str | None) -> None:
+    model, optimizer = build(rows)
     state = {"model": model, "optim": optimizer, "rng": ckpt.PerRank(torch.get_rng_state())}
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
-    with ckpt.CheckpointManager(root, max_to_keep=2) as manager:
+    manager = ckpt.CheckpointManager(root, max_to_keep=2, keep_best="min:loss", save_every=10, save_on=[signal.SIGTERM])
+    with manager:
         done = manager.load(state) or 0
+        if not done and earlier_run:
+            warm_start(earlier_run, state, rows)
         torch.set_rng_state(state["rng"].value)
         say(f"starting after step {done} on {dist.get_world_size()} ranks", flush=True)
         pipeline = TrainPipelineSparseDist(model, optimizer, rank_device())
-        batches = map(make_batch, itertools.count(done + 1))
+        batches = (make_batch(step, rows) for step in itertools.count(done + 1))
         for step in range(done + 1, steps + 1):
             pipeline.progress(batches)
-            if step % 10 == 0:
+            if manager.should_save(step):
+                loss = held_out_loss(model, pipeline, rows)
                 state["rng"].value = torch.get_rng_state()
-                manager.async_save(step, state)
-                with ckpt.detached(pipeline), torch.no_grad():
-                    say(f"step {step}: held-out loss {model(make_batch(0).to(rank_device()))[0]:.4f}", flush=True)
+                manager.async_save(step, state, metrics={"loss": loss})
+                say(f"step {step}: held-out loss {loss:.6f}", flush=True)
+            if manager.preempted:
+                say(f"preempted after step {step}", flush=True)
+                break  # the end of the `with` block waits for the save
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("root")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--shops", type=int, help="the rows of a third table")
+    parser.add_argument("--warm-start", metavar="STEP", help="a step of another run, to begin with")
     args = parser.parse_args()
+    rows = {**ROWS, "shop": args.shops} if args.shops else ROWS
     on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    train(args.root, args.steps)
+    train(args.root, args.steps, rows, args.warm_start)
     dist.destroy_process_group()
 
 

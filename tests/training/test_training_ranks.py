@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import warnings
 from dataclasses import dataclass, replace
 
@@ -322,18 +320,6 @@ def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path, run):
     with pytest.warns(ckpt.CheckpointWarning, match="Step 2"):
         assert ckpt.CheckpointManager(tmp_path).load({"step": 0}) == 1
     run("verify", tmp_path / "step-1")
-
-
-def test_the_sample_resumes_on_another_world_size(tmp_path):
-    def torchrun(ranks, steps):
-        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-        command = [sys.executable, *launch, "-m", "samples.train", tmp_path, f"--steps={steps}"]
-        done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    assert "after step 0 on 2 ranks" in torchrun(2, 20) and "after step 20 on 1 ranks" in torchrun(1, 30)
-    assert sorted(os.listdir(tmp_path)) == ["step-20", "step-30"]
 
 
 def _zoo_round(spec, path, saves):

@@ -92,7 +92,7 @@ class SaveJob:
                 self._delta.find_changes(self._planner, self._save_id, self._tensors, self._resources)
         with self._failing_later():
             # Of a delta only the changed rows are seen, which is enough if the parent's are known to be finite.
-            by_rows = set(self._delta.flat) if self._delta else set()
+            by_rows: set[str] = set(self._delta.flat) if self._delta else set()
             doubtful = by_rows if self._doubtful is None else by_rows.intersection(self._doubtful)
             self._finite.check_now(self._tensors, also=doubtful)
 
