@@ -17,6 +17,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 from torchrec.optim import RowWiseAdagrad
 
 from samples import serve
+from samples import trainer_layouts as layouts
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device
 
@@ -25,7 +26,7 @@ def _save(model: Any, path: Path) -> None:
     dcp.save({"model": model.state_dict(), "optim": model.fused_optimizer.state_dict()}, checkpoint_id=path)
 
 
-def plain(path: Path) -> None:
+def plain(path: Path) -> Any:
     """`user` in two column blocks and `item` by rows, with row-wise Adagrad."""
     model = serve.Model()
     device = rank_device()
@@ -35,6 +36,21 @@ def plain(path: Path) -> None:
     for step in range(100):
         (sharded(serve.batch(step, device)) - 1).square().mean().backward()
     _save(sharded, path)
+    return sharded
+
+
+def runs_of_trainers(root: Path, model: Any) -> None:
+    """The same model as other trainers would have saved it. Two of them have a dynamic table `query` beside it."""
+    optimizer = model.fused_optimizer
+    ids = torch.arange(1000) * 7919
+    vectors = torch.rand(1000, 16, generator=torch.Generator().manual_seed(0))
+    for step in (100, 200):
+        layouts.save_as_torcheasyrec(root / f"easyrec/model.ckpt-{step}", model, optimizer)
+        layouts.dump_dynamic_table(root / f"easyrec/model.ckpt-{step}/dynamicemb/model.ec", "query", ids, vectors)
+        layouts.save_as_dlrm_v3(root / f"dlrm3/{step}", model, optimizer)
+        layouts.save_as_recsys_examples(root / f"hstu/iter{step}", model, None)
+        layouts.dump_dynamic_table(root / f"hstu/iter{step}/dynamicemb_module/model.ec", "query", ids, vectors)
+        layouts.save_as_gigl(root / f"gigl/snapshot_{step}", model, optimizer)
 
 
 def managed_collision(path: Path) -> None:
@@ -56,7 +72,7 @@ def managed_collision(path: Path) -> None:
 
 
 def job(folder: Path) -> None:
-    plain(folder / "step-100")
+    runs_of_trainers(folder / "runs", plain(folder / "step-100"))
     managed_collision(folder / "zch")
 
 
@@ -65,7 +81,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     run_ranks(2, job, folder.resolve())
-    print(f"wrote step-100 and zch in {folder}")
+    print(f"wrote step-100, zch and runs in {folder}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Saves and resumes a real job with the stock calls, in the layouts of four public trainers. It runs on a rank."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -9,23 +8,12 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed._shard import metadata, sharded_tensor, sharding_spec
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from samples import trainer_layouts as layouts
 from tests import jobs
 
 
-def plan_of(model):
-    fields = ("sharding_type", "compute_kernel", "ranks")
-    return {
-        path: {name: {field: getattr(table, field) for field in fields} for name, table in tables.items()}
-        for path, tables in model.plan.plan.items()
-    }
-
-
 class TorchEasyRec:
-    def save(step, model, optimizer):
-        dcp.save(model.state_dict(), checkpoint_id=step / "model")
-        dcp.save(optimizer.state_dict(), checkpoint_id=step / "optimizer")
-        if dist.get_rank() == 0:
-            (step / "plan").write_text(json.dumps(plan_of(model)))
+    save = layouts.save_as_torcheasyrec
 
     def load(step, model, optimizer):
         for part, owner in (("model", model), ("optimizer", optimizer)):
@@ -35,8 +23,7 @@ class TorchEasyRec:
 
 
 class GiGL:
-    def save(step, model, optimizer):
-        dcp.save({"app": {"model": model.state_dict(), "optimizer": optimizer.state_dict()}}, checkpoint_id=step)
+    save = layouts.save_as_gigl
 
     def load(step, model, optimizer):
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
@@ -45,34 +32,15 @@ class GiGL:
         optimizer.load_state_dict(state["optimizer"])
 
 
-def split(model):
-    state = model.state_dict()
-    sparse = {key: value for key, value in state.items() if isinstance(value, ShardedTensor)}
-    return sparse, {key: value for key, value in state.items() if key not in sparse}
-
-
 def dense_optimizer(optimizer):
     return optimizer.optimizers[1][1]
 
 
 class DlrmV3:
-    def save(step, model, optimizer):
-        sparse, dense = split(model)
-        (step / "sparse").mkdir(parents=True, exist_ok=True)
-        if dist.get_rank() == 0:
-            rest = {
-                "dense_dict": dense,
-                "optimizer_dict": optimizer.state_dict(),
-                "class_metrics": {"train": [{"auc": torch.ones(3)}], "eval": []},
-                "reg_metrics": {"train": [], "eval": []},
-                "global_step": {"train": 3, "eval": 0},
-                "sparse_tensor_keys": set(sparse),
-            }
-            torch.save(rest, step / "non_sparse.ckpt")
-        dcp.save({"sparse_dict": sparse}, checkpoint_id=step / "sparse")
+    save = layouts.save_as_dlrm_v3
 
     def load(step, model, optimizer):
-        sparse, dense = split(model)
+        sparse, dense = layouts.sparse_and_dense(model)
         dcp.load({"sparse_dict": sparse}, checkpoint_id=step / "sparse")
         rest = torch.load(step / "non_sparse.ckpt", weights_only=dist.get_world_size() > 1)
         assert rest["sparse_tensor_keys"] == set(sparse)
@@ -105,13 +73,7 @@ SHARDED_GLOBALS = [
 
 class RecsysExamples:
     def save(step, model, optimizer):
-        (step / "torch_module").mkdir(parents=True, exist_ok=True)
-        (step / "dynamicemb_module").mkdir(exist_ok=True)
-        state = {
-            "model_state_dict": model.state_dict(),
-            "optimizer_state_dict": dense_optimizer(optimizer).state_dict(),
-        }
-        torch.save(state, step / "torch_module" / f"model.{dist.get_rank()}.pth")
+        layouts.save_as_recsys_examples(step, model, dense_optimizer(optimizer))
 
     def load(step, model, optimizer):
         with torch.serialization.safe_globals(SHARDED_GLOBALS):
@@ -129,7 +91,7 @@ def save_all(spec, root):
     jobs.train(model, optimizer, range(3))
     for name, trainer in TRAINERS.items():
         trainer.save(Path(root, name), model, optimizer)
-    return jobs.truth(model, optimizer), plan_of(model)
+    return jobs.truth(model, optimizer), layouts.plan_of(model)
 
 
 def load_all(spec, steps):
@@ -143,4 +105,4 @@ def load_all(spec, steps):
 
 
 def own_plan(spec):
-    return plan_of(jobs.build(spec)[0])
+    return layouts.plan_of(jobs.build(spec)[0])
