@@ -91,7 +91,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"docs/\w+\.md", PAGES[0].read_text())) == {f"docs/{page.name}" for page in PAGES[2:]}
+    assert set(re.findall(r"docs/[\w-]+\.md", PAGES[0].read_text())) == {f"docs/{page.name}" for page in PAGES[2:]}
 
 
 def test_the_command_reference_has_every_option():
