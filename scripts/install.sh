@@ -5,7 +5,7 @@ python=$1
 install() { "$python" -m pip install --quiet "$@"; }
 
 install --upgrade pip
-install torch==2.13.0 -e '.[s3,gcs,azure,zstd,dev]'
+install torch==2.13.0 -e '.[s3,gcs,azure,zstd,parquet,dev]'
 
 # torchrec asks for fbgemm-gpu, which does not import without CUDA and shares its folder with fbgemm-gpu-cpu.
 # So the right one is chosen here, and torchrec's other requirements are listed by hand.
