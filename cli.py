@@ -1,147 +1,35 @@
 """The `ckpt` command. Each subcommand parses, calls one function, and prints."""
 
-import gc
-import logging
-import os
-import signal
-import sys
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
 import ckpt
 import converters
-from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.core.notes import Note, note_lines
-from ckpt.core.text import normal_name, parse_options
-from ckpt.core.topology import Topology
+from ckpt.command_line.options import (
+    PATH,
+    as_json,
+    naming,
+    offering,
+    options,
+    planning,
+    reading,
+    routing,
+    source_blocks,
+    sparing,
+    spreading,
+    take_topology,
+    working,
+    writing,
+)
+from ckpt.command_line.running import Commands, print_report
+from ckpt.core.notes import note_lines
 from ckpt.report import render, runs
-from ckpt.report.terminal import LogPrinter, progress_bar, show, show_json
-from ckpt.tables.sharding import SHARDING_TYPES
+from ckpt.report.terminal import progress_bar, show
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
 from converters.formats import FORMATS
 from converters.resharding import LAYOUTS, plan_for
 from converters.result import result_lines
-
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-PATH = click.Path(readable=False)  # for shell completion only: URLs pass too
-
-
-def options(*decorators: Decorator) -> Decorator:
-    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-def offering(*values: str) -> Callable[..., list[str]]:
-    """For shell completion only. The library checks the value, and takes other spellings too."""
-    return lambda _ctx, _param, typed: [value for value in values if value.startswith(typed)]
-
-
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-storing = click.option(
-    "--storage-option",
-    "storage_options",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=lambda _ctx, _param, texts: parse_options(texts),
-    help="For fsspec, as endpoint_url=URL. Dots nest, and s3.KEY applies to one protocol. Repeatable.",
-)
-spreading = click.option(
-    "--engine",
-    default="threads",
-    metavar="threads|torchrun",
-    shell_complete=offering("threads", "torchrun"),
-    help="torchrun: work as one of that launcher's workers.",
-)
-reading = options(
-    storing,
-    click.option("--allow", multiple=True, metavar="MODULE.NAME", help="Trust, import and call this name in pickles."),
-)
-working = options(
-    click.option("--memory", metavar="SIZE", help="Budget for buffers, such as 512MiB.  [default: 256MiB]"),
-    click.option(
-        "--workers", type=int, metavar="N", help="Threads.  [default: twice the cores, at most 16; 16 for a URL]"
-    ),
-)
-writing = options(
-    click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing."),
-    click.option("--overwrite", is_flag=True, help="Replace the checkpoint at DST, once the new one is whole."),
-    click.option("--resume", is_flag=True, help="Go on from the finished work of the same command."),
-    spreading,
-    working,
-)
-sparing = options(
-    click.option("--keep-every", type=int, metavar="K", help="Each step that is a multiple of K stays too."),
-    click.option("--keep-best", metavar="max|min:METRIC", help="The step with the best saved metric stays too."),
-)
-source_blocks = click.option(
-    "--source-blocks",
-    multiple=True,
-    metavar="[TABLE=]WIDTHS",
-    help="The column blocks that a table was trained with, where SRC does not record them: widths (8+24), or a count "
-    "of equal ones. Repeatable.",
-)
-planning = options(
-    click.option("--world-size", type=int, required=True, metavar="N", help="Ranks in the target job."),
-    click.option("--sharding-group-size", type=int, metavar="G", help="Ranks in one sharding group, for 2D."),
-    click.option("--node-size", type=int, metavar="L", help="A sharding group's ranks on one host."),
-    click.option("--inter-host", is_flag=True, help="2D with use_inter_host_allreduce."),
-    click.option(
-        "--sharding",
-        multiple=True,
-        metavar="[TABLE=]TYPE[:BLOCKS]",
-        shell_complete=offering(*SHARDING_TYPES),
-        help="A TorchRec sharding type, with a count (2) or widths (8+24) of column blocks. TABLE is a name, a name "
-        "with its module path, or a glob. Repeatable; the last match wins.",
-    ),
-    click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
-    source_blocks,
-)
-naming = click.option(
-    "--pattern",
-    metavar="NAME",
-    help="The steps' names, as 'model.ckpt-{step}' or 'ckpt_{step:08d}.pt'; or torchtnt, or lightning.  "
-    "[default: step-N, or else the names of known trainers]",
-)
-routing = options(
-    click.option(
-        "--input-hash-size",
-        multiple=True,
-        metavar="[TABLE=]N",
-        help="Of a managed-collision module, where ckpt.save has not recorded it. Repeatable.",
-    ),
-    click.option("--drop-overflow", is_flag=True, help="Drop the ids that do not fit their new shard."),
-)
-
-
-class Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        logger = logging.getLogger("ckpt")
-        printer = LogPrinter()
-        logger.addHandler(printer)
-        logger.setLevel(logging.INFO)
-        # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        # Metadata is millions of objects that live as long as the command. Collecting would only walk them.
-        thresholds = gc.get_threshold()
-        gc.set_threshold(1_000_000)
-        try:
-            return super().invoke(ctx)
-        except CheckpointError as error:
-            show([f"error: {error}"], err=True)
-            sys.exit(2 if isinstance(error, UsageError) else 1)
-        except KeyboardInterrupt:
-            show(["interrupted: the source is unchanged, and nothing unfinished was committed."], err=True)
-            sys.exit(130)
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-            gc.set_threshold(*thresholds)
-            logger.removeHandler(printer)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -157,31 +45,6 @@ def main() -> None:
 
     Exit codes: 0 for success, 1 for failure, damage or a difference, 2 for wrong usage.
     """
-
-
-def _topology(args: dict[str, Any]) -> Topology:
-    names = ("sharding_group_size", "node_size", "inter_host")
-    return Topology(args.pop("world_size"), **{name: args.pop(name) for name in names})
-
-
-def _is_speaker() -> bool:
-    """Under torchrun every worker has the result, and one prints it."""
-    engine = click.get_current_context().params.get("engine", "")
-    return normal_name(engine) != "torchrun" or os.environ.get("RANK", "0") == "0"
-
-
-def _report(
-    report: object, lines: Iterable[str], as_json: bool, *, ok: bool = True, notes: Iterable[Note] = (), **extra: Any
-) -> None:
-    if not _is_speaker():
-        return
-    show(note_lines(notes), err=True)
-    if as_json:
-        show_json(report, **extra)
-    else:
-        show(lines)
-    if not ok:
-        sys.exit(1)
 
 
 @main.command("reshard")
@@ -211,8 +74,8 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
       ckpt reshard A B --world-size 8 --plan plan.json --dry-run
     """
     with progress_bar("resharding") as progress:
-        result = converters.reshard(src, dst, _topology(args), progress=progress, **args)
-    _report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
+        result = converters.reshard(src, dst, take_topology(args), progress=progress, **args)
+    print_report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
 
 
 @main.command("convert")
@@ -245,7 +108,7 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("converting") as progress:
         result = converters.convert(src, dst, progress=progress, **args)
-    _report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
+    print_report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
 
 
 @main.command("plan")
@@ -258,7 +121,7 @@ def plan_command(src: str, **args: Any) -> None:
     Example:
       ckpt plan A --world-size 8 > plan.json
     """
-    topology = _topology(args)
+    topology = take_topology(args)
     plan, notes = plan_for(src, topology, **args)
     show(note_lines(notes), err=True)
     click.echo(plan.to_json(), nl=False)
@@ -276,7 +139,7 @@ def inspect_command(src: str, keys: bool, as_json: bool, **args: Any) -> None:
       ckpt inspect A
     """
     report = ckpt.inspect(src, **args)
-    _report(report, render.inspection_lines(report, keys), as_json)
+    print_report(report, render.inspection_lines(report, keys), as_json)
 
 
 @main.command("verify")
@@ -290,7 +153,7 @@ def verify_command(src: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("verifying") as progress:
         report = ckpt.verify(src, progress=progress, **args)
-    _report(report, render.verification_lines(report), as_json, ok=report.ok)
+    print_report(report, render.verification_lines(report), as_json, ok=report.ok)
 
 
 @main.command("diff")
@@ -304,7 +167,7 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("comparing") as progress:
         report = ckpt.diff(a, b, progress=progress, **args)
-    _report(report, render.comparison_lines(report), as_json, ok=report.equal)
+    print_report(report, render.comparison_lines(report), as_json, ok=report.equal)
 
 
 @main.command("sync")
@@ -326,7 +189,7 @@ def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """
     with progress_bar("copying") as progress:
         result = ckpt.sync(src, dst, progress=progress, **args)
-    _report(result, runs.sync_lines(result), as_json, notes=result.notes)
+    print_report(result, runs.sync_lines(result), as_json, notes=result.notes)
 
 
 @main.command("ls")
@@ -340,7 +203,7 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
       ckpt ls runs/other --pattern 'snapshot_{step}'
     """
     listing = ckpt.ls(root, **args)
-    _report(listing, runs.listing_lines(listing), as_json, notes=listing.notes)
+    print_report(listing, runs.listing_lines(listing), as_json, notes=listing.notes)
 
 
 @main.command("prune")
@@ -357,4 +220,4 @@ def prune_command(root: str, as_json: bool, **args: Any) -> None:
       ckpt prune runs/dlrm --keep 3 --keep-every 1000
     """
     result = ckpt.prune(root, **args)
-    _report(result, runs.prune_lines(result), as_json, notes=result.notes)
+    print_report(result, runs.prune_lines(result), as_json, notes=result.notes)

@@ -1,0 +1,64 @@
+"""How a command runs, prints its result and ends."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.notes import Note, note_lines
+from ckpt.core.text import normal_name
+from ckpt.report.terminal import LogPrinter, show, show_json
+
+
+class Commands(click.Group):
+    """Turns expected failures into a message and an exit code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger = logging.getLogger("ckpt")
+        printer = LogPrinter()
+        logger.addHandler(printer)
+        logger.setLevel(logging.INFO)
+        # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Metadata is millions of objects that live as long as the command. Collecting would only walk them.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(1_000_000)
+        try:
+            return super().invoke(ctx)
+        except CheckpointError as error:
+            show([f"error: {error}"], err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            show(["interrupted: the source is unchanged, and nothing unfinished was committed."], err=True)
+            sys.exit(130)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            gc.set_threshold(*thresholds)
+            logger.removeHandler(printer)
+
+
+def _is_speaker() -> bool:
+    """Under torchrun every worker has the result, and one prints it."""
+    engine = click.get_current_context().params.get("engine", "")
+    return normal_name(engine) != "torchrun" or os.environ.get("RANK", "0") == "0"
+
+
+def print_report(
+    report: object, lines: Iterable[str], as_json: bool, *, ok: bool = True, notes: Iterable[Note] = (), **extra: Any
+) -> None:
+    """Prints a command's result, and exits with 1 unless it is `ok`."""
+    if not _is_speaker():
+        return
+    show(note_lines(notes), err=True)
+    if as_json:
+        show_json(report, **extra)
+    else:
+        show(lines)
+    if not ok:
+        sys.exit(1)
