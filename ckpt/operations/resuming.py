@@ -52,10 +52,9 @@ def newest_step(
             contents = Contents.of(status)
             lacking = contents.lacks(needed)
             if not lacking:
-                if contents.non_finite:
-                    passed.append(_non_finite_message(found, contents, complete_steps(runs, allow, lineage), needed))
-                return found, passed
-            fallback = fallback or (found, list(passed))
+                return found, [*passed, *_non_finite_warning(found, contents, runs, allow, needed)]
+            if fallback is None:
+                fallback = (found, [*passed, *_non_finite_warning(found, contents, runs, allow, Contents())])
             passed.append(f"Step {found.step} is passed over: it has no {some(lacking)}.")
         elif isinstance(status, Unreadable) and not isinstance(status.error, DamagedError) and not fallback:
             raise status.error
@@ -78,14 +77,17 @@ def complete_steps(runs: Sequence[Run], allow: Globals, lineage: Lineage) -> Ite
             yield step.number, Contents.of(status)
 
 
-def _non_finite_message(
-    found: FoundStep, contents: Contents, steps: Iterator[tuple[int, Contents]], needed: Contents
-) -> str:
+def _non_finite_warning(
+    found: FoundStep, contents: Contents, runs: Sequence[Run], allow: Globals, needed: Contents
+) -> list[str]:
+    if not contents.non_finite:
+        return []
+    steps = complete_steps(runs, allow, Lineage())
     good = next((number for number, other in steps if not other.non_finite and not other.lacks(needed)), None)
     advice = f"The newest step without is {good}: load(state, step={good}) resumes from it."
     if good is None:
         advice = "So do all other steps of the run."
-    return f"Step {found.step} holds NaN or infinity in {some(contents.non_finite, 3)}. {advice}"
+    return [f"Step {found.step} holds NaN or infinity in {some(contents.non_finite, 3)}. {advice}"]
 
 
 def _other_names(run: Run, allow: Globals) -> list[str]:
@@ -110,13 +112,36 @@ def make_way(folder: Location, allow: Globals) -> str:
     if not is_damaged and not (isinstance(status, Incomplete) and not status.is_ours):
         return ""
     assert not isinstance(status, Committed)
+    return f"{folder} was in the way, and has been moved to {_set_aside(folder)}: {status.error}"
+
+
+def abandon_non_finite(run: Run, resumed: int, allow: Globals) -> list[str]:
+    """Sets aside the steps with NaN at the end of a run, now that its job has gone back to an earlier one.
+
+    They would refuse the job's saves, and a restart would resume from them. Returns a message for each.
+    """
+    messages = []
+    for step in reversed(run.steps):
+        if step.number <= resumed:
+            break
+        status = probe_step(step.location, allow)
+        if not isinstance(status, Committed) or step.location.store.is_link(step.location.path):
+            continue
+        if not Contents.of(status).non_finite:
+            break  # it may be a delta of those before it
+        aside = _set_aside(step.location)
+        messages.append(f"Step {step.number} holds NaN or infinity, and has been moved to {aside}. You may delete it.")
+    return messages
+
+
+def _set_aside(folder: Location) -> Location:
     aside = folder.parent / f"{folder.name}.broken-{new_save_id()}"
     if folder.is_remote:
         for name in folder.walk():
             (folder / name).move_to(aside / name)
     else:
         folder.move_to(aside)
-    return f"{folder} was in the way, and has been moved to {aside}: {status.error}"
+    return aside
 
 
 def parent_for(run: Run, step: int, last: int | None, full_every: int, allow: Globals) -> str | None:

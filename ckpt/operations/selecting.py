@@ -12,7 +12,7 @@ from ckpt.core.reader import Reader
 from ckpt.core.records import RANK_COPIES, copied_key
 from ckpt.core.text import listed
 from ckpt.formats.container_edits import empty_dicts, follow_edits
-from ckpt.tables.keys import keys_below
+from ckpt.tables.keys import keys_below, unwrapped
 from ckpt.tables.parameters import Names, ParameterStates
 from ckpt.tables.table import Form, Table, TableCatalog
 
@@ -191,4 +191,14 @@ class _KeyFinder:
             keys = [key for key in self.names if fnmatchcase(key, pattern)]
         if not keys:
             keys = [key for table in catalog.find(pattern) for key in catalog.keys_of(table)]
-        return keys
+        return keys or self._without_wrappers(pattern)
+
+    def _without_wrappers(self, pattern: str) -> list[str]:
+        """Returns the keys that match once the segments of DDP, FSDP and `torch.compile` are taken out."""
+        names = self._unwrapped_names.items()
+        return [key for key, name in names if f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)]
+
+    @functools.cached_property
+    def _unwrapped_names(self) -> dict[str, str]:
+        names = {key: unwrapped(key) for key in self.names}
+        return {key: name for key, name in names.items() if name != key}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -20,7 +20,7 @@ from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.status import Lineage
 from ckpt.operations.pruning import prune_run
 from ckpt.operations.renaming import Renames
-from ckpt.operations.resuming import complete_steps, make_way, newest_step, parent_for
+from ckpt.operations.resuming import abandon_non_finite, complete_steps, make_way, newest_step, parent_for
 from ckpt.operations.retention import Best, Retention
 from ckpt.operations.runs import Run
 from ckpt.operations.step_patterns import writable_pattern
@@ -86,6 +86,7 @@ class CheckpointManager:
         self._pattern = writable_pattern(pattern)
         self._full_every = full_every or 1
         self._last_step: int | None = None  # that was saved or loaded; it is kept up on rank 0 only
+        self._went_back_to: int | None = None  # the step that was loaded by its number, until the next save
         self._collective = collective
         self._new_checkpointer = partial(Checkpointer, process_group=process_group, timeout=timeout)
         self._checkpointer = self._new_checkpointer(collective=collective)
@@ -197,6 +198,7 @@ class CheckpointManager:
         )
         self.report = checkpointer._load(request)
         self._last_step = found.step
+        self._went_back_to = step
         self._schedule.note_stored(found.step)
         return int(found.step)
 
@@ -210,6 +212,10 @@ class CheckpointManager:
         self._checkpointer.wait()
         name = self._checkpointer._together(lambda team: team.run_on_all(lambda: self._pattern.name_of(step)))
         folder = self._root / name
+        # Every rank asks, since one may have loaded by itself.
+        for message in self._on_rank0(self._abandon_non_finite):
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+        self._went_back_to = None
         if not self._request.overwrite:
             message = self._on_rank0(lambda: make_way(folder, self._allow))
             if message:
@@ -221,6 +227,14 @@ class CheckpointManager:
             return request
         parent = self._on_rank0(lambda: parent_for(self._run(), step, self._last_step, self._full_every, self._allow))
         return replace(request, parent=self._root / parent if parent else None, keeps_hashes=True)
+
+    def _abandon_non_finite(self) -> list[str]:
+        resumed = self._went_back_to
+        if resumed is None:
+            return []
+        with self._mirror.turn if self._mirror else nullcontext():
+            runs = [Run(root, [self._pattern]) for root in self._roots]
+            return [message for run in runs for message in abandon_non_finite(run, resumed, self._allow)]
 
     def _after_commit(self, step: int) -> None:
         self._last_step = step

@@ -17,7 +17,11 @@ from ckpt.storage.location import Location
 
 
 class Mirror:
-    """Copies the steps of a root to a second root, and prunes both. One round runs at a time."""
+    """Copies the steps of a root to a second root, and prunes both.
+
+    Attributes:
+        turn: held by the one round that runs, or by whoever else changes the roots.
+    """
 
     def __init__(
         self,
@@ -33,7 +37,7 @@ class Mirror:
         self._pattern = pattern
         self._retention = retention
         self._syncer = Syncer(root, mirror, options, allow)
-        self._turn = threading.Lock()
+        self.turn = threading.Lock()
         self._allow = allow
         self._last: Future[None] | None = None
 
@@ -47,11 +51,11 @@ class Mirror:
         self._last = None
         if last:
             last.result()
-        with self._turn:
+        with self.turn:
             pass
 
     def _run(self, saved: str) -> None:
-        with self._turn:
+        with self.turn:
             try:
                 self._upload_and_prune(saved)
             except CheckpointError as error:
@@ -72,5 +76,12 @@ class Mirror:
             for step in run.steps
             if not self._syncer.has_copied(step.location) and self._syncer.is_complete(step.location)
         ]
-        prune_run(run, self._retention, self._allow, own_only=True, protected=[saved, *waiting])
-        prune_run(run.at(self._mirror), self._retention, self._allow, own_only=True, protected=[saved])
+        self._prune(run, protected=[saved, *waiting])
+        self._prune(run.at(self._mirror), protected=[saved])
+
+    def _prune(self, run: Run, protected: list[str]) -> None:
+        """Every step is uploaded by now, so a failure here must not end the job."""
+        try:
+            prune_run(run, self._retention, self._allow, own_only=True, protected=protected)
+        except CheckpointError as error:
+            warnings.warn(f"The mirror is up to date, but old steps are left: {error}", CheckpointWarning, stacklevel=1)

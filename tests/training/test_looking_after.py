@@ -92,6 +92,38 @@ def test_nan_does_not_cost_the_last_good_step(tmp_path, run, full_every):
     assert full_every or steps_in(root) == [8, 9]
 
 
+@pytest.mark.parametrize("full_every", [None, 3])
+def test_a_job_goes_on_from_the_good_step(tmp_path, full_every):
+    model = Model()
+    options = {"max_to_keep": 2, "full_every": full_every, "mirror": tmp_path / "mirror"}
+    with ckpt.CheckpointManager(tmp_path / "run", **options) as manager:
+        save(manager, 10, model)
+        model.table[5] = torch.nan
+        for step in (20, 30):
+            save(manager, step, model)
+    with ckpt.CheckpointManager(tmp_path / "run", **options) as manager:
+        with pytest.warns(ckpt.CheckpointWarning) as caught:
+            manager.load({"model": model, "new": 1}, strict=False)
+        assert "step=10" in str(caught[0].message)
+        manager.load({"model": model}, step=10)
+        assert manager.steps() == [10, 20, 30]  # to load changes nothing
+        with pytest.warns(ckpt.CheckpointWarning, match="has been moved"):
+            manager.save(20, {"model": model})
+    for root in (tmp_path / "run", tmp_path / "mirror"):
+        assert len(list(root.glob("*.broken-*"))) == 2
+        restarted = Model()
+        assert ckpt.CheckpointManager(root).load({"model": restarted}) == 20
+        assert torch.equal(restarted.table, model.table)
+
+
+def test_a_mirrored_job_may_end_before_its_first_evaluation(tmp_path):
+    manager = ckpt.CheckpointManager(tmp_path / "run", mirror=tmp_path / "mirror", max_to_keep=1, keep_best="max:auc")
+    with pytest.warns(ckpt.CheckpointWarning, match="has the metric 'auc'"), manager:
+        for step in (1, 2):
+            manager.save(step, {"step": step}, metrics={"loss": 1})
+    assert steps_in(tmp_path / "mirror") == [1, 2]
+
+
 def test_a_conversion_keeps_the_record(tmp_path):
     model = Model()
     model.table[0] = torch.inf

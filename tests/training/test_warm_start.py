@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.optim.keyed import KeyedOptimizerWrapper
 
@@ -167,6 +168,53 @@ def test_an_entry_of_a_stateful_keeps_its_value(tmp_path):
     progress = Progress(1)
     load(tmp_path / "a", {"progress": progress}, exclude="*.offset")
     assert progress.state == {"data": {"epoch": 3, "offset": 10}}
+
+
+class App:
+    def __init__(self, state, is_flat=False):
+        self.parts = (state["model"], state["optim"])
+        self.options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
+
+    def state_dict(self):
+        return dict(zip(("model", "optim"), get_state_dict(*self.parts, options=self.options)))
+
+    def load_state_dict(self, state):
+        set_state_dict(
+            *self.parts, model_state_dict=state["model"], optim_state_dict=state["optim"], options=self.options
+        )
+
+
+@pytest.mark.parametrize("wrap", [dict, lambda state: {"app": App(state)}, lambda state: {"app": App(state, True)}])
+def test_a_stock_checkpoint_with_names_takes_all_edits(tmp_path, wrap):
+    saved = job("named adam", steps=2)
+    saved["optim"].param_groups[0]["lr"] = 0.03
+    dcp.save(wrap(saved), checkpoint_id=tmp_path / "a")
+    state = job("named adam", {"shop": (7, 8), "user": (45, 8), "product": (20, 8)}, steps=1, positions=9)
+    fresh = values(state)
+    load(tmp_path / "a", wrap(state), exclude=["*.first.*", "shop"], rename={"item": "product"}, resize=True)
+    for name, own in values(state).items():
+        old = fresh[name] if "first" in name or "shop" in name else values(saved)[name.replace("product", "item")]
+        assert_same(own, {part: with_saved_rows(fresh[name][part], old[part]) for part in old})
+    assert state["optim"].param_groups[0]["lr"] == 0.03
+
+
+def test_positions_that_may_have_moved_are_reported(tmp_path):
+    dcp.save(job("adam", {"user": (20, 8), "item": (20, 8)}, steps=2), checkpoint_id=tmp_path / "a")
+    with pytest.warns(ckpt.CheckpointWarning) as caught:
+        ckpt.load(tmp_path / "a", job("adam", {"item": (20, 8), "shop": (20, 8)}), exclude=["user", "shop"])
+    assert any("goes by position" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("wrapped", ["saved", "live"])
+def test_a_pattern_needs_no_wrappers(tmp_path, wrapped):
+    states = {"saved": job("adam", steps=2), "live": job("adam")}
+    given = {**states, wrapped: {**states[wrapped], "model": nn.ModuleDict({"module": states[wrapped]["model"]})}}
+    states["live"]["model"].tower = nn.Linear(2, 2)
+    fresh = values(states["live"])
+    ckpt.save(tmp_path / "a", given["saved"])
+    load(tmp_path / "a", given["live"], exclude=["model.first", "model.tower.*"])
+    for name, own in values(states["live"]).items():
+        assert_same(own, fresh[name] if name.startswith(("first", "tower")) else values(states["saved"])[name])
 
 
 def test_what_no_pattern_names_is_still_checked(tmp_path):

@@ -26,12 +26,14 @@ def restore_flat_optimizer(restorer: Restorer, node: FlatOptimizerBranch, saved:
     if saved is None:
         restorer.mark_missing(node)
         return node.value
-    if _was_flat(saved):
+    if _was_flat(saved) and not restorer.warm_start.edits:  # a warm start goes parameter by parameter
         state = restorer.rebuild(node, saved, Place(is_flexible=True, is_owned=place.is_owned))
         for name in node.children.keys() - state.keys():
             state[name] = restorer.restore(node.children[name], None, Place())
     else:
-        state = dict(_flattened(restore_optimizer(restorer, _nested(node), saved, Place(is_owned=True))))
+        nested = _nested(node)
+        _find_resized(restorer, nested.optimizer)
+        state = dict(_flattened(restore_optimizer(restorer, nested, saved, Place(is_owned=True))))
         state.update({name: value for name, value in node.value.items() if name.endswith(".param_names")})
     tensors = {name: leaf.value for name, leaf in node.children.items() if isinstance(leaf, TensorLeaf)}
     # Other dtypes mean that the parameters were cast, and then their state must be too.
@@ -40,6 +42,12 @@ def restore_flat_optimizer(restorer: Restorer, node: FlatOptimizerBranch, saved:
             restorer.later(Phase.OPTIMIZERS, node.key, exact.register)
             restorer.later(Phase.AFTER_STATEFULS, node.key, exact.remove)
     return state if place.is_owned else replace_contents(restorer, node, state)
+
+
+def _find_resized(restorer: Restorer, optimizer: LiveOptimizer) -> None:
+    """Gives each resized table its key, so that its state is resized with it. A flat dict has only its name."""
+    for parameter in optimizer.parameters.values():
+        parameter.key = next((key for key in restorer.heights if f".{key}".endswith(f".{parameter.name}")), "")
 
 
 def _was_flat(saved: SavedNode) -> bool:

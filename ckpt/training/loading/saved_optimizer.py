@@ -14,6 +14,7 @@ from ckpt.training.capture.settings import saved_group
 from ckpt.training.loading.place import ABSENT, Place
 from ckpt.training.loading.restorer import Restorer
 from ckpt.training.loading.saved_state import SavedNode
+from ckpt.training.loading.warm_start import WarmStart
 
 PARTS = ("state", "param_groups")  # the entries of a state dict that every optimizer has
 MEMBERS = ("params", "param_names")  # the entries of a group that list its parameters
@@ -84,7 +85,7 @@ class SavedOptimizer:
         if ranks not in self._groups:
             place = Place(is_flexible=True, ranks=ranks, reads_now=True)
             groups = self._restorer.restore(None, self._groups_node, place) if self._groups_node else ABSENT
-            self._groups[ranks] = [] if groups is ABSENT else _as_groups(groups)
+            self._groups[ranks] = [] if groups is ABSENT else _as_groups(groups, self._restorer.warm_start)
             members = enumerate(group["params"] for group in self._groups[ranks])
             self._group_indexes[ranks] = {str(own): index for index, ids in members for own in ids}
         return self._groups[ranks]
@@ -152,6 +153,9 @@ class SavedOptimizer:
                     f"'{self._key}.param_groups' has {saved_sizes} parameters in the checkpoint, {sizes} here"
                 )
             return matches
+        if not have_names and self.states and any(map(restorer.warm_start.is_new, live)):
+            message = "it was saved without names, so its state goes by position, although the job has new parameters"
+            restorer.notes.append(Note("unchecked", self._key, f"{message}; exclude it if the others have moved"))
         taken = {saved.id for saved in matches.values() if saved.ranks is None or self._rank in saved.ranks}
         for parameter, saved_id in zip(live, self.parameter_ids()):
             if parameter not in matches and saved_id not in taken:
@@ -176,12 +180,12 @@ class SavedOptimizer:
         return None
 
 
-def _as_groups(saved: Any) -> list[dict[str, Any]]:
+def _as_groups(saved: Any, warm_start: WarmStart) -> list[dict[str, Any]]:
     """Returns what stands under `param_groups` as a list of groups."""
     candidates = saved.values() if isinstance(saved, dict) else saved
     groups = [group for group in candidates if isinstance(group, dict) and "params" in group]
     if groups or not isinstance(saved, dict):
-        return groups
+        return [_with_renamed_members(group, warm_start) for group in groups]
     # With `flatten_optimizer_state_dict`, torch writes each setting once for each parameter, as `<name>.<setting>`.
     by_name: dict[str, dict[str, Any]] = {}
     for key, value in saved.items():
@@ -191,6 +195,12 @@ def _as_groups(saved: Any) -> list[dict[str, Any]]:
         names = list(run)
         groups.append({**by_name[names[0]], "params": names})
     return groups
+
+
+def _with_renamed_members(group: dict[str, Any], warm_start: WarmStart) -> dict[str, Any]:
+    """A rename changes keys, and these names were saved as values."""
+    lists = [name for name in MEMBERS if isinstance(group.get(name), list)]
+    return {**group, **{name: [warm_start.name_of(member) for member in group[name]] for name in lists}}
 
 
 def without_members(group: Mapping[str, Any]) -> dict[str, Any]:

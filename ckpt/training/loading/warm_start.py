@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ckpt.core.catalog import Entry
 from ckpt.core.errors import some
@@ -43,6 +44,7 @@ class WarmStart:
     A pattern names saved keys. It may also name those that only the job has, such as a new table's.
 
     Attributes:
+        edits: as they were given.
         catalog: the saved keys that are kept, under their new names.
         saved_keys: the key that each has in the checkpoint.
         selection: what the patterns have made of the checkpoint.
@@ -50,12 +52,14 @@ class WarmStart:
     """
 
     def __init__(self, checkpoint: Checkpoint, edits: Edits, live: LiveState, tables: Mapping[str, Table]) -> None:
+        self.edits = edits
         self.selection = Selection(checkpoint.catalog, edits.include, edits.exclude)
         self.catalog, new_keys = rename(self.selection.catalog(), edits.renames)
         self.saved_keys = {new: old for old, new in new_keys.items()}
         self.unmatched = list(self.selection.unmatched)
         self._left_out: set[str] = set()  # without wrappers
         self._fresh_parameters: set[LiveParameter] = set()
+        self._new_keys: set[str] = set()  # left out, and not in the checkpoint either
         if edits.include or edits.exclude:
             self._leave_out(edits, live, tables)
 
@@ -67,7 +71,8 @@ class WarmStart:
 
         in_job = Selection(_catalog_of(live, tables), edits.include, edits.exclude)
         without_source = {key for key in in_job.names if unwrapped(key) not in kept}
-        self._left_out.update(map(unwrapped, without_source - in_job.kept))
+        self._new_keys = set(map(unwrapped, without_source - in_job.kept)) - self._left_out
+        self._left_out.update(self._new_keys)
         self.unmatched = [pattern for pattern in self.unmatched if without_source.isdisjoint(in_job.matches[pattern])]
         for node in reversed(live.nodes):  # children come first
             children = node.children.values() if isinstance(node, Branch) else ()
@@ -89,6 +94,14 @@ class WarmStart:
 
     def leaves_out_state_of(self, parameter: LiveParameter) -> bool:
         return parameter in self._fresh_parameters
+
+    def is_new(self, parameter: LiveParameter) -> bool:
+        """Whether it is left out, and only the job has it."""
+        return parameter.key in self._new_keys
+
+    def name_of(self, saved: Any) -> Any:
+        """Returns what the renames make of a parameter's name that was saved as a value. A position stays."""
+        return renamed_text([saved], self.edits.renames)[0] if isinstance(saved, str) else saved
 
 
 def _with_parents(keys: Iterable[str]) -> set[str]:
