@@ -1,20 +1,23 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# With TORCHREC=1.3, say, each target uses an environment of its own, with that release and its torch and FBGEMM.
+# `test` then runs only the tests that tests/rank_tests.txt lists.
+VENV := $(if $(TORCHREC),.venvs/torchrec-$(TORCHREC),.venv)
+BIN := $(VENV)/bin
 
 .PHONY: setup demo test test-fast lint bench
 
-setup: .venv/.installed
+setup: $(VENV)/.installed
 
-.venv/.installed: pyproject.toml scripts/install.sh
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	bash scripts/install.sh $(BIN)/python
+$(VENV)/.installed: pyproject.toml scripts/install.sh
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	bash scripts/install.sh $(BIN)/python $(TORCHREC)
 	touch $@
 
 demo: setup
 	$(BIN)/python -m samples.reshard_dlrm
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(if $(TORCHREC),@tests/rank_tests.txt,-n 2 --dist loadfile)
 
 test-fast: setup
 	$(BIN)/pytest -n 2 -m "not slow"

@@ -62,6 +62,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"ckpt.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ckpt' has no attribute {name!r}")
+    if _HOMES[name].startswith("training.") and name != "PerRank":
+        importlib.import_module("ckpt.state")  # it checks TorchRec before anything there imports that
     return getattr(importlib.import_module(f"ckpt.{_HOMES[name]}"), name)
 
 

@@ -15,6 +15,7 @@ from torchrec.modules.mc_embedding_modules import (
 
 from samples.sharding_2d import rank_device
 from tests import jobs
+from tests.releases import has_torchrec
 
 # name -> slots, input hash size, policy. No size divides evenly by 2, 3 or 4.
 TABLES = {
@@ -42,7 +43,8 @@ def mch(name, device):
 
 def hashed(name, device):
     size = {"lfu": 1200, "lru": 0, "seq": 0}[name]
-    return HashZchManagedCollisionModule(HASHED_ROWS, device, BUCKETS, input_hash_size=size, disable_fallback=False)
+    options = {"disable_fallback": False} if has_torchrec("1.4") else {}  # before, it always falls back
+    return HashZchManagedCollisionModule(HASHED_ROWS, device, BUCKETS, input_hash_size=size, **options)
 
 
 class Model(nn.Module):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_process_group_store
 
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import UsageError
@@ -124,7 +125,7 @@ class GlooTeam(Team):
 
 def own_store(group: Any, purpose: str) -> Any:
     """Returns an empty part of a group's store. It is the same on all ranks that have asked equally often."""
-    store = group.get_group_store()
+    store = _get_process_group_store(group)  # torch 2.8 has no `group.get_group_store()`
     number = store.add(f"ckpt/{purpose}/count/{dist.get_rank()}", 1)
     return dist.PrefixStore(f"ckpt/{purpose}/{dist.get_global_rank(group, 0)}/{number}", store)
 

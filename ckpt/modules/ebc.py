@@ -7,7 +7,7 @@ import torch
 from torchrec.distributed import embeddingbag
 
 from ckpt.state.base import EmbeddingStateDictBase
-from ckpt.state.compat.sharders import BareShardedBags, module_order
+from ckpt.state.compat.sharders import BareShardedBags, collection_options
 from ckpt.state.compat.tables import key_value_tables, tables_of
 from ckpt.state.shards import ShardedTable
 
@@ -30,9 +30,8 @@ class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
     def shard(
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
     ) -> Any:
-        codecs = self.qcomm_codecs_registry
-        order = module_order(self)
-        return ShardedEmbeddingBagCollection(module, params, env, self.fused_params, device, codecs, module_fqn, order)
+        options = collection_options(self)
+        return ShardedEmbeddingBagCollection(module, params, env, device=device, module_fqn=module_fqn, **options)
 
     @property
     def sharded_module_type(self) -> type[Any]:

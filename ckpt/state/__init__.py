@@ -1,5 +1,9 @@
 """The state dict of a sharded embedding module, written once."""
 
+from ckpt.state.compat.releases import require_torchrec
+
+require_torchrec()  # before any import that another TorchRec, or none, would fail
+
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.tables import tables_of
 from ckpt.state.shards import ShardedTable

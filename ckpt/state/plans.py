@@ -30,7 +30,7 @@ from ckpt.core.boxes import Shape, even_split
 from ckpt.core.errors import CheckpointError, CheckpointWarning, NotACheckpointError, UsageError
 from ckpt.core.topology import Topology
 from ckpt.formats.checkpoint import Checkpoint
-from ckpt.state.compat.sharders import context_of, sharding_groups_2d, world_size_of
+from ckpt.state.compat.sharders import Groups, groups_of, sharding_groups_2d, world_size_of
 from ckpt.state.models import walk
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables.plan import Plan, read_plan
@@ -89,7 +89,7 @@ def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = No
         world_size = _planned_size(plan)
     tables = []
     for path, module in plan.plan.items():
-        topology = _topology(context_of(model, path) if is_2d else None, module, world_size)
+        topology = _topology(groups_of(model, path) if is_2d else None, module, world_size)
         for name, sharding in module.items():
             tables.append((path, name, table_sharding(sharding, topology), topology))
     locate(file, storage_options).write_bytes(Plan.of(world_size, tables).to_json().encode())
@@ -144,20 +144,20 @@ def _planned_size(plan: Any) -> int:
     return max(size, dist.get_world_size())
 
 
-def _topology(context: Any, module: Any, world_size: int) -> Topology:
-    """Returns the topology of one module's plan. `context` is DMPCollection's for that module, and None in 1D."""
-    group_size = context.sharding_group_size if context else world_size
+def _topology(groups: Groups | None, module: Any, world_size: int) -> Topology:
+    """Returns the topology of one module's plan. `groups` are DMPCollection's for that module, and None in 1D."""
+    group_size = groups.sharding_group_size if groups else world_size
     node_size = _node_size(module)
-    if not node_size and context:
-        node_size = context.node_group_size
+    if not node_size and groups:
+        node_size = groups.node_group_size
     if not node_size:
         node_size = get_local_size(group_size)
     has_nodes = node_size < group_size and group_size % node_size == 0
     return Topology(
         world_size,
-        sharding_group_size=group_size if context else None,
+        sharding_group_size=group_size if groups else None,
         node_size=node_size if has_nodes else None,
-        inter_host=bool(context and context.use_inter_host_allreduce),
+        inter_host=bool(groups and groups.use_inter_host_allreduce),
     )
 
 

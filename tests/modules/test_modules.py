@@ -18,7 +18,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as sp
 from torchrec.distributed.shard import shard_modules
-from torchrec.distributed.types import CacheAlgorithm, CacheParams, DMPCollectionConfig, ShardingPlan
+from torchrec.distributed.types import CacheAlgorithm, CacheParams, ShardingPlan
 
 import ckpt
 from ckpt import modules
@@ -26,6 +26,7 @@ from ckpt.state import EmbeddingStateDictBase, layouts
 from samples.sharding_2d import rank_device
 from tests import jobs, zoo
 from tests.jobs import TABLES, Model, Spec
+from tests.releases import needs_torchrec, with_collisions_in_2d
 
 pytestmark = pytest.mark.slow
 KINDS = ("ebc", "pea", "vle")
@@ -58,10 +59,11 @@ def matches_the_unsharded_module(spec):
     for kind, rule in [(kind, rule) for kind in KINDS for rule in ["sgd", "adagrad"][: 1 if spec.group else 2]]:
         plain, sharded, optimizer = real_pair(replace(spec, module=kind, fused=rule, dense=rule, sharding=whole))
         torch.testing.assert_close(sharded(jobs.batch(9)[0]), plain(jobs.batch(9)[0]))
-        reference = jobs.OPTIMIZERS[rule]([{"params": plain.mlp.parameters()}], lr=jobs.LR)
+        groups = [{"params": plain.mlp.parameters()}]
         for name, weight in plain.sparse.named_parameters():  # FBGEMM's eps is not torch's
             eps = {"eps": 1e-8} if rule == "adagrad" and ".dp." not in name else {}
-            reference.add_param_group({"params": [weight], **eps})
+            groups.append({"params": [weight], **eps})
+        reference = jobs.OPTIMIZERS[rule](groups, lr=jobs.LR)
         jobs.train(sharded, optimizer, range(2))
         for step in range(2):
             reference.zero_grad()
@@ -154,6 +156,8 @@ def test_the_group_check_fails_with_the_world_group():
 
 def sync_with_submodule_configs(spec):
     """Two modules with different rank layouts. Each shard is filled with its rank's number."""
+    from torchrec.distributed.types import DMPCollectionConfig
+
     for default, special in (("pea", "stock"), ("ebc", "vle"), ("vle", "pea"), ("pea", "ebc")):
         model = nn.ModuleDict({"a": Model(default).sparse, "b": Model(special).sparse})
         sharders = [jobs.sharder_for(default, model.a), jobs.sharder_for(special, model.b)]
@@ -171,6 +175,7 @@ def sync_with_submodule_configs(spec):
         assert [shard.unique().item() for shard in shards] == want
 
 
+@needs_torchrec("1.4", "sharding groups by module")
 def test_sync_averages_true_replicas_only():
     Spec(4, group=2).run(sync_with_submodule_configs)
 
@@ -258,7 +263,7 @@ def stock_modules(spec, path):
         torch.testing.assert_close(jobs.gather(other.state_dict(), group), jobs.gather(original, group), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("spec", [Spec(2), Spec(4, group=2), Spec(4, group=2, inter_host=True)], ids=str)
+@pytest.mark.parametrize("spec", [Spec(2), *map(with_collisions_in_2d, TOPOLOGIES[2:])], ids=str)
 def test_stock_modules_get_either_layout(spec, tmp_path):
     spec.run(stock_modules, tmp_path)
 

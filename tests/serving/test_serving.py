@@ -29,7 +29,21 @@ load_model = functools.partial(ckpt.serving.load_model, device="cpu")  # as the 
 DTYPES = {8: torch.int8, 4: torch.quint4x2}
 MODULES = {"ebc": "a", "ec": "b", "fp": "c"}
 TWO, BOTH = ShardingEnv.from_local(2, 0), {"cpu": ShardingEnv.from_local(2, 0), "cuda": ShardingEnv.from_local(2, 0)}
-ON_GPU = sp.column_wise([0, 1], device_types=["cuda", "cuda"])
+
+
+def columns_at(*placements):
+    """What `column_wise([0, 1], device_types=...)` makes, which TorchRec 1.3 lacks."""
+
+    def generate(*args):
+        sharding = sp.column_wise([0, 1])(*args)
+        for shard, placement in zip(sharding.sharding_spec.shards, placements, strict=True):
+            shard.placement = type(shard.placement)(placement)
+        return sharding
+
+    return generate
+
+
+ON_GPU = columns_at("rank:0/cuda:0", "rank:1/cuda:1")
 PLANS = {  # the sharding of each module's table, and the environment
     "table-wise": (sp.table_wise(1), sp.table_wise(0), sp.table_wise(1), TWO),
     "column-wise": (sp.column_wise([1, 0, 1, 0]), ON_GPU, sp.column_wise([0, 1]), TWO),
@@ -123,7 +137,7 @@ def test_a_plan_in_padded_bytes_is_put_right(trained):
     ("shardings", "env", "words"),
     [
         ((sp.table_wise(0), sp.table_wise(0), sp.table_wise(0, "cpu")), BOTH, "'c'.*must all be on the GPU"),
-        ((sp.table_wise(0), sp.table_wise(0), sp.column_wise([0, 1], device_types=["cpu", "cuda"])), BOTH, "'c'.*GPU"),
+        ((sp.table_wise(0), sp.table_wise(0), columns_at("rank:0/cpu", "rank:0/cuda:0")), BOTH, "'c'.*GPU"),
         ((sp.table_wise(0), sp.table_wise(0), sp.row_wise()), TWO, "'c'.*only as"),
         ((sp.table_wise(0), sp.column_wise([0, 1])), TWO, "'b'.*cuda"),
         ((sp.data_parallel(),), TWO, "'a' is data_parallel"),

@@ -13,7 +13,6 @@ from torch.distributed.fsdp import fully_shard
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.train_pipeline import SparseDataDistUtil, StagedTrainPipeline
 from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage
-from torchrec.distributed.types import ShardingStrategy
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 from torchrec.streamable import Pipelineable
 
@@ -22,6 +21,7 @@ from samples.local_ranks import RankError
 from samples.sharding_2d import rank_device
 from tests import jobs, stock, zoo
 from tests.jobs import Spec
+from tests.releases import has_torchrec, needs_torchrec, with_collisions_in_2d
 
 pytestmark = pytest.mark.slow
 KINDS = ("ebc", "pea", "vle")
@@ -128,6 +128,14 @@ def first_half(spec, path):
     return results
 
 
+def forget_batches(pipeline):
+    if has_torchrec("1.4"):
+        pipeline.reset()
+    else:  # as docs/support.md says
+        pipeline.batches.clear()
+        pipeline.contexts.clear()
+
+
 def second_half(spec, path):
     results = {}
     for kind, driver in CASES:
@@ -135,7 +143,8 @@ def second_half(spec, path):
         if kind == "pea":  # a load under a running pipeline
             loop.train(1)
         ckpt.load(path / f"{kind}-{driver}", {**loop.state, "position": position})
-        getattr(loop.pipeline, "reset", list)()
+        if driver == "sparse":
+            forget_batches(loop.pipeline)
         loop.pulled = position.value
         loop.train(3)
         results[kind, driver] = jobs.truth(loop.model, loop.optimizer)
@@ -237,6 +246,14 @@ def diverged(spec, path):
     if dist.get_rank() == 0:
         equal(first, before)
 
+
+@pytest.mark.parametrize("spec", TOPOLOGIES[4:], ids=str)
+def test_diverged_replicas(spec, tmp_path):
+    spec.run(diverged, tmp_path)
+    assert not (tmp_path / "raise" / ".metadata").exists()
+
+
+def diverged_id_maps(spec, path):
     model, optimizer = zoo.build(spec)
     ckpt.save(path / "zoo-agrees", {"model": model}, on_divergence="raise")
     zoo.train(model, optimizer, range(2))
@@ -248,12 +265,12 @@ def diverged(spec, path):
     )
 
 
-@pytest.mark.parametrize("spec", TOPOLOGIES[4:], ids=str)
-def test_diverged_replicas(spec, tmp_path):
-    replica_0 = spec.run(diverged, tmp_path)[0]
+@pytest.mark.parametrize("spec", [with_collisions_in_2d(spec) for spec in TOPOLOGIES[4:]], ids=str)
+def test_diverged_id_maps(spec, tmp_path):
+    replica_0 = spec.run(diverged_id_maps, tmp_path)[0]
     stock.assert_same({key: v for key, v in stock.read_dcp(tmp_path / "zoo").items() if key in replica_0}, replica_0)
     (ids,) = (key for key in replica_0 if key.endswith("raw_ids"))  # a ShardedTensor among DTensors
-    assert len(stock.chunks_of(tmp_path / "zoo-agrees", ids)) == 2 and not (tmp_path / "raise" / ".metadata").exists()
+    assert len(stock.chunks_of(tmp_path / "zoo-agrees", ids)) == 2
 
 
 def other_state(spec, path):
@@ -297,13 +314,24 @@ def failures(spec, path):
     assert not state["t"].any()
     with pytest.raises(ckpt.CheckpointError, match="Every rank must save it"):
         ckpt.save(path / "b", {"model": model} if rank else {})
-    model.module.sparse._env.sharding_strategy = ShardingStrategy.FULLY_SHARDED
-    with pytest.raises(ckpt.CheckpointError, match="FULLY_SHARDED"):
-        ckpt.save(path / "b", {"model": model})
 
 
 def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
     Spec(2).run(failures, tmp_path)
+
+
+def fully_sharded(spec, path):
+    from torchrec.distributed.types import ShardingStrategy
+
+    model, _ = jobs.build(spec)
+    model.module.sparse._env.sharding_strategy = ShardingStrategy.FULLY_SHARDED
+    with pytest.raises(ckpt.CheckpointError, match="FULLY_SHARDED"):
+        ckpt.save(path, {"model": model})
+
+
+@needs_torchrec("1.5", "the 2D strategy FULLY_SHARDED")
+def test_the_fully_sharded_strategy_is_refused(tmp_path):
+    Spec(2).run(fully_sharded, tmp_path / "a")
 
 
 def die_while_saving(spec, path):

@@ -11,6 +11,7 @@ import converters
 from tests import collisions as job
 from tests import jobs, stock
 from tests.jobs import Spec
+from tests.releases import has_torchrec, needs_torchrec, with_collisions_in_2d
 
 pytestmark = pytest.mark.slow
 WORLDS = (1, 2, 3, 4)
@@ -50,7 +51,7 @@ def _load_each(spec, loads):
     return results
 
 
-@pytest.mark.parametrize("spec", [*map(Spec, WORLDS), Spec(4, group=2)], ids=str)
+@pytest.mark.parametrize("spec", [*map(Spec, WORLDS), with_collisions_in_2d(Spec(4, group=2))], ids=str)
 def test_every_id_keeps_its_vector(saved, spec, tmp_path, run):
     loads, wanted = [], []
     for world, (folder, vectors, by_id) in saved.items():
@@ -151,6 +152,19 @@ def _load_hashed(spec, original, resharded):
     return job.vectors(ours, HASHED_IDS), job.vectors(theirs, HASHED_IDS)
 
 
+def _load_hashed_live(spec, path):
+    model, _ = job.build(spec, 1, job.hashed)
+    ckpt.load(path, {"model": model})
+    return job.vectors(model, HASHED_IDS)
+
+
+@pytest.mark.skipif(has_torchrec("1.4"), reason="Only TorchRec 1.3 leaves the number of buckets out of the state dict")
+def test_a_load_moves_hash_zch_without_a_saved_number_of_buckets(tmp_path):
+    vectors = Spec(2).run(_save_hashed, tmp_path / "two")[0]
+    assert torch.equal(Spec(3).run(_load_hashed_live, tmp_path / "two")[0], vectors)
+
+
+@needs_torchrec("1.4", "the number of buckets in HashZch's state dict")
 def test_hash_zch_moves_in_whole_buckets(tmp_path, run):
     vectors = Spec(2).run(_save_hashed, tmp_path / "two")[0]
     assert all(len(table.unique(dim=0)) == len(HASHED_IDS) for table in vectors)  # no two ids share a row

@@ -1,1 +1,1 @@
-"""Every use of TorchRec's private attributes. When TorchRec changes, these files may have to. Written for 1.8."""
+"""Every use of TorchRec's private attributes, and every difference between its releases from 1.3 to 1.9."""

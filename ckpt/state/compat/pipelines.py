@@ -34,15 +34,15 @@ def detach(owner: Any) -> Callable[[], None]:
     hooks = owner.fwd_hook.hooks_dict_ref() if hasattr(owner, "fwd_hook") else {}
     own_hook = {owner.fwd_hook.id: hooks[owner.fwd_hook.id]} if hooks else {}
     model = owner.detach()
-    was_pipelined = [module.is_pipelined for module in modules]
-    for module in modules:  # feature processors would otherwise count on the pipeline to prepare their input
+    marked = [module for module in modules if getattr(module, "is_pipelined", False)]  # from TorchRec 1.5 on
+    for module in marked:  # feature processors would otherwise count on the pipeline to prepare their input
         module.is_pipelined = False
 
     def attach() -> None:
         for item, forward in forwards:
             item.forward = forward
-        for module, value in zip(modules, was_pipelined):
-            module.is_pipelined = value
+        for module in marked:
+            module.is_pipelined = True
         inner = model.module if isinstance(model, DistributedModelParallel) else model
         for postproc in owner._pipelined_postprocs:
             inner.set_submodule(postproc.fqn, postproc)

@@ -1,6 +1,6 @@
 """What sharders and DMPCollection keep to themselves."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,9 +13,22 @@ from ckpt.state.compat.tables import key_value_tables, lookups_of
 from ckpt.tables.sharding import DENSE
 
 
-def context_of(model: Any, path: str) -> Any:
-    """Returns the sharding context that a DMPCollection gives to the module at this path."""
-    return next((ctx for ctx in model._submodule_ctxs if path in ctx.plan.plan), model._default_ctx)
+class Groups(NamedTuple):
+    """How a DMPCollection arranges the ranks for one module, under the names of its arguments."""
+
+    sharding_group_size: int
+    node_group_size: int | None
+    use_inter_host_allreduce: bool
+
+
+def groups_of(model: Any, path: str) -> Groups:
+    """Returns the groups that a DMPCollection gives to the module at this path."""
+    if not hasattr(model, "_ctxs"):  # TorchRec 1.3 has the same groups for all modules
+        env = model._env
+        return Groups(env.world_size, env.node_group_size, env.use_inter_host_allreduce)
+    default, *by_module = model._ctxs
+    context = next((context for context in by_module if path in context.plan.plan), default)
+    return Groups(context.sharding_group_size, context.node_group_size, context.use_inter_host_allreduce)
 
 
 def world_size_of(model: Any) -> int:
@@ -34,9 +47,12 @@ def _description(group: Any) -> str:
     return getattr(group, "group_desc", "")  # a group that this rank is not in is a mere number
 
 
-def module_order(sharder: EmbeddingBagCollectionSharder) -> Any:
-    """Returns the order of the tables that the user gave to a sharder, if any."""
-    return sharder._sharded_module_order_overwrite
+def collection_options(sharder: EmbeddingBagCollectionSharder) -> dict[str, Any]:
+    """Returns the arguments that TorchRec's sharder passes on from itself to a sharded collection."""
+    options = {"fused_params": sharder.fused_params, "qcomm_codecs_registry": sharder.qcomm_codecs_registry}
+    if hasattr(sharder, "_sharded_module_order_overwrite"):  # from TorchRec 1.5 on
+        options["sharded_module_order_overwrite"] = sharder._sharded_module_order_overwrite
+    return options
 
 
 def adopt_plumbing(outer: Any, collection: Any) -> None:

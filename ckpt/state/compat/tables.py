@@ -70,7 +70,8 @@ def table_key(collection: nn.Module, name: str) -> str:
     return f"{container}.{name}.weight"
 
 
-def sharding_strategy(module: nn.Module) -> Any:
-    """Returns the ShardingStrategy of a module under 2D sharding, and None for any other."""
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Returns whether a module is under the 2D strategy FULLY_SHARDED. Strategies came with TorchRec 1.5."""
     env = getattr(getattr(module, "bags", module), "_env", None)
-    return getattr(env, "sharding_strategy", None)
+    strategy = getattr(env, "sharding_strategy", None)
+    return getattr(strategy, "name", None) == "FULLY_SHARDED"

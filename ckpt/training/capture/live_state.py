@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.comm import get_local_size
-from torchrec.distributed.types import ShardingStrategy
 
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.engine.team import Team
 from ckpt.state.compat.collisions import Routing, collision_modules, routing_of
-from ckpt.state.compat.tables import is_collection, key_value_tables, sharding_strategy
+from ckpt.state.compat.tables import is_collection, is_fully_sharded, key_value_tables
 from ckpt.state.compat.torch_modules import own_tensors
 from ckpt.state.models import walk
 from ckpt.state.plans import table_sharding
@@ -176,7 +175,7 @@ def _refuse_unsupported(prefix: str, module: nn.Module) -> None:
             f"Table {unwrapped(prefix + names[0])!r} is a virtual, SSD or dynamic table, which is not supported. "
             "Use torch.distributed.checkpoint for this model."
         )
-    if sharding_strategy(module) == ShardingStrategy.FULLY_SHARDED:
+    if is_fully_sharded(module):
         raise CheckpointError(
             f"{unwrapped(prefix).rstrip('.')!r} uses the 2D strategy FULLY_SHARDED, which has not been run with "
             "this library and is refused. Use ShardingStrategy.DEFAULT."
