@@ -27,6 +27,7 @@ from ckpt.core.notes import note_lines
 from ckpt.report import render, runs
 from ckpt.report.terminal import progress_bar, show
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
+from converters.export_command import export_command
 from converters.formats import FORMATS
 from converters.resharding import LAYOUTS, plan_for
 from converters.result import result_lines
@@ -109,6 +110,9 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     with progress_bar("converting") as progress:
         result = converters.convert(src, dst, progress=progress, **args)
     print_report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
+
+
+main.add_command(export_command)
 
 
 @main.command("plan")

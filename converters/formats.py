@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 from ckpt.core.errors import UsageError
 from ckpt.core.text import one_of, parse_size
+from ckpt.formats.exports.base import TableFormat
+from ckpt.formats.exports.npy import NPY
+from ckpt.formats.exports.parquet import PARQUET
 from ckpt.formats.trainers.base import TrainerStep
 from ckpt.storage.location import Location, PathLike
 
 FORMATS = ("dcp", "safetensors", "torch")
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
+_TABLE_FORMATS = {".npy": NPY, ".parquet": PARQUET}
 # Whoever types one of these expects a file of that kind, and not a DCP folder of that name.
 _OTHER_SUFFIXES = (
     ".npy .npz .parquet .arrow .feather .csv .tsv .txt .json .jsonl .h5 .hdf5 .keras .onnx .gguf .pb .pkl .pickle "
@@ -42,9 +46,10 @@ def choose_format(dst: PathLike, location: Location, to: str | None, max_shard_s
     """Returns the target that `--to` and `--max-shard-size` ask for, or else the destination's suffix."""
     suffix = _suffix(location)
     if to is None and suffix in _OTHER_SUFFIXES.split() and not os.fspath(dst).endswith("/"):
+        hint = f" `ckpt export SRC TABLE {location.name}` writes one table." if suffix in _TABLE_FORMATS else ""
         raise UsageError(
             f"{location} ends in {suffix}, which `convert` does not write. End it in .safetensors or .pt, "
-            f"or give --to with one of {', '.join(FORMATS)}."
+            f"or give --to with one of {', '.join(FORMATS)}.{hint}"
         )
     implied = _SUFFIXES.get(suffix)
     default = implied or ("dcp" if max_shard_size is None else "safetensors")
@@ -58,6 +63,17 @@ def choose_format(dst: PathLike, location: Location, to: str | None, max_shard_s
     if shard_bytes < 1:
         raise UsageError("--max-shard-size must be above zero.")
     return Target(location, name, shard_bytes)
+
+
+def choose_table_format(location: Location) -> TableFormat:
+    """Returns the format that the suffix of an exported table's file asks for."""
+    format = _TABLE_FORMATS.get(_suffix(location))
+    if format is None:
+        raise UsageError(
+            f"`export` writes a file that ends in .parquet or .npy, which {location} does not. "
+            "For other formats, use `ckpt convert --include TABLE`."
+        )
+    return format
 
 
 def _suffix(location: Location) -> str:

@@ -19,7 +19,7 @@ from contextlib import suppress
 from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.claim import Claim
 from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_files
-from ckpt.commit.publishing import Change, publish, sync_folders, undo
+from ckpt.commit.publishing import Change, publish, publish_with_neighbours, sync_folders, undo
 from ckpt.commit.refusals import refuse_obstacles, refuse_taken, refuse_wrong_type
 from ckpt.commit.replaced import is_loose
 from ckpt.commit.survey import Survey
@@ -118,8 +118,12 @@ class Destination:
             sync_folders(self.folder, publication.written)
             abort_uploads(self.footprint)
             self._has_published = True
-            markers = self.footprint.markers or self.footprint.names
-            publish(Change(self.folder, publication, markers, kept.intersection(now.files), withdrawn))
+            markers = self.footprint.markers or [self.location.name]
+            change = Change(self.folder, publication, markers, kept.intersection(now.files), withdrawn)
+            if self.footprint.is_file and self.footprint.other_files:
+                publish_with_neighbours(change)
+            else:
+                publish(change)
             remove_after_commit(self.footprint, old)
 
     def _removable(self, found: Survey) -> set[str]:

@@ -42,6 +42,7 @@ class Job:
         source: the files that the units read. They must not change before the commit.
         admit: raises if the job may not write to its destination. It runs on rank 0.
         before_commit: gets all receipts on rank 0, before the output is finished.
+        reads_side_files: whether the units read side files of the source, although they copy none.
     """
 
     output: Output
@@ -51,6 +52,7 @@ class Job:
     options: JobOptions
     admit: Callable[[], None]
     before_commit: Callable[[Sequence[Receipt]], None]
+    reads_side_files: bool = False
     _finished: dict[int, Receipt] = field(default_factory=dict, init=False)
 
     def run(self) -> None:
@@ -128,8 +130,10 @@ class Job:
         return run_units(units, self.options.resources, self.options.progress, record)
 
     def _check_source(self) -> None:
-        """Raises if the source was saved again. Its side files count only where some are copied."""
-        self.source.check_unchanged(side_files=bool(self.output.footprint.other_files))
+        """Raises if the source was saved again. Its side files count only where some are read."""
+        footprint = self.output.footprint
+        copies_side_files = bool(footprint.other_files) and not footprint.is_file
+        self.source.check_unchanged(side_files=copies_side_files or self.reads_side_files)
 
     def _before_upload(self) -> None:
         self._check_source()

@@ -65,6 +65,17 @@ def publish(change: Change) -> None:
         _log.warning("The checkpoint is complete, but has no readable copy of its manifest: %s", error)
 
 
+def publish_with_neighbours(change: Change) -> None:
+    """Publishes one file with those that belong beside it, in a folder that is not ours to swap or to block.
+
+    The old file goes first and the new one comes last, so neither is ever seen beside the other's neighbours.
+    """
+    for name in sorted(change.existing, key=lambda name: name not in change.markers):
+        (change.folder / name).remove()
+    sync_folders(change.folder, change.existing)
+    _place(change, change.folder, change.names, exclusive=True)
+
+
 def _place(change: Change, folder: Location, names: list[str], exclusive: bool = False) -> None:
     """Gives each name its new file. All else is durable before a marker is written."""
     staged = {name: scratch for scratch, name in change.publication.moves.items()}

@@ -113,7 +113,8 @@ def exists_error(found: Survey, names: Collection[str]) -> ExistsError:
     location = found.footprint.location
     fix = "Choose another destination, or give --overwrite (overwrite=True)."
     if found.footprint.is_file:
-        return ExistsError(f"{location} already exists. {fix}")
+        is_beside = names and location.name not in names
+        return ExistsError(f"{found.footprint.folder / min(names) if is_beside else location} already exists. {fix}")
     if isinstance(found.status, (Unreadable, Incomplete)):
         return ExistsError(f"{location} already exists, and does not open: {found.status.error} {fix}")
     return ExistsError(f"{location} already exists: {some(sorted(set(names)), 3)} would be replaced. {fix}")

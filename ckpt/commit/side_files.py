@@ -54,8 +54,8 @@ class WithSideFiles(Output):
 
     def __init__(self, output: Output, side_files: Sequence[SideFiles]) -> None:
         self._names = [name for group in side_files for name in group.names]
-        markers = set(output.footprint.markers)  # a folder of dumps has no other files that could be those
-        others = [name for name in self._names if name not in markers]
+        known = set(output.footprint.names)  # the markers of a folder of dumps are side files, for example
+        others = [name for name in self._names if name not in known]
         super().__init__(replace(output.footprint, other_files=[*others, *output.footprint.other_files]))
         self._output = output
         self._side_files = side_files
@@ -74,7 +74,7 @@ class WithSideFiles(Output):
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
         publication = self._output.finish(attempt, receipts[self._own_units :])
-        assert publication, "only a folder has side files, and a folder's commit is a step of its own"
+        assert publication, "the commit of several files is a step of its own"
         written = files_of(receipts[: self._own_units])
         for name, scratch_name in self._scratch_names(attempt).items():
             publication.written[scratch_name] = written[scratch_name].size

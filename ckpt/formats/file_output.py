@@ -17,9 +17,11 @@ LayOut = Callable[[str], FileLayout]  # takes the save id
 
 
 def file_output(footprint: Footprint, lay_out: LayOut) -> Output:
-    if footprint.location.is_remote:
-        return _UploadedFile(footprint, lay_out)
-    return _LocalFile(footprint, lay_out)
+    if not footprint.location.is_remote:
+        return _LocalFile(footprint, lay_out)
+    if footprint.other_files:
+        return _StagedFile(footprint, lay_out)
+    return _UploadedFile(footprint, lay_out)
 
 
 class _UploadedFile(Output):
@@ -40,6 +42,21 @@ class _UploadedFile(Output):
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> None:
         return None
+
+
+class _StagedFile(Output):
+    """An upload that must not be seen before the files beside it are, and so waits under a scratch name."""
+
+    def __init__(self, footprint: Footprint, lay_out: LayOut) -> None:
+        super().__init__(footprint)
+        self._lay_out = lay_out
+
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        self._file = OutFile(self.footprint.folder, f"{self.footprint.scratch}{attempt.save_id}-file")
+        return [WriteUnit.of_layout(self._file, self._lay_out(attempt.save_id))]
+
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        return Publication({self._file.name: self._file.size}, moves={self._file.name: self.footprint.location.name})
 
 
 class _LocalFile(Output):

@@ -50,7 +50,7 @@ class Footprint:
 
     Attributes:
         markers: the files that complete the checkpoint. Empty if `location` is one file.
-        other_files: the other files with fixed names, such as side files.
+        other_files: the other files with fixed names, such as side files. Those of one file lie beside it.
     """
 
     location: Location
@@ -70,7 +70,7 @@ class Footprint:
     @property
     def names(self) -> list[str]:
         """Every fixed name, with the markers last."""
-        return [self.location.name] if self.is_file else [*self.other_files, *self.markers]
+        return [*self.other_files, *(self.markers or [self.location.name])]
 
     @property
     def parts(self) -> set[str]:

@@ -1,0 +1,1 @@
+"""The files that hold one table for other systems: .npy and Parquet."""

@@ -1,0 +1,227 @@
+"""`export`: one table's vectors by id, in a file that other systems read."""
+
+import operator
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ckpt.commit.destination import Destination
+from ckpt.commit.job import Job, JobOptions
+from ckpt.commit.journal import Identity
+from ckpt.commit.refusals import refuse_overlap_with, refuse_wrong_type
+from ckpt.commit.side_files import SideFiles, WithSideFiles
+from ckpt.core.arrays import Array
+from ckpt.core.checksums import crc32
+from ckpt.core.errors import UsageError
+from ckpt.core.notes import Note
+from ckpt.core.tensors import LazyTensor
+from ckpt.core.text import format_size
+from ckpt.engine.pool import Progress, Unit
+from ckpt.engine.resources import Resources
+from ckpt.engine.writing import OutFile, WriteUnit
+from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.digest import digest_of
+from ckpt.formats.exports.base import TableFormat
+from ckpt.formats.exports.npy import NPY, npy_layout
+from ckpt.formats.output import Footprint, Output
+from ckpt.operations.opened import Tensor
+from ckpt.operations.table_vectors import find_table, vectors_of
+from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.tables.kinds.dumps import Dump
+from ckpt.transforms.cast import Cast
+from ckpt.transforms.vectors import ID, Vectors, select_ids
+from converters.formats import choose_table_format
+
+_BYTES_PER_PRINTED_VALUE = 128  # as a Python float in a list, and then as text
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` has written or, without a destination, read.
+
+    Attributes:
+        ids_file: The second file of a `.npy`, if its rows are not numbered by their ids.
+        bytes: The size of the vectors.
+        ids: Only without a destination, as are the `embeddings`.
+    """
+
+    source: str
+    table: str
+    rows: int
+    dim: int
+    dtype: str
+    bytes: int
+    dry_run: bool
+    notes: list[Note]
+    seconds: float = 0
+    destination: str | None = None
+    format: str | None = None
+    ids_file: str | None = None
+    ids: list[int] | None = None
+    embeddings: list[list[float]] | None = None
+
+
+def export(
+    src: PathLike,
+    table: str,
+    out: PathLike | None = None,
+    *,
+    ids: Iterable[int] | str | None = None,
+    bits: int | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    resume: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    allow: Allow = (),
+    storage_options: StorageOptions = None,
+) -> Export:
+    """Writes the vectors of one table, with their ids, as Parquet or `.npy`.
+
+    A managed-collision or dynamic table is exported by raw id, and a quantized table as float32.
+
+    Args:
+        src: The checkpoint, in any format, or a folder with the dumps of dynamic tables.
+        table: The table's name, with its module path if several have that name, or the key of its weight.
+        out: A file that ends in `.parquet` or `.npy`. Unless row i of `x.npy` is id i, the ids go into `x.ids.npy`.
+            Without it, the result holds the rows.
+        ids: The only ids to export, in this order: integers, or text such as "5,9".
+        bits: 8 or 4, for a quantized table whose checkpoint does not record it.
+        overwrite: Whether a file at `out`, and its file of ids, may be replaced.
+        dry_run: Whether to only work out and check the job, and write nothing.
+        resume: Whether to continue the same job where it was interrupted.
+        memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
+        workers: The number of threads.
+        progress: Is called with the bytes done and the bytes in all.
+        allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
+        storage_options: Passed on to fsspec, for `src` and `out`.
+
+    Raises:
+        CheckpointError: If the job is refused or fails. The message names the cause and the fix.
+    """
+    started = time.monotonic()
+    if bits not in (None, 8, 4):
+        raise UsageError(f"A quantized table has 8 or 4 bits, not {bits!r}.")
+    wanted = None if ids is None else _parse_ids(ids)
+    target = None if out is None else locate(out, storage_options)
+    format = NPY if target is None else choose_table_format(target)
+    format.check_installed()
+    resources = Resources.of(memory, workers)
+    checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True)
+    resources = resources.between(checkpoint.location, target)
+
+    found = find_table(checkpoint, table)
+    with resources.context() as context:
+        vectors, notes = vectors_of(checkpoint, found, bits, context)
+        if wanted is not None:
+            vectors = select_ids(vectors, wanted, context)
+    vectors, cast_notes = _in_dtype_of(format, vectors)
+    result = Export(
+        source=str(checkpoint.location),
+        table=vectors.table,
+        rows=vectors.count,
+        dim=vectors.dim,
+        dtype=vectors.embeddings.dtype.name,
+        bytes=vectors.embeddings.nbytes,
+        dry_run=dry_run,
+        notes=[*notes, *cast_notes],
+    )
+    is_dump = isinstance(found, Dump)
+
+    if target is None:
+        result = _with_rows(result, vectors, resources)
+        checkpoint.files.check_unchanged(side_files=is_dump)
+    else:
+        output = _output(checkpoint, format, target, vectors)
+        destination = Destination(output.footprint, overwrite, checkpoint.allow)
+        settings = [
+            found.folder if isinstance(found, Dump) else found.key,
+            vectors.table,
+            bits,
+            None if wanted is None else crc32(wanted.tobytes()),
+        ]
+        Job(
+            output=output,
+            destination=destination,
+            source=checkpoint.files,
+            identity=Identity(checkpoint.files.digest(), digest_of(settings)),
+            options=JobOptions(overwrite, dry_run, resume, resources, progress),
+            admit=destination.refuse_existing,
+            before_commit=lambda receipts: None,
+            reads_side_files=is_dump,
+        ).run()
+        ids_file = format.ids_file(target) if vectors.ids else None
+        result = replace(result, destination=str(target), format=format.name)
+        result = replace(result, ids_file=str(ids_file) if ids_file else None)
+    return replace(result, seconds=round(time.monotonic() - started, 3))
+
+
+def _parse_ids(ids: Iterable[int] | str) -> Array:
+    """Returns the ids from integers, or from text in which commas or spaces separate them."""
+    items: Iterable[int | str]
+    if isinstance(ids, str):
+        items = ids.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+        if not items:
+            raise UsageError("--ids names no id. Write it like --ids 5,9.")
+    else:
+        items = ids
+    numbers = []
+    for item in items:
+        try:
+            number = int(item) if isinstance(item, str) else operator.index(item)
+        except (TypeError, ValueError):
+            raise UsageError(f"{item!r} is not an id. Give whole numbers, like --ids 5,9.") from None
+        if not -(2**63) <= number < 2**63:
+            raise UsageError(f"The id {number} does not fit an int64. Give it as the model gets it, with its sign.")
+        numbers.append(number)
+    return np.array(numbers, ID)
+
+
+def _in_dtype_of(format: TableFormat, vectors: Vectors) -> tuple[Vectors, list[Note]]:
+    dtype = vectors.embeddings.dtype
+    if dtype.name in format.dtypes:
+        return vectors, []
+    widened = Cast(vectors.table, vectors.embeddings, np.dtype(np.float32))
+    note = Note(
+        "changed", vectors.table, f"from {dtype} to float32, which holds every value and which all readers know"
+    )
+    return replace(vectors, embeddings=widened), [note]
+
+
+def _with_rows(result: Export, vectors: Vectors, resources: Resources) -> Export:
+    needed = vectors.count * vectors.dim * _BYTES_PER_PRINTED_VALUE
+    if needed > resources.memory:
+        raise UsageError(
+            f"Printing {vectors.count:,} rows of table {vectors.table!r} would take {format_size(needed)}. "
+            "Name a .parquet or .npy file to write, choose rows with --ids, or raise --memory."
+        )
+    with resources.context() as context:
+        ids = vectors.ids_of(range(vectors.count), context)
+    embeddings = np.asarray(Tensor(vectors.embeddings, resources))
+    return replace(result, ids=ids.tolist(), embeddings=embeddings.tolist())
+
+
+def _output(checkpoint: Checkpoint, format: TableFormat, target: Location, vectors: Vectors) -> Output:
+    refuse_overlap_with(checkpoint.files, target)
+    ids_file = format.ids_file(target)
+    # The ids of an earlier export count too, since they must not stay beside other vectors.
+    if ids_file is None or not (vectors.ids or ids_file.info()):
+        return format.table_output(Footprint(target, format), vectors)
+    refuse_overlap_with(checkpoint.files, ids_file)
+    refuse_wrong_type(Footprint(ids_file, format))
+    output = format.table_output(Footprint(target, format, other_files=[ids_file.name]), vectors)
+    return WithSideFiles(output, [_IdsFile(ids_file.name, vectors.ids)]) if vectors.ids else output
+
+
+class _IdsFile(SideFiles):
+    def __init__(self, name: str, ids: LazyTensor) -> None:
+        super().__init__([name], replaces=[])
+        self._ids = ids
+
+    def units(self, files: Mapping[str, OutFile], resources: Resources) -> Sequence[Unit]:
+        (name,) = self.names
+        return [WriteUnit.of_layout(files[name], npy_layout(name, self._ids))]
