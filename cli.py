@@ -92,7 +92,9 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @click.option("--dtype", metavar="D", help="Cast floating-point weights, as to float16 or bfloat16.")
 @click.option("--quantize", multiple=True, metavar="[TABLE=]int8|int4", help="Quantize tables row by row. Repeatable.")
 @click.option("--resize", multiple=True, metavar="TABLE=ROWS", help="Keep the leading rows, and add random ones.")
-@click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize adds.")
+@click.option("--remap", multiple=True, metavar="TABLE=FILE", help="New row i is old row FILE[i], or fresh for -1.")
+@click.option("--set", multiple=True, metavar="TABLE=SOURCE", help="Take rows from .npy, Parquet or a checkpoint.")
+@click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize and --remap add.")
 @options(source_blocks, routing, writing, reading, as_json)
 def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC in another format, with edits.
@@ -104,6 +106,7 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
       ckpt convert A model.safetensors --include 'model.*' --rename model=
       ckpt convert A model.pt --dtype bfloat16
       ckpt convert A B --resize user=2000000
+      ckpt convert A B --remap item=old_rows.npy --set item=new_items.parquet
       ckpt convert step-200 delta-200 --parent step-100
       ckpt convert A export.safetensors --quantize int8 --quantize user=int4
     """

@@ -1,6 +1,7 @@
 """`convert`: a checkpoint in another format, edited on the way."""
 
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
 
 from ckpt.commit.job import JobOptions
@@ -24,8 +25,11 @@ from ckpt.transforms.cast import cast
 from ckpt.transforms.quantize import chosen_bits
 from ckpt.transforms.quantize import quantize as quantize_tables
 from ckpt.transforms.recut import recut
+from ckpt.transforms.remap import remap as remap_tables
 from ckpt.transforms.resize import resize as resize_tables
+from ckpt.transforms.set_rows import set_rows
 from converters import formats
+from converters.inputs import Inputs, TablePaths
 from converters.options import parse_dtype, parse_routing, parse_rows, with_source_blocks
 from converters.planner import choose_plan
 from converters.result import Result
@@ -45,6 +49,8 @@ def convert(
     dtype: object = None,
     quantize: Overrides | None = None,
     resize: Overrides = (),
+    remap: TablePaths = (),
+    set: TablePaths = (),
     seed: int = 0,
     source_blocks: Overrides = (),
     input_hash_size: Overrides = (),
@@ -63,7 +69,8 @@ def convert(
     """Writes a checkpoint in another format, edited on the way.
 
     DCP keeps the source's ranks and folders. The other formats are for one process. Every edit names keys and tables
-    as the source does, since renaming comes last.
+    as the source does, since renaming comes last. The order is `include` and `exclude`, `remap`, `resize`, `set`,
+    `quantize`, `dtype`, `rename`.
 
     Args:
         src: The checkpoint, in any format.
@@ -78,7 +85,11 @@ def convert(
         dtype: A floating-point dtype or its name, for the weights. Optimizer state keeps its own.
         quantize: `[TABLE=]int8` or `[TABLE=]int4` strings, or a mapping.
         resize: `TABLE=ROWS` strings, or a mapping.
-        seed: Decides the values of the rows that `resize` adds.
+        remap: `TABLE=FILE` strings, or a mapping. FILE is a `.npy` of integers: new row i is old row `map[i]`, or a
+            fresh one where that is -1.
+        set: `TABLE=SOURCE` strings, or a mapping. The table takes its rows from a `.npy` file, from Parquet (a file or
+            a folder of parts), or from the same table of another checkpoint, with its optimizer state.
+        seed: Decides the values of the rows that `resize` and `remap` add.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
@@ -93,7 +104,7 @@ def convert(
         workers: The number of threads.
         progress: Is called with the bytes done and the bytes in all.
         allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
-        storage_options: Passed on to fsspec, for `src` and `dst`.
+        storage_options: Passed on to fsspec, for every URL.
 
     Returns:
         What was written, with a note for each step that was not exact or had to be assumed.
@@ -116,17 +127,23 @@ def convert(
     notes += checkpoint.divergence(catalog.entries)
 
     routing = parse_routing(catalog, input_hash_size, drop_overflow)
-    rows = parse_rows(catalog, resize)
     bits = chosen_bits(catalog, quantize or ())
+    inputs = Inputs(allow, storage_options)
     with resources.between(checkpoint.location).context() as context:
         if is_dcp:
             catalog, move_notes = moving.record_input_hash_sizes(catalog, routing, context)
         else:
             catalog, move_notes = _for_one_process(catalog, routing, context)
+        maps = inputs.open_maps(catalog, remap, context)
+        catalog, remap_notes = remap_tables(catalog, maps, seed, inputs.shuffles)
+        rows = parse_rows(catalog, resize)
         catalog, resize_notes = resize_tables(catalog, rows, seed, routing, context)
+        sources = inputs.open_sources(catalog, set)
+        catalog, set_notes = set_rows(catalog, sources, inputs.shuffles, context)
     catalog, quantize_notes = quantize_tables(catalog, bits)
-    notes += [*move_notes, *resize_notes, *quantize_notes]
-    catalog = recut(catalog, only=[*rows, *bits])
+    inputs.keep_only(catalog.entries)
+    notes += [*move_notes, *remap_notes, *resize_notes, *inputs.notes, *set_notes, *quantize_notes]
+    catalog = recut(catalog, only=[*maps, *rows, *sources, *bits])
     if dtype is not None:
         catalog, cast_notes = cast(catalog, parse_dtype(dtype))
         notes += cast_notes
@@ -137,18 +154,20 @@ def convert(
         notes += layout_notes
     has_parts = is_dcp and target.trainer_step is None
     parts, part_notes = parts_after_edits(catalog, checkpoint.source.arrangement if has_parts else {})
-    return write(
-        checkpoint,
-        catalog,
-        target,
-        options,
-        notes=[*notes, *part_notes],
-        parts=parts,
-        layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
-        origins={new_keys[key]: table for key, table in originals.items()},
-        settings=[new_keys, seed, target.shard_bytes, drop_overflow],
-        parent=None if parent is None else Checkpoint(locate(parent, storage_options), allow),
-    )
+    with closing(inputs):
+        return write(
+            checkpoint,
+            catalog,
+            target,
+            options,
+            notes=[*notes, *part_notes],
+            parts=parts,
+            layout=checkpoint.manifest.layout if checkpoint.manifest else "sharded",
+            origins={new_keys[key]: table for key, table in originals.items()},
+            settings=[new_keys, seed, target.shard_bytes, drop_overflow],
+            parent=None if parent is None else Checkpoint(locate(parent, storage_options), allow),
+            inputs=inputs,
+        )
 
 
 def _for_one_process(

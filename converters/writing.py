@@ -31,6 +31,7 @@ from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.quantize import quantization_notes
 from converters.deltas import find_delta
 from converters.formats import Target
+from converters.inputs import Inputs
 from converters.result import Result, TableChange
 from converters.trainers import rewritten_plan
 
@@ -50,6 +51,7 @@ def write(
     settings: object,
     parent: Checkpoint | None = None,
     rewritten: Sequence[SideFiles] = (),
+    inputs: Inputs | None = None,
 ) -> Result:
     """Writes and commits a catalog that was made from `checkpoint`.
 
@@ -61,9 +63,16 @@ def write(
         parent: if it is given, a delta of it is written. That is one folder, which records its `parts`.
         rewritten: side files that are made anew, and not copied. `notes` tells of them, and `settings` has whatever
             decides their bytes beside the source and the catalog.
+        inputs: what else the catalog's tensors are read from.
     """
     started = time.monotonic()
     options = replace(options, resources=options.resources.between(checkpoint.source.folder, target.location))
+    inputs = inputs or Inputs()
+    inputs.refuse_overlap(target.location)
+    options = replace(options, resources=inputs.resources_for(options.resources))
+    all_read = inputs.joined_with(checkpoint)
+    if inputs.settings:
+        settings = [settings, inputs.settings]
     record = None
     if parent:
         parent.files.check()
@@ -87,6 +96,7 @@ def write(
     destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
     stats = Stats()
     scanned = Stats()
+    prepared = Stats()
     staying: list[str] = []
 
     def admit() -> None:
@@ -97,15 +107,19 @@ def write(
         stats.merge(total_stats(receipts))
         stats.overflows.update(scanned.overflows)  # writing a delta has read only some rows
         stats.quantization_errors.update(scanned.quantization_errors)
+        stats.merge(prepared)
         if parent:
             parent.files.check_unchanged(side_files=False)
         provenance.notes += [*overflow_notes(stats), *quantization_notes(stats)]
 
+    reads_first = (parent or inputs.shuffles.tensors) and not options.dry_run
+    if reads_first and not options.resume and not options.team.resumes:  # that takes long, so a refusal comes first
+        options.team.run_on_rank0(destination.refuse_existing)
+    if inputs.shuffles.tensors and not options.dry_run:
+        options.team.run_on_all(lambda: prepared.merge(inputs.prepare(all_read, options.resources)))
     if parent and record and not options.dry_run:
-        if not options.resume and not options.team.resumes:  # the comparison takes long, so a refusal comes first
-            options.team.run_on_rank0(destination.refuse_existing)
         scanning = replace(options, resources=options.resources.between(parent.location))
-        delta = find_delta(catalog, checkpoint, parent, record, scanning)
+        delta = find_delta(catalog, all_read, parent, record, scanning)
         provenance.delta = delta.record
         flat.update(delta.flat)
         scanned.merge(delta.stats)
@@ -113,7 +127,7 @@ def write(
     job = Job(
         output=output,
         destination=destination,
-        source=checkpoint.files,
+        source=all_read.files,
         identity=identity,
         options=options,
         admit=admit,

@@ -6,7 +6,21 @@ from dataclasses import dataclass
 from ckpt.core.errors import some
 
 # These kinds change or lose information, so the manifest passes them on from one checkpoint to the next.
-INEXACT = frozenset({"merged", "split", "invented", "dropped", "cast", "resized", "rerouted", "quantized", "diverged"})
+INEXACT = frozenset(
+    {
+        "merged",
+        "split",
+        "invented",
+        "dropped",
+        "cast",
+        "resized",
+        "remapped",
+        "replaced",
+        "rerouted",
+        "quantized",
+        "diverged",
+    }
+)
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,8 @@ class Pairing:
 
         self._saved_parameters: dict[Parameter, Table] = {}
         for table in source.tables.values():
-            self._saved_parameters.update(_by_parameter(table))
-        wanted = {key: _by_parameter(table) for key, table in target.tables.items()}
+            self._saved_parameters.update(by_parameter(table))
+        wanted = {key: by_parameter(table) for key, table in target.tables.items()}
         self._claimed = {parameter for parameters in wanted.values() for parameter in parameters}
         self.states: dict[str, list[StatePair]] = {}
         for key, parameters in wanted.items():
@@ -113,7 +113,7 @@ class Pairing:
         """A table changes its optimizer with its sharding, and the fused and the dense one may be saved apart."""
         table = self._source.tables.get(self.saved_keys.get(new.key, ""))
         if table is not None:
-            candidates = list(_by_parameter(table))
+            candidates = list(by_parameter(table))
         else:
             _, name = split_owner(parameter.owner)
             namesakes = self._parameters_by_table_name.get(new.name, ())
@@ -159,7 +159,7 @@ class Pairing:
         )
 
 
-def _by_parameter(table: Table) -> dict[Parameter, Table]:
+def by_parameter(table: Table) -> dict[Parameter, Table]:
     """Returns the table once for each optimizer that has it, with only that optimizer's state."""
     groups: dict[tuple[str, bool], list[State]] = {}
     for state in table.states:

@@ -39,7 +39,7 @@ def _resize_table(
 ) -> TableEdit:
     sharding = structs.replace(table.sharding, shape=(rows, table.dim), row_blocks=())
     target = replace(table, sharding=sharding)
-    fill = _UniformRows(table, rows, seed)
+    fill = UniformRows(table, rows, seed)
     return resized_table(catalog, table, target, fill, f"are random from seed {seed}", routing, context)
 
 
@@ -79,7 +79,7 @@ def _resized_tensors(catalog: TableCatalog, table: Table, rows: int, fill: Fill)
     return tensors
 
 
-class _UniformRows:
+class UniformRows:
     """Fills new rows. Each element has its own place in the table's stream, so it does not matter who draws it."""
 
     def __init__(self, table: Table, rows: int, seed: int) -> None:
