@@ -9,6 +9,7 @@ import converters
 from ckpt.command_line.options import (
     PATH,
     as_json,
+    including,
     naming,
     offering,
     options,
@@ -25,6 +26,7 @@ from ckpt.command_line.options import (
 from ckpt.command_line.running import Commands, print_report
 from ckpt.core.notes import note_lines
 from ckpt.report import render, runs
+from ckpt.report.statistics import statistics_lines
 from ckpt.report.terminal import progress_bar, show
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
 from converters.export_command import export_command
@@ -86,7 +88,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 )
 @click.option("--parent", type=PATH, metavar="BASE", help="Write a delta: only the rows that differ from BASE.")
 @click.option("--max-shard-size", metavar="SIZE", help="Write a folder of safetensors shards, with an index.")
-@click.option("--include", multiple=True, metavar="GLOB", help="Keep only these keys. Repeatable.")
+@including
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these keys, and a table's state with it.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace whole segments of keys. NEW may be empty.")
 @click.option("--dtype", metavar="D", help="Cast floating-point weights, as to float16 or bfloat16.")
@@ -164,7 +166,7 @@ def verify_command(src: str, as_json: bool, **args: Any) -> None:
 
 
 @main.command("diff")
-@options(click.argument("a", type=PATH), click.argument("b", type=PATH), working, reading, as_json)
+@options(click.argument("a", type=PATH), click.argument("b", type=PATH), including, working, reading, as_json)
 def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
     """Compare the values of A and B, however each is sharded.
 
@@ -175,6 +177,22 @@ def diff_command(a: str, b: str, as_json: bool, **args: Any) -> None:
     with progress_bar("comparing") as progress:
         report = ckpt.diff(a, b, progress=progress, **args)
     print_report(report, render.comparison_lines(report), as_json, ok=report.equal)
+
+
+@main.command("stats")
+@options(click.argument("src", type=PATH), including, working, reading, as_json)
+def stats_command(src: str, as_json: bool, **args: Any) -> None:
+    """Find NaN, and show each table's zero and untrained rows and its row norms.
+
+    It exits with 1 if a weight is not finite.
+
+    \b
+    Example:
+      ckpt stats A --include user
+    """
+    with progress_bar("reading") as progress:
+        report = ckpt.stats(src, progress=progress, **args)
+    print_report(report, statistics_lines(report), as_json, ok=report.ok)
 
 
 @main.command("sync")

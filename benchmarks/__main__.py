@@ -7,13 +7,16 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import buckets, live, offline, scale
+from benchmarks import buckets, live, offline, scale, tables_in, tables_out
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "reshard": offline.reshard,
     "convert": offline.convert,
     "export": offline.export,
+    "tables_out": tables_out.tables_out,
+    "tables_in": tables_in.remap,
+    "stats": tables_out.stats,
     "collisions": offline.collisions,
     "dynamic": offline.dynamic,
     "tables": scale.tables,

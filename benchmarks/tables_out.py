@@ -1,4 +1,4 @@
-"""`ckpt export`. As a script, it is the peer for Parquet: `python -m benchmarks.tables_out NPY PARQUET SETTINGS`."""
+"""`ckpt export` and `ckpt stats`. As a script with the arguments NPY PARQUET SETTINGS, it is the peer for Parquet."""
 
 import sys
 import time
@@ -15,6 +15,19 @@ def tables_out(bench: Bench) -> None:
     _two_gib(bench)
     _raw_ids(bench)
     _ten_times_the_rows(bench)
+
+
+def stats(bench: Bench) -> None:
+    """Ten times the rows are narrower, so that they fit where the data lies."""
+    source = bench.folder / "table"
+    for rows, dim in ((2 * GiB // 512, 128), (20 * GiB // 512, 12)):
+        run(script("stock", "make", source, rows, dim))
+        name = f"{rows:,} rows of {dim}"
+        verify, ours = bench.race({f"{name}: verify": ckpt("verify", source), f"{name}: stats": ckpt("stats", source)})
+        if dim == 128:
+            bench.target(f"{name}, times verify's time", ours.seconds / verify.seconds, at_most=2)
+        bench.target(f"{name}, peak MiB", ours.peak_mib, at_most=_MAX_MIB)
+        remove(source)
 
 
 def _two_gib(bench: Bench) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ckpt.operations.listing import ls as ls
     from ckpt.operations.opened import open as open
     from ckpt.operations.pruning import prune as prune
+    from ckpt.operations.statistics import stats as stats
     from ckpt.operations.syncing import sync as sync
     from ckpt.operations.verification import verify as verify
     from ckpt.state.models import state_dict as state_dict
@@ -37,6 +38,7 @@ _HOMES = {
     "inspect": "operations.inspection",
     "verify": "operations.verification",
     "diff": "operations.comparison",
+    "stats": "operations.statistics",
     "ls": "operations.listing",
     "prune": "operations.pruning",
     "sync": "operations.syncing",

@@ -18,6 +18,7 @@ from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.dcp.parts import parts_after_edits
 from ckpt.operations import renaming
 from ckpt.operations.selecting import select
+from ckpt.operations.statistics import non_finite_dense_notes
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import TableCatalog
 from ckpt.transforms import moving
@@ -143,6 +144,8 @@ def convert(
     catalog, quantize_notes = quantize_tables(catalog, bits)
     inputs.keep_only(catalog.entries)
     notes += [*move_notes, *remap_notes, *resize_notes, *inputs.notes, *set_notes, *quantize_notes]
+    if bits:  # an export is about to be served. Its tables' rows are checked as they are quantized.
+        notes += non_finite_dense_notes(checkpoint, catalog, resources.between(checkpoint.location))
     catalog = recut(catalog, only=[*maps, *rows, *sources, *bits])
     if dtype is not None:
         catalog, cast_notes = cast(catalog, parse_dtype(dtype))

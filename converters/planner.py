@@ -16,13 +16,22 @@ from ckpt.tables.plan import Plan
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.blocks import require_same_count
+from converters.fitting import DeviceMemory
 from converters.options import parse_blocks
 
 
 def choose_plan(
-    catalog: TableCatalog, target: Topology, overrides: Overrides = (), plan: Plan | None = None
+    catalog: TableCatalog,
+    target: Topology,
+    overrides: Overrides = (),
+    plan: Plan | None = None,
+    *,
+    memory: DeviceMemory | None = None,
+    limit: int | None = None,
 ) -> tuple[dict[str, Table], list[Note]]:
     """Returns the tables as they are to be, still with their old state, and a note for each choice made for the user.
+
+    With a `limit`, the tables that the user has not placed are cut until `memory` counts no more on any rank.
 
     Raises:
         CheckpointError: If a table cannot go where it is asked to, or to the target at all.
@@ -53,7 +62,12 @@ def choose_plan(
                 notes.append(Note("changed", old.full_name, message))
         chosen[key] = replace(new, sharding=_completed(new, old), inferred=False)
 
-    placed = _placed(chosen, catalog)
+    if memory and limit is not None:
+        placed, cut_notes = memory.fit(chosen, limit, requested, lambda tables: _placed(tables, catalog))
+        notes += cut_notes
+    else:
+        placed = _placed(chosen, catalog)
+        notes += memory.lopsided_notes(placed) if memory else []
     for key, new in placed.items():
         old = catalog.tables[key]
         if not old.moves_by_key:

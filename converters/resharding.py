@@ -8,7 +8,7 @@ from msgspec import structs
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.notes import Note
-from ckpt.core.text import Overrides, one_of
+from ckpt.core.text import Overrides, one_of, parse_size
 from ckpt.core.topology import Topology
 from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
@@ -23,6 +23,7 @@ from ckpt.transforms import moving
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
 from ckpt.transforms.recut import recut
 from converters.dynamic_tables import move_dumps, with_dumps, with_placeholders
+from converters.fitting import DeviceMemory
 from converters.formats import Target
 from converters.options import parse_routing, with_source_blocks
 from converters.planner import choose_plan
@@ -39,6 +40,7 @@ class _Planned(NamedTuple):
     catalog: TableCatalog
     tables: Mapping[str, Table]
     notes: list[Note]
+    bytes_per_rank: list[int]
 
 
 def reshard(
@@ -48,6 +50,7 @@ def reshard(
     *,
     sharding: Overrides = (),
     plan: PathLike | None = None,
+    device_memory: int | str | None = None,
     source_blocks: Overrides = (),
     layout: str | None = None,
     dense_optimizer: str | None = None,
@@ -72,6 +75,8 @@ def reshard(
         sharding: `[TABLE=]TYPE[:BLOCKS]` strings, or a mapping from TABLE to `TYPE[:BLOCKS]`. It overrides `plan`.
             By default each table keeps its type and its column blocks.
         plan: A plan file, from `ckpt plan` or `ckpt.save_plan`.
+        device_memory: The most weights and optimizer state that a rank may hold, in bytes or as text such as "60GiB".
+            Tables that do not fit are cut by rows, unless `sharding` or `plan` names them.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
         layout: "sharded" or "dtensor", which is only recorded. By default 2D is "dtensor".
@@ -100,7 +105,9 @@ def reshard(
     layout = _layout(layout, topology)
     folder = locate(dst, storage_options)
     checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True)
-    catalog, tables, notes = _plan(checkpoint, topology, sharding, plan, source_blocks, storage_options)
+    catalog, tables, notes, bytes_per_rank = _plan(
+        checkpoint, topology, sharding, plan, device_memory, source_blocks, storage_options
+    )
     notes += checkpoint.divergence(catalog.entries)
     routing = parse_routing(catalog, input_hash_size, drop_overflow)
     dynamic = {key: table for key, table in tables.items() if table.moves_by_key}
@@ -123,7 +130,7 @@ def reshard(
         settings=[topology, dense_optimizer, drop_overflow, [table.blocks for table in catalog.tables.values()]],
         rewritten=dumps,
     )
-    return with_dumps(result, moved, dumps)
+    return replace(with_dumps(result, moved, dumps), bytes_per_rank=bytes_per_rank)
 
 
 def plan_for(
@@ -132,6 +139,7 @@ def plan_for(
     *,
     sharding: Overrides = (),
     plan: PathLike | None = None,
+    device_memory: int | str | None = None,
     source_blocks: Overrides = (),
     allow: Allow = (),
     storage_options: StorageOptions = None,
@@ -141,7 +149,9 @@ def plan_for(
     A table whose column blocks are unknown has a rank for each block, and no widths.
     """
     checkpoint = Checkpoint(locate(src, storage_options), allow)
-    catalog, tables, notes = _plan(checkpoint, topology, sharding, plan, source_blocks, storage_options)
+    catalog, tables, notes, _ = _plan(
+        checkpoint, topology, sharding, plan, device_memory, source_blocks, storage_options
+    )
     shown = []
     for table in tables.values():
         if not table.has_known_blocks:
@@ -155,6 +165,7 @@ def _plan(
     topology: Topology,
     sharding: Overrides,
     plan_file: PathLike | None,
+    device_memory: int | str | None,
     source_blocks: Overrides,
     storage_options: StorageOptions,
 ) -> _Planned:
@@ -176,8 +187,11 @@ def _plan(
             notes.append(
                 Note("inferred", "", f"nodes of {target.node_size} ranks, as in the source; --node-size changes it")
             )
-    tables, plan_notes = choose_plan(catalog, target, sharding, plan)
-    return _Planned(replace(catalog, topology=target), tables, [*notes, *plan_notes])
+    limit = None if device_memory is None else parse_size(device_memory)
+    side_files = checkpoint.files.side_files
+    memory = DeviceMemory(catalog, target, sum(side_files.get(name, 0) for name in catalog.dump_files()))
+    tables, plan_notes = choose_plan(catalog, target, sharding, plan, memory=memory, limit=limit)
+    return _Planned(replace(catalog, topology=target), tables, [*notes, *plan_notes], memory.per_rank(tables).tolist())
 
 
 def _topology_from_plan(target: Topology, plan: Plan) -> Topology:

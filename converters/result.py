@@ -1,11 +1,11 @@
 """What a job has done, or in a dry run would do."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.text import format_shape, format_size
-from ckpt.report.render import columns
+from ckpt.report.render import columns, rank_bars
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Result:
     seconds: float
     tables: list[TableChange]
     notes: list[Note]
+    bytes_per_rank: list[int] = field(default_factory=list)  # that the job of a reshard will hold on each device
 
     @property
     def exact(self) -> bool:
@@ -41,6 +42,8 @@ def result_lines(result: Result) -> Iterator[str]:
         is_quantized = any(table.max_error is not None for table in result.tables)
         header = ["table", "shape", "size", "before", "after", "largest error" if is_quantized else ""]
         yield from columns([header, *map(_row, result.tables)])
+    if result.dry_run and result.bytes_per_rank:
+        yield from rank_bars(result.bytes_per_rank)
     what = f"{format_size(result.bytes)} to {result.destination} as {result.format}"
     done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
     yield f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"

@@ -85,8 +85,10 @@ planning = options(
         "with its module path, or a glob. Repeatable; the last match wins.",
     ),
     click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
+    click.option("--device-memory", metavar="SIZE", help="Cut tables by rows until no rank holds more, as 60GiB."),
     source_blocks,
 )
+including = click.option("--include", multiple=True, metavar="GLOB", help="Only these keys or tables. Repeatable.")
 naming = click.option(
     "--pattern",
     metavar="NAME",

@@ -25,13 +25,32 @@ class QuantizationError(msgspec.Struct, frozen=True):
 
 
 class RowDifference(msgspec.Struct, frozen=True):
-    """How many rows of two tensors differ, and by how much at most."""
+    """How many rows of two tensors differ, and by how much.
+
+    Attributes:
+        largest: the largest change of one value.
+        squared_change, squared_size: the sums of squares of the changes, and of the first tensor's values.
+    """
 
     rows: int = 0
     largest: float = 0.0
+    squared_change: float = 0.0
+    squared_size: float = 0.0
+
+    @property
+    def relative(self) -> float | None:
+        """The norm of the change over that of the first tensor, if that is a number."""
+        if not (0 < self.squared_size < math.inf and math.isfinite(self.squared_change)):
+            return None
+        return math.sqrt(self.squared_change / self.squared_size)
 
     def __add__(self, other: RowDifference) -> RowDifference:
-        return RowDifference(self.rows + other.rows, max(self.largest, other.largest))
+        return RowDifference(
+            self.rows + other.rows,
+            max(self.largest, other.largest),
+            self.squared_change + other.squared_change,
+            self.squared_size + other.squared_size,
+        )
 
 
 class Stats(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Iterable
@@ -57,6 +58,12 @@ class Checkpoint:
     def catalog(self) -> TableCatalog:
         """Its keys, with the tables that they belong to."""
         return self._recognized[0]
+
+    def with_only(self, catalog: TableCatalog) -> Checkpoint:
+        """Returns the checkpoint as if it held no more than this selection from its catalog."""
+        narrowed = copy.copy(self)
+        narrowed._recognized = (catalog, self._recognized[1])
+        return narrowed
 
     @property
     def notes(self) -> list[Note]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import Array, raw_bytes
+from ckpt.core.arrays import Array, is_float, raw_bytes
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box
 from ckpt.core.context import Context
@@ -24,6 +24,19 @@ class Pair(NamedTuple):
     a: LazyTensor
     b: LazyTensor
     remark: str = ""
+
+
+class ByRow(LazyTensor):
+    """Flat row-wise state as [rows, column blocks], so that a table's row counts once."""
+
+    def __init__(self, flat: LazyTensor, rows: int) -> None:
+        super().__init__(flat.dtype, (rows, flat.shape[0] // rows))
+        self._flat = flat
+
+    def read(self, box: Box, out: Array, context: Context) -> None:
+        for column, block in enumerate(box.columns):
+            start = block * self.shape[0] + box.rows.start
+            self._flat.read(Box((start,), box.sizes[:1]), out[:, column], context)
 
 
 class CompareUnit:
@@ -46,6 +59,8 @@ class CompareUnit:
             a = pair.a.numpy(context, box)
             b = pair.b.numpy(context, box)
             advance(a.nbytes)
+            if is_float(a.dtype):
+                context.stats.add_difference(pair.key, RowDifference(squared_size=_sum_of_squares(a)))
             differs = _differs(a, b)
             if not differs.any():
                 continue
@@ -56,7 +71,8 @@ class CompareUnit:
                 is_counted = counted[pair.key, band][box.within(band)[0]]
                 rows &= ~is_counted
                 is_counted |= rows
-            difference = RowDifference(int(rows.sum()), _largest_gap(a[differs], b[differs]))
+            gaps = _gaps(a[differs], b[differs])
+            difference = RowDifference(int(rows.sum()), float(gaps.max()), _sum_of_squares(gaps))
             context.stats.add_difference(pair.key, difference)
         return Receipt()
 
@@ -95,8 +111,16 @@ def _differs(a: Array, b: Array) -> Array:
     return np.asarray(differs).reshape(a.shape)
 
 
-def _largest_gap(a: Array, b: Array) -> float:
+def _gaps(a: Array, b: Array) -> Array:
+    """Returns how far apart each two values are, as float64. NaN is infinitely far from all else."""
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # a float could not tell large neighbours apart
-        return float((np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).max())
+        return np.asarray(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64), np.float64)
     with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.abs(_widened(a) - _widened(b)), nan=np.inf, posinf=np.inf).max())
+        return np.asarray(np.nan_to_num(np.abs(_widened(a) - _widened(b)), nan=np.inf, posinf=np.inf))
+
+
+def _sum_of_squares(values: Array) -> float:
+    flat = values.reshape(-1)
+    if flat.itemsize < 4:
+        flat = flat.astype(np.float32)
+    return float(np.einsum("i,i", flat, flat))

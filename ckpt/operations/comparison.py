@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, boundaries
 from ckpt.core.catalog import Entry, Value
 from ckpt.core.context import Context
 from ckpt.core.errors import UnsupportedError, some
 from ckpt.core.notes import Note
 from ckpt.core.stats import RowDifference
-from ckpt.core.tensors import LazyTensor
-from ckpt.core.text import format_shape
+from ckpt.core.text import format_shape, listed
 from ckpt.engine.pool import Progress, run_units
 from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.operations.compare_unit import Pair, compare_units
+from ckpt.operations.compare_unit import ByRow, Pair, compare_units
 from ckpt.operations.dumps import compare_all_dumps
 from ckpt.operations.id_maps import compare_by_id
 from ckpt.operations.opened import decode_to_numpy
+from ckpt.operations.selecting import only_included
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.sharding import format_blocks
 from ckpt.tables.table import Form
@@ -36,11 +36,14 @@ from ckpt.transforms.regroup import Blocks, Regrouped
 
 @dataclass(frozen=True)
 class Difference:
+    """`relative` is the norm of the change over that of A's tensor, for floats that are compared by position."""
+
     key: str
     message: str
     rows: int | None = None
     total_rows: int | None = None
     max_abs: float | None = None
+    relative: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ def diff(
     a: PathLike,
     b: PathLike,
     *,
+    include: Iterable[str] = (),
     memory: int | str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -74,6 +78,7 @@ def diff(
     Args:
         a: a checkpoint in any format.
         b: another.
+        include: the only keys to compare: each a key, its leading segments, a glob or a table's name.
         memory: the budget for buffers, in bytes or as "512MiB".
         workers: the number of threads.
         progress: called with the bytes done and the bytes in all.
@@ -86,12 +91,14 @@ def diff(
     for side in (left, right):
         resources = resources.between(side.location)
         side.files.check()
+    patterns = listed(include)
+    left, right = only_included([left, right], patterns)
     dumps = compare_all_dumps(left, right, resources, progress)
     differences = _compare_shared_keys(left, right, dumps.placeholders, resources, progress)
     for name, found in dumps.shared.items():
         if found.clauses:
             differences.append(Difference(name, "; ".join(found.clauses), found.keys, found.total_keys))
-    different_side_files, notes = _compare_side_files(left, right, resources)
+    different_side_files, notes = ([], []) if patterns else _compare_side_files(left, right, resources)
     for side in (left, right):
         side.files.check_unchanged()
         notes += [note for note in side.source.notes if note not in notes]
@@ -138,7 +145,7 @@ def _compare_shared_keys(
         settle(receipts, [*left.source.stored_tensors(), *right.source.stored_tensors()], context)
     counted = total_stats(receipts).differences
     for pair in pairs:
-        if pair.key in counted or pair.a.dtype != pair.b.dtype:
+        if counted.get(pair.key, RowDifference()).rows or pair.a.dtype != pair.b.dtype:
             differences.append(_describe(pair, counted.get(pair.key, RowDifference())))
     return differences
 
@@ -187,21 +194,8 @@ def _aligned(pair: Pair, a: Blocks | None, b: Blocks | None) -> Pair:
         return pair
     remark = "" if a == b else f" (column blocks {format_blocks(a.widths)} and {format_blocks(b.widths)})"
     return Pair(
-        pair.key, _ByRow(Regrouped(pair.a, a, common), common), _ByRow(Regrouped(pair.b, b, common), common), remark
+        pair.key, ByRow(Regrouped(pair.a, a, common), a.rows), ByRow(Regrouped(pair.b, b, common), a.rows), remark
     )
-
-
-class _ByRow(LazyTensor):
-    """Flat row-wise state as [rows, blocks], so that a table's row counts once."""
-
-    def __init__(self, flat: LazyTensor, blocks: Blocks) -> None:
-        super().__init__(flat.dtype, (blocks.rows, len(blocks.widths)))
-        self._flat = flat
-        self._blocks = blocks
-
-    def read(self, box: Box, out: Array, context: Context) -> None:
-        for column in range(box.sizes[1]):
-            self._flat.read(self._blocks.box(box.rows, box.offsets[1] + column), out[:, column], context)
 
 
 def _describe(pair: Pair, counted: RowDifference) -> Difference:
@@ -209,10 +203,13 @@ def _describe(pair: Pair, counted: RowDifference) -> Difference:
     clauses = []
     if counted.rows:
         clauses.append(f"{counted.rows:,} of {total_rows:,} rows differ, by at most {counted.largest:.3g}{pair.remark}")
+    relative = counted.relative if counted.rows else None
+    if relative is not None:
+        clauses.append(f"the change is {100 * relative:.3g}% of A's norm")
     if pair.a.dtype != pair.b.dtype:
         clauses.append(f"dtypes {pair.a.dtype} and {pair.b.dtype}")
     max_abs = counted.largest if math.isfinite(counted.largest) else None
-    return Difference(pair.key, "; ".join(clauses), counted.rows, total_rows, max_abs)
+    return Difference(pair.key, "; ".join(clauses), counted.rows, total_rows, max_abs, relative)
 
 
 def _are_equal_values(a: Entry, left: Checkpoint, b: Entry, right: Checkpoint) -> bool:

@@ -1,6 +1,6 @@
 """What `inspect`, `verify` and `diff` ask of managed-collision tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +42,26 @@ def fullness(catalog: TableCatalog, table: Table, context: Context) -> list[Full
         ]
     except (DamagedError, MissingFileError):
         return None  # the rest of a damaged checkpoint is still worth seeing
+
+
+def ids_in_rows(catalog: TableCatalog, table: Table, rows: Sequence[int], context: Context) -> list[int]:
+    """Returns the raw ids that some rows of a managed-collision table hold. A row may hold none."""
+    assert table.id_map
+    saved = SavedIds(catalog, table, context)
+    ids = {}
+    for slots in saved.shards if not table.refusal else ():
+        wanted = [row for row in rows if row in slots]
+        if wanted and table.id_map.is_hashed:
+            identities = saved.read(IDENTITIES, slots).reshape(-1)
+            ids.update(
+                {row: int(identities[row - slots.start]) for row in wanted if identities[row - slots.start] != -1}
+            )
+        elif wanted:
+            mapping = saved.read(MAPPING, slots)
+            raw_ids = saved.read(IDS, slots)
+            found = np.isin(mapping, wanted) & (raw_ids != EMPTY)
+            ids.update(zip(mapping[found].tolist(), raw_ids[found].tolist()))
+    return [ids[row] for row in rows if row in ids]
 
 
 def _tables_with_sorted_ids(catalog: TableCatalog) -> dict[str, Table]:

@@ -1,7 +1,7 @@
 """`--include` and `--exclude`."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -11,6 +11,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reader import Reader
 from ckpt.core.records import RANK_COPIES, copied_key
 from ckpt.core.text import listed
+from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.container_edits import empty_dicts, follow_edits
 from ckpt.tables.keys import keys_below, unwrapped
 from ckpt.tables.parameters import Names, ParameterStates
@@ -24,6 +25,14 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
     if catalog.entries and selection.kept.isdisjoint(catalog.entries):
         raise UsageError("--include and --exclude leave nothing to write. `ckpt inspect --keys` lists the keys.")
     return selection.catalog(), selection.notes()
+
+
+def only_included(checkpoints: Sequence[Checkpoint], include: Iterable[str]) -> list[Checkpoint]:
+    """Returns the checkpoints with only the included keys. Every pattern must match in one of them."""
+    patterns = listed(include)
+    selections = [Selection(checkpoint.catalog, patterns, ()) for checkpoint in checkpoints]
+    selections[0].refuse(text for text in patterns if all(text in selection.unmatched for selection in selections))
+    return [checkpoint.with_only(selection.catalog()) for checkpoint, selection in zip(checkpoints, selections)]
 
 
 class Selection:

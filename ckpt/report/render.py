@@ -57,7 +57,7 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
         if len(shown) < len(others):
             yield f"and {len(others) - len(shown):,} more; --keys lists all"
     yield ""
-    yield from _bars(report.bytes_per_rank)
+    yield from rank_bars(report.bytes_per_rank)
     if report.side_files:
         yield f"side files: {some(report.side_files)}"
     yield from note_lines(report.notes)
@@ -105,7 +105,11 @@ def _id_lines(table: TableSummary) -> Iterator[str]:
             yield f"  and {len(shares) - len(shown):,} emptier ones; --json lists all"
 
 
-def _bars(per_rank: list[int]) -> Iterator[str]:
+def bar(size: int, largest: int) -> str:
+    return "█" * round(_BAR_WIDTH * size / largest)
+
+
+def rank_bars(per_rank: list[int]) -> Iterator[str]:
     """With many ranks, a bar stands for the fullest of several."""
     step = ceil_div(len(per_rank), _MAX_BARS)
     largest = max(*per_rank, 1)
@@ -113,7 +117,7 @@ def _bars(per_rank: list[int]) -> Iterator[str]:
     for first in range(0, len(per_rank), step):
         sizes = per_rank[first : first + step]
         label = f"rank {first}" if step == 1 else f"ranks {first}-{first + len(sizes) - 1}, at most"
-        rows.append([label, format_size(max(sizes)), "█" * round(_BAR_WIDTH * max(sizes) / largest)])
+        rows.append([label, format_size(max(sizes)), bar(max(sizes), largest)])
     return columns(rows)
 
 

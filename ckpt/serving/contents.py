@@ -13,6 +13,7 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import Overrides
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
+from ckpt.state.compat.served_ids import is_only_for_training
 from ckpt.tables.keys import KeyIndex
 from ckpt.tables.table import Table
 from ckpt.transforms.adapt import adapt
@@ -96,7 +97,7 @@ def contents_for(
         else:
             problems.append(f"{key!r} is a plain value here, and a tensor in the checkpoint")
 
-    stray = [key for key in own if key in unused]
+    stray = [key for key in own if key in unused and not is_only_for_training(key)]
     problems = problems[:_MAX_PROBLEMS]
     if missing:
         problems.append(f"it lacks {some(missing)}.{suggestion(missing[0], stray)}".rstrip("."))

@@ -63,7 +63,7 @@ def load_model(
     model = copy.deepcopy(model)
     collections = list(collections_of(model))
     placement = Placement(collections, plan, env, device)
-    remainders = {collection.path: collection.remainder() for collection in collections}
+    remainders = {collection.path: collection.remainder(placement.device) for collection in collections}
     model = replaced(model, remainders)
     _refuse_unsaved_meta_tensors(model)
     materialize(model, placement.device)

@@ -158,7 +158,7 @@ def test_a_plan_that_cannot_run_is_refused(trained, shardings, env, words):
         (lambda zoo: setattr(zoo, "head", nn.Linear(32, 2)), "1x32 in the checkpoint and 2x32 here"),
         (lambda zoo: zoo.register_buffer("mask", torch.ones(2), persistent=False), "'zoo.mask' is on the meta"),
         (lambda zoo: setattr(zoo, "ebc", EmbeddingBagCollection([EmbeddingBagConfig(21, 64, "a")])), "21x64"),
-        (lambda zoo_: setattr(zoo_, "mc", zoo.Zoo().mc), "zoo.mc is a ManagedCollision"),
+        (lambda zoo_: setattr(zoo_, "mc", zoo.Zoo().mc), "it lacks .*zoo.mc._embedding_module"),
     ],
 )
 @pytest.mark.parametrize("path", ["float", "8.safetensors"])

@@ -11,7 +11,7 @@ def tables_and_processors(module: Any) -> tuple[Any, Any]:
     """Returns the plain collection that is or lies in an unsharded module, and its feature processors, if any."""
     if hasattr(module, "_feature_processors"):
         return module._embedding_bag_collection, module._feature_processors
-    return getattr(module, "bags", module), None
+    return getattr(module, "_embedding_module", getattr(module, "bags", module)), None
 
 
 def materialize(model: nn.Module, device: torch.device) -> None:
