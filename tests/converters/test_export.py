@@ -208,7 +208,7 @@ def quantized_by_torchrec(bits, split=True):
     model = nn.ModuleDict({"ebc": EmbeddingBagCollection([EmbeddingBagConfig(50, 8, "t", feature_names=["t"])])})
     model["ebc"].embedding_bags["t"].weight.data = rand(50, 8) * 7 - 3
     if split:
-        quant_prep_enable_quant_state_dict_split_scale_bias(model)
+        quant_prep_enable_quant_state_dict_split_scale_bias(model["ebc"])
     model = quantize_embeddings(model, torch.qint8 if bits == 8 else torch.quint4x2, inplace=True)
     assert isinstance(model["ebc"], QuantizedBags)
     return model
@@ -224,7 +224,7 @@ def test_quantized_tables_give_what_torchrec_looks_up(tmp_path, bits):
     with pytest.raises(ckpt.CheckpointError, match=f"was quantized to int{bits}"):
         converters.export(tmp_path / "ours", "t", bits=12 - bits)
 
-    torch.save(model.state_dict(), tmp_path / "theirs.pt")
+    torch.save({key: value.view(torch.uint8) for key, value in model.state_dict().items()}, tmp_path / "theirs.pt")
     with pytest.raises(ckpt.CheckpointError, match="--bits 8 or --bits 4"):
         converters.export(tmp_path / "theirs.pt", "t", tmp_path / "theirs.npy")
     converters.export(tmp_path / "theirs.pt", "t", tmp_path / "theirs.npy", bits=bits)

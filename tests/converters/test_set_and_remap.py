@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from pathlib import Path
 from contextlib import closing
 
 import duckdb
@@ -413,9 +414,9 @@ def test_urls_and_deltas(root):
 
 def test_a_managed_collision_table_is_set_by_raw_id():
     collisions.write(locate("zch").path, [3, 70, 2**40, -5])
-    before = collisions.looked_up("zch", 2)
+    before = collisions.looked_up(Path("zch"), 2)
     convert("zch", set={"*": parquet(id=[2**40, 3], embedding=[[1.0] * 4, [2.0] * 4])})
-    after = collisions.looked_up("out", 2)
+    after = collisions.looked_up(Path("out"), 2)
     assert {raw for raw in before if before[raw] != after[raw]} == {2**40, 3}
     assert after[3][0] == [2.0] * 4
     refused("id 4 .* no slot", "zch", set={"*": parquet(id=[4], embedding=[[1.0] * 4])})

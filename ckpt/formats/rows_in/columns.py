@@ -23,7 +23,7 @@ class Columns(NamedTuple):
         dtype: The type of their values.
         width: Their length, if the column's type fixes it.
         id: The name of the ids' column, if there is one.
-        index: Otherwise, the range that pandas has recorded as its index, if it has.
+        id_range: Otherwise, the range that pandas has recorded as its index, if it has.
         assumption: What was guessed about the ids, or an empty string.
     """
 
@@ -31,15 +31,15 @@ class Columns(NamedTuple):
     dtype: DType
     width: int | None
     id: str | None = None
-    index: range | None = None
+    id_range: range | None = None
     assumption: str = ""
 
     @property
     def has_ids(self) -> bool:
         """pandas gives every frame an index from 0, which says nothing unless it is called `id`."""
-        if self.index is None:
+        if self.id_range is None:
             return self.id is not None
-        return self.index != range(len(self.index)) or not self.assumption
+        return self.id_range != range(len(self.id_range)) or not self.assumption
 
 
 def choose_columns(file: str, schema: Any, rows: int) -> Columns:
@@ -77,7 +77,7 @@ def _with_guessed_ids(file: str, schema: Any, rows: int, columns: Columns) -> Co
                 )
             index = recorded if len(recorded) == rows else None
             if is_id:
-                return columns._replace(index=index)
+                return columns._replace(id_range=index)
 
     integers = [field.name for field in schema if pa.types.is_integer(field.type)]
     likely = [name for name in integers if name in indexes or _LIKE_AN_ID.search(name)]
@@ -89,7 +89,7 @@ def _with_guessed_ids(file: str, schema: Any, rows: int, columns: Columns) -> Co
     for field in schema:
         if _LIKE_AN_ID.search(field.name):
             _require_integers(file, field)  # its rows would go by their order, against what it says
-    return columns._replace(index=index, assumption=_BY_INDEX)
+    return columns._replace(id_range=index, assumption=_BY_INDEX)
 
 
 def _vector_field(file: str, schema: Any) -> Any:

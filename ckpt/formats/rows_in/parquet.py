@@ -73,7 +73,7 @@ class ParquetRows(ListedRows):
     def _require_like_columns(self) -> None:
         model = next(part for part in self._parts if part.columns.has_ids)
         for part in self._parts:
-            has_any = part.columns.id is not None or part.columns.index is not None
+            has_any = part.columns.id is not None or part.columns.id_range is not None
             if not has_any or part.columns.assumption != model.columns.assumption:
                 raise UsageError(f"{part.file} lacks the ids that {model.file} has. Give all parts a column `id`.")
 
@@ -128,8 +128,8 @@ class ParquetRows(ListedRows):
         if with_vectors:
             names.append(columns.vector)
         implied = range(stretch.place, stretch.place + _count(stretch))
-        if self.has_ids and columns.index is not None:
-            implied = columns.index[stretch.first : stretch.first + len(implied)]
+        if self.has_ids and columns.id_range is not None:
+            implied = columns.id_range[stretch.first : stretch.first + len(implied)]
         if not names:
             for start in range(0, len(implied), height):
                 yield _as_array(implied[start : start + height]), None

@@ -190,7 +190,8 @@ def _as_groups(saved: Any, warm_start: WarmStart) -> list[dict[str, Any]]:
     by_name: dict[str, dict[str, Any]] = {}
     for key, value in saved.items():
         name, _, setting = str(key).rpartition(".")
-        by_name.setdefault(name, {})[setting] = value
+        if setting != "param_names":  # it lists the whole group, of which a warm start may have left out some
+            by_name.setdefault(name, {})[setting] = value
     for _, run in itertools.groupby(by_name, key=lambda name: repr(by_name[name])):
         names = list(run)
         groups.append({**by_name[names[0]], "params": names})
