@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from benchmarks.harness import Bench, Command, ckpt, on_disk, run, script
 from benchmarks.offline import TO_COLUMNS, two_gib
-from samples.local_s3 import free_ports, local_s3, tool
+from samples.local_stores import free_ports, local_s3, tool
 
 _ROWS = "s3://bucket/rows"
 _OUT = "s3://bucket/out"

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from ckpt.commit.job import JobOptions
-from ckpt.commit.side_files import SideFiles, with_content
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors import ArrayTensor
@@ -19,6 +18,8 @@ from ckpt.engine.pool import Unit
 from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile
 from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.output import Attempt
+from ckpt.formats.side_files import SideFiles, with_content
 from ckpt.tables.kinds.dumps import ArrayFile
 from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.table import Table, TableCatalog
@@ -47,10 +48,10 @@ class MovedDump(SideFiles):
     def _names(self, array: str) -> list[str]:
         return [self.stored.dump.path_of(ArrayFile(array, rank, self.world_size)) for rank in range(self.world_size)]
 
-    def units(self, files: Mapping[str, OutFile], resources: Resources) -> Sequence[Unit]:
-        units = list(with_content(self.stored.dump.meta_file, self.stored.meta_bytes).units(files, resources))
+    def units(self, files: Mapping[str, OutFile], attempt: Attempt) -> Sequence[Unit]:
+        units = list(with_content(self.stored.dump.meta_file, self.stored.meta_bytes).units(files, attempt))
         for records in self.stored.all_records:
-            units += self._units_of(records, files, resources)
+            units += self._units_of(records, files, attempt.resources)
         return units
 
     def _units_of(self, records: Records, files: Mapping[str, OutFile], resources: Resources) -> list[Unit]:

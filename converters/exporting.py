@@ -2,7 +2,7 @@
 
 import operator
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,22 +11,20 @@ from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with, refuse_wrong_type
-from ckpt.commit.side_files import SideFiles, WithSideFiles
 from ckpt.core.arrays import Array
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
 from ckpt.core.text import format_size
-from ckpt.engine.pool import Progress, Unit
+from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
-from ckpt.engine.writing import OutFile, WriteUnit
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.digest import digest_of
 from ckpt.formats.exports.base import TableFormat
 from ckpt.formats.exports.npy import NPY, npy_layout
 from ckpt.formats.output import Footprint, Output
+from ckpt.formats.side_files import WithSideFiles, one_file
 from ckpt.operations.opened import Tensor
 from ckpt.operations.table_vectors import find_table, vectors_of
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -214,14 +212,6 @@ def _output(checkpoint: Checkpoint, format: TableFormat, target: Location, vecto
     refuse_overlap_with(checkpoint.files, ids_file)
     refuse_wrong_type(Footprint(ids_file, format))
     output = format.table_output(Footprint(target, format, other_files=[ids_file.name]), vectors)
-    return WithSideFiles(output, [_IdsFile(ids_file.name, vectors.ids)]) if vectors.ids else output
-
-
-class _IdsFile(SideFiles):
-    def __init__(self, name: str, ids: LazyTensor) -> None:
-        super().__init__([name], replaces=[])
-        self._ids = ids
-
-    def units(self, files: Mapping[str, OutFile], resources: Resources) -> Sequence[Unit]:
-        (name,) = self.names
-        return [WriteUnit.of_layout(files[name], npy_layout(name, self._ids))]
+    if vectors.ids is None:
+        return output
+    return WithSideFiles(output, [one_file(ids_file.name, npy_layout(ids_file.name, vectors.ids))])

@@ -11,7 +11,6 @@ from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with
-from ckpt.commit.side_files import Copied, SideFiles, WithSideFiles
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.stats import QuantizationError, Stats
@@ -26,6 +25,7 @@ from ckpt.formats.parents import next_record
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.registry import FORMATS, markers_in
 from ckpt.formats.safetensors.header import METADATA
+from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.quantize import quantization_notes
@@ -213,7 +213,7 @@ def _with_side_files(
             )
         else:
             note = Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
-            side_files.append(Copied(name, checkpoint.source.folder / name, size))
+            side_files.append(one_file(name, copy_of(name, checkpoint.source.folder / name, size)))
         provenance.notes.append(note)
     provenance.side_files += [name for group in side_files for name in group.names]
     return WithSideFiles(output, side_files) if side_files else output

@@ -30,9 +30,13 @@ else
 fi
 install "torch==$torch" iopath tensordict tqdm pyre-extensions
 install --no-deps "torchrec==$release.*"
-# The tests' S3 server, and the peer of the sync benchmark. Without them the tests that need a server say so and skip.
+# The tests' servers, and the peer of the sync benchmark. Without them the tests that need a server say so and skip.
 if [ ! -x .tools/bin/weed ] && command -v micromamba >/dev/null; then
   micromamba create --yes --quiet --prefix "$PWD/.tools" --override-channels -c conda-forge seaweedfs rclone ||
     echo "SeaweedFS could not be installed, so the S3 tests will be skipped." >&2
+fi
+if [ ! -d .tools/azurite/node_modules/azurite ] && command -v npm >/dev/null; then
+  npm install --prefix .tools/azurite --ignore-scripts --no-audit --no-fund --loglevel=error azurite ||
+    echo "Azurite could not be installed, so the Azure tests will be skipped." >&2
 fi
 "$python" -m compileall -q ckpt converters cli.py  # an editable install has no bytecode of its own

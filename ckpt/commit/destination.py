@@ -7,6 +7,9 @@ carry the save id, so until then the old checkpoint is untouched. To commit, a j
 2. checks that the markers are still the ones that it saw at its start, and that its own files are all there,
 3. publishes, and
 4. only then removes the old files and the claim.
+
+Credentials that may not delete could never take a claim back. With those a job only adds files, each exclusively,
+and the first to write a marker has won.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from contextlib import suppress
 from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.claim import Claim
 from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_files
-from ckpt.commit.publishing import Change, publish, publish_with_neighbours, sync_folders, undo
+from ckpt.commit.publishing import Change, publish, publish_by_adding, publish_with_neighbours, sync_folders, undo
 from ckpt.commit.refusals import refuse_obstacles, refuse_taken, refuse_wrong_type
 from ckpt.commit.replaced import is_loose
 from ckpt.commit.survey import Survey
@@ -27,7 +30,7 @@ from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, ExistsError, StorageError, some
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import OVERWRITING, has_save_id, is_leftover, is_scratch
-from ckpt.formats.output import Footprint, Publication
+from ckpt.formats.output import Footprint, Publication, cannot_remove
 from ckpt.formats.registry import markers_in
 from ckpt.formats.safetensors.format import SINGLE_FILE
 from ckpt.formats.status import Committed
@@ -62,6 +65,11 @@ class Destination:
         refuse_wrong_type(self.footprint)
         return self.survey()
 
+    @functools.cached_property
+    def can_remove(self) -> bool:
+        """Finding out is a request to delete, so a dry run must not ask."""
+        return self.folder.store.can_remove(self.folder.path)
+
     def refuse_existing(self, others_allowed: bool = False) -> None:
         """Refuses to replace anything unasked, except for unfinished work of ours.
 
@@ -75,7 +83,12 @@ class Destination:
 
     def begin(self) -> None:
         """Prepares for the first write, so that the old checkpoint opens until the commit."""
+        self.folder.store.check_destination(self.folder.path)
         found = self.at_start
+        if not self.can_remove:
+            if self.overwrite and found.markers and not self.footprint.is_file:
+                raise cannot_remove(self.location, "it replaces a checkpoint")
+            return
         # A claim is held for moments, so one that is there at the start belongs to a job that died.
         if self._claim.file.name in found.files:
             self._claim.file.remove()
@@ -104,6 +117,22 @@ class Destination:
 
     def commit(self, publication: Publication) -> None:
         """Makes the written files the checkpoint, and removes the old one."""
+        if self.can_remove:
+            self._commit_under_claim(publication)
+        else:
+            self._commit_by_adding(publication)
+
+    def _commit_by_adding(self, publication: Publication) -> None:
+        now = Survey(self.footprint, self._allow, earlier=self.at_start)
+        self._check_unchanged(now)
+        self._check_present(publication.written, now.files)
+        old = self._removable(now) - publication.final_names - set(self.footprint.names)
+        if self._withdrawn(old) or now.undo_log or not now.files.keys().isdisjoint(publication.contents):
+            raise cannot_remove(self.location, "files of another checkpoint are in the way")
+        self._has_published = True
+        publish_by_adding(Change(self.folder, publication, self.footprint.markers, existing=(), withdrawn=[]))
+
+    def _commit_under_claim(self, publication: Publication) -> None:
         with self._claim.held():
             # Listed before the commit, so that the files of a job that starts after it are safe.
             now = Survey(self.footprint, self._allow, earlier=self.at_start)
@@ -173,7 +202,7 @@ class Destination:
     def discard(self, save_id: str, keep_job_record: bool = False) -> None:
         """Removes a failed job's files, unless they may have become a checkpoint after all."""
         with suppress(CheckpointError):
-            if self._has_published:
+            if self._has_published or not self.can_remove:
                 return
             now = self.survey()
             manifest = now.status.source.manifest if isinstance(now.status, Committed) else None

@@ -60,15 +60,15 @@ class Job:
         begun = team.gather_and_broadcast(lambda: self.identity, self._begin)
         if begun is None:
             return
-        save_id, replaces = begun
-        attempt = Attempt(save_id, self.options.resources, replaces, self._before_upload)
+        save_id, replaces, can_remove = begun
+        attempt = Attempt(save_id, self.options.resources, replaces, self._before_upload, can_remove)
         try:
             with paused_gc():
                 units = self.output.units(attempt)
             journal = Journal(self.output.footprint, save_id, digest_of([unit.nbytes for unit in units]))
             share = team.gather_and_scatter(lambda: None, lambda _: self._deal_out(journal, len(units)))
             team.gather_and_broadcast(
-                lambda: self._run_units(journal, {index: units[index] for index in share}),
+                lambda: self._run_units(journal if can_remove else None, {index: units[index] for index in share}),
                 lambda shares: self._commit(attempt, shares),
             )
         except BaseException as error:
@@ -76,8 +76,8 @@ class Job:
                 self._clean_up(error, save_id)
             raise
 
-    def _begin(self, identities: list[Identity]) -> tuple[str, bool] | None:
-        """Returns the save id and whether a marker is there already, or None if there is nothing to do."""
+    def _begin(self, identities: list[Identity]) -> tuple[str, bool, bool] | None:
+        """Returns the save id, `Attempt.replaces` and `Attempt.can_remove`, or None if there is nothing to do."""
         options = self.options
         if len(set(identities)) > 1:
             raise CheckpointError(
@@ -92,10 +92,12 @@ class Job:
         if options.dry_run:
             return None
         self.destination.begin()
+        can_remove = self.destination.can_remove
         if save_id is None:
             save_id = new_save_id()
-            Journal(self.output.footprint, save_id).start(self.identity)
-        return save_id, bool(self.destination.at_start.markers)
+            if can_remove:  # otherwise the journal would stay for good
+                Journal(self.output.footprint, save_id).start(self.identity)
+        return save_id, bool(self.destination.at_start.markers), can_remove
 
     def _has_committed_before(self) -> bool:
         status = self.destination.at_start.status
@@ -121,9 +123,9 @@ class Job:
         workers = self.options.team.size
         return [left[rank::workers] for rank in range(workers)]
 
-    def _run_units(self, journal: Journal, units: dict[int, Unit]) -> dict[int, Receipt]:
+    def _run_units(self, journal: Journal | None, units: dict[int, Unit]) -> dict[int, Receipt]:
         def record(index: int, receipt: Receipt) -> None:
-            if self.output.is_resumable:
+            if journal and self.output.is_resumable:
                 journal.record(index, receipt)
             self._finished[index] = receipt
 
@@ -143,6 +145,9 @@ class Job:
         receipts = in_order([self._finished, *shares])
         with self.options.resources.context() as context:
             settle(receipts, self.source.source.stored_tensors(), context)
+        last = self.output.last_unit(attempt, receipts)
+        if last:
+            receipts = [*receipts, *run_units({0: last}, self.options.resources, self.options.progress).values()]
         self.before_commit(receipts)
         with paused_gc():
             publication = self.output.finish(attempt, receipts)

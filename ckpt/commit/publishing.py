@@ -59,10 +59,7 @@ def publish(change: Change) -> None:
         _place(change, change.folder, names, exclusive=not replaces)
     elif not (replaces and _publish_by_swap(change)):
         _publish_under_undo_log(change)
-    try:
-        _place(change, change.folder, [name for name in change.names if name not in set(names)])
-    except StorageError as error:
-        _log.warning("The checkpoint is complete, but has no readable copy of its manifest: %s", error)
+    _place_readable_copies(change)
 
 
 def publish_with_neighbours(change: Change) -> None:
@@ -74,6 +71,19 @@ def publish_with_neighbours(change: Change) -> None:
         (change.folder / name).remove()
     sync_folders(change.folder, change.existing)
     _place(change, change.folder, change.names, exclusive=True)
+
+
+def publish_by_adding(change: Change) -> None:
+    """Publishes where nothing can be removed. Readers take the folder for incomplete until its last marker is there."""
+    _place(change, change.folder, change.decisive_names, exclusive=True)
+    _place_readable_copies(change)
+
+
+def _place_readable_copies(change: Change) -> None:
+    try:
+        _place(change, change.folder, sorted(set(change.names) - set(change.decisive_names)))
+    except StorageError as error:
+        _log.warning("The checkpoint is complete, but has no readable copy of its manifest: %s", error)
 
 
 def _place(change: Change, folder: Location, names: list[str], exclusive: bool = False) -> None:

@@ -56,6 +56,18 @@ class ExistsError(StorageError):
     """The destination is taken."""
 
 
+class DeniedError(StorageError):
+    """The credentials are missing or wrong, or do not allow the request."""
+
+
+class CannotCopyError(StorageError):
+    """The store does not copy this file by itself. Its bytes can still be read and written."""
+
+
+class UploadConflictError(StorageError):
+    """The store has dropped an upload because of another request for the same name. A new one may succeed."""
+
+
 class CheckpointWarning(UserWarning):
     """A save or load went through, but not exactly as it might be assumed to."""
 

@@ -1,5 +1,6 @@
 """Runs independent units on threads, as many at once as the memory budget holds."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -10,6 +11,8 @@ from ckpt.core.errors import UsageError
 from ckpt.core.text import format_size
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
+from ckpt.storage.retries import without_retries
+from ckpt.storage.store import with_new_uploads
 
 Advance = Callable[[int], None]
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -90,7 +93,8 @@ class _Pool:
             self._wait()
         except BaseException as interrupt:
             self._fail(interrupt)
-            self._wait()
+            with without_retries():
+                self._wait()
         if self._failure:
             raise self._failure
         return self._receipts
@@ -109,9 +113,7 @@ class _Pool:
                 return
             index, unit, buffers = taken
             try:
-                with self._resources.context(self._spare_memory, buffers) as context:
-                    receipt = unit.run(context, self._advance)
-                    receipt.close(context)
+                receipt = with_new_uploads(functools.partial(self._run_unit, unit, buffers))
                 self._on_done(index, receipt)
                 self._receipts[index] = receipt
             except BaseException as error:
@@ -121,6 +123,12 @@ class _Pool:
                 self._free_memory += self._cost(unit)
                 self._running -= 1
                 self._changed.notify_all()
+
+    def _run_unit(self, unit: Unit, buffers: Buffers) -> Receipt:
+        with self._resources.context(self._spare_memory, buffers) as context:
+            receipt = unit.run(context, self._advance)
+            receipt.close(context)
+        return receipt
 
     def _take(self) -> tuple[int, Unit, Buffers] | None:
         """Waits until the next unit fits the budget, and returns it with buffers. Returns None if there is none."""
@@ -148,4 +156,4 @@ class _Pool:
         if self._progress:
             with self._changed:
                 self._done_bytes += nbytes
-                self._progress(self._done_bytes, self._total_bytes)
+                self._progress(min(self._done_bytes, self._total_bytes), self._total_bytes)  # a unit may run again

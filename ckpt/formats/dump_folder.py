@@ -1,15 +1,12 @@
 """A folder that holds the dumps of dynamic tables and no checkpoint, as one that warm-starts a job does."""
 
-from collections.abc import Sequence
-
 from ckpt.core.catalog import Catalog, Globals
 from ckpt.core.topology import MAX_WORLD_SIZE
-from ckpt.engine.pool import Unit
-from ckpt.engine.receipts import Receipt
 from ckpt.formats.base import Format
 from ckpt.formats.folder import FolderListing
-from ckpt.formats.output import Attempt, Footprint, Output, OutputRequest, Publication
+from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.registry import looks_like_checkpoint
+from ckpt.formats.side_files import NoFiles
 from ckpt.formats.source import Source
 from ckpt.formats.undo_log import UNDO_LOG
 from ckpt.storage.location import Location
@@ -43,7 +40,7 @@ class DumpFolderFormat(Format):
     def output(self, request: OutputRequest) -> Output:
         # The library reads a table's meta record before its arrays, so these can stand for the markers.
         markers = [dump.meta_file for dump in request.catalog.dumps()]
-        return _OnlySideFiles(Footprint(request.location, self, markers))
+        return NoFiles(Footprint(request.location, self, markers))
 
 
 def _dumps_in(listing: FolderListing) -> list[Dump]:
@@ -52,14 +49,6 @@ def _dumps_in(listing: FolderListing) -> list[Dump]:
     for name in listing.subfolders.keys() & DUMP_FOLDERS:
         paths += [f"{name}/{path}" for path in FolderListing(listing.location / name).all_files()]
     return find_dumps(paths)
-
-
-class _OnlySideFiles(Output):
-    def units(self, attempt: Attempt) -> Sequence[Unit]:
-        return []
-
-    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
-        return Publication({})
 
 
 DUMP_FOLDER = DumpFolderFormat()

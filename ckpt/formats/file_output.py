@@ -1,6 +1,7 @@
 """Writes a checkpoint that is one file."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ckpt.core.checksums import crc32_combine
 from ckpt.core.file_layout import FileLayout, Frame
@@ -52,7 +53,7 @@ class _StagedFile(Output):
         self._lay_out = lay_out
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
-        self._file = OutFile(self.footprint.folder, f"{self.footprint.scratch}{attempt.save_id}-file")
+        self._file = attempt.scratch_file(self.footprint, "file")
         return [WriteUnit.of_layout(self._file, self._lay_out(attempt.save_id))]
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
@@ -68,8 +69,7 @@ class _LocalFile(Output):
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         self._layout = self._lay_out(attempt.save_id)
-        scratch_name = f"{self.footprint.scratch}{attempt.save_id}-file"
-        self._file = OutFile(self.footprint.folder, scratch_name, self._layout.size, shared=True)
+        self._file = replace(attempt.scratch_file(self.footprint, "file"), size=self._layout.size, shared=True)
         self._units: list[WriteUnit] = []
         size = unit_bytes(self._file.size)
         starts = self._layout.payload_starts()

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ckpt.core.checksums import crc32
+from ckpt.core.errors import DeniedError
 from ckpt.core.tensors import LazyTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
+from ckpt.engine.writing import OutFile
 from ckpt.formats.names import SCRATCH
 from ckpt.storage.location import Location
 
@@ -95,12 +97,27 @@ class Attempt:
     Attributes:
         replaces: whether a marker is there already.
         before_publish: raises if the job must not commit. For an output whose upload is itself the commit.
+        can_remove: whether the credentials allow files to be removed from the destination.
     """
 
     save_id: str
     resources: Resources
     replaces: bool
     before_publish: Callable[[], None]
+    can_remove: bool
+
+    def scratch_file(self, footprint: Footprint, label: str) -> OutFile:
+        """Returns a file that gets its name only in the commit. That removes it, so this raises if it could not."""
+        if not self.can_remove:
+            raise cannot_remove(footprint.location, "files with fixed names wait under other names until the commit")
+        return OutFile(footprint.folder, f"{footprint.scratch}{self.save_id}-{label}")
+
+
+def cannot_remove(location: Location, reason: str) -> DeniedError:
+    return DeniedError(
+        f"Writing {location} needs the permission to delete there, since {reason}. Grant it, or write to a local "
+        "disk and `ckpt sync` the result to a new place."
+    )
 
 
 @dataclass
@@ -132,6 +149,10 @@ class Output(ABC):
     @abstractmethod
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         """Returns the work, which is the same on every worker and in every attempt."""
+
+    def last_unit(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Unit | None:
+        """Returns work that may start only once all the rest is done and checked. Its receipt comes last."""
+        return None
 
     @abstractmethod
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication | None:

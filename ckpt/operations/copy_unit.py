@@ -1,11 +1,11 @@
 """The unit that copies one file of a checkpoint, and checks it on the way."""
 
-from contextlib import suppress
+from collections.abc import Callable
 
 from ckpt.core.blobs import Payload
 from ckpt.core.checksums import mismatch
 from ckpt.core.context import Context
-from ckpt.core.errors import ExistsError
+from ckpt.core.errors import CannotCopyError, ExistsError
 from ckpt.core.file_layout import FileLayout, FileRecord, Section
 from ckpt.core.reader import Reader
 from ckpt.core.stored import StoredTensor
@@ -17,46 +17,64 @@ from ckpt.storage.location import Location
 
 
 class CopyUnit:
-    """Copies to the file's own name if `is_direct` and that is free, else to `scratch_name`. The receipt says which."""
+    """Copies a file to `target`. If that name is taken it goes to the file that `instead` returns, if that is given.
+
+    The receipt says where it went.
+    """
 
     def __init__(
-        self, source: Source, name: str, size: int, folder: Location, scratch_name: str, is_direct: bool
+        self, source: Source, name: str, size: int, target: OutFile, instead: Callable[[], OutFile] | None = None
     ) -> None:
         self.nbytes = size
-        self.memory = folder.store.upload_memory(size)
+        self.memory = target.folder.store.upload_memory(size)
         self._source = source
         self._name = name
         self._file = source.folder / name
-        self._folder = folder
-        self._scratch_name = scratch_name
-        self._is_direct = is_direct
+        self._target = target
+        self._instead = instead
         record = source.manifest.files.get(name) if source.manifest else None
         self._whole = Payload(self._file, 0, size, record.crc32 if record else None, name)
 
     def run(self, context: Context, advance: Advance) -> Receipt:
-        if self._is_direct:
-            with suppress(ExistsError):  # another job is at work here, and the commit will decide between us
-                return self._copy(self._name, context, advance)
-        return self._copy(self._scratch_name, context, advance)
+        try:
+            return self._copy(self._target, context, advance)
+        except ExistsError:
+            if not self._instead:
+                raise
+        # Another job is at work here, and the commit will decide between us.
+        return self._copy(self._instead(), context, advance)
 
-    def _copy(self, target: str, context: Context, advance: Advance) -> Receipt:
-        store = self._folder.store
-        exclusive = target != self._scratch_name
-        is_data = self._name in self._source.data_files
-        if store is self._file.store and store.copies:
-            crc = store.copy(self._file.path, (self._folder / target).path, self.nbytes, exclusive)
-            is_checked = crc is not None and self._whole.crc is not None
-            if is_checked and crc != self._whole.crc:
-                raise mismatch(self._whole)
+    def _copy(self, target: OutFile, context: Context, advance: Advance) -> Receipt:
+        try:
+            is_checked = self._copy_on_server(target)
             advance(self.nbytes)
-        else:
-            payloads = self._payloads(context.reader) if is_data and self._whole.crc is None else [self._whole]
-            is_checked = any(payload.crc is not None for payload in payloads)
-            layout = FileLayout([Section(self._name, StoredTensor.of_payloads(self._name, payloads))])
-            WriteUnit.of_layout(OutFile(self._folder, target, exclusive=exclusive), layout).run(context, advance)
-        if is_data and not is_checked:
+        except CannotCopyError:
+            is_checked = self._stream(target, context, advance)
+        if self._name in self._source.data_files and not is_checked:
             context.stats.unchecked += 1
-        return Receipt(files={target: FileRecord(self.nbytes, 0)})
+        return Receipt(files={target.name: FileRecord(self.nbytes, 0)})
+
+    def _copy_on_server(self, target: OutFile) -> bool:
+        """Returns whether its CRC has been checked."""
+        store = target.folder.store
+        if store is not self._file.store:
+            raise CannotCopyError(f"{self._file} is in another store.")
+        if target.before_publish:
+            target.before_publish()
+        crc = store.copy(self._file.path, target.location.path, self.nbytes, target.exclusive)
+        if crc is None or self._whole.crc is None:
+            return False
+        if crc != self._whole.crc:
+            raise mismatch(self._whole)
+        return True
+
+    def _stream(self, target: OutFile, context: Context, advance: Advance) -> bool:
+        """Returns whether any CRC has been checked."""
+        has_own_crcs = self._name in self._source.data_files and self._whole.crc is None
+        payloads = self._payloads(context.reader) if has_own_crcs else [self._whole]
+        layout = FileLayout([Section(self._name, StoredTensor.of_payloads(self._name, payloads))])
+        WriteUnit.of_layout(target, layout).run(context, advance)
+        return any(payload.crc is not None for payload in payloads)
 
     def _payloads(self, reader: Reader) -> list[Payload]:
         """Returns the whole file, cut so that each stored checksum covers one part."""

@@ -1,8 +1,9 @@
 """Copies one checkpoint file by file, as a job with the usual commit."""
 
+import functools
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.destination import Destination
@@ -10,8 +11,9 @@ from ckpt.commit.journal import job_records
 from ckpt.commit.refusals import exists_error, not_empty_error, refuse_obstacles
 from ckpt.commit.survey import Survey
 from ckpt.engine.pool import Unit
-from ckpt.engine.receipts import Receipt
+from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
+from ckpt.engine.writing import OutFile
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.files import StoredFiles
@@ -32,12 +34,14 @@ class CopyPlan:
     Attributes:
         wanted: the files that the destination lacks, or has with another content.
         direct: those of them that go straight to their names. The others wait under scratch names for the commit.
+        last: in a bucket, the one that is both data and marker. Its upload comes last, and is the commit.
         staying: the files at the destination that the source does not have, and that are not removed.
         needs_commit: False if the destination is as it should be.
     """
 
     wanted: list[str]
     direct: set[str]
+    last: str | None
     staying: list[str]
     needs_commit: bool
 
@@ -81,7 +85,11 @@ def plan_copy(files: StoredFiles, destination: Destination, resources: Resources
         refuse_replacing_a_parent(found, copy_of=files.source)
     refuse_obstacles(found, [targets[name] for name in wanted])
     direct = {name for name in wanted if name not in unsettled and _can_go_direct(name, files, destination)}
-    return CopyPlan(wanted, direct, found.staying(), bool(wanted or lost or found.scratch))
+    others = [name for name in wanted if name not in direct]
+    can_end_by_upload = destination.footprint.is_file or not (lost or found.markers or found.undo_log)
+    ends_by_upload = destination.location.is_remote and can_end_by_upload and len(others) == 1
+    last = others[0] if ends_by_upload and others[0] in files.source.data_files else None
+    return CopyPlan(wanted, direct, last, found.staying(), bool(wanted or lost or found.scratch))
 
 
 def _other_markers(found: Survey, targets: dict[str, str]) -> list[str]:
@@ -105,12 +113,15 @@ def _lost_files(files: StoredFiles, found: Survey, differing: list[str], superse
 
 
 def _can_go_direct(name: str, files: StoredFiles, destination: Destination) -> bool:
-    """Whether it is a data file that can appear under its name without changing what the destination opens as."""
+    """Whether a file can appear under its name without changing what the destination opens as."""
     found = destination.at_start
     footprint = destination.footprint
-    if footprint.is_file or name in found.files or name in footprint.markers or name not in files.own:
+    if footprint.is_file or name in found.files or name in footprint.markers:
         return False
-    if has_save_id(name) or not found.files or not isinstance(found.status, Committed):
+    is_free = not found.files or not isinstance(found.status, Committed)
+    if name not in files.own:  # a side file waits for the commit, except where a move would be a second copy
+        return is_free and footprint.location.is_remote
+    if has_save_id(name) or is_free:
         return True
     return name.endswith(".distcp") and posixpath.join(posixpath.dirname(name), METADATA) in found.files
 
@@ -129,25 +140,44 @@ class CopyOutput(Output):
         # The commit writes these itself, which spares an object store the copy from a scratch name.
         small = [name for name in files.own if name in source.markers or posixpath.basename(name) == READABLE_COPY]
         self._small = [name for name in plan.wanted if name in small and name not in source.data_files]
-        self._streamed = [name for name in plan.wanted if name not in self._small]
+        self._streamed = [name for name in plan.wanted if name not in self._small and name != plan.last]
+        self._targets = _targets(files, footprint)
+        self._is_committed = False
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         units = []
         for number, name in enumerate(self._streamed):
-            size = self._files.listing[name].size
-            scratch_name = f"{self.footprint.scratch}{attempt.save_id}-file-{number}"
-            is_direct = name in self._plan.direct
-            units.append(CopyUnit(self._files.source, name, size, self.footprint.folder, scratch_name, is_direct))
+            scratch = functools.partial(attempt.scratch_file, self.footprint, f"file-{number}")
+            if name in self._plan.direct:
+                own_name = OutFile(self.footprint.folder, name, exclusive=True)
+                units.append(self._unit(name, own_name, instead=scratch if attempt.can_remove else None))
+            else:
+                units.append(self._unit(name, scratch()))
         return units
 
-    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
-        targets = _targets(self._files, self.footprint)
+    def _unit(self, name: str, target: OutFile, instead: Callable[[], OutFile] | None = None) -> CopyUnit:
+        return CopyUnit(self._files.source, name, self._files.listing[name].size, target, instead)
+
+    def last_unit(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Unit | None:
+        name = self._plan.last
+        if name is None:
+            return None
+        self._is_committed = files_of(receipts).keys() <= self._plan.direct
+        if not self._is_committed:  # another job has taken some names
+            return self._unit(name, attempt.scratch_file(self.footprint, "last"))
+        target = OutFile(self.footprint.folder, self._targets[name], exclusive=not attempt.replaces)
+        return self._unit(name, replace(target, before_publish=attempt.before_publish))
+
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication | None:
+        if self._is_committed:
+            return None
         publication = Publication({})
-        for name, receipt in zip(self._streamed, receipts, strict=True):
+        names = self._streamed if self._plan.last is None else [*self._streamed, self._plan.last]
+        for name, receipt in zip(names, receipts, strict=True):
             ((written_as, record),) = receipt.files.items()
             publication.written[written_as] = record.size
-            if written_as != targets[name]:
-                publication.moves[written_as] = targets[name]
+            if written_as != self._targets[name]:
+                publication.moves[written_as] = self._targets[name]
         for name in self._small:
             publication.contents[name] = (self._files.source.folder / name).read_bytes(MAX_PICKLE_BYTES)
         return publication

@@ -4,12 +4,18 @@ import ctypes
 import errno
 import functools
 import os
+from typing import NamedTuple
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 # These may make up inode numbers, which then differ between machines, and once the kernel has forgotten a file.
 _MADE_UP_INODES = ("fuse", "virtiofs", "9p", "cifs", "smb", "vfat", "exfat")
+
+
+class _Mount(NamedTuple):
+    file_system: str
+    source: str
 
 
 def exchange(first: str, second: str) -> None:
@@ -25,14 +31,27 @@ def exchange(first: str, second: str) -> None:
 @functools.cache
 def has_stable_inodes(device: int) -> bool:
     """Whether a file on this device keeps its inode number, over time and on every machine that mounts it."""
-    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = _mounts()
+    if not mounts:
+        return False
+    # The subvolumes of btrfs and the layers of an overlay are not listed.
+    return device not in mounts or not mounts[device].file_system.startswith(_MADE_UP_INODES)
+
+
+def mount_source(device: int) -> str:
+    """Returns what `mount` shows first for a device, such as "/dev/sda1", or an empty text."""
+    mount = _mounts().get(device)
+    return mount.source if mount else ""
+
+
+def _mounts() -> dict[int, _Mount]:
     try:
         with open("/proc/self/mountinfo", errors="replace") as file:
-            mounts = file.readlines()
+            lines = file.readlines()
     except OSError:
-        return False
-    for mount in mounts:
-        if mount.split()[2] == number:
-            file_system = mount.partition(" - ")[2]
-            return not file_system.startswith(_MADE_UP_INODES)
-    return True  # the subvolumes of btrfs and the layers of an overlay are not listed
+        return {}
+    mounts = {}
+    for line in lines:
+        major, minor = line.split()[2].split(":")
+        mounts[os.makedev(int(major), int(minor))] = _Mount(*line.partition(" - ")[2].split(" ")[:2])
+    return mounts

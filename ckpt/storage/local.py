@@ -6,6 +6,7 @@ import builtins
 import errno
 import os
 import resource
+import secrets
 import stat
 import threading
 from collections.abc import Iterator
@@ -15,9 +16,14 @@ from ckpt.core.arrays import Array
 from ckpt.core.blobs import Handle
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
 from ckpt.storage import linux
-from ckpt.storage.store import Info, Staged, Store, Upload
+from ckpt.storage.store import TEMPORARY, Info, Staged, Store, Upload, unless_done
+
+_USE_THE_URL = "If a bucket is mounted there, as by Mountpoint for S3, give its URL instead: s3://BUCKET/PATH."
+_MOUNTPOINT_S3 = "mountpoint-s3"
+_NOT_IMPLEMENTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 _ADVICE = {
+    **dict.fromkeys(_NOT_IMPLEMENTED, _USE_THE_URL),
     errno.ENOSPC: "Free some space or choose another destination.",
     errno.EDQUOT: "Free some quota or choose another destination.",
     errno.EACCES: "Check its permissions.",
@@ -83,6 +89,21 @@ def _hard_link(source: str, target: str) -> bool:
         if error.errno in _NOT_ALLOWED:
             return False
         raise
+    return True
+
+
+def _can_rename(folder: str) -> bool:
+    """Tries it with an empty file. Any other trouble is left to the first real write, which reports it better."""
+    names = [os.path.join(folder, TEMPORARY + secrets.token_hex(8)) for _ in range(2)]
+    try:
+        os.close(os.open(names[0], os.O_WRONLY | os.O_CREAT, 0o666))
+        os.replace(*names)
+    except OSError as error:
+        return error.errno not in _NOT_IMPLEMENTED
+    finally:
+        for name in names:
+            with suppress(OSError):
+                os.unlink(name)
     return True
 
 
@@ -224,12 +245,31 @@ class LocalStore(Store):
     def move(self, source: str, target: str, exclusive: bool) -> None:
         self._make_parent(target)
         with _trying("write", target):
-            if exclusive and _hard_link(source, target):  # unlike a rename, this fails if the name is taken
-                self.remove(source)
-                return
-            if exclusive and os.path.lexists(target):  # some mounts have no hard links, and no folder can have one
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-            os.replace(source, target)
+            moved = os.lstat(source)
+
+        def has_arrived() -> bool:
+            with _trying("write", target):
+                found = os.lstat(target)
+            # Some mounts make their inode numbers up.
+            return os.path.samestat(moved, found) and found.st_mtime_ns == moved.st_mtime_ns
+
+        with unless_done(has_arrived), _trying("write", target):
+            if not (exclusive and _hard_link(source, target)):  # unlike a rename, a link fails if the name is taken
+                if exclusive and os.path.lexists(target):  # some mounts have no hard links, and no folder can have one
+                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+                os.replace(source, target)
+        if exclusive:
+            self.remove(source)
+
+    def check_destination(self, folder: str) -> None:
+        existing = folder
+        while not os.path.isdir(existing):
+            existing = os.path.dirname(existing)
+        if linux.mount_source(os.stat(existing).st_dev) == _MOUNTPOINT_S3 or not _can_rename(existing):
+            raise StorageError(
+                f"Cannot write to {folder}: a commit renames files and writes them out of order, which this file "
+                f"system does not allow. Nothing has been written. {_USE_THE_URL}"
+            )
 
     def exchange(self, first: str, second: str) -> bool:
         try:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from ckpt.core.background import MAX_REQUESTS, overlapped
 from ckpt.core.blobs import Handle
-from ckpt.core.errors import DamagedError, ExistsError, LimitError, MissingFileError, UsageError
+from ckpt.core.errors import DamagedError, LimitError, MissingFileError, UsageError
 from ckpt.core.reader import Reader
 from ckpt.core.text import format_size
 from ckpt.storage.local import LOCAL
 from ckpt.storage.paths import local_path
-from ckpt.storage.store import Info, Store, Upload
+from ckpt.storage.store import Info, Store, Upload, with_new_uploads
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -127,13 +127,12 @@ class Location(NamedTuple):
 
     def write_bytes(self, data: bytes, *, exclusive: bool = False) -> None:
         """Writes the whole file, durably, or leaves what was there."""
-        try:
+
+        def write() -> None:
             with self.create(len(data), exclusive=exclusive).published() as upload:
                 upload.write(0, data)
-        except ExistsError:
-            # A request that was repeated because its answer was lost finds its own file.
-            if not self.is_remote or self.size() != len(data) or self.read_bytes(len(data)) != data:
-                raise
+
+        with_new_uploads(write)
 
     def move_to(self, target: Location, *, exclusive: bool = False) -> None:
         self.store.move(self.path, target.path, exclusive)

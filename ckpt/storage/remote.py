@@ -6,7 +6,6 @@ import datetime
 import errno
 import os
 import posixpath
-import random
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -19,24 +18,23 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ckpt.core.arrays import Array
 from ckpt.core.blobs import Handle
-from ckpt.core.boxes import ceil_div
-from ckpt.core.errors import CheckpointError, ExistsError, MissingFileError, StorageError
-from ckpt.core.text import MiB
-from ckpt.storage.store import Info, Staged, Store, Upload
+from ckpt.core.errors import CheckpointError, DeniedError, ExistsError, MissingFileError, StorageError
+from ckpt.storage.retries import Health, Retries
+from ckpt.storage.store import Info, Staged, Store, Upload, part_bytes
+from ckpt.storage.streamed import Streamed
 
 T = TypeVar("T")
-ATTEMPTS = 7
-FIRST_DELAY = 0.1  # seconds; it doubles with each attempt
-PART_BYTES = 8 * MiB
-MAX_PARTS = 10_000  # S3's count, which is the lowest of the three large stores
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, ValueError, TypeError)
-_SIGN_IN = "Check the credentials: the store's usual environment variables and files, or --storage-option KEY=VALUE."
+_SIGN_IN = (
+    "Check the credentials and what they allow: the store's usual environment variables and files, or "
+    "--storage-option KEY=VALUE."
+)
 _exclusive_moves = threading.Lock()
 
 
-def part_bytes(size: int) -> int:
-    """Returns the size of an upload's parts. It is in whole MiB, which suits Google's multiples of 256 KiB too."""
-    return max(PART_BYTES, ceil_div(size, MAX_PARTS * MiB) * MiB)
+class _PastTheEndError(StorageError):
+    """A range starts after the end of its object."""
 
 
 class RemoteStore(Store):
@@ -52,6 +50,13 @@ class RemoteStore(Store):
         self.fs = fs
         self._prefix = prefix
         self._secrets = secrets
+        self.health = Health()
+        self.has_succeeded = False
+
+    @staticmethod
+    def client_options(options: dict[str, Any]) -> dict[str, Any]:
+        """Returns the options for its file system, from those that the user has given."""
+        return options
 
     def url(self, path: str) -> str:
         if self._prefix.endswith("/"):
@@ -77,40 +82,71 @@ class RemoteStore(Store):
         protocol = fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]
         return f"{protocol}://{inner_path.lstrip('/')}"
 
-    def attempt(self, verb: str, path: str, call: Callable[[], T], attempts: int | None = None) -> T:
+    def attempt(self, verb: str, path: str, call: Callable[[], T], can_repeat: bool = True) -> T:
         """Makes a call, and repeats it after a transient failure. `verb` and `path` go into the last error."""
-        attempts_left = attempts or ATTEMPTS
-        delay = FIRST_DELAY
+        retries = Retries(self.health)
         while True:
             try:
-                return call()
+                result = call()
             except CheckpointError:
                 raise
             except Exception as error:
-                attempts_left -= 1
-                if not attempts_left or not self.is_transient(error):
+                pause = self.pause_after(error, retries) if can_repeat else None
+                if pause is None:
                     raise self.failure(verb, path, error) from None  # the cause may hold credentials
-            time.sleep(delay * random.SystemRandom().uniform(0.5, 1))  # the job's own generator must not move
-            delay *= 2
+            else:
+                self.health.has_answered = True
+                self.has_succeeded = True
+                return result
+            time.sleep(pause)
+
+    def pause_after(self, error: Exception, retries: Retries) -> float | None:
+        """Returns the seconds to wait before a failed request is made again, or None if it is not to be."""
+        if self.status_of(error) or isinstance(error, FileNotFoundError):
+            self.health.has_answered = True
+        if not self.is_transient(error):
+            return None
+        return retries.next_pause(f"A request to {self._prefix} has failed: {self._cause(error)}")
+
+    def status_of(self, error: BaseException) -> int | None:
+        """Returns the HTTP status behind an error, if it has one."""
+        return None
 
     def is_transient(self, error: Exception) -> bool:
         """Whether the same call may succeed later."""
-        if isinstance(error, _PERMANENT) or _is_about_credentials(error):
+        status = self.status_of(error)
+        if status and status >= 300:  # an answer with a lower one has been cut off
+            return status in _TRANSIENT_STATUSES
+        if isinstance(error, _PERMANENT) or self._is_denial(error):
             return False
         return getattr(error, "errno", None) not in (errno.EINVAL, errno.ENOSPC)
+
+    def _is_denial(self, error: Exception) -> bool:
+        status = self.status_of(error)
+        if isinstance(error, PermissionError) or status in (401, 403):
+            return True
+        text = f"{type(error).__name__} {error}".lower()
+        return not status and any(word in text for word in ("credential", "authent", "forbidden", "anonymous caller"))
 
     def failure(self, verb: str, path: str, error: Exception) -> StorageError:
         """Returns our own error for one of the file system's."""
         what = f"Cannot {verb} {self.url(path)}"
-        if isinstance(error, FileNotFoundError):
+        status = self.status_of(error)
+        if isinstance(error, FileNotFoundError) or status == 404:
             return MissingFileError(f"{what}: it does not exist. Check the path, and that its bucket exists.")
-        if isinstance(error, FileExistsError):
+        if isinstance(error, FileExistsError) or status == 412:
             return ExistsError(f"{what}: it already exists.")
+        if status == 416:
+            return _PastTheEndError(f"{what}: it is shorter than it was.")
         if isinstance(error, UnicodeEncodeError):
             return StorageError(f"{what}: this store takes only names that are UTF-8. Rename the file.")
-        cause = hidden(f"{type(error).__name__}: {error}", self._secrets)[:300].rstrip(".")
-        advice = _SIGN_IN if _is_about_credentials(error) else "Check the store's address and state, and run it again."
-        return StorageError(f"{what}: {cause}. {advice}")
+        if self._is_denial(error):
+            return DeniedError(f"{what}: {self._cause(error)}. {_SIGN_IN}")
+        return StorageError(f"{what}: {self._cause(error)}. Check the store's address and state, and run it again.")
+
+    def _cause(self, error: Exception) -> str:
+        first_lines = " ".join(str(error).splitlines()[:2])
+        return hidden(f"{type(error).__name__}: {first_lines}", self._secrets)[:300].rstrip(". ")
 
     def info(self, path: str) -> Info | None:
         self.fs.invalidate_cache()
@@ -135,11 +171,25 @@ class RemoteStore(Store):
         return _RangeHandle(self, path)
 
     def read_range(self, path: str, start: int, stop: int) -> bytes:
-        data: bytes = self.attempt("read", path, lambda: self.fs.cat_file(path, start=start, end=stop))
+        try:
+            return self.attempt("read", path, lambda: self.fetch(path, start, stop))
+        except _PastTheEndError:
+            return b""
+
+    def fetch(self, path: str, start: int, stop: int) -> bytes:
+        """Makes one attempt to read a range."""
+        data: bytes = self.fs.cat_file(path, start=start, end=stop)
         return data
 
     def create(self, path: str, size: int, exclusive: bool) -> Upload:
-        return Staged(self, path, exclusive, lambda scratch: _InRealFolders(self, scratch, size, "wb"))
+        def start(scratch: str) -> Upload:
+            return Streamed(self, scratch, size, lambda: self._open_for_writing(scratch, size))
+
+        return Staged(self, path, exclusive, start)
+
+    def _open_for_writing(self, path: str, size: int) -> Any:
+        self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        return self.fs.open(path, "wb", block_size=part_bytes(size))
 
     def upload_memory(self, size: int) -> int:
         return min(size, 2 * part_bytes(size))
@@ -183,13 +233,6 @@ def hidden(text: str, secrets: Collection[str]) -> str:
     return text
 
 
-def _is_about_credentials(error: Exception) -> bool:
-    if isinstance(error, PermissionError):
-        return True
-    text = f"{type(error).__name__} {error}".lower()
-    return any(word in text for word in ("credential", "authent", "forbidden", "anonymous caller"))
-
-
 def _info(entry: dict[str, Any]) -> Info:
     """Reads an entry of fsspec, whose fields have other names in each file system."""
     if entry["type"] == "directory":
@@ -225,59 +268,3 @@ class _RangeHandle(Handle):
         data = self.read_at(offset, len(out))
         out.data[: len(data)] = data
         return len(data)
-
-
-class Streamed(Upload):
-    """An upload through an fsspec file. One that fits a part is sent at the end, in a call that can be repeated."""
-
-    def __init__(self, store: RemoteStore, path: str, size: int, mode: str) -> None:
-        self._store = store
-        self._path = path
-        self._size = size
-        self._mode = mode
-        self._small = bytearray()
-        self._file: Any = None
-
-    def _open(self) -> Any:
-        return self._store.fs.open(self._path, self._mode, block_size=part_bytes(self._size))
-
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        if self._size <= PART_BYTES:
-            self._small += data
-            return
-        if self._file is None:
-            self._file = self._store.attempt("write", self._path, self._open)
-        self._store.attempt("write", self._path, lambda: self._file.write(data), attempts=1)
-
-    def publish(self) -> None:
-        if self._file is None:
-            self._store.attempt("write", self._path, self._send_whole)
-        else:
-            self._store.attempt("write", self._path, self._file.close, attempts=1)
-        self._file = None
-
-    def _send_whole(self) -> None:
-        self.abort()  # what an earlier attempt has left
-        self._file = self._open()
-        self._file.write(self._small)
-        self._file.close()
-
-    def abort(self) -> None:
-        # Closing would publish what has been written, and so would garbage collection.
-        file = self._file
-        self._file = None
-        if hasattr(file, "forced"):  # fsspec's buffered file, which is what object stores give
-            with suppress(Exception):
-                file.discard()
-            file.closed = True
-        elif file:
-            with suppress(Exception):
-                file.close()
-
-
-class _InRealFolders(Streamed):
-    """An upload that first makes its folder."""
-
-    def _open(self) -> Any:
-        self._store.fs.makedirs(posixpath.dirname(self._path), exist_ok=True)
-        return super()._open()

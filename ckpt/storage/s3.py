@@ -3,228 +3,266 @@
 from __future__ import annotations
 
 import base64
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+import functools
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from ckpt.core import background
-from ckpt.core.errors import ExistsError, MissingFileError, StorageError
+from fsspec.asyn import sync
+
+from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, StorageError, UploadConflictError
 from ckpt.core.text import GiB, MiB, format_size
-from ckpt.storage.buckets import BucketStore
-from ckpt.storage.remote import MAX_PARTS, part_bytes
-from ckpt.storage.store import Info, Upload
+from ckpt.storage.buckets import TOKEN, BucketStore, Page, bucket_of, key_of, prefix_of
+from ckpt.storage.parts import PartUpload, parts_memory
+from ckpt.storage.store import MAX_PARTS, Info, Upload, with_new_uploads
 
 MAX_FILE_BYTES = MAX_PARTS * 5 * GiB
-_PARTS_UNDER_WAY = 2
 _COPY_PART_BYTES = 256 * MiB
+# These come with a status that would otherwise be final.
+_TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "SlowDown", "InternalError", "OperationAborted")
+_CONFLICT = "ConditionalRequestConflict"
+_NO_TRAILERS = (
+    "If this service rejects checksum trailers, give "
+    "--storage-option config_kwargs.request_checksum_calculation=when_required."
+)
 Reply = dict[str, Any]
 
-
-def s3_defaults(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options for s3fs, with ours where the user has given none."""
-    config = {"max_pool_connections": 128, "retries": {"mode": "standard", "total_max_attempts": 2}}
-    return {"skip_instance_cache": True, **options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
+_log = logging.getLogger("ckpt")
 
 
-def _code(error: BaseException) -> str:
-    """Returns S3's own name for an error that s3fs has translated, or an empty text."""
-    response = getattr(error.__cause__, "response", None) or {}
-    return str(response.get("Error", {}).get("Code", ""))
+class _NotImplementedError(StorageError):
+    """The service lacks a feature of S3."""
 
 
 class S3Store(BucketStore):
-    """S3, or a server that speaks its protocol. A path is the bucket, a slash and the key."""
-
-    copies = True
+    """S3, or a server that speaks its protocol."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.fs.retries = 1  # or its attempts would multiply with ours
+        self.fs.retries = 1
+        self._takes_conditions = True
+
+    @staticmethod
+    def client_options(options: dict[str, Any]) -> dict[str, Any]:
+        config = {"max_pool_connections": 128, "retries": {"mode": "standard", "total_max_attempts": 1}}
+        config.update(options.get("config_kwargs", {}))
+        return {"skip_instance_cache": True, **options, "config_kwargs": config}
 
     def call(self, verb: str, method: str, path: str, **arguments: Any) -> Reply:
         """Makes one request about a path, with retries. `method` is its name in boto."""
-        bucket, _, key = path.partition("/")
-        arguments["Bucket"] = bucket
+        arguments["Bucket"] = bucket_of(path)
         if not method.startswith("list"):
-            arguments["Key"] = key
+            arguments["Key"] = key_of(path)
         reply: Reply = self.attempt(verb, path, lambda: self.fs.call_s3(method, **arguments))
         return reply
 
+    def call_exclusively(self, method: str, path: str, **arguments: Any) -> None:
+        """Makes a request that writes an object, unless its name is taken."""
+        if self._takes_conditions:
+            with suppress(_NotImplementedError):
+                self.call("write", method, path, IfNoneMatch="*", **arguments)
+                return
+        self.refuse_taken(path)
+        self.call("write", method, path, **arguments)
+        if self._takes_conditions:  # only now is it clear that the condition was what it lacked
+            self._takes_conditions = False
+            _log.warning(
+                "%s has no conditional writes, so two jobs that commit to one place at once are not told apart.",
+                self.url(bucket_of(path)),
+            )
+
+    def status_of(self, error: BaseException) -> int | None:
+        status: int | None = _response(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return status
+
     def is_transient(self, error: Exception) -> bool:
-        return _code(error) in ("RequestTimeout", "ConditionalRequestConflict") or super().is_transient(error)
+        if _code(error) == _CONFLICT:
+            return _operation(error) != "CompleteMultipartUpload"
+        return _code(error) in _TRANSIENT_CODES or super().is_transient(error)
 
     def failure(self, verb: str, path: str, error: Exception) -> StorageError:
-        if _code(error) == "NoSuchBucket":
-            bucket = path.partition("/")[0]
-            return StorageError(
-                f"Cannot {verb} {self.url(path)}: there is no bucket {bucket!r}. "
-                "Create it, or check its name and the endpoint."
-            )
-        if _code(error) == "InvalidRange":
-            return _PastTheEndError()
-        if _code(error) == "PreconditionFailed":
-            error = FileExistsError()
-        return super().failure(verb, path, error)
+        code = _code(error)
+        if code == "NoSuchBucket":
+            return self.no_bucket(verb, path)
+        failure = super().failure(verb, path, error)
+        if code == _CONFLICT:
+            return UploadConflictError(str(failure))
+        message = str(failure)
+        if _operation(error) in ("PutObject", "UploadPart") and self.status_of(error) in (400, 411, 501):
+            message = f"{message} {_NO_TRAILERS}"
+        if code == "NotImplemented" or self.status_of(error) == 501:
+            return _NotImplementedError(message)
+        return type(failure)(message)
 
-    def info(self, path: str) -> Info | None:
-        prefix = _prefix(path)
-        is_bucket = not prefix
-        if not is_bucket:
-            with suppress(MissingFileError):
-                head = self.call("look at", "head_object", path)
-                marks_folder = not head["ContentLength"] and "directory" in head.get("ContentType", "")
-                if not marks_folder:
-                    return Info(False, head["ContentLength"], head["ETag"], int(head["LastModified"].timestamp()))
-        page = self.call("look at", "list_objects_v2", path, Prefix=prefix, Delimiter="/", MaxKeys=1)
-        if is_bucket or page.get("Contents") or page.get("CommonPrefixes"):
-            return Info(True)
-        return None
+    def head(self, path: str) -> tuple[Info, str | None]:
+        head = self.call("look at", "head_object", path)
+        if not head["ContentLength"] and "directory" in head.get("ContentType", ""):
+            return Info(True), None
+        metadata = {name.lower(): value for name, value in head.get("Metadata", {}).items()}
+        return _info(head, head["ContentLength"]), metadata.get(TOKEN)
 
-    def list(self, path: str) -> dict[str, Info]:
-        prefix = _prefix(path)
-        children = {}
-        token: dict[str, str] = {}
+    def pages(self, path: str, prefix: str, page_size: int | None = None) -> Iterator[Page]:
+        arguments: dict[str, Any] = {"MaxKeys": page_size} if page_size else {}
         while True:
-            page = self.call("list", "list_objects_v2", path, Prefix=prefix, Delimiter="/", **token)
-            for entry in page.get("CommonPrefixes", ()):
-                children[entry["Prefix"].removeprefix(prefix).removesuffix("/")] = Info(True)
-            for entry in page.get("Contents", ()):
-                modified = int(entry["LastModified"].timestamp())
-                children[entry["Key"].removeprefix(prefix)] = Info(False, entry["Size"], entry["ETag"], modified)
-            if not page.get("IsTruncated"):
-                return {name: info for name, info in sorted(children.items()) if name}
-            token = {"ContinuationToken": page["NextContinuationToken"]}
+            reply = self.call("list", "list_objects_v2", path, Prefix=prefix, Delimiter="/", **arguments)
+            folders = {entry["Prefix"]: Info(True) for entry in reply.get("CommonPrefixes", ())}
+            yield {**folders, **{entry["Key"]: _info(entry, entry["Size"]) for entry in reply.get("Contents", ())}}
+            if not reply.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = reply["NextContinuationToken"]
 
-    def read_range(self, path: str, start: int, stop: int) -> bytes:
-        try:
-            return super().read_range(path, start, stop)
-        except _PastTheEndError:
-            return b""
+    def fetch(self, path: str, start: int, stop: int) -> bytes:
+        """s3fs's own read would take `?versionId=` in a key for a version."""
 
-    def create(self, path: str, size: int, exclusive: bool) -> Upload:
+        async def get() -> bytes:
+            byte_range = f"bytes={start}-{stop - 1}"
+            reply = await self.fs._call_s3("get_object", Bucket=bucket_of(path), Key=key_of(path), Range=byte_range)
+            try:
+                return bytes(await reply["Body"].read())
+            finally:
+                reply["Body"].close()
+
+        return bytes(sync(self.fs.loop, get))
+
+    def start_upload(self, path: str, size: int, exclusive: bool, token: str) -> _Upload:
         if size > MAX_FILE_BYTES:
             raise StorageError(
                 f"{self.url(path)} would have {format_size(size)}, past S3's limit. Write shards or DCP."
             )
-        return _Upload(self, path, size, exclusive)
+        return _Upload(self, path, size, exclusive, token)
 
     def upload_memory(self, size: int) -> int:
-        return min(size, (1 + _PARTS_UNDER_WAY) * part_bytes(size))
+        return parts_memory(size)
 
     def copy(self, source: str, target: str, size: int, exclusive: bool) -> int | None:
-        bucket, _, key = source.partition("/")
-        origin = {"Bucket": bucket, "Key": key}
-        if size <= _COPY_PART_BYTES:
-            if exclusive:  # not every server takes a condition on a copy
-                self.refuse_taken(target)
-            reply = self.call("write", "copy_object", target, CopySource=origin)
-            crc = reply["CopyObjectResult"].get("ChecksumCRC32")
-            if not crc or "-" in crc:  # a dash marks a checksum of the parts' checksums
-                return None
-            return int.from_bytes(base64.b64decode(crc), "big")
-        step = max(_COPY_PART_BYTES, part_bytes(size))
-        with _Upload(self, target, size, exclusive).published() as upload:
-            for start in range(0, size, step):
-                upload.add_part(
-                    "upload_part_copy",
-                    CopySource=origin,
-                    CopySourceRange=f"bytes={start}-{min(start + step, size) - 1}",
-                )
+        origin = {"Bucket": bucket_of(source), "Key": key_of(source)}
+        try:
+            if size <= _COPY_PART_BYTES:
+                return self._copy_whole(origin, target, exclusive)
+            with_new_uploads(lambda: self._copy_in_parts(origin, target, size, exclusive))
+        except _NotImplementedError as error:
+            raise CannotCopyError(str(error)) from None
         return None
+
+    def _copy_whole(self, origin: dict[str, str], target: str, exclusive: bool) -> int | None:
+        if exclusive:  # not every server takes a condition on a copy
+            self.refuse_taken(target)
+        reply = self.call("write", "copy_object", target, CopySource=origin)
+        crc = reply["CopyObjectResult"].get("ChecksumCRC32")
+        if not crc or "-" in crc:  # a dash marks a checksum of the parts' checksums
+            return None
+        return int.from_bytes(base64.b64decode(crc), "big")
+
+    def _copy_in_parts(self, origin: dict[str, str], target: str, size: int, exclusive: bool) -> None:
+        def start(token: str) -> Upload:
+            return _Copy(self, target, size, exclusive, token, origin)
+
+        with self.recognized(target, start).published():
+            pass
 
     def remove(self, path: str) -> None:
         with suppress(MissingFileError):
             self.call("remove", "delete_object", path)
 
-    def remove_folder(self, path: str) -> None:
-        for name in (f"{path}/", path):  # some tools mark a folder with an empty object
-            self.remove(name)
-
     def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:
-        bucket = folder.partition("/")[0]
-        prefix = _prefix(folder)
-        for upload in self.call("list", "list_multipart_uploads", folder, Prefix=prefix).get("Uploads", ()):
-            if chosen(upload["Key"].removeprefix(prefix)):
-                self.call("remove", "abort_multipart_upload", f"{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
+        prefix = prefix_of(folder)
+        markers: dict[str, str] = {}
+        uploads = []
+        while True:
+            reply = self.call("list", "list_multipart_uploads", folder, Prefix=prefix, **markers)
+            uploads += [upload for upload in reply.get("Uploads", ()) if chosen(upload["Key"].removeprefix(prefix))]
+            if not reply.get("IsTruncated"):
+                break
+            markers = {name: reply[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if f"Next{name}" in reply}
+        for upload in uploads:
+            path = f"{bucket_of(folder)}/{upload['Key']}"
+            with suppress(MissingFileError):
+                self.call("remove", "abort_multipart_upload", path, UploadId=upload["UploadId"])
 
 
-class _PastTheEndError(StorageError):
-    """A range starts after the end of its object."""
+def _from_boto(error: BaseException) -> BaseException:
+    """Returns boto's own error, which s3fs translates into an OSError."""
+    return error.__cause__ or error
 
 
-def _prefix(path: str) -> str:
-    """Returns how the keys in this folder begin."""
-    key = path.partition("/")[2]
-    return f"{key}/" if key else ""
+def _response(error: BaseException) -> Reply:
+    response = getattr(_from_boto(error), "response", None)
+    return response if isinstance(response, dict) else {}
 
 
-class _Upload(Upload):
-    """One request for a file that fits a part, and otherwise a multipart upload whose parts overlap in time."""
+def _code(error: BaseException) -> str:
+    return str(_response(error).get("Error", {}).get("Code", ""))
 
-    def __init__(self, store: S3Store, path: str, size: int, exclusive: bool) -> None:
+
+def _operation(error: BaseException) -> str:
+    return getattr(_from_boto(error), "operation_name", "")
+
+
+def _info(entry: Reply, size: int) -> Info:
+    return Info(False, size, entry["ETag"], int(entry["LastModified"].timestamp()))
+
+
+class _Upload(PartUpload):
+    def __init__(self, store: S3Store, path: str, size: int, exclusive: bool, token: str) -> None:
+        super().__init__(size)
         self._store = store
         self._path = path
-        self._size = size
-        self._condition = {"IfNoneMatch": "*"} if exclusive else {}
-        self._part_bytes = part_bytes(size)
-        self._buffer = bytearray()
-        self._filled = 0
+        self._exclusive = exclusive
+        self._metadata = {**store.fs.s3_additional_kwargs.get("Metadata", {}), TOKEN: token}
         self._id = ""
-        self._parts: list[Future[Reply]] = []
-        self._under_way: deque[Future[Reply]] = deque()
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            if not self._buffer:
-                unsent = self._size - len(self._parts) * self._part_bytes
-                self._buffer = bytearray(min(self._part_bytes, unsent))
-            count = min(len(rest), len(self._buffer) - self._filled)
-            assert count, "more is written than was announced"
-            memoryview(self._buffer)[self._filled : self._filled + count] = rest[:count]
-            rest = rest[count:]
-            self._filled += count
-            if self._filled == len(self._buffer) and self._size > self._part_bytes:
-                self.add_part("upload_part", Body=self._buffer)
-                self._buffer = bytearray()
-                self._filled = 0
+    def _call(self, method: str, **arguments: Any) -> Reply:
+        return self._store.call("write", method, self._path, **arguments)
 
-    def add_part(self, method: str, **arguments: Any) -> None:
-        """Starts to send the next part, once fewer than _PARTS_UNDER_WAY are under way."""
-        if not self._id:
-            self._id = self._store.call("write", "create_multipart_upload", self._path)["UploadId"]
-        if len(self._under_way) >= _PARTS_UNDER_WAY:
-            self._under_way.popleft().result()
-        number = len(self._parts) + 1
+    def _finish(self, method: str, **arguments: Any) -> None:
+        if self._exclusive:
+            self._store.call_exclusively(method, self._path, **arguments)
+        else:
+            self._call(method, **arguments)
 
-        def send() -> Reply:
-            reply = self._store.call("write", method, self._path, UploadId=self._id, PartNumber=number, **arguments)
-            return {"PartNumber": number, "ETag": reply.get("CopyPartResult", reply)["ETag"]}
+    def send_whole(self, data: bytearray) -> None:
+        self._finish("put_object", Body=data, Metadata=self._metadata)
 
-        part = background.start(send)
-        self._parts.append(part)
-        self._under_way.append(part)
+    def begin(self) -> None:
+        self._id = self._call("create_multipart_upload", Metadata=self._metadata)["UploadId"]
 
-    def publish(self) -> None:
-        if not self._id:
-            self._store.call("write", "put_object", self._path, Body=self._buffer, **self._condition)
-            self._buffer = bytearray()
-            return
-        parts = {"Parts": [part.result() for part in self._parts]}
-        self._store.call(
-            "write",
-            "complete_multipart_upload",
-            self._path,
-            UploadId=self._id,
-            MultipartUpload=parts,
-            **self._condition,
-        )
+    def send_part(self, number: int, data: bytearray) -> str:
+        return str(self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)["ETag"])
+
+    def join(self, parts: list[str]) -> None:
+        numbered = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(parts, 1)]
+        self._finish("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": numbered})
         self._id = ""
 
     def abort(self) -> None:
-        wait(self._parts)
+        super().abort()
         if self._id:
             with suppress(MissingFileError, ExistsError):
                 self._store.call("remove", "abort_multipart_upload", self._path, UploadId=self._id)
+
+
+class _Copy(_Upload):
+    """An upload whose parts the server takes from another object, when it is published."""
+
+    def __init__(
+        self, store: S3Store, path: str, size: int, exclusive: bool, token: str, origin: dict[str, str]
+    ) -> None:
+        super().__init__(store, path, size, exclusive, token)
+        self._origin = origin
+
+    def publish(self) -> None:
+        step = max(_COPY_PART_BYTES, self._part_bytes)
+        for start in range(0, self._size, step):
+            self.add_part(functools.partial(self._copy_part, f"bytes={start}-{min(start + step, self._size) - 1}"))
+        super().publish()
+
+    def _copy_part(self, byte_range: str, number: int) -> str:
+        reply = self._call(
+            "upload_part_copy",
+            UploadId=self._id,
+            PartNumber=number,
+            CopySource=self._origin,
+            CopySourceRange=byte_range,
+        )
+        return str(reply["CopyPartResult"]["ETag"])

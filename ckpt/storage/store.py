@@ -11,10 +11,45 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from ckpt.core.blobs import Handle
-from ckpt.core.errors import StorageError
+from ckpt.core.boxes import ceil_div
+from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, StorageError, UploadConflictError
+from ckpt.core.text import MiB
 
 TEMPORARY = ".ckpt-tmp-"  # what the name of a file starts with until it is whole
+PART_BYTES = 8 * MiB
+MAX_PARTS = 10_000  # S3's count, which is the lowest of the three large stores
+_UPLOADS = 3  # of one file, if the store drops them
+T = TypeVar("T")
 U = TypeVar("U", bound="Upload")
+
+
+def part_bytes(size: int) -> int:
+    """Returns the size of an upload's parts. It is in whole MiB, which suits Google's multiples of 256 KiB too."""
+    return max(PART_BYTES, ceil_div(size, MAX_PARTS * MiB) * MiB)
+
+
+@contextmanager
+def unless_done(is_done: Callable[[], bool]) -> Iterator[None]:
+    """Passes over the failure of a write that has in fact succeeded.
+
+    A request is sent again if its answer is lost: by us, or by the client of a network file system. It then finds the
+    name taken, or its upload or its source gone. `is_done` tells whether the file that is there is our own.
+    """
+    try:
+        yield
+    except (ExistsError, MissingFileError):
+        with suppress(MissingFileError):
+            if is_done():
+                return
+        raise
+
+
+def with_new_uploads(write: Callable[[], T]) -> T:
+    """Makes a call that uploads a file from its first byte, and makes it again if the store drops that upload."""
+    for _ in range(_UPLOADS - 1):
+        with suppress(UploadConflictError):
+            return write()
+    return write()
 
 
 class Info(NamedTuple):
@@ -67,7 +102,6 @@ class Store(ABC):
     """
 
     is_local = False
-    copies = False  # whether `copy` works
 
     @abstractmethod
     def url(self, path: str) -> str:
@@ -98,8 +132,15 @@ class Store(ABC):
         self.remove(path)
 
     def copy(self, source: str, target: str, size: int, exclusive: bool) -> int | None:
-        """Copies on the server, and returns the CRC32 if that reports one."""
-        raise NotImplementedError
+        """Copies on the server, and returns the CRC32 if that reports one. It may raise CannotCopyError."""
+        raise CannotCopyError(f"{self.url(source)} cannot be copied on its server.")
+
+    def check_destination(self, folder: str) -> None:  # noqa: B027
+        """Raises if no checkpoint could be committed in this folder, as far as that shows without writing one."""
+
+    def can_remove(self, folder: str) -> bool:
+        """Whether the credentials allow files to be removed from this folder. An archive's may only add them."""
+        return True
 
     def abort_uploads(self, folder: str, chosen: Callable[[str], bool]) -> None:  # noqa: B027
         """Ends the chosen uploads that killed jobs have left open, where the store would keep and bill them."""

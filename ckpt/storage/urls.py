@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import fsspec
 
 from ckpt.core.errors import StorageError, UsageError
-from ckpt.storage.buckets import BucketStore, GoogleStore
+from ckpt.storage.azure import AzureStore, split_account
+from ckpt.storage.google import GoogleStore
 from ckpt.storage.remote import RemoteStore, hidden
-from ckpt.storage.s3 import S3Store, s3_defaults
+from ckpt.storage.s3 import S3Store
 
 
 class _Kind(NamedTuple):
@@ -29,10 +30,11 @@ class _Kind(NamedTuple):
 
 _S3 = _Kind(S3Store, "s3", "s3")
 _GOOGLE = _Kind(GoogleStore, "gs", "gcs")
-_AZURE = _Kind(BucketStore, "az", "azure")
+_AZURE = _Kind(AzureStore, "az", "azure")
 _KINDS = {"s3": _S3, "s3a": _S3, "gs": _GOOGLE, "gcs": _GOOGLE, "az": _AZURE, "abfs": _AZURE, "abfss": _AZURE}
 
 _PUBLIC_OPTIONS = re.compile("endpoint|region|profile|project|account_name|host")
+_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|sig=)([^;&]+)")
 _PASSWORD = re.compile(r"(?<=://)[^/@:]*:([^/]*)@")
 
 # There is one store for one place, so that its locations are equal and a copy can stay on the server.
@@ -51,15 +53,15 @@ def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
     secrets = [*_secrets(own_options), *filter(None, _PASSWORD.findall(url))]
     url = f"{protocol}://{rest}"
     try:
-        fs_type = fsspec.get_filesystem_class(protocol)
-        path = fs_type._strip_protocol(url).rstrip("/")
-        own_options = {**fs_type._get_kwargs_from_urls(url), **own_options}
-        prefix = f"{kind.scheme}://" if kind.extra else shown.rstrip("/").removesuffix(path.lstrip("/"))
-        identity = ascii([os.getpid(), prefix, fs_type, sorted(own_options.items()), _environment()])
+        fs_type = fsspec.get_filesystem_class(kind.scheme)
+        path, prefix, host, url_options = _parse(kind, fs_type, url)
+        own_options = {**url_options, **own_options}
+        identity = ascii([os.getpid(), prefix, host, fs_type, sorted(own_options.items()), _environment()])
         if identity not in _stores:
-            if kind is _S3:
-                own_options = s3_defaults(own_options)
-            _stores[identity] = kind.store_type(fs_type(**own_options), prefix, secrets)
+            store = kind.store_type(fs_type(**kind.store_type.client_options(own_options)), prefix, secrets)
+            if isinstance(store, AzureStore):
+                store.host = host
+            _stores[identity] = store
     except ImportError as error:
         fix = f"Install it with `pip install 'torchrec-ckpt[{kind.extra}]'`." if kind.extra else f"{error}."
         raise StorageError(f"{shown} needs a package that is not installed. {fix}") from None
@@ -69,6 +71,35 @@ def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
     if kind.extra and not path:
         raise UsageError(f"{shown} names no bucket. Write it as {kind.scheme}://BUCKET/PATH.")
     return _stores[identity], path
+
+
+class _Parsed(NamedTuple):
+    """The parts of a URL.
+
+    Attributes:
+        prefix: what makes a URL of a path again.
+        host: that of an Azure account.
+        options: those for the file system that the URL implies.
+    """
+
+    path: str
+    prefix: str
+    host: str
+    options: dict[str, Any]
+
+
+def _parse(kind: _Kind, fs_type: Any, url: str) -> _Parsed:
+    if not kind.extra:
+        path = fs_type._strip_protocol(url).rstrip("/")
+        prefix = _PASSWORD.sub("", url).rstrip("/").removesuffix(path.lstrip("/"))
+        return _Parsed(path, prefix, "", fs_type._get_kwargs_from_urls(url))
+    # A key is taken as it stands. The file systems would find versions and fragments in it.
+    path = url.partition("://")[2].strip("/")
+    host, path = split_account(path) if kind is _AZURE else ("", path)
+    options = {}
+    if host:
+        options = {"account_name": host.partition(".")[0], "account_host": host.replace(".dfs.", ".blob.", 1)}
+    return _Parsed(path, f"{kind.scheme}://", host, options)
 
 
 def _options_for(protocol: str, kind: _Kind, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +116,8 @@ def _options_for(protocol: str, kind: _Kind, options: Mapping[str, Any]) -> dict
 
 def _environment() -> list[tuple[str, str]]:
     """Returns the variables from which a client may take its endpoint and credentials."""
-    return sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_", "GOOGLE_")))
+    prefixes = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
+    return sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
@@ -95,3 +127,4 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield from _secrets(value)
         elif isinstance(value, str) and len(value) > 3 and not _PUBLIC_OPTIONS.search(name):
             yield value
+            yield from _IN_CONNECTION_STRING.findall(value)

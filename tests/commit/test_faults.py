@@ -21,7 +21,7 @@ from ckpt.engine import resources
 from ckpt.formats.status import Committed, probe
 from ckpt.storage.location import locate
 from samples.local_ranks import run_ranks
-from samples.local_s3 import free_ports
+from samples.local_stores import free_ports
 from tests import stock
 from tests.commit.faults import each_fault
 from tests.stock import WEIGHT, bits, cut, rand, write_dcp

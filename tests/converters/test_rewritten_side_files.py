@@ -5,8 +5,8 @@ import torch.distributed.checkpoint as dcp
 
 import ckpt
 from ckpt.commit.job import JobOptions
-from ckpt.commit.side_files import with_content
 from ckpt.formats.checkpoint import Checkpoint
+from ckpt.formats.side_files import with_content
 from ckpt.storage.location import locate
 from converters.formats import Target
 from converters.writing import write

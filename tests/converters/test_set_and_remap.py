@@ -3,8 +3,8 @@
 import io
 import subprocess
 import sys
-from pathlib import Path
 from contextlib import closing
+from pathlib import Path
 
 import duckdb
 import numpy as np

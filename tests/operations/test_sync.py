@@ -40,24 +40,24 @@ def test_a_second_sync_copies_nothing_and_nests_nothing(kind, root, tmp_path):
     assert files(root) == files(source)
 
 
-def test_one_file(root, tmp_path):
+def test_one_file(any_root, tmp_path):
     for name, seed in (("a.pt", 1), ("b.pt", 2)):
         stock.torch.save({"t": rand(3, seed=seed)}, tmp_path / name)
-    ckpt.sync(tmp_path / "a.pt", f"{root}/m.pt")
+    ckpt.sync(tmp_path / "a.pt", f"{any_root}/m.pt")
     with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
-        ckpt.sync(tmp_path / "b.pt", f"{root}/m.pt")
-    ckpt.sync(tmp_path / "b.pt", f"{root}/m.pt", overwrite=True)
-    assert files(root) == {"m.pt": (tmp_path / "b.pt").read_bytes()}
+        ckpt.sync(tmp_path / "b.pt", f"{any_root}/m.pt")
+    ckpt.sync(tmp_path / "b.pt", f"{any_root}/m.pt", overwrite=True)
+    assert files(any_root) == {"m.pt": (tmp_path / "b.pt").read_bytes()}
 
 
-def test_a_root(root, tmp_path, run):
+def test_a_root(any_root, tmp_path, run):
     source = steps(tmp_path / "run", 1, 2, 9, 10, 11)
     (source / "step-11" / ".metadata").unlink()
-    ckpt.sync(source / "step-1", f"{root}/step-1")
-    result = run("sync", source, root, "--keep", 2, "--json")
-    assert sorted(locate(root).children()) == ["step-10", "step-9"] and len(result["copied"]) == 2
+    ckpt.sync(source / "step-1", f"{any_root}/step-1")
+    result = run("sync", source, any_root, "--keep", 2, "--json")
+    assert sorted(locate(any_root).children()) == ["step-10", "step-9"] and len(result["copied"]) == 2
     assert [(note["kind"], note["key"]) for note in result["notes"]] == [("skipped", "step-11")]
-    assert run("sync", source, root, "--keep", 2, "--json")["files"] == 0
+    assert run("sync", source, any_root, "--keep", 2, "--json")["files"] == 0
 
 
 @pytest.mark.parametrize("by_stock", [False, True])
@@ -74,27 +74,27 @@ def test_a_corrupt_source_is_not_committed_and_nothing_is_pruned(root, tmp_path,
     ]
 
 
-def test_only_what_is_missing_or_differs_is_copied(root, tmp_path):
+def test_only_what_is_missing_or_differs_is_copied(any_root, tmp_path):
     source = write_dcp(tmp_path / "a", {"t": stock.cut(rand(9), 0, [3, 3, 3])})
-    (locate(root) / "__0_0.distcp").write_bytes((source / "__0_0.distcp").read_bytes())
-    (locate(root) / "__1_0.distcp").write_bytes((source / "__2_0.distcp").read_bytes())
+    (locate(any_root) / "__0_0.distcp").write_bytes((source / "__0_0.distcp").read_bytes())
+    (locate(any_root) / "__1_0.distcp").write_bytes((source / "__2_0.distcp").read_bytes())
     with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
-        ckpt.sync(source, root)
-    assert ckpt.sync(source, root, overwrite=True).files == 3 and files(root) == files(source)
-    (locate(root) / "__2_0.distcp").remove()
-    assert ckpt.sync(source, root).files == 1 and files(root) == files(source)
+        ckpt.sync(source, any_root)
+    assert ckpt.sync(source, any_root, overwrite=True).files == 3 and files(any_root) == files(source)
+    (locate(any_root) / "__2_0.distcp").remove()
+    assert ckpt.sync(source, any_root).files == 1 and files(any_root) == files(source)
 
 
-def test_another_checkpoint_is_replaced_only_when_asked(root, tmp_path):
-    ckpt.sync(first := write_dcp(tmp_path / "a", {"t": rand(3)}), root)
+def test_another_checkpoint_is_replaced_only_when_asked(any_root, tmp_path):
+    ckpt.sync(first := write_dcp(tmp_path / "a", {"t": rand(3)}), any_root)
     others = [write_dcp(tmp_path / "b", {"t": rand(3, seed=1)}), steps(tmp_path, 1) / "step-1"]
     for other in others:
         with pytest.raises(ckpt.CheckpointError, match="--overwrite"):
-            ckpt.sync(other, root)
-    assert files(root) == files(first)
+            ckpt.sync(other, any_root)
+    assert files(any_root) == files(first)
     for other in others:
-        ckpt.sync(other, root, overwrite=True)
-        assert files(root) == files(other)
+        ckpt.sync(other, any_root, overwrite=True)
+        assert files(any_root) == files(other)
 
 
 def test_a_file_of_the_same_name_is_not_replaced_unasked(root, tmp_path):
@@ -205,17 +205,17 @@ def test_watch_follows_a_job(root, tmp_path, monkeypatch):
     assert sorted(locate(root).children()) == ["step-2", "step-3"] and contents(f"{root}/step-3")["step"] == 3
 
 
-def test_a_mirror(root, tmp_path, monkeypatch):
+def test_a_mirror(any_root, tmp_path, monkeypatch):
     may_upload, copy = threading.Event(), syncing.Syncer.copy
     monkeypatch.setattr(syncing.Syncer, "copy", lambda *args: may_upload.wait() and copy(*args))
-    with ckpt.CheckpointManager(tmp_path / "fast", mirror=root, max_to_keep=1, keep_every=2) as manager:
+    with ckpt.CheckpointManager(tmp_path / "fast", mirror=any_root, max_to_keep=1, keep_every=2) as manager:
         for step in (1, 2, 3):
             manager.save(step, {"t": rand(3, seed=step)})
         waiting = sorted(locate(tmp_path / "fast").children())
         may_upload.set()
-    assert waiting == ["step-1", "step-2", "step-3"] and sorted(locate(root).children()) == ["step-2", "step-3"]
+    assert waiting == ["step-1", "step-2", "step-3"] and sorted(locate(any_root).children()) == ["step-2", "step-3"]
     state = {"t": rand(3)}
-    assert ckpt.CheckpointManager(tmp_path / "new", mirror=root).load(state) == 3
+    assert ckpt.CheckpointManager(tmp_path / "new", mirror=any_root).load(state) == 3
     assert_same(state, {"t": rand(3, seed=3)})
 
 

@@ -1,6 +1,7 @@
 """One suite for every store."""
 
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,12 +15,17 @@ import converters
 from ckpt.core.errors import DamagedError, ExistsError, MissingFileError
 from ckpt.core.reader import Reader
 from ckpt.storage import remote
-from ckpt.storage.buckets import BucketStore
-from ckpt.storage.location import Location, locate
+from ckpt.storage.location import locate
+from ckpt.storage.store import part_bytes
 from tests import stock
 from tests.stock import FIXTURES, MOMENTUM, WEIGHT, assert_same, cut, rand, write_dcp
 
 LARGE = os.urandom(1 << 20) * 17
+
+
+@pytest.fixture
+def root(any_root):
+    return any_root
 
 
 def contents(path):
@@ -38,8 +44,9 @@ def test_files(root, data):
     assert folder.info() is None and folder.children() == {}
     (file := folder / "sub/f[1]*").write_bytes(data, exclusive=True)
     (folder / "sub/f1").write_bytes(b"other")
-    with pytest.raises(ExistsError):
-        file.write_bytes(data + b"x", exclusive=True)
+    if not root.startswith("gs"):  # its emulator ignores conditions
+        with pytest.raises(ExistsError):
+            file.write_bytes(data, exclusive=True)
     assert folder.info().is_folder and {n: i.size for n, i in folder.walk().items()} == {
         "sub/f[1]*": len(data),
         "sub/f1": 5,
@@ -56,6 +63,14 @@ def test_files(root, data):
     assert folder.info() is None
 
 
+@pytest.mark.parametrize("name", ["f?versionId=1", "f?versionid=1", "f#12", "f?generation=3", "f#a", "f:c@d"])
+def test_a_name_is_never_taken_for_a_part_of_a_url(root, name):
+    (locate(root) / "f").write_bytes(b"other")
+    locate(f"{root}/{name}").write_bytes(b"own")
+    assert locate(f"{root}/{name}").read_bytes(3) == b"own"
+    assert sorted(locate(root).children()) == ["f", name]
+
+
 def test_a_failed_write_publishes_nothing(root):
     file = locate(root) / "f"
     with pytest.raises(ZeroDivisionError), file.create(2 * len(LARGE)).published() as upload:
@@ -66,6 +81,9 @@ def test_a_failed_write_publishes_nothing(root):
 
 
 def test_one_of_many_exclusive_writers_wins(root):
+    if root.startswith("gs"):
+        pytest.skip("Google's emulator ignores conditions. test_real_answers.py shows that we send them.")
+
     def claim(number):
         try:
             return (locate(root) / "claim").write_bytes(b"%d" % number, exclusive=True) is None
@@ -98,6 +116,8 @@ def test_every_command_takes_a_url(root, tmp_path, run):
     for name in ("step-1", "step-2", "a.pt", "shards"):
         run("verify", f"{root}/{name}")
     run("diff", source, f"{root}/a.pt")
+    run("sync", f"{root}/step-2", tmp_path / "back")
+    run("diff", source, tmp_path / "back")
     assert_same(contents(f"{root}/shards"), {WEIGHT: table, MOMENTUM: state.repeat(4)})
     assert [step["complete"] for step in run("ls", root, "--json")["steps"]] == [True, True]
     run("prune", root, "--keep", 1)
@@ -138,12 +158,14 @@ def test_throttled_writes_are_retried_with_backoff(monkeypatch, tmp_path):
 
 def test_parts_fit_the_limits():
     for size in (1, 1 << 30, 80 << 30, (5 << 40) + 1):
-        assert 5 << 20 <= remote.part_bytes(size) <= 5 << 30 and size <= 10000 * remote.part_bytes(size)
+        assert 5 << 20 <= part_bytes(size) <= 5 << 30 and size <= 10000 * part_bytes(size)
 
 
-def test_a_missing_extra_is_named(monkeypatch, run):
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-    assert "torchrec-ckpt[gcs]" in run("inspect", "gs://bucket/a", code=1).stderr
+def test_a_missing_extra_is_named(run):
+    # In a process of its own, since fsspec remembers a file system that it has once imported.
+    program = "import sys, cli; sys.modules['gcsfs'] = None; cli.main(['inspect', 'gs://bucket/a'])"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 1 and "torchrec-ckpt[gcs]" in done.stderr
     assert "Check the URL" in run("inspect", "nonsense://a", code=2).stderr
 
 
@@ -169,18 +191,3 @@ def test_stock_dcp_reads_what_we_put_in_a_bucket(s3):
     want = stock.load_file(FIXTURES / "dcp_torchrec-torch2.13" / "expected.safetensors")
     stock.dcp.load(got := {key: torch.zeros_like(value) for key, value in want.items()}, checkpoint_id=s3, no_dist=True)
     assert_same(got, want)
-
-
-@pytest.mark.slow
-def test_the_path_for_google_and_azure_on_s3fs_files(s3):
-    """Their files are fsspec's buffered ones too, which publish whatever they hold when they are closed."""
-    own = locate(s3)
-    folder = Location(BucketStore(own.store.fs, "s3://", []), own.path)
-    with pytest.raises(ZeroDivisionError), (folder / "f").create(2 * len(LARGE)).published() as upload:
-        upload.write(0, LARGE)
-        raise ZeroDivisionError
-    del upload
-    assert own.walk() == {} and not open_uploads(own)
-    (folder / "f").write_bytes(LARGE)
-    (folder / "f").move_to(folder / "g")
-    assert (own / "g").read_bytes(len(LARGE)) == LARGE and list(own.walk()) == ["g"]

@@ -79,7 +79,7 @@ class _ParquetUnit:
         if target.is_remote:
             self._upload(context, advance)
             return Receipt()
-        scratch = target.parent / f"{self._footprint.scratch}{self._attempt.save_id}-file"
+        scratch = self._attempt.scratch_file(self._footprint, "file").location
         with InPlace(scratch.path, str(target)).published() as upload:
             size = self._encode(self._row_groups(context, advance), upload)
         return Receipt(files={scratch.name: FileRecord(size, 0)})

@@ -19,10 +19,10 @@ from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
 from ckpt.formats.codecs.unsupported import unsupported_notes
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.parts import join_parts, part_of
-from ckpt.formats.fixed_files import FixedFiles, copy_of
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.merging import Merger
 from ckpt.formats.output import Output, OutputRequest
+from ckpt.formats.side_files import WithSideFiles, copy_of, one_file
 from ckpt.formats.source import Source
 from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.file import TorchFile, is_torch
@@ -168,15 +168,14 @@ class DlrmV3Step(TrainerStep):
         paths = {key: path for key, path in catalog.paths.items() if path[0] != _NON_SPARSE}
         sparse = replace(catalog, entries={key: catalog.entries[key] for key in paths}, paths=paths)
         folder = DCP.output(replace(request, catalog=sparse, parts=self._parts))
-        footprint = replace(folder.footprint, other_files=[NON_SPARSE_FILE])
-        return FixedFiles(footprint, lambda _: {NON_SPARSE_FILE: layout}, beside=folder)
+        return WithSideFiles(folder, [one_file(NON_SPARSE_FILE, layout)])
 
     def _file_of_rank0(self, own: TableCatalog, step: TableCatalog, allow: Globals) -> tuple[FileLayout, list[Note]]:
         """Returns `non_sparse.ckpt` with the entries `own`, as every rank of the step's job can load it."""
         old = self._non_sparse
         entries = {key: _without_recut(entry) for key, entry in own.entries.items()}
         if not old.sharded_keys and entries == old.catalog.entries:
-            return copy_of(old.folder / NON_SPARSE_FILE, old.data_files[NON_SPARSE_FILE]), []
+            return copy_of(NON_SPARSE_FILE, old.folder / NON_SPARSE_FILE, old.data_files[NON_SPARSE_FILE]), []
         tree, notes = torch_tree(own, old, allow)
         sharded_in_step = sharded_keys(step)
         sharded = {key for key in own.entries if _in_step(key) in sharded_in_step}

@@ -11,10 +11,10 @@ from ckpt.core.catalog import Catalog, Globals
 from ckpt.core.errors import IncompleteError, UsageError
 from ckpt.core.file_layout import FileLayout
 from ckpt.core.notes import Note
-from ckpt.formats.fixed_files import FixedFiles
 from ckpt.formats.folder import FolderListing
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.output import Footprint, Output, OutputRequest
+from ckpt.formats.side_files import LaidOut, NoFiles, WithSideFiles
 from ckpt.formats.source import Source
 from ckpt.formats.torch_save.format import TORCH_SAVE, file_manifest
 from ckpt.formats.torch_save.rank_writer import RankFiles
@@ -90,8 +90,8 @@ class RecsysExamplesStep(TrainerStep):
         files = RankFiles(tree, catalog, sharded_keys(catalog))
         names = [f"{_RANK_FOLDER}/model.{rank}.pth" for rank in range(world_size)]
 
-        def lay_out(save_id: str) -> dict[str, FileLayout]:
+        def lay_out(save_id: str) -> list[FileLayout]:
             extra = {READABLE_COPY: file_manifest(request, save_id).to_json()}
-            return {name: files.layout(rank, extra) for rank, name in enumerate(names)}
+            return [files.layout(rank, extra) for rank in range(world_size)]
 
-        return FixedFiles(Footprint(request.location, TORCH_SAVE, markers=names), lay_out)
+        return WithSideFiles(NoFiles(Footprint(request.location, TORCH_SAVE, markers=names)), [LaidOut(names, lay_out)])

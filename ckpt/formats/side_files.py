@@ -1,0 +1,101 @@
+"""Writes files whose names are the same in every save: those beside a checkpoint, and those of a trainer's layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from ckpt.core.blobs import Blob, MemoryBlob, Payload
+from ckpt.core.file_layout import FileLayout, Section
+from ckpt.core.stored import StoredTensor
+from ckpt.engine.pool import Unit
+from ckpt.engine.receipts import Receipt, files_of
+from ckpt.engine.writing import OutFile, WriteUnit
+from ckpt.formats.output import Attempt, Output, Publication
+
+
+class SideFiles(ABC):
+    """Files that a job writes beside its checkpoint.
+
+    Attributes:
+        names: their paths in the new checkpoint's folder.
+        replaces: the side files of the source that they are made from, which are not copied as well.
+    """
+
+    def __init__(self, names: Sequence[str], replaces: Collection[str]) -> None:
+        self.names = names
+        self.replaces = replaces
+
+    @abstractmethod
+    def units(self, files: Mapping[str, OutFile], attempt: Attempt) -> Sequence[Unit]:
+        """Returns the work, which writes each of its names to `files[name]`. It is the same on every worker."""
+
+
+class LaidOut(SideFiles):
+    """Files that are each written from front to back. They take the place of the source's files of these names.
+
+    Args:
+        lay_out: takes the save id, and returns the layout of each name.
+    """
+
+    def __init__(self, names: Sequence[str], lay_out: Callable[[str], Sequence[FileLayout]]) -> None:
+        super().__init__(names, replaces=names)
+        self._lay_out = lay_out
+
+    def units(self, files: Mapping[str, OutFile], attempt: Attempt) -> Sequence[Unit]:
+        layouts = zip(self.names, self._lay_out(attempt.save_id), strict=True)
+        return [WriteUnit.of_layout(files[name], layout) for name, layout in layouts]
+
+
+def one_file(name: str, layout: FileLayout) -> SideFiles:
+    return LaidOut([name], lambda _: [layout])
+
+
+def copy_of(name: str, blob: Blob, size: int) -> FileLayout:
+    """Returns the layout that has the first `size` bytes of a blob. Errors call it `name`."""
+    return FileLayout([Section(name, StoredTensor.of_payloads(name, [Payload(blob, 0, size, None, name)]))])
+
+
+def with_content(name: str, data: bytes) -> SideFiles:
+    """Returns a small side file with these bytes."""
+    return one_file(name, copy_of(name, MemoryBlob(data, name), len(data)))
+
+
+class NoFiles(Output):
+    """The output of a checkpoint in which every file has a fixed name."""
+
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        return []
+
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        return Publication({})
+
+
+class WithSideFiles(Output):
+    """Their names are fixed, so they wait under scratch names until this job has won the commit."""
+
+    def __init__(self, output: Output, side_files: Sequence[SideFiles]) -> None:
+        self._names = [name for group in side_files for name in group.names]
+        known = set(output.footprint.names)  # the markers of a folder of dumps are side files, for example
+        others = [name for name in self._names if name not in known]
+        super().__init__(replace(output.footprint, other_files=[*others, *output.footprint.other_files]))
+        self._output = output
+        self._side_files = side_files
+        self._files: dict[str, OutFile] = {}
+        self._own_units = 0
+
+    def units(self, attempt: Attempt) -> Sequence[Unit]:
+        # They count from the end, so that they differ from the numbers of the output within.
+        numbers = {name: number for number, name in enumerate(reversed(self.footprint.names))}
+        self._files = {name: attempt.scratch_file(self.footprint, f"side-{numbers[name]}") for name in self._names}
+        units = [unit for group in self._side_files for unit in group.units(self._files, attempt)]
+        self._own_units = len(units)
+        return [*units, *self._output.units(attempt)]
+
+    def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        publication = self._output.finish(attempt, receipts[self._own_units :])
+        assert publication, "the commit of several files is a step of its own"
+        written = files_of(receipts[: self._own_units])
+        for name, file in self._files.items():
+            publication.written[file.name] = written[file.name].size
+            publication.moves[file.name] = name
+        return publication
