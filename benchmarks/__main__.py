@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "shapes": scale.shapes,
     "startup": scale.startup,
     "s3": buckets.s3,
+    "azure": buckets.azure,
     "latency": buckets.latency,
     "training": live.training,
     "checks": live.checks,

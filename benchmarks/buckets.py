@@ -1,29 +1,30 @@
-"""2 GiB against SeaweedFS on loopback, which shares the machine's cores with whatever is measured."""
+"""2 GiB against SeaweedFS and Azurite on loopback, which share the machine's cores with whatever is measured."""
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from benchmarks.harness import Bench, Command, ckpt, on_disk, run, script
 from benchmarks.offline import TO_COLUMNS, two_gib
-from samples.local_stores import free_ports, local_s3, tool
+from samples.local_stores import AZURE_ACCOUNTS, AZURE_KEY, free_ports, local_azure, local_s3, tool
 
 _ROWS = "s3://bucket/rows"
 _OUT = "s3://bucket/out"
 
 
 @contextmanager
-def server() -> Iterator[str]:
-    """Starts the server, with an empty bucket, and yields its URL."""
-    with on_disk() as folder, local_s3(folder) as environment:  # it keeps deleted objects for a while
+def server(start: Callable[[Path], AbstractContextManager[dict[str, str]]] = local_s3) -> Iterator[None]:
+    """Starts a server with an empty bucket, and leads this process and its children there."""
+    with on_disk() as folder, start(folder) as environment:  # it keeps deleted objects for a while
         before = dict(os.environ)
         os.environ.update(environment)
         os.environ.pop("AWS_CA_BUNDLE", None)  # rclone refuses it, and loopback has no TLS
         try:
-            yield environment["AWS_ENDPOINT_URL"]
+            yield
         finally:
             os.environ.clear()
             os.environ.update(before)
@@ -31,9 +32,9 @@ def server() -> Iterator[str]:
 
 @contextmanager
 def _server(bench: Bench) -> Iterator[str]:
-    with server() as url:
+    with server():
         run(ckpt("sync", two_gib(bench), _ROWS))
-        yield url
+        yield os.environ["AWS_ENDPOINT_URL"]
 
 
 def _rclone(*args: object) -> Command:
@@ -60,9 +61,25 @@ def s3(bench: Bench) -> None:
             "upload: ckpt sync": ckpt("sync", two_gib(bench), _OUT),
         }
         peer, ours = bench.race(commands, before=_clear)
-        bench.target("sync, times rclone's time", ours.seconds / peer.seconds, at_most=1.2)
+        bench.target("sync, times rclone's time", ours.seconds / peer.seconds, at_most=1)
+        bench.target("sync, times rclone's memory", ours.peak_mib / peer.peak_mib, at_most=2)
         (again,) = bench.race({"upload again: ckpt sync": ckpt("sync", two_gib(bench), _OUT, "--json")})
         bench.target("repeated sync, bytes moved", json.loads(again.output)["bytes"], at_most=0)
+
+
+def azure(bench: Bench) -> None:
+    with server(local_azure):
+        settings = dict(item.split("=", 1) for item in os.environ["AZURE_STORAGE_CONNECTION_STRING"].split(";")[:-1])
+        flags = {"account": AZURE_ACCOUNTS[0], "key": AZURE_KEY, "endpoint": settings["BlobEndpoint"]}
+        rclone = [tool("rclone"), "--config=", *(f"--azureblob-{name}={value}" for name, value in flags.items())]
+        commands: dict[str, Command] = {
+            "upload: rclone sync": [*rclone, "sync", two_gib(bench), ":azureblob:bucket/out"],
+            "upload: ckpt sync": ckpt("sync", two_gib(bench), "az://bucket/out"),
+        }
+        peer, ours = bench.race(commands, before=lambda: run([*rclone, "delete", ":azureblob:bucket"]))
+        run(ckpt("diff", two_gib(bench), "az://bucket/out"))
+        bench.note("sync, times rclone's time", ours.seconds / peer.seconds)
+        bench.note("sync, times rclone's memory", ours.peak_mib / peer.peak_mib)
 
 
 @contextmanager

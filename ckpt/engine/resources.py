@@ -23,6 +23,7 @@ _OFFLINE_MOVE_BYTES = 4 * MiB
 _LIVE_MOVE_BYTES = 16 * MiB  # a training process has many threads that want the GIL
 _PREFETCH_BYTES = 32 * MiB
 _MAX_THREADS = 16
+_COPY_BYTES_PER_CORE = 24 * MiB  # one upload, with its parts and its reader
 _MAX_BACKGROUND_THREADS = 4
 _BUFFERS = 8  # a generous count of the blocks that a chain of transforms holds at once
 _MAX_GROWTH = 8
@@ -41,6 +42,7 @@ class Resources:
         writes_remote: whether the destination is.
         max_move_bytes: the size of a block whose bytes are only moved, if the memory holds it.
         allocate: makes the workers' buffers.
+        is_default_memory: whether the user has left the memory to us.
     """
 
     memory: int = DEFAULT_MEMORY
@@ -49,6 +51,7 @@ class Resources:
     writes_remote: bool = False
     max_move_bytes: int = _OFFLINE_MOVE_BYTES
     allocate: Callable[[int], Array] = allocate_pageable
+    is_default_memory: bool = False
 
     @staticmethod
     def of(memory: int | str | None = None, workers: int | None = None) -> Resources:
@@ -58,13 +61,23 @@ class Resources:
             raise UsageError(f"A memory budget of {format_size(budget)} is too small. Give at least 1MiB.")
         if workers is not None and workers < 1:
             raise UsageError(f"There must be at least one worker, not {workers}.")
-        return Resources(budget, workers)
+        return Resources(budget, workers, is_default_memory=memory is None and workers is None)
 
     def between(self, source: Location | None, destination: Location | None = None) -> Resources:
         """Returns these resources for a job that reads and writes these places."""
         reads_remote = self.reads_remote or (source is not None and source.is_remote)
         writes_remote = destination is not None and destination.is_remote
         return replace(self, reads_remote=reads_remote, writes_remote=writes_remote)
+
+    def for_copies(self, upload_memory: int) -> Resources:
+        """Returns these resources for uploading whole files, of which the largest holds `upload_memory`.
+
+        More uploads than there are cores take memory and gain no speed.
+        """
+        if not self.is_default_memory or self.reads_remote or not self.writes_remote:
+            return self
+        wanted = max(max(2, own_cores()) * _COPY_BYTES_PER_CORE, 2 * upload_memory)
+        return replace(self, memory=min(self.memory, wanted))
 
     def for_live_tensors(self, allocate: Callable[[int], Array]) -> Resources:
         """Returns these resources for a job that reads or fills a model, with buffers that suit its devices."""

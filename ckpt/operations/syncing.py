@@ -338,12 +338,14 @@ class Syncer:
                 result.notes.append(Note("unchecked", name, message))
 
         if plan.needs_commit:
+            largest = max((files.listing[file].size for file in plan.wanted), default=0)
+            resources = self._options.resources.for_copies(target.store.upload_memory(largest))
             job = Job(
                 output=CopyOutput(files, destination.footprint, plan),
                 destination=destination,
                 source=files,
                 identity=Identity(files.digest(), "sync"),
-                options=self._options,
+                options=replace(self._options, resources=resources),
                 admit=lambda: None,  # the plan has
                 before_commit=note_unchecked,
             )

@@ -15,7 +15,7 @@ from fsspec.asyn import sync
 
 from ckpt.core.errors import MissingFileError, StorageError, UsageError
 from ckpt.storage.buckets import TOKEN, BucketStore, Page, bucket_of, key_of
-from ckpt.storage.parts import PartUpload, parts_memory
+from ckpt.storage.parts import Part, PartUpload, parts_memory
 from ckpt.storage.store import Info, Upload
 
 T = TypeVar("T")
@@ -74,6 +74,8 @@ class AzureStore(BucketStore):
 
         async def request() -> Any:
             blob = self._container(path).get_blob_client(key_of(path))
+            if "data" in options:
+                options["data"].seek(0)
             return await getattr(blob, method)(*args, **options, **self._options)
 
         return self.attempt(verb, path, lambda: self._run(request))
@@ -150,15 +152,15 @@ class _Upload(PartUpload):
         self._exclusive = exclusive
         self._token = token
 
-    def send_whole(self, data: bytearray) -> None:
+    def send_whole(self, data: Part) -> None:
         metadata = {TOKEN: self._token}
         self._store.call(
-            "write", "upload_blob", self._path, bytes(data), metadata=metadata, overwrite=not self._exclusive
+            "write", "upload_blob", self._path, data.getvalue(), metadata=metadata, overwrite=not self._exclusive
         )
 
-    def send_part(self, number: int, data: bytearray) -> str:
+    def send_part(self, number: int, data: Part) -> str:
         block = f"{self._token}{number:05}"  # no other upload to this name can replace it
-        self._store.call("write", "stage_block", self._path, block, data, length=len(data))
+        self._store.call("write", "stage_block", self._path, block, data=data, length=data.size)
         return block
 
     def join(self, parts: list[str]) -> None:

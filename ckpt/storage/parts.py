@@ -1,5 +1,6 @@
 """Uploads in parts that overlap in time, as S3 and Azure take them."""
 
+import io
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -16,26 +17,42 @@ def parts_memory(size: int) -> int:
     return min(size, _PARTS_UNDER_WAY * part_bytes(size))
 
 
+class Part(io.BytesIO):
+    """The body of a request. The clients send a file piece by piece, while they copy plain bytes several times."""
+
+    size = 0
+
+    def start(self, size: int) -> None:
+        """Makes room for so many bytes, in one allocation."""
+        self.size = size
+        self.truncate(size)
+        self.seek(size - 1)
+        self.write(b"\0")
+        self.seek(0)
+
+    def close(self) -> None:
+        """A client closes what it has sent, but the request may have to be repeated."""
+
+
 class PartUpload(Upload):
     """One request for a file that fits a part, and otherwise one for each part and a last one that joins them."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._part_bytes = part_bytes(size)
-        self._buffer = bytearray()
-        self._filled = 0
+        self._part: Part | None = None  # the one that is being filled
         self._parts: list[Future[str]] = []
-        self._under_way: deque[tuple[Future[str], bytearray]] = deque()
+        self._under_way: deque[tuple[Future[str], Part]] = deque()
 
     @abstractmethod
-    def send_whole(self, data: bytearray) -> None:
+    def send_whole(self, data: Part) -> None:
         """Writes the object in one request."""
 
     def begin(self) -> None:
         """Is called before the first part."""
 
     @abstractmethod
-    def send_part(self, number: int, data: bytearray) -> str:
+    def send_part(self, number: int, data: Part) -> str:
         """Sends a part, of which the first has the number 1, and returns what the store calls it."""
 
     @abstractmethod
@@ -45,38 +62,32 @@ class PartUpload(Upload):
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            if not self._filled:
-                self._buffer = self._free_buffer()
-            count = min(len(rest), len(self._buffer) - self._filled)
+            if self._part is None:
+                unsent = self._size - len(self._parts) * self._part_bytes
+                assert unsent > 0, "more is written than was announced"
+                self._part = self._wait_for_room()
+                self._part.start(min(self._part_bytes, unsent))
+            count = self._part.write(rest[: self._part.size - self._part.tell()])
             assert count, "more is written than was announced"
-            memoryview(self._buffer)[self._filled : self._filled + count] = rest[:count]
             rest = rest[count:]
-            self._filled += count
-            if self._filled == len(self._buffer) and self._size > self._part_bytes:
-                self._start_part(self.send_part, self._buffer)
-                self._filled = 0
+            if self._part.tell() == self._part.size and self._size > self._part_bytes:
+                self._start_part(self.send_part, self._part)
+                self._part = None
 
-    def _free_buffer(self) -> bytearray:
-        """Returns the buffer of a part that has arrived, if it can. New ones would fragment the heap."""
-        buffer = self._wait_for_room()
-        size = min(self._part_bytes, self._size - len(self._parts) * self._part_bytes)
-        if len(buffer) < size:
-            return bytearray(size)
-        return buffer if len(buffer) == size else buffer[:size]
-
-    def _wait_for_room(self) -> bytearray:
+    def _wait_for_room(self) -> Part:
+        """Returns the buffer of a part that has arrived, if one has to be waited for. New ones fragment the heap."""
         if len(self._under_way) < _PARTS_UNDER_WAY:
-            return bytearray()
-        part, buffer = self._under_way.popleft()
-        part.result()
-        return buffer
+            return Part()
+        sent, part = self._under_way.popleft()
+        sent.result()
+        return part
 
     def add_part(self, send: Callable[[int], str]) -> None:
         """Adds a part whose bytes do not pass through here. `send` takes its number."""
         self._wait_for_room()
-        self._start_part(lambda number, _: send(number), bytearray())
+        self._start_part(lambda number, _: send(number), Part())
 
-    def _start_part(self, send: Callable[[int, bytearray], str], data: bytearray) -> None:
+    def _start_part(self, send: Callable[[int, Part], str], data: Part) -> None:
         if not self._parts:
             self.begin()
         part = background.start(send, len(self._parts) + 1, data)
@@ -84,13 +95,13 @@ class PartUpload(Upload):
         self._under_way.append((part, data))
 
     def publish(self) -> None:
-        buffer = self._buffer
-        self._buffer = bytearray()
+        whole = self._part or Part()
+        self._part = None
         self._under_way.clear()
         if self._parts:
             self.join([part.result() for part in self._parts])
         else:
-            self.send_whole(buffer)
+            self.send_whole(whole)
 
     def abort(self) -> None:
         wait(self._parts)

@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, StorageError, UploadConflictError
 from ckpt.core.text import GiB, MiB, format_size
 from ckpt.storage.buckets import TOKEN, BucketStore, Page, bucket_of, key_of, prefix_of
-from ckpt.storage.parts import PartUpload, parts_memory
+from ckpt.storage.parts import Part, PartUpload, parts_memory
 from ckpt.storage.store import MAX_PARTS, Info, Upload, with_new_uploads
 
 MAX_FILE_BYTES = MAX_PARTS * 5 * GiB
@@ -45,8 +45,10 @@ class S3Store(BucketStore):
 
     @staticmethod
     def client_options(options: dict[str, Any]) -> dict[str, Any]:
-        config = {"max_pool_connections": 128, "retries": {"mode": "standard", "total_max_attempts": 1}}
-        config.update(options.get("config_kwargs", {}))
+        given = options.get("config_kwargs", {})
+        config = {"max_pool_connections": 128, "retries": {"mode": "standard", "total_max_attempts": 1}, **given}
+        # Without TLS, boto would add a SHA-256 to each body's CRC, on the one thread that makes all requests.
+        config["s3"] = {"payload_signing_enabled": False, **given.get("s3", {})}
         return {"skip_instance_cache": True, **options, "config_kwargs": config}
 
     def call(self, verb: str, method: str, path: str, **arguments: Any) -> Reply:
@@ -54,7 +56,13 @@ class S3Store(BucketStore):
         arguments["Bucket"] = bucket_of(path)
         if not method.startswith("list"):
             arguments["Key"] = key_of(path)
-        reply: Reply = self.attempt(verb, path, lambda: self.fs.call_s3(method, **arguments))
+
+        def request() -> Any:
+            if "Body" in arguments:
+                arguments["Body"].seek(0)
+            return self.fs.call_s3(method, **arguments)
+
+        reply: Reply = self.attempt(verb, path, request)
         return reply
 
     def call_exclusively(self, method: str, path: str, **arguments: Any) -> None:
@@ -221,13 +229,13 @@ class _Upload(PartUpload):
         else:
             self._call(method, **arguments)
 
-    def send_whole(self, data: bytearray) -> None:
+    def send_whole(self, data: Part) -> None:
         self._finish("put_object", Body=data, Metadata=self._metadata)
 
     def begin(self) -> None:
         self._id = self._call("create_multipart_upload", Metadata=self._metadata)["UploadId"]
 
-    def send_part(self, number: int, data: bytearray) -> str:
+    def send_part(self, number: int, data: Part) -> str:
         return str(self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)["ETag"])
 
     def join(self, parts: list[str]) -> None:
