@@ -51,23 +51,23 @@ class MovedDump(SideFiles):
     def units(self, files: Mapping[str, OutFile], attempt: Attempt) -> Sequence[Unit]:
         units = list(with_content(self.stored.dump.meta_file, self.stored.meta_bytes).units(files, attempt))
         for records in self.stored.all_records:
-            units += self._units_of(records, files, attempt.resources)
+            units += self._units_of(records, files, attempt)
         return units
 
-    def _units_of(self, records: Records, files: Mapping[str, OutFile], resources: Resources) -> list[Unit]:
+    def _units_of(self, records: Records, files: Mapping[str, OutFile], attempt: Attempt) -> list[Unit]:
         by_rank = {array: [files[name] for name in self._names(array)] for array in records.columns}
         scatter = Scatter(records, self.stored.dist_type, self.world_size, self._bands[records.key_array], by_rank)
         units: list[Unit] = []
-        if self._is_one_process and not resources.writes_remote:
+        if self._is_one_process and not attempt.resources.writes_remote:
             units += scatter.units_by_band()
         else:
-            units += scatter.units_by_file(resources.upload_bytes)
+            units += scatter.units_by_file(attempt.resources.upload_bytes)
         # The library opens the files of every rank, also those that hold nothing.
         counts = scatter.counts()
         for array, column in records.columns.items():
             for name, count in zip(self._names(array), counts):
                 if not count * column.width:
-                    units += with_content(name, b"").units(files, resources)
+                    units += with_content(name, b"").units(files, attempt)
         return units
 
     def change(self, name: str) -> TableChange:
