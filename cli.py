@@ -29,13 +29,22 @@ from ckpt.report import render, runs
 from ckpt.report.statistics import statistics_lines
 from ckpt.report.terminal import progress_bar, show
 from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
-from converters.export_command import export_command
+from converters.export_report import as_strict_json, export_lines
 from converters.formats import FORMATS
 from converters.resharding import LAYOUTS, plan_for
 from converters.result import result_lines
 
+_TASKS = {
+    "Change the GPU count or the sharding": ("reshard", "plan"),
+    "Make one file, edit, or get a table out": ("convert", "export"),
+    "Find out what is in a checkpoint, or wrong with it": ("inspect", "verify", "stats", "diff"),
+    "Look after a run, on a disk or in a bucket": ("ls", "prune", "sync"),
+}
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+
+@click.group(
+    cls=Commands, tasks=_TASKS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="torchrec-ckpt")
 def main() -> None:
     """Reshard, convert, sync and check TorchRec checkpoints, with no cluster and in constant memory.
@@ -56,7 +65,7 @@ def main() -> None:
     "--layout",
     metavar="sharded|dtensor",
     shell_complete=offering(*LAYOUTS),
-    help="Recorded for the target job; either loads the result.",
+    help="Only a label for your own scripts. Either kind of job loads any result.",
 )
 @click.option(
     "--dense-optimizer",
@@ -117,7 +126,29 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     print_report(result, result_lines(result), as_json, notes=result.notes, exact=result.exact)
 
 
-main.add_command(export_command)
+@main.command("export")
+@options(click.argument("src", type=PATH), click.argument("table"), click.argument("out", type=PATH, required=False))
+@click.option("--ids", multiple=True, metavar="5,9", help="Only these ids, in this order. Repeatable.")
+@click.option("--bits", type=int, metavar="8|4", help="Of a quantized table, where SRC does not record them.")
+@click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT and its file of ids, once the new ones are whole.")
+@click.option("--resume", is_flag=True, help="Go on from the finished work of the same command.")
+@options(working, reading, as_json)
+def export_command(src: str, table: str, out: str | None, ids: tuple[str, ...], as_json: bool, **args: Any) -> None:
+    """Write one table's vectors to a .parquet or .npy file, or print them.
+
+    A managed-collision or dynamic table is exported by raw id, and a quantized one as float32. Parquet has the columns
+    id and embedding. Unless row i of x.npy is id i, the ids go into x.ids.npy.
+
+    \b
+    Examples:
+      ckpt export A user user.parquet
+      ckpt export A user user.npy
+      ckpt export A user --ids 5,9
+    """
+    with progress_bar("exporting") as progress:
+        result = converters.export(src, table, out, ids=",".join(ids) if ids else None, progress=progress, **args)
+    print_report(as_strict_json(result) if as_json else result, export_lines(result), as_json, notes=result.notes)
 
 
 @main.command("plan")

@@ -15,7 +15,6 @@ from ckpt.dynamic.opening import DamagedDumpError
 from ckpt.dynamic.reader import Records, StoredDump
 from ckpt.dynamic.scatter import Scatter
 from ckpt.engine.pool import Unit
-from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile
 from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.output import Attempt

@@ -79,7 +79,7 @@ def reshard(
             Tables that do not fit are cut by rows, unless `sharding` or `plan` names them.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
-        layout: "sharded" or "dtensor", which is only recorded. By default 2D is "dtensor".
+        layout: "sharded" or "dtensor": a label that `inspect` shows, for your own scripts. No load needs it.
         dense_optimizer: The optimizer of tables that become data-parallel, if no other parameter's state shows it.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.

@@ -10,17 +10,30 @@ from ckpt.report.render import columns, rank_bars
 
 @dataclass(frozen=True)
 class TableChange:
+    """What has become of one table.
+
+    Attributes:
+        bytes: its size with its optimizer state.
+        max_error, rms_error: absolute, of a table that this job has quantized.
+    """
+
     table: str
     shape: tuple[int, ...]
-    bytes: int  # with its optimizer state
+    bytes: int
     before: str
     after: str
-    max_error: float | None = None  # absolute, of a table that this job has quantized
+    max_error: float | None = None
     rms_error: float | None = None
 
 
 @dataclass(frozen=True)
 class Result:
+    """What `reshard` or `convert` has written, or in a dry run would write.
+
+    Attributes:
+        bytes_per_rank: the weights and optimizer state that the job of a reshard will hold on each device.
+    """
+
     source: str
     destination: str
     format: str
@@ -29,7 +42,7 @@ class Result:
     seconds: float
     tables: list[TableChange]
     notes: list[Note]
-    bytes_per_rank: list[int] = field(default_factory=list)  # that the job of a reshard will hold on each device
+    bytes_per_rank: list[int] = field(default_factory=list)
 
     @property
     def exact(self) -> bool:

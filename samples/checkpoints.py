@@ -28,6 +28,7 @@ def _save(model: Any, path: Path) -> None:
 
 def plain(path: Path) -> Any:
     """`user` in two column blocks and `item` by rows, with row-wise Adagrad."""
+    torch.manual_seed(0)
     model = serve.Model()
     device = rank_device()
     _apply_optimizer_in_backward(RowWiseAdagrad, list(model.ebc.parameters()), {"lr": 0.05})

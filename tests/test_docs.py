@@ -1,13 +1,14 @@
 """Runs the commands and snippets of each page, in order, and holds the reference pages against the code."""
 
-import dataclasses
-import inspect
+import contextlib
+import io
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import pytest
@@ -17,6 +18,7 @@ import cli
 import converters
 from benchmarks import chart
 from ckpt.core.notes import INEXACT
+from ckpt.deltas.records import DeltaRecord, FamilyRecord, ParentRecord, ShardRecord
 from ckpt.formats.manifest import Manifest
 from ckpt.tables.table import TableRecord
 
@@ -27,15 +29,52 @@ ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['P
 RUN_ELSEWHERE = re.compile(r"(?m)^(.* -m samples\.\w+|pip install|source \.venv|cd playground).*")
 
 
+class Block(NamedTuple):
+    """`flags` follow the language. For `text`, `exit=1` is the commands' status, and `varies` frees its numbers."""
+
+    language: str
+    flags: str
+    code: str
+
+
 def blocks(page):
-    return re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text())
+    return [Block(*found) for found in re.findall(r"(?ms)^```(\w+)([^\n]*)\n(.*?)^```", page.read_text())]
 
 
-def bash(script, **environment):
-    environment = {**os.environ, **ENVIRONMENT, **environment}
-    done = subprocess.run(["bash", "-euo", "pipefail", "-c", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+def bash(script, status=0):
+    """Returns stdout and stderr together."""
+    environment = {**os.environ, **ENVIRONMENT, "ROOT": str(ROOT)}
+    command = ["bash", "-euo", "pipefail", "-c", script]
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == status, f"{script}\n{done.stdout}"
     return done.stdout
+
+
+def run_blocks(page):
+    """Yields each `text` block with what the block before it has printed."""
+    names = names_in_snippets()
+    printed = ""
+    for block, following in zip(blocks(page), [*blocks(page)[1:], Block("", "", "")]):
+        if block.language == "sh":
+            script = re.sub(
+                r"(?m)^make (\w+).*", r'make -n -C "$ROOT" \1 >/dev/null', RUN_ELSEWHERE.sub("", block.code)
+            )
+            printed = bash(script, status=int("exit=1" in following.flags))
+        elif block.language == "text":
+            yield block, printed.replace(f"{os.getcwd()}/", "")
+        else:
+            added = "".join(re.findall(r"(?m)^\+(.*\n)", block.code))
+            with contextlib.redirect_stdout(io.StringIO()) as stdout:
+                exec({"python": block.code, "diff": added}[block.language], names)
+            printed = stdout.getvalue()
+
+
+def comparable(text, flags):
+    """Leaves out what differs from run to run."""
+    text = re.sub(r" in [\d.]+ s\b", "", text)
+    if "varies" in flags:
+        return re.sub(r"[-\d.,█ ]+(e-\d*)?", "", text).split()
+    return text
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +83,6 @@ def playground(tmp_path_factory):
     from samples.local_ranks import run_ranks
 
     run_ranks(2, checkpoints.job, folder := tmp_path_factory.mktemp("playground"))
-    for step in (10, 20):  # as samples.train leaves them
-        shutil.copytree(folder / "step-100", folder / f"runs/demo/step-{step}")
     return folder
 
 
@@ -65,19 +102,10 @@ def names_in_snippets():
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_every_command_and_snippet_runs(page, playground, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(playground, tmp_path / "playground"))
-    if any("s3://" in code for _, code in blocks(page)):
+    if any("s3://" in block.code for block in blocks(page)):
         request.getfixturevalue("s3")
-    names, printed = names_in_snippets(), ""
-    for language, code in blocks(page):
-        if language == "sh":
-            printed = bash(
-                re.sub(r"(?m)^make ", 'make -n -C "$ROOT" >&2 ', RUN_ELSEWHERE.sub("", code)), ROOT=str(ROOT)
-            )
-        elif language == "text":  # what the commands before it print
-            assert re.sub(r"\S*playground/", "", printed).startswith(code)
-        else:
-            added = "".join(re.findall(r"(?m)^\+(.*\n)", code))
-            exec({"python": code, "diff": added}[language], names)
+    for block, printed in run_blocks(page):
+        assert comparable(printed, block.flags) == comparable(block.code, block.flags)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -101,23 +129,26 @@ def test_the_command_reference_has_every_option():
     assert set(re.findall(r"(?m)^\| `ckpt (\w+)", page)) == set(commands)
 
 
-@pytest.mark.slow
-def test_the_api_reference_has_every_name_and_argument():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+def test_the_help_has_every_command_under_a_task(run):
+    assert sorted(re.findall(r"(?m)^  (\w+)  +[A-Z]", run("--help").stdout)) == sorted(cli.main.commands)
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    from scripts import api_reference
+
+    assert api_reference.PAGE.read_text() == api_reference.page(), "run `python -m scripts.api_reference`"
     packages = (ckpt, converters, ckpt.serving, ckpt.modules, ckpt.state)
-    public = {name: getattr(package, name) for package in packages for name in package.__all__}
-    functions = [item for item in public.values() if inspect.isfunction(item)]
-    arguments = {
-        name
-        for f in (*functions, ckpt.Checkpointer, ckpt.CheckpointManager, ckpt.Topology)
-        for name in inspect.signature(f).parameters
-    }
-    assert {*public, *arguments, *(field.name for field in dataclasses.fields(converters.Result))} <= words
+    headings = re.findall(r"(?m)^### (\S+)", api_reference.page())
+    assert {f"{package.__name__}.{name}" for package in packages for name in package.__all__} <= set(headings)
 
 
-def test_the_manifest_reference_has_every_field():
-    words = set(re.findall(r"`(\w+)`", (ROOT / "docs/manifest.md").read_text()))
-    assert {*Manifest.__struct_fields__, *TableRecord.__struct_fields__, *INEXACT} <= words
+def test_the_format_page_has_every_field_and_another_every_inexact_note():
+    def words(page):
+        return set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text()))
+
+    records = (Manifest, TableRecord, DeltaRecord, FamilyRecord, ShardRecord, ParentRecord)
+    assert {name for record in records for name in record.__struct_fields__} <= words("manifest.md")
+    assert set(INEXACT) <= words("diagnose.md")
 
 
 def test_the_chart_shows_the_results():

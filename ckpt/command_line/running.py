@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -17,7 +17,21 @@ from ckpt.report.terminal import LogPrinter, show, show_json
 
 
 class Commands(click.Group):
-    """Turns expected failures into a message and an exit code."""
+    """Lists the commands by task, and turns expected failures into a message and an exit code.
+
+    Args:
+        tasks: the names of the commands under each heading.
+    """
+
+    def __init__(self, *args: Any, tasks: Mapping[str, Sequence[str]], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.tasks = tasks
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for task, names in self.tasks.items():
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(90)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         logger = logging.getLogger("ckpt")
