@@ -132,7 +132,7 @@ def _remap_table(catalog: TableCatalog, table: Table, row_map: RowMap, seed: int
 
     message = f"from {table.rows:,} to {row_map.rows:,} rows by {row_map.name}"
     if row_map.fresh_rows:
-        message += f"; {row_map.fresh_rows:,} are random from seed {seed}, with fresh optimizer state"
+        message += f"; the fresh ones ({row_map.fresh_rows:,}) are random from seed {seed}, with zero optimizer state"
     if row_map.rows != table.rows:
         table = replace(table, sharding=structs.replace(table.sharding, shape=(row_map.rows, table.dim), row_blocks=()))
     return TableEdit(table, tensors, notes=[Note("remapped", table.key, message)])
