@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ckpt.core.blobs import Payload
 from ckpt.core.checksums import mismatch
 from ckpt.core.context import Context
-from ckpt.core.errors import CannotCopyError, ExistsError
+from ckpt.core.errors import CannotCopyError, DamagedError, ExistsError, StorageError
 from ckpt.core.file_layout import FileLayout, FileRecord, Section
 from ckpt.core.reader import Reader
 from ckpt.core.stored import StoredTensor
@@ -65,8 +65,19 @@ class CopyUnit:
         if crc is None or self._whole.crc is None:
             return False
         if crc != self._whole.crc:
+            self._remove_corrupt_copy(target.location)
             raise mismatch(self._whole)
         return True
+
+    def _remove_corrupt_copy(self, copy: Location) -> None:
+        """The next attempt would find it equal to its source, and commit it without a check."""
+        try:
+            copy.remove()
+        except StorageError as error:
+            raise DamagedError(
+                f"{mismatch(self._whole)} Its copy {copy} could not be removed. Remove it before the next sync, which "
+                "would commit it."
+            ) from error
 
     def _stream(self, target: OutFile, context: Context, advance: Advance) -> bool:
         """Returns whether any CRC has been checked."""
