@@ -96,7 +96,13 @@ class BucketStore(RemoteStore):
     def _copy_through_here(self, source: str, target: str, size: int, exclusive: bool) -> None:
         with self.create(target, size, exclusive).published() as upload:
             for start in range(0, size, PART_BYTES):
-                upload.write(start, self.read_range(source, start, min(size, start + PART_BYTES)))
+                stop = min(size, start + PART_BYTES)
+                data = self.read_range(source, start, stop)
+                if len(data) != stop - start:  # the upload would be published with zeros in place of the rest
+                    raise StorageError(
+                        f"{self.url(source)} changed while it was moved. Run it again once nothing else writes there."
+                    )
+                upload.write(start, data)
 
     def no_bucket(self, verb: str, path: str, noun: str = "bucket") -> StorageError:
         return StorageError(
