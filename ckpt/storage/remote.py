@@ -135,9 +135,9 @@ class RemoteStore(Store):
         if isinstance(error, FileNotFoundError) or status == 404:
             return MissingFileError(f"{what}: it does not exist. Check the path, and that its bucket exists.")
         if isinstance(error, FileExistsError) or status == 412:
-            return ExistsError(f"{what}: it already exists.")
+            return ExistsError(f"{what}: it already exists. Check that no other job writes there.")
         if status == 416:
-            return _PastTheEndError(f"{what}: it is shorter than it was.")
+            return _PastTheEndError(f"{what}: it is shorter than it was. Run it again once nothing writes there.")
         if isinstance(error, UnicodeEncodeError):
             return StorageError(f"{what}: this store takes only names that are UTF-8. Rename the file.")
         if self._is_denial(error):

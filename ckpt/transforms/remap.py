@@ -84,7 +84,10 @@ def _check_array(name: str, values: LazyTensor, table: Table) -> None:
             "new one, and at least one entry."
         )
     if (values.shape[0] - 1).bit_length() + (table.rows - 1).bit_length() > _PAIR_BITS:
-        raise LimitError(f"{name} maps {table.rows:,} rows to {values.shape[0]:,}, past the limit of 2**32 for both.")
+        raise LimitError(
+            f"{name} maps {table.rows:,} rows to {values.shape[0]:,}, past the limit of 2**32 for both. "
+            "Give a shorter map, and add further rows with --resize in a second job."
+        )
 
 
 def _check_range(name: str, old: Array, first: int, table: Table) -> None:
