@@ -12,7 +12,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
-from ckpt.tables.classify import classify, form_for, module_path, record_for
+from ckpt.tables.classify import classify, module_path, record_for
 from ckpt.tables.infer import as_stated, infer_shardings
 from ckpt.tables.kinds.base import Candidate, Plain, TableKind
 from ckpt.tables.kinds.dumps import find_dumps
@@ -187,14 +187,6 @@ def _refined_by_state(table: Table, shapes: Mapping[State, Shape]) -> Table:
     if is_whole:
         sharding = structs.replace(sharding, sharding_type=types.COLUMN_WISE)
     return replace(table, sharding=sharding, unknown_blocks=Unknown(count))
-
-
-def form_of(state: State, shape: Shape, table: Table) -> Form:
-    """Returns how an optimizer tensor of this shape lines up with the table and its column blocks."""
-    form = form_for(state.name, state.fused, shape, table.sharding.shape)
-    if form is Form.ROW_WISE and shape != (table.rows * table.blocks.count,):
-        return Form.UNKNOWN
-    return form
 
 
 def _with_kinds(candidates: list[Candidate], catalog: Catalog, side_files: Collection[str]) -> dict[str, Table]:

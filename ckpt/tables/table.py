@@ -215,10 +215,6 @@ class TableCatalog(Catalog):
             roles[buffer] = Unclaimed(tuple(keys))
         return roles
 
-    def scales_of(self, table: Table) -> list[str]:
-        """Returns the keys of a quantized table's scales and biases."""
-        return list(table.scales)
-
     def row_keys(self, table: Table) -> list[str]:
         """Returns the key of the weight, and of all that must stay in the order of its rows."""
         states = [state.key for state in table.states if state.form not in COUNTERS]
