@@ -11,7 +11,7 @@ from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with, refuse_wrong_type
-from ckpt.core.arrays import Array
+from ckpt.core.arrays import ID, Array
 from ckpt.core.checksums import crc32
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
@@ -30,7 +30,7 @@ from ckpt.operations.table_vectors import find_table, vectors_of
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables.kinds.dumps import Dump
 from ckpt.transforms.cast import Cast
-from ckpt.transforms.vectors import ID, Vectors, select_ids
+from ckpt.transforms.vectors import Vectors, select_ids
 from converters.formats import choose_table_format
 
 _BYTES_PER_PRINTED_VALUE = 128  # as a Python float in a list, and then as text

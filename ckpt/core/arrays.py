@@ -12,6 +12,7 @@ _STANDARD = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 floa
 _EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
 DTYPE_NAMES = (*_STANDARD.split(), *_EXTENDED.split())
 BYTE = np.dtype(np.uint8)
+ID = np.dtype(np.int64)  # of a raw id, and of the number of a row
 _CACHED_BYTES = 1 << 20
 
 

@@ -1,4 +1,4 @@
-"""What `inspect`, `verify` and `diff` ask of managed-collision tables."""
+"""What `inspect`, `verify`, `diff` and `stats` ask of managed-collision tables."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ckpt.core.errors import DamagedError, MissingFileError
 from ckpt.core.tensors import LazyTensor
 from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS
 from ckpt.tables.table import Table, TableCatalog
-from ckpt.transforms.saved_ids import EMPTY, SavedIds
+from ckpt.transforms.saved_ids import EMPTY, EMPTY_IDENTITY, SavedIds
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def fullness(catalog: TableCatalog, table: Table, context: Context) -> list[Full
         return None
     if table.id_map.is_hashed:
         name = IDENTITIES
-        empty = -1
+        empty = EMPTY_IDENTITY
         reserved = 0
     else:
         name = IDS
@@ -48,14 +48,16 @@ def ids_in_rows(catalog: TableCatalog, table: Table, rows: Sequence[int], contex
     """Returns the raw ids that some rows of a managed-collision table hold. A row may hold none."""
     assert table.id_map
     saved = SavedIds(catalog, table, context)
+    if table.refusal or (table.id_map.is_hashed and not saved.has_raw_identities):
+        return []
     ids = {}
-    for slots in saved.shards if not table.refusal else ():
+    for slots in saved.shards:
         wanted = [row for row in rows if row in slots]
         if wanted and table.id_map.is_hashed:
             identities = saved.read(IDENTITIES, slots).reshape(-1)
-            ids.update(
-                {row: int(identities[row - slots.start]) for row in wanted if identities[row - slots.start] != -1}
-            )
+            for row in wanted:
+                if identities[row - slots.start] != EMPTY_IDENTITY:
+                    ids[row] = int(identities[row - slots.start])
         elif wanted:
             mapping = saved.read(MAPPING, slots)
             raw_ids = saved.read(IDS, slots)

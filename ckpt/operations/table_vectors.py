@@ -18,9 +18,8 @@ from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.table import Table
-from ckpt.transforms.collisions import _mixed_replica_notes
 from ckpt.transforms.dequantize import dequantize
-from ckpt.transforms.saved_ids import SavedIds
+from ckpt.transforms.saved_ids import SavedIds, mixed_replica_notes
 from ckpt.transforms.vectors import Vectors, by_raw_id
 
 
@@ -71,7 +70,7 @@ def vectors_of(
         return Vectors(table.full_name, weight), notes
     vectors = by_raw_id(SavedIds(catalog, table, context), weight)
     context.reader.settle()
-    return vectors, [*notes, *_mixed_replica_notes(table)]
+    return vectors, [*notes, *mixed_replica_notes(table)]
 
 
 def _why_ids_are_unknown(table: Table) -> str:

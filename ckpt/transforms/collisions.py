@@ -16,7 +16,7 @@ from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.gather import Fill, Gathered, zeros
 from ckpt.transforms.rerouting import Rerouting, check_shard
-from ckpt.transforms.saved_ids import SavedIds
+from ckpt.transforms.saved_ids import SavedIds, mixed_replica_notes
 
 MAX_SHARDS = 1024  # TorchRec's limit, from the size of its segments tensor
 
@@ -62,7 +62,7 @@ def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) 
         for shard in move.wanted_shards:
             check_shard(saved, shard, saved.read(IDS, saved.shards[shard]), None, input_hash_size)
     context.reader.settle()
-    return TableEdit(table, tensors, notes=[*notes, *_mixed_replica_notes(table)])
+    return TableEdit(table, tensors, notes=[*notes, *mixed_replica_notes(table)])
 
 
 def _input_hash_size(table: Table, move: Move) -> int | None:
@@ -162,11 +162,3 @@ def _check_buckets(saved: SavedIds, move: Move) -> None:
     else:
         return
     raise CheckpointError(f"Table {table.full_name!r} has a HashZchManagedCollisionModule, which {problem}.")
-
-
-def _mixed_replica_notes(table: Table) -> list[Note]:
-    """2D replicas each admit their own ids, and stock DCP takes each tensor from whichever replica it likes."""
-    if table.inferred and 1 < len(table.heights) < table.topology.world_size:
-        message = "it seems to come from stock DCP in 2D, which may take ids and rows from different replicas"
-        return [Note("unchecked", table.full_name, message)]
-    return []

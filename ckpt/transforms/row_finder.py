@@ -4,14 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ckpt.core.arrays import Array
+from ckpt.core.arrays import ID, Array
 from ckpt.core.context import Context
-from ckpt.core.errors import DamagedError, UsageError
-from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING
+from ckpt.core.errors import UsageError
 from ckpt.tables.table import Table, TableCatalog
-from ckpt.transforms.saved_ids import EMPTY, SavedIds
-
-_EMPTY_IDENTITY = -1
+from ckpt.transforms.raw_ids import used_rows
+from ckpt.transforms.saved_ids import SavedIds
 
 
 class RowFinder:
@@ -41,7 +39,7 @@ class RowFinder:
 
     def rows_of(self, ids: Array) -> Array:
         """Returns the rows as int64. The ids may have any integer dtype."""
-        wide = ids.astype(np.int64, copy=False)
+        wide = ids.astype(ID, copy=False)
         if self._id_map is None:
             is_outside = (wide < 0) | (wide >= self._table.rows)
             if is_outside.any():
@@ -64,20 +62,7 @@ class RowFinder:
 
 def _sorted_id_map(catalog: TableCatalog, table: Table, context: Context) -> tuple[Array, Array]:
     """Returns the raw ids that the table holds in ascending order, and the row of each."""
-    assert table.id_map
-    saved = SavedIds(catalog, table, context)
-    if table.id_map.is_hashed:
-        ids = saved.read(IDENTITIES).reshape(table.rows, -1)[:, 0].astype(np.int64)
-        rows = np.arange(table.rows)
-        is_used = ids != _EMPTY_IDENTITY
-    else:
-        ids = saved.read(IDS)
-        rows = saved.read(MAPPING).astype(np.int64, copy=False)
-        is_used = ids != EMPTY
-        for shard, slots in enumerate(saved.shards):
-            for _, problem in saved.problems(shard, ids[slots.start : slots.stop], rows[slots.start : slots.stop]):
-                raise DamagedError(f"The id map of {table.full_name!r} is unsound: {problem}. Use another checkpoint.")
+    rows, ids = used_rows(SavedIds(catalog, table, context))
     context.reader.settle()
-    ids = ids[is_used]
     order = np.argsort(ids)
-    return ids[order], rows[is_used][order]
+    return ids[order], rows[order]

@@ -9,13 +9,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckpt.core.arrays import Array
+from ckpt.core.arrays import ID, Array
 from ckpt.core.boxes import Box, boundaries, ceil_div
 from ckpt.core.context import Context
-from ckpt.tables.kinds.managed_collision import IDS, MAPPING, SEGMENTS
+from ckpt.core.notes import Note
+from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS
 from ckpt.tables.table import Table, TableCatalog
 
 EMPTY = np.iinfo(np.int64).max
+EMPTY_IDENTITY = -1  # in the unused slots of a HashZchManagedCollisionModule
 
 
 def receivers(ids: Array, input_hash_size: int, shards: int) -> Array:
@@ -46,6 +48,12 @@ class SavedIds:
 
     def has(self, name: str) -> bool:
         return name in self._tensors
+
+    @property
+    def has_raw_identities(self) -> bool:
+        """Whether a HashZch table has one int64 for each row. A narrower identity cannot hold a raw id."""
+        identities = self._tensors[IDENTITIES]
+        return identities.dtype == ID and identities.nbytes == self.table.rows * ID.itemsize
 
     @functools.cached_property
     def edges(self) -> list[int]:
@@ -96,3 +104,11 @@ class SavedIds:
             f"under an input hash size of {input_hash_size}, {len(wrong):,} of the {len(ids):,} ids in shard {shard} "
             f"of {count} belong elsewhere, such as {ids[wrong[0]]} in shard {destinations[wrong[0]]}"
         )
+
+
+def mixed_replica_notes(table: Table) -> list[Note]:
+    """2D replicas each admit their own ids, and stock DCP takes each tensor from whichever replica it likes."""
+    if table.inferred and 1 < len(table.heights) < table.topology.world_size:
+        message = "it seems to come from stock DCP in 2D, which may take ids and rows from different replicas"
+        return [Note("unchecked", table.full_name, message)]
+    return []

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
-from ckpt.core.arrays import Array, copy_into
+from ckpt.core.arrays import ID, Array, copy_into
 from ckpt.core.boxes import Box, ceil_div
 from ckpt.core.context import Context
 from ckpt.core.tensors import LazyTensor
@@ -25,7 +25,6 @@ Feeds = Callable[[int], Iterable[Feed]]  # gets the most rows in a batch; togeth
 Poll = Callable[[], None]  # raises if the job is given up
 Task = Callable[[Context, Poll], None]
 
-_ID = np.dtype(np.int64)
 _INDEX_BYTES = 24  # for each row of a batch: its id, its bucket and its place in the order
 _MIN_WRITE_BYTES = 16 * KiB  # what a batch should give each bucket
 _MIN_BUCKETS = 8
@@ -117,10 +116,10 @@ class _Buckets:
         self._tensor = tensor
         self._row_bytes = _row_bytes(tensor)
         self._id_file = id_file
-        self._ids_start = id_file.reserve(tensor.shape[0] * _ID.itemsize)
+        self._ids_start = id_file.reserve(tensor.shape[0] * ID.itemsize)
         self._row_file = row_file
         self._rows_start = row_file.reserve(tensor.nbytes)
-        self._counts = np.zeros(ceil_div(tensor.shape[0], height), _ID)
+        self._counts = np.zeros(ceil_div(tensor.shape[0], height), ID)
         self._lock = threading.Lock()
 
     def filled(self) -> list[int]:
@@ -143,7 +142,7 @@ class _Buckets:
                     own = order[done : done + counts[index]]
                     done += len(own)
                     slot = (first + index) * self.height + taken[index]
-                    self._id_file.write(self._ids_start + slot * _ID.itemsize, ids[own])
+                    self._id_file.write(self._ids_start + slot * ID.itemsize, ids[own])
                     self._write_rows(slot, rows.take(own, 0, grouped[: len(own)], mode="clip"))
 
     def feeds(self, height: int) -> Iterator[Feed]:
@@ -184,8 +183,8 @@ class _Buckets:
         return range(bucket * self.height, bucket * self.height + int(self._counts[bucket]))
 
     def _read_ids(self, slots: range) -> Array:
-        ids = np.empty(len(slots), _ID)
-        self._id_file.read_into(self._ids_start + slots.start * _ID.itemsize, ids)
+        ids = np.empty(len(slots), ID)
+        self._id_file.read_into(self._ids_start + slots.start * ID.itemsize, ids)
         return ids
 
     def _batches(self, slots: range, context: Context) -> Iterator[Batch]:

@@ -5,18 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt.core.arrays import Array
+from ckpt.core.arrays import ID, Array
 from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box
 from ckpt.core.context import Context
 from ckpt.core.errors import UnsupportedError, UsageError, some
 from ckpt.core.tensors import ArrayTensor, LazyTensor
-from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING
-from ckpt.transforms.rerouting import check_shard
-from ckpt.transforms.saved_ids import EMPTY, SavedIds
-
-ID = np.dtype(np.int64)
-_NO_IDENTITY = -1  # in the unused slots of a HashZchManagedCollisionModule
+from ckpt.transforms.raw_ids import used_rows
+from ckpt.transforms.saved_ids import SavedIds
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,7 @@ class Vectors:
 def by_raw_id(saved: SavedIds, weight: LazyTensor) -> Vectors:
     """Returns the rows of a managed-collision table that an id has, in the order in which they are stored."""
     table = saved.table
-    ids, is_used = _hashed_ids(saved) if saved.has(IDENTITIES) else _sorted_ids(saved)
-    ids = ids[is_used]
+    rows, ids = used_rows(saved)
     in_order = np.sort(ids)
     repeated = in_order[1:][in_order[1:] == in_order[:-1]]
     del in_order
@@ -60,30 +55,7 @@ def by_raw_id(saved: SavedIds, weight: LazyTensor) -> Vectors:
             f"Table {table.full_name!r} has several rows for the id {repeated[0]}, so its id map does not hold raw "
             "ids, or mixes the shards of different jobs. Read its rows and its id map with ckpt.open."
         )
-    return Vectors(table.full_name, _Compacted(weight, np.flatnonzero(is_used)), ArrayTensor(ids))
-
-
-def _sorted_ids(saved: SavedIds) -> tuple[Array, Array]:
-    """Returns the id of each row of an MCH table, and whether it has one. A shard's fallback row has none."""
-    ids_by_row = np.empty(saved.table.rows, ID)
-    for shard, slots in enumerate(saved.shards):
-        ids = saved.read(IDS, slots)
-        mapping = saved.read(MAPPING, slots)
-        check_shard(saved, shard, ids, mapping, saved.table.record.input_hash_size)
-        ids_by_row[mapping] = ids
-    return ids_by_row, ids_by_row != EMPTY
-
-
-def _hashed_ids(saved: SavedIds) -> tuple[Array, Array]:
-    """Returns the same for a HashZch table, in which a slot is a row."""
-    identities = saved.read(IDENTITIES)
-    if identities.dtype != ID or identities.size != saved.table.rows:
-        raise UnsupportedError(
-            f"The {IDENTITIES} of table {saved.table.full_name!r} are not one int64 for each row, so they are not raw "
-            "ids. Read its rows with ckpt.open."
-        )
-    ids_by_row = identities.reshape(-1)
-    return ids_by_row, ids_by_row != _NO_IDENTITY
+    return Vectors(table.full_name, _Compacted(weight, rows), ArrayTensor(ids))
 
 
 def select_ids(vectors: Vectors, ids: Array, context: Context) -> Vectors:

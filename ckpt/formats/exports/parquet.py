@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.arrays import Array, raw_bytes
+from ckpt.core.arrays import ID, Array, raw_bytes
 from ckpt.core.boxes import Box
 from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError
@@ -18,7 +18,7 @@ from ckpt.formats.exports.base import TableFormat
 from ckpt.formats.output import Attempt, Footprint, Output, Publication
 from ckpt.storage.local import InPlace
 from ckpt.storage.store import Upload
-from ckpt.transforms.vectors import ID, Vectors
+from ckpt.transforms.vectors import Vectors
 
 _ROW_GROUP_BYTES = 32 * MiB
 _ROW_GROUPS_IN_BUDGET = 8
