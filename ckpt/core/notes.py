@@ -28,7 +28,7 @@ class Note:
     """One thing that a job has done, or left undone, that its user should know of.
 
     Attributes:
-        kind: one of INEXACT, or another of those that docs/manifest.md lists, such as `inferred` or `skipped`.
+        kind: one of those that docs/diagnose.md lists, such as `merged` or `inferred`.
         key: the entry, table or file that it is about. It is empty for the whole checkpoint.
         message: what happened.
     """

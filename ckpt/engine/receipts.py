@@ -28,7 +28,7 @@ class PayloadName(msgspec.Struct, frozen=True):
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """Damage that a unit has found in a file, and the keys that it affects."""
+    """Damage in a file, and the keys that it affects."""
 
     file: str
     keys: list[str]

@@ -63,6 +63,8 @@ class Checkpoint:
         """Returns the checkpoint as if it held no more than this selection from its catalog."""
         narrowed = copy.copy(self)
         narrowed._recognized = (catalog, self._recognized[1])
+        kept = catalog.dump_files()
+        narrowed.dumps = [dump for dump in self.dumps if not kept.isdisjoint(dump.files)]
         return narrowed
 
     @property
@@ -137,16 +139,25 @@ class Checkpoint:
         )
         return catalog, notes
 
-    @functools.cached_property
+    @property
     def trainer_plan(self) -> TrainerPlan | None:
         """TorchEasyRec's plan, if it lies in the step. Any other file of its name is a side file like the rest."""
+        return self._trainer_plan if isinstance(self._trainer_plan, TrainerPlan) else None
+
+    @property
+    def trainer_plan_problem(self) -> str:
+        """Why the file of that name is no such plan, or an empty text."""
+        return str(self._trainer_plan) if isinstance(self._trainer_plan, Exception) else ""
+
+    @functools.cached_property
+    def _trainer_plan(self) -> TrainerPlan | Exception | None:
         size = self.files.side_files.get(TRAINER_PLAN)
         if size is None or size > _MAX_PLAN_BYTES:
             return None
         try:
             return TrainerPlan(json.loads((self.source.folder / TRAINER_PLAN).read_bytes(limit=_MAX_PLAN_BYTES)))
-        except (ValueError, RecursionError, msgspec.ValidationError):
-            return None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            return error
 
     def _stated(self, table: Table) -> TableSharding | None:
         step = self.source.trainer_step

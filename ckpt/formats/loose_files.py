@@ -83,5 +83,6 @@ def _in_natural_order(name: str) -> list[str]:
 
 def several_checkpoints(folder: Location, names: list[str]) -> NotACheckpointError:
     return NotACheckpointError(
-        f"{folder} is a folder of checkpoints ({some(names)}). Name one of them, such as {folder / names[-1]}."
+        f"{folder} is a folder of checkpoints ({some(names)}). Name one of them, such as {folder / names[-1]}. "
+        "`sync` copies them all if --pattern gives their names."
     )

@@ -22,19 +22,28 @@ from ckpt.tables.table import TableCatalog
 
 @dataclass(frozen=True)
 class DynamicSummary:
+    """A dynamic table's dump.
+
+    Attributes:
+        key: that of its placeholder in the state dict, if there is one.
+        dim: 0 if it has no keys.
+        bytes: with its scores, optimizer values and counter.
+        optimizer_values, scores: how many each key has, or None if they were not dumped.
+    """
+
     table: str
-    key: str | None  # of its placeholder
+    key: str | None
     folder: str
     keys: int
     keys_per_rank: list[int]
-    dim: int  # 0 if it has no keys
+    dim: int
     dtype: str
-    bytes: int  # with its scores, optimizer values and counter
+    bytes: int
     bytes_per_rank: list[int]
     dist_type: str
     optimizer: str | None
-    optimizer_values: int | None  # for each key; None if they were not dumped
-    scores: int | None  # likewise
+    optimizer_values: int | None
+    scores: int | None
     counter_keys: int | None
 
 

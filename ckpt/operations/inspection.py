@@ -22,6 +22,8 @@ from ckpt.tables.table import Table, TableCatalog
 
 @dataclass(frozen=True)
 class StateSummary:
+    """One tensor of a table's optimizer state. `form` says how it lines up with the weights, as `row-wise` does."""
+
     key: str
     name: str
     form: str
@@ -29,45 +31,65 @@ class StateSummary:
 
 @dataclass(frozen=True)
 class TableSummary:
+    """One table.
+
+    Attributes:
+        bytes: with its optimizer state.
+        inferred: whether its sharding type is a guess.
+        column_blocks_known: False if only their number is known, and the widths are a guess.
+        id_shards, input_hash_size: of a managed-collision table.
+        bits: of a quantized table.
+        stored_share: of its bytes, which is below 1 only in a delta.
+    """
+
     table: str
     key: str
     shape: tuple[int, ...]
     dtype: str
-    bytes: int  # with its optimizer state
+    bytes: int
     sharding_type: str
     inferred: bool
     column_blocks: tuple[int, ...]
-    column_blocks_known: bool  # False if only their number is, and the widths above are a guess
+    column_blocks_known: bool
     shards: int
     empty_shards: int
     description: str
     optimizer_state: list[StateSummary]
-    id_shards: list[Fullness] | None  # of a managed-collision table
+    id_shards: list[Fullness] | None
     input_hash_size: int | None
-    bits: int | None  # of a quantized table
-    stored_share: float  # of its bytes, which is below 1 only in a delta
+    bits: int | None
+    stored_share: float
 
 
 @dataclass(frozen=True)
 class KeySummary:
-    shape: tuple[int, ...] | None  # None for a plain value
+    """An entry that belongs to no table. A plain value has neither a shape nor a dtype."""
+
+    shape: tuple[int, ...] | None
     dtype: str | None
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What a checkpoint holds.
+
+    Attributes:
+        bytes_per_rank: as stored. In 2D, each shard counts for the one replica that wrote it.
+        parent: the path of a delta's parent.
+    """
+
     path: str
     format: str
     save_id: str | None
     layout: str | None
     topology: Topology
     bytes: int
-    bytes_per_rank: list[int]  # as stored: in 2D, each shard counts for the one replica that wrote it
+    bytes_per_rank: list[int]
     tables: list[TableSummary]
     other_keys: dict[str, KeySummary]
     side_files: list[str]
     notes: list[Note]
-    parent: str | None  # of a delta
+    parent: str | None
     dynamic_tables: list[DynamicSummary] = field(default_factory=list)
 
 

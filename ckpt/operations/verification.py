@@ -22,6 +22,8 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class Verification:
+    """`ok` says whether nothing is damaged, and `problems` lists what is."""
+
     path: str
     ok: bool
     files: int

@@ -20,7 +20,8 @@ def sync_lines(result: SyncResult) -> Iterator[str]:
     yield from _removed_lines(result.removed, result.dry_run)
     verb = "would copy" if result.dry_run else "copied"
     amounts = f"{result.files:,} files, {format_size(result.bytes)}"
-    yield f"{verb} {len(result.copied)} checkpoints ({amounts}); {len(result.unchanged)} were there already"
+    copied = "1 checkpoint" if len(result.copied) == 1 else f"{len(result.copied)} checkpoints"
+    yield f"{verb} {copied} ({amounts}); {len(result.unchanged)} were there already"
 
 
 def prune_lines(result: PruneResult) -> list[str]:

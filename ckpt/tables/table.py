@@ -250,6 +250,8 @@ class TableCatalog(Catalog):
         found = self.find(pattern)
         if found:
             return found
+        if any(dump.table == pattern for dump in self.stray_dumps):
+            raise UsageError(f"Table {pattern!r} is a dynamic table, which only moves by key. Leave out that option.")
         known = [table.name for table in self.tables.values()]
         if "." in pattern:
             known += [table.full_name for table in self.tables.values()]

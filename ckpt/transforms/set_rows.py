@@ -92,7 +92,7 @@ class ListedRows(RowSource):
         """Refuses rows of another width than the table's, as far as that shows without reading them."""
 
     @abstractmethod
-    def ids(self) -> Iterator[Array]:
+    def ids(self, context: Context) -> Iterator[Array]:
         """Yields all ids, some at a time, in any integer dtype."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class ListedRows(RowSource):
         if not self.has_ids:
             _require_whole(table, f"{self.name}, which has no id column,", self.count)
         finder = RowFinder(catalog, table, self.name, context)
-        is_given = finder.mark(self.ids())
+        is_given = finder.mark(self.ids(context))
         old = catalog.tensor(table.key)
 
         def feeds(height: int) -> Iterator[Feed]:
@@ -147,19 +147,22 @@ def _batches(
 
 def whole_weight(catalog: TableCatalog, table: Table, name: str, rows: LazyTensor) -> tuple[LazyTensor, list[Note]]:
     """Returns `rows` as the table's weight, with notes, or refuses them if they have another shape."""
-    if not is_float(rows.dtype):
-        raise UsageError(f"{name} holds {rows.dtype.name}, and a table's rows are floats. Save it as float32.")
-    if len(rows.shape) != 2:
-        raise UsageError(
-            f"{name} has the shape {format_shape(rows.shape)}, and table {table.full_name!r} is "
-            f"{format_shape(table.sharding.shape)}. Save it with two dimensions."
-        )
+    require_vectors(name, rows)
     if rows.shape[1] != table.dim:
         raise width_error(table, name, rows.shape[1])
     _require_whole(table, name, rows.shape[0])
     dtype = catalog.tensor(table.key).dtype
     notes = [_replaced_note(table, name, table.rows), *cast_notes(table.key, name, rows.dtype, dtype)]
     return in_dtype(table.key, rows, dtype), notes
+
+
+def require_vectors(name: str, rows: LazyTensor) -> None:
+    if not is_float(rows.dtype):
+        raise UsageError(f"{name} holds {rows.dtype.name}, and a table's rows are floats. Save it as float32.")
+    if len(rows.shape) != 2:
+        raise UsageError(
+            f"{name} has the shape {format_shape(rows.shape)}. Save it with two dimensions, as a table has."
+        )
 
 
 def width_error(table: Table, what: str, width: int) -> UsageError:

@@ -218,11 +218,28 @@ def test_half_precision_and_tensor_columns():
         (lambda frame: frame.iloc[[5, 1, 2]].rename_axis("user"), [5, 1, 2]),
         (lambda frame: frame.assign(id=range(10)).iloc[[5, 1, 2]].reset_index(drop=True), [5, 1, 2]),
         (lambda frame: frame.assign(userId=range(10), seen=1).iloc[[5, 1]].reset_index(drop=True), [5, 1]),
+        (lambda frame: frame.assign(item_id=range(10)).iloc[[5, 1, 2]].set_axis([0, 1, 3]), [5, 1, 2]),
     ],
 )
 def test_frames_of_pandas(edit, ids):
     edit(pd.DataFrame({"vector": list(ROWS), "word": list("abcdefghij")})).to_parquet("rows.parquet")
     assert_same(convert(set="t=rows.parquet")[0], with_rows(ids))
+
+
+@pytest.mark.parametrize(
+    ("column", "words"), [({"sku": [9, 8, 7, 6]}, "ambiguous"), ({"sku_id": list("abcd")}, "integers")]
+)
+def test_the_row_numbers_of_a_filtered_frame_do_not_win_over_its_columns(column, words):
+    pd.DataFrame({**column, "embedding": list(ROWS[:4])}).iloc[[0, 1, 3]].to_parquet("rows.parquet")
+    refused(words, set="t=rows.parquet")
+
+
+@pytest.mark.parametrize("ids", [ORDER, [7, 2]])
+def test_an_exported_npy_comes_back_by_its_ids(ids):
+    converters.export(write_dcp(Path("new"), one_table(NEW)), "t", "rows.npy", ids=ids)
+    assert_same(convert(set="t=rows.npy")[0], with_rows(ids))
+    np.save("rows.ids.npy", ids[:1])
+    refused("rows.ids.npy does not hold one integer for each", set="t=rows.npy")
 
 
 def test_folders_of_parts(tmp_path):

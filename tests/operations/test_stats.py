@@ -113,6 +113,17 @@ def test_a_dynamic_table_names_its_keys(tmp_path):
     assert (found.rows, found.untrained_rows, found.non_finite_ids) == (200, 5, [table["emb_keys"][7]])
 
 
+def test_include_leaves_a_dynamic_table_out(tmp_path, run):
+    plain = write(tmp_path / "a", state())
+    step = write(tmp_path / "b", state())
+    dumps.write_dump(step / "dynamicemb" / "model.ec", dumps.arrays(), 2)
+    name = ckpt.inspect(step).dynamic_tables[0].table.rpartition(".")[2]
+    assert ckpt.diff(plain, step, include="user").equal
+    assert len(ckpt.diff(plain, step, include=name).only_in_b) == 1
+    assert [len(ckpt.stats(step, include=one).tables) for one in ((), "user", name)] == [3, 1, 1]
+    assert "is a dynamic table" in run("convert", step, tmp_path / "c", "--resize", f"{name}=5", code=2).stderr
+
+
 def test_damage_is_no_statistic(tmp_path, run):
     tensors = state()
     source = write(tmp_path / "a", tensors)

@@ -79,3 +79,10 @@ def test_another_file_of_that_name_is_copied(step, tmp_path, run, content):
 def test_a_plan_for_another_world_size_is_refused(tmp_path, run):
     result = run("reshard", STEP, tmp_path / "out", "--world-size", 4, "--plan", STEP / "plan", *HASH_SIZE, code=2)
     assert "needs 4 ranks, not 2" in result.output
+
+
+def test_a_plan_that_does_not_parse_is_named_with_the_cause(tmp_path, run):
+    step = shutil.copytree(FIXTURES / "torcheasyrec-1.3" / "model.ckpt-16", tmp_path / "step")
+    (step / "plan").write_text((step / "plan").read_text()[:-1] + ",}")
+    notes = run("reshard", step, tmp_path / "out", "--world-size", 2, "--dry-run").stderr
+    assert "does not read as TorchEasyRec's plan (Expecting property name" in notes

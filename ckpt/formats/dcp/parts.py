@@ -11,9 +11,10 @@ from typing import TypeVar
 from msgspec import structs
 
 from ckpt.core.catalog import Catalog, Entry, KeyPath, key_of
-from ckpt.core.errors import CheckpointError, IncompleteError, NotACheckpointError, some
+from ckpt.core.errors import CheckpointError, IncompleteError, some
 from ckpt.core.notes import Note
 from ckpt.core.records import copied_key, moved_path, original_path
+from ckpt.formats.loose_files import several_checkpoints
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
@@ -72,7 +73,7 @@ def _check_parts(folder: Location, parts: Mapping[str, Source]) -> None:
             )
     key_sets = {frozenset(part.catalog.entries) for part in parts.values()}
     if "model" not in parts and len(key_sets) < len(parts):
-        raise NotACheckpointError(f"{folder} is a folder of checkpoints ({some(parts)}). Name one of them.")
+        raise several_checkpoints(folder, list(parts))
 
 
 def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | None:

@@ -1,7 +1,6 @@
 """Writes numpy's `.npy`, which is a header and then the elements."""
 
 import io
-import posixpath
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from ckpt.core.tensors import LazyTensor
 from ckpt.formats.exports.base import TableFormat
 from ckpt.formats.file_output import file_output
 from ckpt.formats.output import Footprint, Output
+from ckpt.formats.rows_in.npy import ids_beside
 from ckpt.storage.location import Location
 from ckpt.transforms.vectors import Vectors
 
@@ -19,8 +19,7 @@ class NpyFormat(TableFormat):
     dtypes = ("float16", "float32", "float64")
 
     def ids_file(self, location: Location) -> Location:
-        stem, suffix = posixpath.splitext(location.name)
-        return location.parent / f"{stem}.ids{suffix}"
+        return ids_beside(location)
 
     def table_output(self, footprint: Footprint, vectors: Vectors) -> Output:
         return file_output(footprint, lambda save_id: npy_layout(vectors.table, vectors.embeddings))

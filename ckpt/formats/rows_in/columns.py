@@ -11,6 +11,7 @@ from ckpt.core.errors import UsageError, some
 
 _ID = "id"
 _EMBEDDING = "embedding"
+_UNNAMED_INDEX = "__index_level_0__"
 _BY_INDEX = "the pandas index is taken for the ids"
 _LIKE_AN_ID = re.compile(r"(^|[_ .-])(?i:ids?|idx|index|row|key)$|[a-z]I[dD]$")
 
@@ -80,15 +81,18 @@ def _with_guessed_ids(file: str, schema: Any, rows: int, columns: Columns) -> Co
                 return columns._replace(id_range=index)
 
     integers = [field.name for field in schema if pa.types.is_integer(field.type)]
+    # A filtered frame keeps its old row numbers as an index without a name. Any column of its own is likelier.
+    integers = [name for name in integers if name != _UNNAMED_INDEX] or integers
     likely = [name for name in integers if name in indexes or _LIKE_AN_ID.search(name)]
+    if likely in ([], [_UNNAMED_INDEX]):
+        for field in schema:
+            if _LIKE_AN_ID.search(field.name):
+                _require_integers(file, field)  # its rows would go by their numbers, against what it says
     if len(likely) == 1:
         assumption = _BY_INDEX if likely[0] in indexes else f"the column {likely[0]!r} is taken for the ids"
         return columns._replace(id=likely[0], assumption=assumption)
     if integers:
         raise _ambiguous(file, "ids", likely or integers, _ID)
-    for field in schema:
-        if _LIKE_AN_ID.search(field.name):
-            _require_integers(file, field)  # its rows would go by their order, against what it says
     return columns._replace(id_range=index, assumption=_BY_INDEX)
 
 

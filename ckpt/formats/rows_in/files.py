@@ -17,7 +17,7 @@ _TABLE_LOGS = ("_delta_log/", ".hoodie/")
 
 
 class RowFiles:
-    """One file, or the Parquet parts in a folder, as they were when they were first listed."""
+    """One file, a `.npy` with its ids, or the Parquet parts in a folder, as they were when they were first listed."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -28,7 +28,9 @@ class RowFiles:
         if info is None:
             return {}
         if not info.is_folder:
-            return {self.location: info}
+            ids_file = npy.ids_beside(self.location)
+            ids_info = ids_file.info() if ids_file.name.endswith(".npy") else None
+            return {self.location: info, **({ids_file: ids_info} if ids_info else {})}
         found = self.location.walk()
         names = [name for name in found if not _is_hidden(name) and _is_parquet(self.location / name)]
         if names:
@@ -49,6 +51,8 @@ class RowFiles:
     def rows(self) -> RowSource:
         """Opens them as a table's rows."""
         if self.location in self.listing and not _is_parquet(self.location):
+            if npy.ids_beside(self.location) in self.listing:
+                return npy.NpyRowsWithIds(self.location)
             return ArrayRows(str(self.location), npy.open_npy(self.location))
         try:
             from ckpt.formats.rows_in.parquet import ParquetRows

@@ -82,7 +82,7 @@ class ParquetRows(ListedRows):
             if part.columns.width not in (None, table.dim):
                 raise width_error(table, str(part.file), part.columns.width or 0)
 
-    def ids(self) -> Iterator[Array]:
+    def ids(self, context: Context) -> Iterator[Array]:
         for stretch in self._stretches(_IDS_IN_A_BATCH):
             for ids, _ in self._read(stretch, _IDS_IN_A_BATCH, with_vectors=False):
                 yield ids
