@@ -16,8 +16,9 @@ $(VENV)/.installed: pyproject.toml scripts/install.sh
 demo: setup
 	$(BIN)/python -m samples.reshard_dlrm
 
+# Without ALL=1, the long tests that tests/long_tests.txt lists are left out.
 test: setup
-	$(BIN)/pytest $(if $(TORCHREC),@tests/rank_tests.txt,-n 2 --dist loadfile)
+	$(BIN)/pytest $(if $(TORCHREC),@tests/rank_tests.txt,-n 2 --dist loadfile $(if $(ALL),,@tests/long_tests.txt))
 
 test-fast: setup
 	$(BIN)/pytest -n 2 -m "not slow"

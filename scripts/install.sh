@@ -39,4 +39,4 @@ if [ ! -d .tools/azurite/node_modules/azurite ] && command -v npm >/dev/null; th
   npm install --prefix .tools/azurite --ignore-scripts --no-audit --no-fund --loglevel=error azurite ||
     echo "Azurite could not be installed, so the Azure tests will be skipped." >&2
 fi
-"$python" -m compileall -q ckpt converters cli.py  # an editable install has no bytecode of its own
+"$python" -m compileall -q ckpt converters cli.py samples tests  # an editable install has no bytecode of its own

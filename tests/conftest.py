@@ -1,4 +1,6 @@
+import gc
 import json
+import os
 
 import pytest
 from click.testing import CliRunner
@@ -8,11 +10,16 @@ import cli
 from ckpt.storage import local
 
 pytest_plugins = ["tests.stores"]
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers and their ranks fill the cores already
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imports are done, and the collector would walk all of torch again and again
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A small TorchRec job with one table of each sharding type. Everything here runs on a rank."""
 
+import multiprocessing
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +22,8 @@ from torchrec.optim.optimizers import LAMB, PartialRowWiseAdam, in_backward_opti
 from ckpt import modules
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device, shard_2d
+
+multiprocessing.set_forkserver_preload(["samples.sharding_2d", "ckpt.modules", "tests.preload"])
 
 # `tiny` has an empty shard on 4 ranks. FBGEMM's CPU backward misreads if that is its kernel's last table.
 TABLES = {
