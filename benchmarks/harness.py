@@ -1,5 +1,6 @@
 """Times whole processes and records their peak memory. It imports nothing heavy: a child's peak starts at ours."""
 
+import math
 import os
 import shutil
 import statistics
@@ -122,9 +123,9 @@ class Bench:
         self.figures[name] = {"value": round(value, 3)}
         print(f"         {name}: {value:.2f}", flush=True)
 
-    def target(self, name: str, value: float, *, at_least: float = 0, at_most: float = float("inf")) -> None:
+    def target(self, name: str, value: float, *, at_least: float = -math.inf, at_most: float = math.inf) -> None:
         met = at_least <= value <= at_most
-        goal = f">= {at_least:g}" if at_least else f"<= {at_most:g}"
+        goal = f">= {at_least:g}" if at_most == math.inf else f"<= {at_most:g}"
         self.figures[name] = {"value": round(value, 3), "target": goal, "met": met}
         if not met:
             self.missed.append(name)

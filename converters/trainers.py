@@ -33,7 +33,7 @@ def rewritten_plan(
         origins: each table of `catalog` as it was, by its new key.
     """
     plan = checkpoint.trainer_plan
-    if checkpoint.trainer_plan_problem:
+    if checkpoint.trainer_plan_problem and catalog.tables:
         message = f"it does not read as TorchEasyRec's plan ({checkpoint.trainer_plan_problem}), and is not rewritten"
         return [], [Note("unchecked", TRAINER_PLAN, f"{message}; if it is one, mend it and run this again")]
     if plan is None:
