@@ -23,12 +23,12 @@ from ckpt.command_line.options import (
     working,
     writing,
 )
+from ckpt.command_line.report import render, runs
+from ckpt.command_line.report.statistics import statistics_lines
+from ckpt.command_line.report.terminal import progress_bar, show
 from ckpt.command_line.running import Commands, print_report
 from ckpt.core.notes import note_lines
-from ckpt.report import render, runs
-from ckpt.report.statistics import statistics_lines
-from ckpt.report.terminal import progress_bar, show
-from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS
+from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS
 from converters.export_report import as_strict_json, export_lines
 from converters.formats import FORMATS
 from converters.resharding import LAYOUTS, plan_for

@@ -10,14 +10,14 @@ if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointError as CheckpointError
     from ckpt.core.errors import CheckpointWarning as CheckpointWarning
     from ckpt.core.topology import Topology as Topology
-    from ckpt.operations.comparison import diff as diff
-    from ckpt.operations.inspection import inspect as inspect
-    from ckpt.operations.listing import ls as ls
-    from ckpt.operations.opened import open as open
-    from ckpt.operations.pruning import prune as prune
-    from ckpt.operations.statistics import stats as stats
-    from ckpt.operations.syncing import sync as sync
-    from ckpt.operations.verification import verify as verify
+    from ckpt.diagnose.comparison import diff as diff
+    from ckpt.diagnose.inspection import inspect as inspect
+    from ckpt.diagnose.opened import open as open
+    from ckpt.diagnose.statistics import stats as stats
+    from ckpt.diagnose.verification import verify as verify
+    from ckpt.runs.listing import ls as ls
+    from ckpt.runs.pruning import prune as prune
+    from ckpt.runs.sync.syncing import sync as sync
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
@@ -34,14 +34,14 @@ _HOMES = {
     "CheckpointError": "core.errors",
     "CheckpointWarning": "core.errors",
     "Topology": "core.topology",
-    "open": "operations.opened",
-    "inspect": "operations.inspection",
-    "verify": "operations.verification",
-    "diff": "operations.comparison",
-    "stats": "operations.statistics",
-    "ls": "operations.listing",
-    "prune": "operations.pruning",
-    "sync": "operations.syncing",
+    "open": "diagnose.opened",
+    "inspect": "diagnose.inspection",
+    "verify": "diagnose.verification",
+    "diff": "diagnose.comparison",
+    "stats": "diagnose.statistics",
+    "ls": "runs.listing",
+    "prune": "runs.pruning",
+    "sync": "runs.sync.syncing",
     "state_dict": "state.models",
     "save_plan": "state.plans",
     "load_plan": "state.plans",

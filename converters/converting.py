@@ -4,31 +4,31 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
-from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
+from ckpt.core.reading.context import Context
 from ckpt.core.text import Overrides
 from ckpt.core.topology import Topology
-from ckpt.engine.launch import team_of
+from ckpt.diagnose.statistics import non_finite_dense_notes
 from ckpt.engine.pool import Progress
+from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.dcp.parts import parts_after_edits
-from ckpt.operations import renaming
-from ckpt.operations.selecting import select
-from ckpt.operations.statistics import non_finite_dense_notes
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.table import TableCatalog
-from ckpt.transforms import moving
+from ckpt.transforms.adapt import moving
 from ckpt.transforms.cast import cast
-from ckpt.transforms.quantize import chosen_bits
-from ckpt.transforms.quantize import quantize as quantize_tables
+from ckpt.transforms.keys import renaming
+from ckpt.transforms.keys.selecting import select
 from ckpt.transforms.recut import recut
-from ckpt.transforms.remap import remap as remap_tables
-from ckpt.transforms.resize import resize as resize_tables
-from ckpt.transforms.set_rows import set_rows
+from ckpt.transforms.rows.quantize import chosen_bits
+from ckpt.transforms.rows.quantize import quantize as quantize_tables
+from ckpt.transforms.rows.remap import remap as remap_tables
+from ckpt.transforms.rows.resize import resize as resize_tables
+from ckpt.transforms.rows.set_rows import set_rows
 from converters import formats
 from converters.inputs import Inputs, TablePaths
 from converters.options import parse_dtype, parse_routing, parse_rows, with_source_blocks

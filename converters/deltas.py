@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
-from ckpt.core.context import Context
-from ckpt.core.stats import Stats
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.stats import Stats
 from ckpt.deltas.bands import Band, bands_of, run_on_bands
 from ckpt.deltas.changes import BandChanges, Changes, family_record
 from ckpt.deltas.families import Group, families_of
@@ -14,7 +15,6 @@ from ckpt.deltas.hashing import RowHasher
 from ckpt.deltas.records import DeltaRecord, band_count
 from ckpt.deltas.selection import FlatTensor, Placement, flat_tensors, placements
 from ckpt.engine.receipts import Receipt, settle, total_stats
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.tables.table import TableCatalog
 
 _Share = tuple[dict[Band, BandChanges], list[Receipt]]

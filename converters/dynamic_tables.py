@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.dynamic import routing
 from ckpt.dynamic.key_check import Band, check_keys
 from ckpt.dynamic.opening import DamagedDumpError
@@ -16,7 +17,6 @@ from ckpt.dynamic.reader import Records, StoredDump
 from ckpt.dynamic.scatter import Scatter
 from ckpt.engine.pool import Unit
 from ckpt.engine.writing import OutFile
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.output import Attempt
 from ckpt.formats.side_files import SideFiles, with_content
 from ckpt.tables.kinds.dumps import ArrayFile

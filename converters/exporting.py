@@ -7,31 +7,31 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with, refuse_wrong_type
 from ckpt.core.arrays import ID, Array
-from ckpt.core.checksums import crc32
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
+from ckpt.core.reading.checksums import crc32
 from ckpt.core.text import format_size
+from ckpt.diagnose.opened import Tensor
 from ckpt.engine.pool import Progress
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.digest import digest_of
-from ckpt.formats.exports.base import TableFormat
-from ckpt.formats.exports.npy import NPY, npy_layout
 from ckpt.formats.output import Footprint, Output
 from ckpt.formats.side_files import WithSideFiles, one_file
-from ckpt.operations.opened import Tensor
-from ckpt.operations.table_vectors import find_table, vectors_of
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.table_files.writing.base import TableFormat
+from ckpt.table_files.writing.npy import NPY, npy_layout
 from ckpt.tables.kinds.dumps import Dump
 from ckpt.transforms.cast import Cast
-from ckpt.transforms.vectors import Vectors, select_ids
+from ckpt.transforms.rows.vectors import Vectors, select_ids
 from converters.formats import choose_table_format
+from converters.table_vectors import find_table, vectors_of
 
 _BYTES_PER_PRINTED_VALUE = 128  # as a Python float in a list, and then as text
 

@@ -9,7 +9,7 @@ from msgspec import structs
 from ckpt.core.arrays import Array
 from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
-from ckpt.core.records import copied_key
+from ckpt.core.tensors.records import copied_key
 from ckpt.core.text import GiB, format_size
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types

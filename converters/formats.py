@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass
 
+from ckpt.checkpoint.trainers.base import TrainerStep
 from ckpt.core.errors import UsageError
 from ckpt.core.text import one_of, parse_size
-from ckpt.formats.exports.base import TableFormat
-from ckpt.formats.exports.npy import NPY
-from ckpt.formats.exports.parquet import PARQUET
-from ckpt.formats.trainers.base import TrainerStep
 from ckpt.storage.location import Location, PathLike
+from ckpt.table_files.writing.base import TableFormat
+from ckpt.table_files.writing.npy import NPY
+from ckpt.table_files.writing.parquet import PARQUET
 
 FORMATS = ("dcp", "safetensors", "torch")
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}

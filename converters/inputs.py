@@ -5,28 +5,28 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.refusals import refuse_overlap, refuse_overlap_with
-from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError, MissingFileError, NotACheckpointError, UsageError
 from ckpt.core.notes import Note
-from ckpt.core.stats import Stats
-from ckpt.core.stored import StoredTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.stats import Stats
+from ckpt.core.tensors.stored import StoredTensor
 from ckpt.core.text import MiB
 from ckpt.engine.pool import Advance, run_units
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources, own_cores
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.formats.files import StoredFiles
-from ckpt.formats.rows_in.files import RowFiles, is_row_file
-from ckpt.formats.rows_in.npy import open_npy
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.table_files.reading.files import RowFiles, is_row_file
+from ckpt.table_files.reading.npy import open_npy
 from ckpt.tables.table import TableCatalog
-from ckpt.transforms.remap import RowMap, require_remappable
-from ckpt.transforms.set_rows import RowSource
-from ckpt.transforms.set_table import SavedRows
-from ckpt.transforms.shuffle import Shuffles, Task
+from ckpt.transforms.rows.remap import RowMap, require_remappable
+from ckpt.transforms.rows.set_rows import RowSource
+from ckpt.transforms.rows.set_table import SavedRows
+from ckpt.transforms.rows.shuffle import Shuffles, Task
 
 TablePaths = Mapping[str, PathLike] | Iterable[str]
 

@@ -1,17 +1,17 @@
 """Reads the options of `reshard` and `convert`, as people type them, into what the transforms take."""
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, normal_name, pairs, parse_count
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.standins import MAX_TENSOR_BYTES
 from ckpt.tables.recognize import unknown_blocks_note
 from ckpt.tables.sharding import equal_blocks
 from ckpt.tables.table import Table, TableCatalog
+from ckpt.transforms.adapt.moving import IdRouting
 from ckpt.transforms.blocks import state_blocks
-from ckpt.transforms.moving import IdRouting
 
 _FLOATS = [name for name in DTYPE_NAMES if "float" in name and "e8m0" not in name]
 _ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ckpt.checkpoint.dump_folder import DUMP_FOLDER
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, one_of, parse_size
 from ckpt.core.topology import Topology
-from ckpt.engine.launch import team_of
 from ckpt.engine.pool import Progress
+from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.formats.dump_folder import DUMP_FOLDER
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.plan import Plan, read_plan
 from ckpt.tables.table import Table, TableCatalog
-from ckpt.transforms import moving
-from ckpt.transforms.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
+from ckpt.transforms.adapt import moving
+from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
 from ckpt.transforms.recut import recut
 from converters.dynamic_tables import move_dumps, with_dumps, with_placeholders
 from converters.fitting import DeviceMemory

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ckpt.command_line.report.render import columns, rank_bars
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.text import format_shape, format_size
-from ckpt.report.render import columns, rank_bars
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.notes import Note
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.side_files import SideFiles, with_content
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.tables.trainer_plan import TRAINER_PLAN, entry_for

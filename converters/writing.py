@@ -7,28 +7,28 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from ckpt.checkpoint.dump_folder import DUMP_FOLDER
+from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.parents import next_record
+from ckpt.checkpoint.registry import FORMATS, markers_in
 from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
-from ckpt.core.stats import QuantizationError, Stats
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.stats import QuantizationError, Stats
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import format_size, printable
 from ckpt.engine.receipts import Receipt, total_stats
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.digest import digest_of
-from ckpt.formats.dump_folder import DUMP_FOLDER
 from ckpt.formats.output import Footprint, Output, OutputRequest
-from ckpt.formats.parents import next_record
 from ckpt.formats.provenance import Provenance
-from ckpt.formats.registry import FORMATS, markers_in
 from ckpt.formats.safetensors.header import METADATA
 from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
-from ckpt.transforms.quantize import quantization_notes
+from ckpt.transforms.rows.quantize import quantization_notes
 from converters.deltas import find_delta
 from converters.formats import Target
 from converters.inputs import Inputs

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
+from ckpt.command_line.report.terminal import LogPrinter, show, show_json
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note, note_lines
 from ckpt.core.text import normal_name
-from ckpt.report.terminal import LogPrinter, show, show_json
 
 
 class Commands(click.Group):

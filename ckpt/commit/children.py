@@ -3,14 +3,14 @@
 import functools
 from contextlib import suppress
 
+from ckpt.checkpoint.identity import content_id, has_id
+from ckpt.checkpoint.parents import ParentLink, parents_below
+from ckpt.checkpoint.status import Committed, Incomplete, Status
 from ckpt.commit.survey import Survey
 from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError, ExistsError, some
-from ckpt.formats.identity import content_id, has_id
 from ckpt.formats.names import is_scratch
-from ckpt.formats.parents import ParentLink, parents_below
 from ckpt.formats.source import Source
-from ckpt.formats.status import Committed, Incomplete, Status
 from ckpt.storage.location import Location
 
 

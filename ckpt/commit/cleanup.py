@@ -5,12 +5,12 @@ import posixpath
 from collections.abc import Collection
 from contextlib import suppress
 
+from ckpt.checkpoint.undo_log import SET_ASIDE
 from ckpt.commit.publishing import remove_clone
 from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError, StorageError
 from ckpt.formats.names import OVERWRITING, is_leftover
 from ckpt.formats.output import Footprint
-from ckpt.formats.undo_log import SET_ASIDE
 from ckpt.storage.location import Location
 
 _log = logging.getLogger("ckpt")

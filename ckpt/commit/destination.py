@@ -19,6 +19,8 @@ import posixpath
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from ckpt.checkpoint.registry import markers_in
+from ckpt.checkpoint.status import Committed
 from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.claim import Claim
 from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_files
@@ -26,14 +28,12 @@ from ckpt.commit.publishing import Change, publish, publish_by_adding, publish_w
 from ckpt.commit.refusals import refuse_obstacles, refuse_taken, refuse_wrong_type
 from ckpt.commit.replaced import is_loose
 from ckpt.commit.survey import Survey
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, ExistsError, StorageError, some
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import OVERWRITING, has_save_id, is_leftover, is_scratch
 from ckpt.formats.output import Footprint, Publication, cannot_remove
-from ckpt.formats.registry import markers_in
 from ckpt.formats.safetensors.format import SINGLE_FILE
-from ckpt.formats.status import Committed
 from ckpt.storage.store import Info
 
 

@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from ckpt.checkpoint.files import SourceChangedError, StoredFiles
+from ckpt.checkpoint.status import Committed
 from ckpt.commit.destination import Destination
 from ckpt.commit.journal import Identity, Journal, cannot_resume, unfinished_jobs
 from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, MissingFileError, StorageError
 from ckpt.engine.pool import Progress, Unit, run_units
+from ckpt.engine.ranks.team import RankLostError, Team
 from ckpt.engine.receipts import Receipt, in_order, settle
 from ckpt.engine.resources import Resources
-from ckpt.engine.team import RankLostError, Team
 from ckpt.formats.codecs.unpickle import paused_gc
 from ckpt.formats.digest import digest_of
-from ckpt.formats.files import SourceChangedError, StoredFiles
 from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Attempt, Output
-from ckpt.formats.status import Committed
 
 _log = logging.getLogger("ckpt")
 

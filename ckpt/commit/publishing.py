@@ -12,11 +12,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ckpt.checkpoint.undo_log import SET_ASIDE, UNDO_LOG, UndoLog
 from ckpt.core.errors import StorageError
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import is_scratch
 from ckpt.formats.output import Publication, scratch_beside
-from ckpt.formats.undo_log import SET_ASIDE, UNDO_LOG, UndoLog
 from ckpt.storage.links import clone_folder, inodes_below
 from ckpt.storage.location import Location, locate
 

@@ -4,13 +4,13 @@ import posixpath
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
+from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.status import Incomplete, Unreadable
 from ckpt.commit.replaced import rivals
 from ckpt.commit.survey import Survey
 from ckpt.core.errors import ExistsError, UsageError, some
-from ckpt.formats.files import StoredFiles
 from ckpt.formats.names import is_leftover
 from ckpt.formats.output import Footprint
-from ckpt.formats.status import Incomplete, Unreadable
 from ckpt.storage.location import Location
 
 

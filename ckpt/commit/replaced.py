@@ -4,16 +4,16 @@ import posixpath
 import re
 from collections.abc import Iterable
 
+from ckpt.checkpoint.folder import FolderListing
+from ckpt.checkpoint.registry import FORMATS, files_of_trainers, format_of, markers_in
+from ckpt.checkpoint.status import Committed, Foreign, Status
+from ckpt.checkpoint.undo_log import UndoLog
 from ckpt.commit.journal import job_records
 from ckpt.formats.dcp.format import DCP
-from ckpt.formats.folder import FolderListing
 from ckpt.formats.loose_files import LooseFiles
 from ckpt.formats.names import OVERWRITING, SCRATCH, is_leftover
 from ckpt.formats.output import Footprint
-from ckpt.formats.registry import FORMATS, files_of_trainers, format_of, markers_in
-from ckpt.formats.status import Committed, Foreign, Status
 from ckpt.formats.torch_save.rank_files import name_pattern
-from ckpt.formats.undo_log import UndoLog
 from ckpt.storage.store import Info
 from ckpt.tables.kinds.dumps import find_dumps, is_dump_file, module_of
 

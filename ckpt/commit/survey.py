@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import posixpath
 
+from ckpt.checkpoint.folder import FolderListing
+from ckpt.checkpoint.registry import markers_in
+from ckpt.checkpoint.status import Committed, Incomplete, Status, probe
+from ckpt.checkpoint.undo_log import UNDO_LOG, UndoLog
 from ckpt.commit.replaced import interrupted_files, old_dump_files, replaced_files
-from ckpt.core.catalog import Globals
-from ckpt.formats.folder import FolderListing
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.names import is_leftover
 from ckpt.formats.output import Footprint
-from ckpt.formats.registry import markers_in
-from ckpt.formats.status import Committed, Incomplete, Status, probe
-from ckpt.formats.undo_log import UNDO_LOG, UndoLog
 from ckpt.storage.store import Info
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ckpt.core.arrays import dtype_named
-from ckpt.core.context import Context
+from ckpt.core.reading.context import Context
 from ckpt.deltas.families import Group
 from ckpt.deltas.records import band_count, band_of
 from ckpt.engine.cutting import in_units

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckpt.core.arrays import Array, dtype_named
 from ckpt.core.boxes import boundaries
-from ckpt.core.checksums import crc32
+from ckpt.core.reading.checksums import crc32
 from ckpt.deltas.families import Family, Group
 from ckpt.deltas.hashing import RowHasher
 from ckpt.deltas.records import BAND_ROWS, ID, FamilyRecord, ShardRecord, row_numel

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import Catalog
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import KiB, MiB
 from ckpt.deltas.records import row_numel
 from ckpt.tables.table import TableCatalog

@@ -10,8 +10,8 @@ import numpy as np
 
 from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.deltas.families import Group
 from ckpt.deltas.records import BAND_ROWS, band_of, row_numel
 

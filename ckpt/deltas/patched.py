@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.blobs import Extent
 from ckpt.core.box_index import BoxIndex
 from ckpt.core.boxes import Box, Shard, ceil_div
-from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError
-from ckpt.core.stored import StoredTensor
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.blobs import Extent
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.core.tensors.stored import StoredTensor
 from ckpt.deltas.records import BAND_ROWS, FamilyRecord, band_of, row_numel
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from ckpt.core.arrays import Array, DType, copy_into
 from ckpt.core.boxes import Box, Shard, ceil_div
-from ckpt.core.catalog import Catalog
-from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.deltas.changes import Changes
 from ckpt.deltas.families import Group
 from ckpt.deltas.records import ID, IDS, FamilyRecord, ids_key, row_numel

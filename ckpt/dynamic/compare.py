@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError, UnsupportedError, some
+from ckpt.core.reading.context import Context
 from ckpt.deltas.hashing import hash_rows, word_size
 from ckpt.dynamic import routing
 from ckpt.dynamic.reader import KEY, Records, Span, StoredDump

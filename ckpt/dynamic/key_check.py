@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.context import Context
 from ckpt.core.notes import Note
+from ckpt.core.reading.context import Context
 from ckpt.dynamic import routing
 from ckpt.dynamic.reader import KEY, Records, Span, StoredDump
 from ckpt.dynamic.sorting import Tally, find_duplicates, memory_for_one_sort
 from ckpt.engine.pool import Advance, Progress, run_units
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Finding, Receipt
 from ckpt.engine.resources import Resources, unit_bytes
-from ckpt.engine.team import Team
 
 _ROUTING_BYTES = 4 * KEY.itemsize  # a block of keys, and what is computed from it, should stay in the cache
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpt.core.arrays import Array, DType
-from ckpt.core.blobs import Extent
-from ckpt.core.context import Context
+from ckpt.core.reading.blobs import Extent
+from ckpt.core.reading.context import Context
 from ckpt.dynamic.routing import ROUNDROBIN
 from ckpt.storage.location import Location
 from ckpt.tables.kinds.dumps import VALUES, Dump

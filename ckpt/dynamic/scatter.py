@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt.core.arrays import Array, raw_bytes
-from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError
-from ckpt.core.file_layout import FileRecord
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.dynamic import routing
 from ckpt.dynamic.key_check import Band
 from ckpt.dynamic.reader import Block, Records, Span

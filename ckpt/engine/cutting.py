@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from ckpt.core.boxes import Box, Shard, ceil_div
-from ckpt.core.tensors import LazyTensor, Origin
+from ckpt.core.tensors.lazy import LazyTensor, Origin
 from ckpt.core.text import KiB
 from ckpt.engine.resources import BAND_BYTES
 from ckpt.engine.steps import Piece, SharedStep, Step

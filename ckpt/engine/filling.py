@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shard
-from ckpt.core.context import Context
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt

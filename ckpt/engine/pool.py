@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from ckpt.core.buffers import Buffers
-from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
+from ckpt.core.reading.buffers import Buffers
+from ckpt.core.reading.context import Context
 from ckpt.core.text import format_size
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
-from ckpt.storage.retries import without_retries
+from ckpt.storage.remote.retries import without_retries
 from ckpt.storage.store import with_new_uploads
 
 Advance = Callable[[int], None]

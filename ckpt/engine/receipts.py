@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import msgspec
 
-from ckpt.core.blobs import Payload
-from ckpt.core.checksums import Run
-from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError
-from ckpt.core.file_layout import FileRecord
-from ckpt.core.stats import Stats
-from ckpt.core.stored import StoredTensor
+from ckpt.core.reading.blobs import Payload
+from ckpt.core.reading.checksums import Run
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.stats import Stats
+from ckpt.core.tensors.file_layout import FileRecord
+from ckpt.core.tensors.stored import StoredTensor
 from ckpt.core.text import printable
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import ceil_div
-from ckpt.core.buffers import Buffers, allocate_pageable
-from ckpt.core.context import Context
 from ckpt.core.errors import UsageError
-from ckpt.core.reader import Reader
+from ckpt.core.reading.buffers import Buffers, allocate_pageable
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.reader import Reader
 from ckpt.core.text import GiB, KiB, MiB, format_size, parse_size
 from ckpt.storage.location import Location
 

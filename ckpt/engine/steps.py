@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core import columns
 from ckpt.core.arrays import Array
-from ckpt.core.blobs import Extent
 from ckpt.core.box_index import BoxIndex
 from ckpt.core.boxes import Box, ceil_div
-from ckpt.core.context import Context
-from ckpt.core.tensors import LazyTensor, Origin
+from ckpt.core.reading.blobs import Extent
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors import columns
+from ckpt.core.tensors.lazy import LazyTensor, Origin
 
 _PARTS_PER_BLOCK = 4  # beyond this many reads or writes, a block grows
 

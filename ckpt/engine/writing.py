@@ -14,10 +14,10 @@ import numpy as np
 from ckpt.core import background
 from ckpt.core.arrays import Array, copy_into, raw_bytes
 from ckpt.core.boxes import Box, cut_dims, row_major
-from ckpt.core.checksums import crc32, crc32_combine
-from ckpt.core.context import Context
 from ckpt.core.errors import StorageError
-from ckpt.core.file_layout import FileLayout, FileRecord, Frame
+from ckpt.core.reading.checksums import crc32, crc32_combine
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.file_layout import FileLayout, FileRecord, Frame
 from ckpt.core.text import KiB
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import UsageError
-from ckpt.core.reader import Reader
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.output import Output, OutputRequest
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location

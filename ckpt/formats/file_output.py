@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ckpt.core.checksums import crc32_combine
-from ckpt.core.file_layout import FileLayout, Frame
+from ckpt.core.reading.checksums import crc32_combine
+from ckpt.core.tensors.file_layout import FileLayout, Frame
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt

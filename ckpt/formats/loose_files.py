@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import IncompleteError, NotACheckpointError, some
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.base import head_of
 from ckpt.formats.safetensors.format import SAFETENSORS, SINGLE_FILE
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE, is_index

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from ckpt.core.errors import CheckpointError, parsing
-from ckpt.core.file_layout import FileRecord
 from ckpt.core.notes import Note
-from ckpt.core.records import ContainerRecord, RankRecord
+from ckpt.core.tensors.file_layout import FileRecord
+from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.deltas.records import DeltaRecord
 from ckpt.tables.plan import Plan

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import Catalog, Entry, KeyPath, Value, key_of
 from ckpt.core.errors import CheckpointError, DamagedError
 from ckpt.core.notes import Note
-from ckpt.core.stored import Chunk, StoredTensor
+from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath, Value, key_of
+from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.standins import check_tensor_limits
 from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue
 

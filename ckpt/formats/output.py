@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ckpt.core.checksums import crc32
 from ckpt.core.errors import DeniedError
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.checksums import crc32
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
@@ -19,8 +19,8 @@ from ckpt.formats.names import SCRATCH
 from ckpt.storage.location import Location
 
 if TYPE_CHECKING:
+    from ckpt.checkpoint.opened import Checkpoint
     from ckpt.formats.base import Format
-    from ckpt.formats.checkpoint import Checkpoint
     from ckpt.formats.provenance import Provenance
     from ckpt.tables.table import TableCatalog
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from ckpt.core.notes import Note
 from ckpt.deltas.records import DeltaRecord
 from ckpt.formats.codecs.trees import int_key_steps
-from ckpt.formats.container_edits import containers_of
 from ckpt.formats.manifest import InferredTable, Manifest, Metrics
 from ckpt.tables.roles import Weight
 from ckpt.tables.table import TableCatalog
+from ckpt.transforms.keys.container_edits import containers_of
 
 
 @dataclass

@@ -5,17 +5,17 @@ from typing import Any
 
 from msgspec import structs
 
-from ckpt.core.catalog import Catalog, KeyPath, key_of
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
-from ckpt.core.records import ContainerRecord
-from ckpt.core.tensors import DerivedTensor
+from ckpt.core.tensors.catalog import Catalog, KeyPath, key_of
+from ckpt.core.tensors.lazy import DerivedTensor
+from ckpt.core.tensors.records import ContainerRecord
 from ckpt.formats.codecs.trees import IntKey
 from ckpt.formats.codecs.unsupported import refuse_unsupported
-from ckpt.formats.containers import Step, build_container, missing_empty_children
 from ckpt.formats.source import Source
 from ckpt.formats.structure import TOP_LEVEL
 from ckpt.tables.table import TableCatalog
+from ckpt.transforms.keys.containers import Step, build_container, missing_empty_children
 
 
 def structure_notes(catalog: Catalog, source: Source) -> list[Note]:

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from ckpt.core.blobs import Blob, MemoryBlob, Payload
-from ckpt.core.file_layout import FileLayout, Section
-from ckpt.core.stored import StoredTensor
+from ckpt.core.reading.blobs import Blob, MemoryBlob, Payload
+from ckpt.core.tensors.file_layout import FileLayout, Section
+from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.writing import OutFile, WriteUnit

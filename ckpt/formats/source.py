@@ -7,22 +7,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ckpt.core.blobs import Blob, Extent
-from ckpt.core.catalog import Catalog, Value
+from ckpt.checkpoint.trainers.base import TrainerStep
 from ckpt.core.notes import Note
-from ckpt.core.stored import Chunk, StoredTensor
+from ckpt.core.reading.blobs import Blob, Extent
+from ckpt.core.tensors.catalog import Catalog, Value
+from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.deltas.patched import Patched
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.values import PickledValue
-from ckpt.formats.trainers.base import TrainerStep
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
 if TYPE_CHECKING:
-    from ckpt.formats.parents import Parent
+    from ckpt.checkpoint.parents import Parent
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckpt.core.records import ContainerRecord
+from ckpt.core.tensors.records import ContainerRecord
 
 TOP_LEVEL = ("value",)
 

@@ -13,11 +13,11 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface, 
 from torchrec.optim.fused import FusedOptimizerModule
 
 from ckpt.core.errors import UsageError
+from ckpt.live.shards import ShardedTable
 from ckpt.modules.ebc import EmbeddingBagCollectionSharder
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.sharders import adopt_plumbing
 from ckpt.state.compat.tables import key_value_tables, tables_of
-from ckpt.state.shards import ShardedTable
 
 Arrange = Callable[[Any], Any]  # from a KeyedTensor of pooled features. It holds no tables, so sharding can free them.
 

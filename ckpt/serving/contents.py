@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt.core.catalog import Value
-from ckpt.core.context import Context
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some, suggestion
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.catalog import Value
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import Overrides
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
 from ckpt.state.compat.served_ids import is_only_for_training
 from ckpt.tables.keys import KeyIndex
 from ckpt.tables.table import Table
-from ckpt.transforms.adapt import adapt
+from ckpt.transforms.adapt.to_layout import adapt
 
 _MAX_PROBLEMS = 10
 _CALLER_OF_LOAD_MODEL = 4  # the stack level beyond `contents_for`, `load_model` and its decorator

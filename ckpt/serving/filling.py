@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
-from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointWarning, UsageError
+from ckpt.core.reading.context import Context
 from ckpt.deltas.bands import Band, bands_of, run_on_bands
 from ckpt.deltas.families import Member
 from ckpt.deltas.hashing import row_blocks
@@ -20,18 +21,17 @@ from ckpt.engine.filling import fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
+from ckpt.live.devices import wait_for
+from ckpt.live.shards import LocalShard
+from ckpt.live.tensors import LiveTensor
+from ckpt.live.transfers import devices_of, live_fill, resources_for
+from ckpt.live.values import decode
 from ckpt.serving.contents import Contents
 from ckpt.serving.served import Changes
 from ckpt.state.compat.inference import quantized_shards
-from ckpt.state.devices import wait_for
-from ckpt.state.shards import LocalShard
-from ckpt.state.tensors import LiveTensor
-from ckpt.state.transfers import devices_of, live_fill, resources_for
-from ckpt.state.values import decode
 from ckpt.tables.table import QBIAS, QSCALE
 from ckpt.transforms.cast import overflow_notes
-from ckpt.transforms.quantize import quantize_rows
+from ckpt.transforms.rows.quantize import quantize_rows
 
 _WARNED_OF = ("cast", "diverged", "rerouted", "unchecked")
 _CALLER = 4  # the stack level beyond `finish`, the public call and its decorator

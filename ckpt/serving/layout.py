@@ -11,14 +11,14 @@ from ckpt.core.arrays import BYTE, dtype_named, is_float
 from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
-from ckpt.state.tensors import numpy_dtype
+from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.kinds.base import Plain, refuse
 from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.layout import Layout, TensorSpec
 from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
-from ckpt.transforms.quantize import chosen_bits, quantize
+from ckpt.transforms.rows.quantize import chosen_bits, quantize
 
 _DEFAULT_BITS = 8
 _UNMAPPED = "its id map lies outside the served model, which must be given the numbers of rows and not raw ids"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import UsageError
 from ckpt.core.text import Overrides
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.serving.collections import child_path, collections_of
 from ckpt.serving.contents import contents_for

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.identity import content_id
+from ckpt.checkpoint.identity import content_id
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.serving.contents import Contents
 
 ATTRIBUTE = "_ckpt_served"

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.serving.collections import quantized_in
 from ckpt.serving.contents import contents_for

@@ -4,8 +4,8 @@ from ckpt.state.compat.releases import require_torchrec
 
 require_torchrec()  # before any import that another TorchRec, or none, would fail
 
+from ckpt.live.shards import ShardedTable
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.tables import tables_of
-from ckpt.state.shards import ShardedTable
 
 __all__ = ["EmbeddingStateDictBase", "ShardedTable", "tables_of"]

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ckpt.core.text import format_shape
+from ckpt.live.shards import ShardedTable, local_shards
 from ckpt.state.layouts import emit
-from ckpt.state.shards import ShardedTable, local_shards
 
 
 class EmbeddingStateDictBase(ABC, nn.Module):

@@ -10,7 +10,7 @@ from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 
 from ckpt.core.boxes import Box, cut_dims, row_major
 from ckpt.core.text import one_of
-from ckpt.state.shards import ShardedTable, sharding_group
+from ckpt.live.shards import ShardedTable, sharding_group
 
 
 class Layout(Protocol):

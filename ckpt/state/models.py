@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from ckpt.live.shards import ShardedTable, local_shards
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.collisions import collision_modules, collision_sharding
 from ckpt.state.compat.tables import is_collection, table_key, tables_of
 from ckpt.state.layouts import emit
-from ckpt.state.shards import ShardedTable, local_shards
 from ckpt.tables.keys import unwrapped
 
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckpt.core.arrays import Array
-from ckpt.core.blobs import Handle
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
+from ckpt.core.reading.blobs import Handle
 from ckpt.storage import linux
 from ckpt.storage.store import TEMPORARY, Info, Staged, Store, Upload, unless_done
 

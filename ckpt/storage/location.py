@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core.background import MAX_REQUESTS, overlapped
-from ckpt.core.blobs import Handle
 from ckpt.core.errors import DamagedError, LimitError, MissingFileError, UsageError
-from ckpt.core.reader import Reader
+from ckpt.core.reading.blobs import Handle
+from ckpt.core.reading.reader import Reader
 from ckpt.core.text import format_size
 from ckpt.storage.local import LOCAL
 from ckpt.storage.paths import local_path
@@ -172,7 +172,7 @@ def locate(path: PathLike | Location, storage_options: StorageOptions = None) ->
     if absolute is not None:
         return Location(LOCAL, absolute)
 
-    from ckpt.storage.urls import open_url  # fsspec takes a while to import
+    from ckpt.storage.remote.urls import open_url  # fsspec takes a while to import
 
     store, path_in_store = open_url(text, storage_options or {})
     return Location(store, path_in_store)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from ckpt.core.blobs import Handle
 from ckpt.core.boxes import ceil_div
 from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, StorageError, UploadConflictError
+from ckpt.core.reading.blobs import Handle
 from ckpt.core.text import MiB
 
 TEMPORARY = ".ckpt-tmp-"  # what the name of a file starts with until it is whole

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckpt.core.arrays import is_float
 from ckpt.core.boxes import Shape
-from ckpt.core.catalog import Catalog
 from ckpt.core.errors import some
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.keys import shared_start, unwrapped
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.kinds.managed_collision import ManagedCollision

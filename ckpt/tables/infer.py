@@ -10,7 +10,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from ckpt.core.boxes import Shape, even_split
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.sharding import TableSharding

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import KeyPath
+from ckpt.core.tensors.catalog import KeyPath
 from ckpt.tables.table import Table
 
 

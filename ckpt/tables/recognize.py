@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from ckpt.core.boxes import Shape, cut_dims
-from ckpt.core.catalog import Catalog
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.classify import classify, module_path, record_for

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import structs
 
 from ckpt.core.boxes import Shape
-from ckpt.core.catalog import Catalog
 from ckpt.core.errors import UsageError, suggestion
-from ckpt.core.records import ContainerRecord, RankRecord
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.tables.kinds.base import Method, Plain, TableKind
 from ckpt.tables.kinds.dumps import Dump

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ckpt.engine.gloo_team import own_store
-from ckpt.engine.team import RankLostError
+from ckpt.engine.ranks.gloo_team import own_store
+from ckpt.engine.ranks.team import RankLostError
 
 _LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _TIME = "time"

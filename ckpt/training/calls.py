@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.operations.renaming import Renames
 from ckpt.storage.location import PathLike, StorageOptions
 from ckpt.training.checkpointer import Checkpointer
 from ckpt.training.report import Report
+from ckpt.transforms.keys.renaming import Renames
 
 _ALL_RANKS = Checkpointer()
 _THIS_RANK = Checkpointer(collective=False)

@@ -14,10 +14,9 @@ import torch.distributed as dist
 
 from ckpt.core import background
 from ckpt.core.errors import UsageError
-from ckpt.engine.gloo_team import GlooTeam
-from ckpt.engine.team import Team
+from ckpt.engine.ranks.gloo_team import GlooTeam
+from ckpt.engine.ranks.team import Team
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.operations.renaming import Renames
 from ckpt.storage.location import PathLike, StorageOptions
 from ckpt.training.agreement import Agreement, GroupAgreement
 from ckpt.training.loading.job import LoadJob, LoadRequest
@@ -26,6 +25,7 @@ from ckpt.training.report import Report
 from ckpt.training.saving.job import SaveJob, SaveRequest
 from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.staging import Staging
+from ckpt.transforms.keys.renaming import Renames
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(hours=1)

@@ -13,17 +13,16 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ckpt.checkpoint.status import Lineage
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
-from ckpt.formats.status import Lineage
-from ckpt.operations.pruning import prune_run
-from ckpt.operations.renaming import Renames
-from ckpt.operations.resuming import abandon_non_finite, complete_steps, make_way, newest_step, parent_for
-from ckpt.operations.retention import Best, Retention
-from ckpt.operations.runs import Run
-from ckpt.operations.step_patterns import writable_pattern
+from ckpt.runs.pruning import prune_run
+from ckpt.runs.resuming import abandon_non_finite, complete_steps, make_way, newest_step, parent_for
+from ckpt.runs.retention import Best, Retention
+from ckpt.runs.run import Run
+from ckpt.runs.step_patterns import writable_pattern
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.checkpointer import DEFAULT_TIMEOUT, Checkpointer
 from ckpt.training.loading.job import LoadRequest
@@ -32,6 +31,7 @@ from ckpt.training.mirror import Mirror
 from ckpt.training.report import Report
 from ckpt.training.saving.job import SaveRequest
 from ckpt.training.schedule import Schedule
+from ckpt.transforms.keys.renaming import Renames
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ from concurrent.futures import Future
 
 from ckpt.commit.job import JobOptions
 from ckpt.core import background
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError, CheckpointWarning
-from ckpt.operations.pruning import prune_run
-from ckpt.operations.retention import Retention
-from ckpt.operations.runs import Run
-from ckpt.operations.step_patterns import StepPattern
-from ckpt.operations.syncing import Syncer, SyncResult
+from ckpt.core.tensors.catalog import Globals
+from ckpt.runs.pruning import prune_run
+from ckpt.runs.retention import Retention
+from ckpt.runs.run import Run
+from ckpt.runs.step_patterns import StepPattern
+from ckpt.runs.sync.syncing import Syncer, SyncResult
 from ckpt.storage.location import Location
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from ckpt.core.arrays import Array, DType, is_float
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
 from ckpt.core.notes import Note
-from ckpt.core.records import copied_key
-from ckpt.core.stats import Stats
-from ckpt.core.tensors import DerivedTensor, LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.stats import Stats
+from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
+from ckpt.core.tensors.records import copied_key
 from ckpt.tables.classify import keys_that_keep_their_dtype
 from ckpt.tables.table import TableCatalog
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from ckpt.core.arrays import Array, DType, is_float
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
-from ckpt.core.tensors import ArrayTensor, DerivedTensor, LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import ArrayTensor, DerivedTensor, LazyTensor
 from ckpt.core.text import MiB
 from ckpt.transforms.cast import Cast
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckpt.core.catalog import KeyPath
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import KeyPath
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.table import Table, TableCatalog
 
 

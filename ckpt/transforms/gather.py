@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.arrays import Array
-from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
-from ckpt.core.tensors import LazyTensor, Origin
+from ckpt.core.reading.blobs import Extent
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor, Origin
 
 Fill = Callable[[Box, Array, Context], None]  # writes the values of a box of new rows into the array
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, Shard, boundaries, even_split
-from ckpt.core.tensors import DerivedTensor, LazyTensor
+from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.sharding import DATA_PARALLEL
 from ckpt.tables.table import Form, Table, TableCatalog

@@ -9,7 +9,7 @@ import threading
 from ckpt.core.errors import StorageError
 from ckpt.storage.local import LOCAL, InPlace, LocalStore, _Handle
 from ckpt.storage.location import locate
-from ckpt.storage.remote import RemoteStore
+from ckpt.storage.remote.base import RemoteStore
 
 LOCAL_OPERATIONS = [
     *((LocalStore, name) for name in ("info", "list", "create", "remove", "move", "sync_folder", "exchange")),

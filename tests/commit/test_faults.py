@@ -17,8 +17,8 @@ import pytest
 import ckpt
 import cli
 import converters
+from ckpt.checkpoint.status import Committed, probe
 from ckpt.engine import resources
-from ckpt.formats.status import Committed, probe
 from ckpt.storage.location import locate
 from samples.local_ranks import run_ranks
 from samples.local_stores import free_ports
@@ -249,7 +249,7 @@ def test_the_slurm_sample(tmp_path, run):
 def threads_around_exit():
     import atexit
 
-    from ckpt.engine.gloo_team import GlooTeam
+    from ckpt.engine.ranks.gloo_team import GlooTeam
 
     def count():
         return sum("gloo" in comm.read_text() for comm in Path("/proc/self/task").glob("*/comm"))

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import ckpt
 import converters
-from ckpt.formats.undo_log import SET_ASIDE, UNDO_LOG, UndoLog
+from ckpt.checkpoint.undo_log import SET_ASIDE, UNDO_LOG, UndoLog
 from ckpt.storage.local import LocalStore
 from ckpt.storage.location import locate
 from tests import stock

@@ -23,9 +23,9 @@ from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_
 
 import ckpt
 import converters
+from ckpt.checkpoint.files import SourceChangedError
 from ckpt.core.errors import StorageError
 from ckpt.core.text import MiB
-from ckpt.formats.files import SourceChangedError
 from ckpt.storage.location import Location, locate
 from tests import stock
 from tests.dynamic import dumps

@@ -4,8 +4,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckpt
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.side_files import with_content
 from ckpt.storage.location import locate
 from converters.formats import Target

@@ -20,10 +20,10 @@ from safetensors.torch import load_file, save_file
 import ckpt
 import converters
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.storage.location import locate
-from ckpt.transforms.shuffle import Shuffles
+from ckpt.transforms.rows.shuffle import Shuffles
 from tests import stock
 from tests.stock import MOMENTUM, WEIGHT, assert_same, cut, one_table, rand, read_dcp, write_dcp
 from tests.transforms import test_collisions as collisions

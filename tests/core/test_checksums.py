@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpt.core.blobs import MemoryBlob, Payload
-from ckpt.core.checksums import Ledger, combine
 from ckpt.core.errors import DamagedError
-from ckpt.core.reader import Reader
+from ckpt.core.reading.blobs import MemoryBlob, Payload
+from ckpt.core.reading.checksums import Ledger, combine
+from ckpt.core.reading.reader import Reader
 
 DATA = random.Random(0).randbytes(100)
 RANGES = st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)).map(sorted), min_size=1, max_size=8)

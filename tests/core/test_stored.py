@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckpt.core import strided
-from ckpt.core.blobs import Extent, MemoryBlob, Payload
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
-from ckpt.core.reader import Reader
-from ckpt.core.stored import Chunk, Elements, StoredTensor
+from ckpt.core.reading import strided
+from ckpt.core.reading.blobs import Extent, MemoryBlob, Payload
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 
 STORAGE = np.arange(1000, dtype=np.int32)
 PAYLOAD = Payload(MemoryBlob(STORAGE.tobytes(), "file"), 0, STORAGE.nbytes, zlib.crc32(STORAGE), "key")

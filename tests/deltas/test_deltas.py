@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 import ckpt
 import converters
 from ckpt.core.text import MiB
-from ckpt.state import devices
+from ckpt.live import devices
 from tests import stock
-from tests.state.test_devices import PretendGpu
+from tests.live.test_devices import PretendGpu
 from tests.stock import FIXTURES, WEIGHT, cut, write_dcp
 
 ROWS = 70_000  # more than one band
@@ -447,7 +447,7 @@ def test_a_watcher_copies_a_pruned_parent_again(chain, tmp_path):
         lambda: ckpt.save(root / "step-6", states[1], parent=root / "step-4"),  # the job has gone back
         mock.Mock(side_effect=KeyboardInterrupt),
     ]
-    with mock.patch("ckpt.operations.syncing.time") as clock, pytest.raises(KeyboardInterrupt):
+    with mock.patch("ckpt.runs.sync.syncing.time") as clock, pytest.raises(KeyboardInterrupt):
         clock.sleep = lambda _: changes.pop(0)()
         ckpt.sync(root, tmp_path / "copy", keep=1, watch=True)
     assert [step.step for step in ckpt.ls(tmp_path / "copy").steps] == [4, 6]

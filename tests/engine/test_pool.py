@@ -4,8 +4,8 @@ from dataclasses import dataclass
 import msgspec
 import pytest
 
-from ckpt.core.blobs import MemoryBlob, Payload
 from ckpt.core.errors import UsageError
+from ckpt.core.reading.blobs import MemoryBlob, Payload
 from ckpt.core.text import MiB
 from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import PayloadName, Receipt

@@ -10,20 +10,20 @@ import torch
 
 import ckpt
 import converters
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
-from ckpt.core.catalog import Catalog, key_of
-from ckpt.core.records import ContainerRecord, RankRecord
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.tensors.catalog import Catalog, key_of
+from ckpt.core.tensors.lazy import ArrayTensor
+from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
-from ckpt.engine.launch import team_of
+from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.trees import IntKey
-from ckpt.formats.containers import build_container, describe_container, has_storable_keys, step_of
 from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.state.values import decode
+from ckpt.live.values import decode
 from ckpt.storage.location import locate
 from ckpt.tables.table import TableCatalog
+from ckpt.transforms.keys.containers import build_container, describe_container, has_storable_keys, step_of
 from converters.formats import choose_format
 from converters.writing import write
 

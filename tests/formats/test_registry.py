@@ -9,7 +9,7 @@ import torch
 
 import ckpt
 import converters
-from ckpt.formats.status import probe
+from ckpt.checkpoint.status import probe
 from ckpt.storage.location import locate
 from tests import stock
 from tests.stock import FIXTURES, rand, write_dcp

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import converters
-from ckpt.formats.checkpoint import Checkpoint
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.formats.restructure import structure_notes
 from ckpt.storage.location import locate
 from tests import stock

@@ -3,8 +3,8 @@
 import pytest
 
 from ckpt.core.errors import StorageError
-from ckpt.storage.buckets import BucketStore
-from ckpt.storage.parts import PartUpload
+from ckpt.storage.remote.buckets import BucketStore
+from ckpt.storage.remote.parts import PartUpload
 from ckpt.storage.store import Info
 
 

@@ -10,8 +10,9 @@ import pytest
 import ckpt
 import converters
 from ckpt.core.errors import DeniedError, ExistsError, StorageError
-from ckpt.storage import linux, retries
+from ckpt.storage import linux
 from ckpt.storage.location import locate
+from ckpt.storage.remote import retries
 from samples.local_stores import azure_connection
 from tests.stock import FIXTURES, one_table, rand, write_dcp
 from tests.storage.proxy import LOSE, Answer, error, proxy_to

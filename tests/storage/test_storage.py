@@ -13,9 +13,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import ckpt
 import converters
 from ckpt.core.errors import DamagedError, ExistsError, MissingFileError
-from ckpt.core.reader import Reader
-from ckpt.storage import remote
+from ckpt.core.reading.reader import Reader
 from ckpt.storage.location import locate
+from ckpt.storage.remote import base as remote
 from ckpt.storage.store import part_bytes
 from tests import stock
 from tests.stock import FIXTURES, MOMENTUM, WEIGHT, assert_same, cut, rand, write_dcp

@@ -31,7 +31,7 @@ SAVE_PHASES = {
     "ckpt.training.saving.job.checksums_of": ANY_RANK,
     "ckpt.training.saving.planner.SavePlanner.assign": (0,),
     "ckpt.training.saving.job.DcpPacker": ANY_RANK,
-    "ckpt.state.tensors.LiveTensor.read": ANY_RANK,  # while the replicas are averaged
+    "ckpt.live.tensors.LiveTensor.read": ANY_RANK,  # while the replicas are averaged
     "ckpt.storage.location.Location.create": ANY_RANK,
     "ckpt.training.saving.job.dcp_publication": (0,),
 }
@@ -41,7 +41,7 @@ LOAD_PHASES = {
     "ckpt.training.loading.job.report_for_load": ANY_RANK,
     "ckpt.training.loading.job.recognize_job": (0,),
     "ckpt.training.loading.job.adapt": ANY_RANK,
-    "ckpt.core.stored.StoredTensor.read": ANY_RANK,
+    "ckpt.core.tensors.stored.StoredTensor.read": ANY_RANK,
     "ckpt.training.loading.job.settle": (0,),
     "torch.optim.lr_scheduler.LRScheduler.load_state_dict": ANY_RANK,
 }

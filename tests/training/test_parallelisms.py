@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckpt
 import converters
-from ckpt.core.records import RANK_COPIES
+from ckpt.core.tensors.records import RANK_COPIES
 from ckpt.core.topology import Topology
 from samples.local_ranks import run_ranks
 from tests.training import parallelisms

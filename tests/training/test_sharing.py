@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 import ckpt
-from ckpt.core import checksums
-from ckpt.state import devices
+from ckpt.core.reading import checksums
+from ckpt.live import devices
 from ckpt.training.loading import sharing
 from tests import jobs, stock
 from tests.jobs import Spec
-from tests.state.test_devices import PretendGpu
+from tests.live.test_devices import PretendGpu
 
 pytestmark = pytest.mark.slow
 SPEC = Spec(4, group=2, sharding={"cw": (8, 24)})
@@ -54,7 +54,7 @@ def share(spec, folder, bucket, environment):
     assert from_disk < 1.05 * stored
 
     os.environ["LOCAL_WORLD_SIZE"] = "2"
-    patch = mock.patch("ckpt.state.tensors.LiveTensor.read", side_effect=MemoryError("no room"))
+    patch = mock.patch("ckpt.live.tensors.LiveTensor.read", side_effect=MemoryError("no room"))
     if dist.get_rank() == 1:
         patch.start()
     with pytest.raises(Exception, match="no room"):

@@ -7,16 +7,16 @@ import pytest
 
 from ckpt.core.arrays import dtype_named
 from ckpt.core.boxes import Box, Shard, boundaries
-from ckpt.core.catalog import Catalog
-from ckpt.core.context import Context
 from ckpt.core.errors import CheckpointError
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.tables.layout import Layout, TensorSpec
 from ckpt.tables.recognize import recognize
-from ckpt.transforms.adapt import adapt
-from ckpt.transforms.saved_ids import EMPTY
+from ckpt.transforms.adapt.to_layout import adapt
+from ckpt.transforms.id_maps.saved_ids import EMPTY
 
 NAME = "ebc.embedding_bags.t.weight"
 WEIGHT = f"model.{NAME}"

@@ -7,7 +7,7 @@ recorded instead. That is enough to find the tensors inside an instance, and to 
 import copyreg
 from typing import Any, ClassVar
 
-from ckpt.core.catalog import Globals
+from ckpt.core.tensors.catalog import Globals
 
 
 class Call:

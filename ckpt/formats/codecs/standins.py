@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
 from ckpt.core.boxes import Shape
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import UnsupportedError, check_limit
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.calls import deferred, deferred_globals, is_deferred
 from ckpt.formats.codecs.numpy_standins import NUMPY_GLOBALS
 from ckpt.formats.codecs.unsupported import QUANTIZED, Unsupported

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.arrays import BYTE, Array
-from ckpt.core.blobs import Extent, Handle
 from ckpt.core.errors import UnsupportedError, parsing
-from ckpt.core.reader import Reader
+from ckpt.core.reading.blobs import Extent, Handle
+from ckpt.core.reading.reader import Reader
 from ckpt.core.text import KiB, MiB
 
 

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ckpt.core.catalog import KeyPath
 from ckpt.core.errors import LimitError, UnsupportedError, check_limit
+from ckpt.core.tensors.catalog import KeyPath
 from ckpt.formats.codecs.calls import Call
 from ckpt.formats.codecs.numpy_standins import resolved
 

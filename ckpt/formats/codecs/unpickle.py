@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import UnsupportedError, UsageError, parsing
+from ckpt.core.tensors.catalog import Globals
 from ckpt.core.text import GiB
 from ckpt.formats.codecs.pickle_guard import check_counts
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ckpt.core.catalog import Catalog, Globals, Value
 from ckpt.core.errors import UnsupportedError
 from ckpt.core.notes import Note
-from ckpt.core.reader import Reader
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Catalog, Globals, Value
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import struct
 import zipfile
 from typing import NamedTuple
 
-from ckpt.core.blobs import Extent, Payload
-from ckpt.core.checksums import crc32, mismatch
 from ckpt.core.errors import UnsupportedError, check_limit
-from ckpt.core.reader import Reader
+from ckpt.core.reading.blobs import Extent, Payload
+from ckpt.core.reading.checksums import crc32, mismatch
+from ckpt.core.reading.reader import Reader
 from ckpt.formats.codecs.streams import Decompressed, deflate
 
 MAGIC = b"PK\x03\x04"

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from ckpt.core.checksums import crc32
+from ckpt.core.reading.checksums import crc32
 from ckpt.formats.codecs.zip_reader import Member
 
 _CRC_IN_RECORD = 16

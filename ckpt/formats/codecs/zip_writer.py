@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Shape
-from ckpt.core.checksums import crc32
-from ckpt.core.file_layout import Frame
+from ckpt.core.reading.checksums import crc32
+from ckpt.core.tensors.file_layout import Frame
 from ckpt.formats.codecs import pickling
 
 _ALIGNMENT = 64  # torch's own, which lets `mmap=True` use the bytes in place

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ckpt.core.catalog import Globals
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.base import Format
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.dcp.output import DcpOutput

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ckpt.core.arrays import DType
-from ckpt.core.blobs import Blob, Payload
 from ckpt.core.boxes import Shape, row_major
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import parsing
-from ckpt.core.reader import Reader
-from ckpt.core.stored import Chunk, Elements, StoredTensor
+from ckpt.core.reading.blobs import Blob, Payload
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Globals
+from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 from ckpt.core.text import KiB, format_shape
 from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View
 from ckpt.formats.codecs.streams import Decompressed, zstd

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import Catalog, Globals, KeyPath
-from ckpt.core.checksums import crc32
 from ckpt.core.errors import DamagedError, parsing
-from ckpt.core.reader import Reader
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.checksums import crc32
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Catalog, Globals, KeyPath
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.deltas.records import ParentRecord
 from ckpt.formats.codecs import pickling
 from ckpt.formats.codecs.standins import VALUE_GLOBALS, Record, record

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpt.core.catalog import Catalog
+from ckpt.core.tensors.catalog import Catalog
 from ckpt.deltas.selection import as_stored
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import Catalog, Value
-from ckpt.core.file_layout import FileLayout, Frame, Section
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.tensors.catalog import Catalog, Value
+from ckpt.core.tensors.file_layout import FileLayout, Frame, Section
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.engine.cutting import UnitBudget, Wanted, cut_steps
 from ckpt.engine.resources import Resources
 from ckpt.engine.steps import Piece, Step

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from ckpt.core.catalog import Catalog, Entry, KeyPath, key_of
 from ckpt.core.errors import CheckpointError, IncompleteError, some
 from ckpt.core.notes import Note
-from ckpt.core.records import copied_key, moved_path, original_path
+from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath, key_of
+from ckpt.core.tensors.records import copied_key, moved_path, original_path
 from ckpt.formats.loose_files import several_checkpoints
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.source import Source

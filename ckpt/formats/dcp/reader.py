@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DType
-from ckpt.core.blobs import Extent
 from ckpt.core.boxes import Box, Shape
-from ckpt.core.catalog import Catalog, Entry, Globals, KeyPath, Value, key_of
 from ckpt.core.errors import CheckpointError, IncompleteError, UnsupportedError, check_limit, parsing, some
-from ckpt.core.stored import Chunk, StoredTensor
+from ckpt.core.reading.blobs import Extent
+from ckpt.core.tensors.catalog import Catalog, Entry, Globals, KeyPath, Value, key_of
+from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.standins import check_tensor_limits, checked_shape
 from ckpt.formats.codecs.streams import Decompressed, zstd

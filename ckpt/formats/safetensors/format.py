@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import DamagedError, MissingFileError
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.base import Format, head_of
 from ckpt.formats.output import Output, OutputRequest
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE, is_index, read_index

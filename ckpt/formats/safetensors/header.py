@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DType, dtype_named
-from ckpt.core.blobs import Blob, Extent
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import LimitError, UnsupportedError, check_limit, parsing
-from ckpt.core.file_layout import FileLayout, Section
-from ckpt.core.reader import Reader
-from ckpt.core.tensors import ArrayTensor, LazyTensor
+from ckpt.core.reading.blobs import Blob, Extent
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.file_layout import FileLayout, Section
+from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.formats.codecs.standins import check_tensor_limits, checked_shape
 from ckpt.formats.codecs.unsupported import Unsupported
 

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from ckpt.core.catalog import Catalog, Entry
 from ckpt.core.errors import CheckpointError, NotACheckpointError, parsing
 from ckpt.core.notes import Note
+from ckpt.core.tensors.catalog import Catalog, Entry
 from ckpt.core.text import MiB
 from ckpt.formats.codecs.unsupported import unsupported_notes
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest, parse_manifest

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from ckpt.core.catalog import Catalog
 from ckpt.core.errors import CheckpointError
-from ckpt.core.file_layout import FileLayout
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.file_layout import FileLayout
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.writing import OutFile, WriteUnit

@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 
-from ckpt.core.blobs import Payload
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import Catalog, Entry, KeyPath
 from ckpt.core.errors import DamagedError, IncompleteError, parsing, some
 from ckpt.core.notes import Note
-from ckpt.core.reader import Reader
-from ckpt.core.stored import Chunk, StoredTensor
+from ckpt.core.reading.blobs import Payload
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
+from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.standins import checked_shape
 from ckpt.formats.codecs.unsupported import UnsupportedValue, unsupported_notes
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ckpt.core.arrays import DTYPE_NAMES, Array, DType, dtype_named
-from ckpt.core.catalog import Globals, Value
-from ckpt.core.context import Context
 from ckpt.core.errors import DamagedError, UnsupportedError
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.catalog import Globals, Value
 from ckpt.formats.codecs import standins
 from ckpt.formats.codecs.numpy_standins import numpy_constructors
 from ckpt.formats.codecs.standins import Storage, TorchDType, View

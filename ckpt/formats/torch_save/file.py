@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import Globals, KeyPath, key_of
 from ckpt.core.errors import UnsupportedError, parsing
-from ckpt.core.reader import Reader
-from ckpt.core.stored import Chunk, Elements, StoredTensor
+from ckpt.core.reading.blobs import Extent, Payload
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Globals, KeyPath, key_of
+from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 from ckpt.core.text import GiB
 from ckpt.formats.codecs import zip_reader
 from ckpt.formats.codecs.standins import Storage, View, check_tensor_limits, value_globals

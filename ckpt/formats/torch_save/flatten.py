@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ckpt.core.catalog import KeyPath, key_of
-from ckpt.core.records import ContainerRecord
+from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.core.tensors.records import ContainerRecord
 from ckpt.formats.codecs.standins import PARAMETER, View
 from ckpt.formats.codecs.trees import map_leaves, only_scalars
 from ckpt.formats.codecs.unsupported import Unsupported
-from ckpt.formats.containers import MODULE_METADATA, describe_container, metadata_of, step_of
 from ckpt.formats.manifest import fits_json
 from ckpt.formats.structure import TOP_LEVEL, Structure
 from ckpt.formats.torch_save.sharded_standins import LocalShards
+from ckpt.transforms.keys.containers import MODULE_METADATA, describe_container, metadata_of, step_of
 
 Leaves = list[tuple[KeyPath, Any]]
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from ckpt.core.background import overlapped
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import DamagedError, NotACheckpointError
-from ckpt.core.file_layout import FileLayout
+from ckpt.core.tensors.catalog import Globals
+from ckpt.core.tensors.file_layout import FileLayout
 from ckpt.formats.base import Format
 from ckpt.formats.file_output import file_output
 from ckpt.formats.manifest import READABLE_COPY, Manifest, fits_json

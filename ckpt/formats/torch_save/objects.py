@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt.core.arrays import raw_bytes
-from ckpt.core.catalog import Globals, Value
-from ckpt.core.checksums import crc32
-from ckpt.core.context import Context
 from ckpt.core.errors import UnsupportedError
-from ckpt.core.file_layout import FileLayout, Section
-from ckpt.core.reader import Reader
-from ckpt.core.tensors import ArrayTensor, LazyTensor
+from ckpt.core.reading.checksums import crc32
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Globals, Value
+from ckpt.core.tensors.file_layout import FileLayout, Section
+from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.formats.codecs import pickling
 from ckpt.formats.codecs.calls import Call, is_deferred
 from ckpt.formats.codecs.standins import COMPOSITE_NAMES, Device, Size, TorchDType

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ckpt.core.catalog import key_of
 from ckpt.core.errors import IncompleteError, NotACheckpointError, check_limit, parsing, some
+from ckpt.core.tensors.catalog import key_of
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.unsupported import unsupported_notes
 from ckpt.formats.merging import Merger

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpt.core.boxes import Shard, row_major
-from ckpt.core.file_layout import FileLayout
-from ckpt.core.tensors import LazyTensor, Region
+from ckpt.core.tensors.file_layout import FileLayout
+from ckpt.core.tensors.lazy import LazyTensor, Region
 from ckpt.formats.codecs.calls import Call, deferred
 from ckpt.formats.codecs.standins import Device, Size, TorchDType
 from ckpt.formats.codecs.trees import map_leaves

@@ -8,9 +8,9 @@ import io
 import pickletools
 from collections.abc import Mapping
 
-from ckpt.core.blobs import Blob, Extent
 from ckpt.core.errors import UnsupportedError, check_limit
-from ckpt.core.reader import Reader
+from ckpt.core.reading.blobs import Blob, Extent
+from ckpt.core.reading.reader import Reader
 from ckpt.core.text import MiB
 from ckpt.formats.codecs.standins import Storage
 from ckpt.formats.codecs.streams import ExtentFile

@@ -4,14 +4,14 @@ import collections
 from typing import Any, NoReturn
 
 from ckpt.core.arrays import BYTE, Array
-from ckpt.core.blobs import Extent, MemoryBlob, Payload
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import Globals, Value
-from ckpt.core.checksums import mismatch
-from ckpt.core.context import Context
 from ckpt.core.errors import parsing
-from ckpt.core.reader import Reader
-from ckpt.core.stored import Chunk, Elements, StoredTensor
+from ckpt.core.reading.blobs import Extent, MemoryBlob, Payload
+from ckpt.core.reading.checksums import mismatch
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Globals, Value
+from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 from ckpt.formats.codecs.calls import deferred
 from ckpt.formats.codecs.standins import PARAMETER, Storage, View, check_tensor_limits, value_globals
 from ckpt.formats.codecs.streams import Decompressed

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.arrays import DTYPE_NAMES
-from ckpt.core.catalog import Globals, KeyPath
-from ckpt.core.context import Context
 from ckpt.core.errors import some
 from ckpt.core.notes import Note
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.catalog import Globals, KeyPath
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
 from ckpt.formats.restructure import restructure

@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 import msgspec
 
-from ckpt.core.blobs import Extent, Payload
 from ckpt.core.boxes import Box
-from ckpt.core.catalog import Globals, KeyPath, key_of
 from ckpt.core.errors import UnsupportedError, check_limit, parsing
-from ckpt.core.records import ContainerRecord
-from ckpt.core.stored import Chunk
+from ckpt.core.reading.blobs import Extent, Payload
+from ckpt.core.tensors.catalog import Globals, KeyPath, key_of
+from ckpt.core.tensors.records import ContainerRecord
+from ckpt.core.tensors.stored import Chunk
 from ckpt.core.text import GiB
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.standins import TorchDType, checked_shape

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
-from ckpt.state.shards import LocalShard, ShardedTable
+from ckpt.live.shards import LocalShard, ShardedTable
 from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from ckpt.core.catalog import Catalog
 from ckpt.core.errors import CheckpointError, some
+from ckpt.core.tensors.catalog import Catalog
 from ckpt.tables.roles import Form
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ckpt.core.catalog import Catalog
+from ckpt.core.tensors.catalog import Catalog
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.base import Candidate, TableKind
 from ckpt.tables.kinds.dumps import Dump, find_dumps

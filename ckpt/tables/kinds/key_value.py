@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ckpt.core.catalog import Catalog
+from ckpt.core.tensors.catalog import Catalog
 from ckpt.tables.kinds.base import Candidate, TableKind
 from ckpt.tables.sharding import UNMOVABLE_KERNELS
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ckpt.core.catalog import Catalog
 from ckpt.core.errors import some
+from ckpt.core.tensors.catalog import Catalog
 from ckpt.tables.kinds.base import Candidate, Method, Plain, TableKind, refuse
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchrec.optim.keyed import KeyedOptimizer
 
+from ckpt.live.compat.torch_modules import own_tensors
+from ckpt.live.shards import is_sharded, local_shards
+from ckpt.live.tensors import is_plain_tensor
 from ckpt.state.compat.keyed import names_with_state, without_unowned_state
-from ckpt.state.compat.torch_modules import own_tensors
 from ckpt.state.models import tables_in
-from ckpt.state.shards import is_sharded, local_shards
-from ckpt.state.tensors import is_plain_tensor
 from ckpt.tables.keys import unwrapped
 
 _MAX_DEPTH = 6

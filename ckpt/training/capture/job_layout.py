@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ckpt.core.arrays import dtype_named
 from ckpt.core.boxes import Box, Shape, Shard
-from ckpt.core.catalog import Catalog, Entry, KeyPath
 from ckpt.core.notes import Note
-from ckpt.core.tensors import ArrayTensor
+from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.torch_save.values import PickledValue
+from ckpt.live.shards import mesh_start
 from ckpt.state.compat.collisions import Routing
-from ckpt.state.shards import mesh_start
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.table import Table, TableCatalog

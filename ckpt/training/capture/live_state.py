@@ -11,14 +11,14 @@ from torchrec.distributed.comm import get_local_size
 
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.engine.team import Team
+from ckpt.engine.ranks.team import Team
+from ckpt.live.compat.torch_modules import own_tensors
+from ckpt.live.shards import ShardedTable, irregular_shape, is_sharded_by_boxes, local_shape, local_shards, topology_of
+from ckpt.live.tensors import LiveTensor
 from ckpt.state.compat.collisions import Routing, collision_modules, routing_of
 from ckpt.state.compat.tables import is_collection, is_fully_sharded, key_value_tables
-from ckpt.state.compat.torch_modules import own_tensors
 from ckpt.state.models import walk
 from ckpt.state.plans import table_sharding
-from ckpt.state.shards import ShardedTable, irregular_shape, is_sharded_by_boxes, local_shape, local_shards, topology_of
-from ckpt.state.tensors import LiveTensor
 from ckpt.tables.classify import is_fused_state, is_table_key, record_for
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table

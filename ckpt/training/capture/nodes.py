@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ckpt.core.catalog import KeyPath, key_of
-from ckpt.state.shards import LocalShapes, ShardedTable
-from ckpt.state.tensors import LiveTensor
+from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.live.shards import LocalShapes, ShardedTable
+from ckpt.live.tensors import LiveTensor
 
 if TYPE_CHECKING:
     from ckpt.training.capture.optimizers import LiveOptimizer

@@ -14,11 +14,11 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import CheckpointError
-from ckpt.state.compat import zero
+from ckpt.live.compat import zero
+from ckpt.live.shards import LocalShapes, LocalShard
+from ckpt.live.tensors import LiveTensor
 from ckpt.state.compat.keyed import without_unowned_state
 from ckpt.state.compat.optimizers import optimizer_parts, wrapped_optimizer
-from ckpt.state.shards import LocalShapes, LocalShard
-from ckpt.state.tensors import LiveTensor
 from ckpt.tables.keys import unwrapped
 
 

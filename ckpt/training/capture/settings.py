@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ckpt.core.catalog import Globals
 from ckpt.core.errors import CheckpointError
+from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.torch_save.values import PickledValue
+from ckpt.live.values import decode, encode
 from ckpt.state.compat.keyed import inner_entries
 from ckpt.state.compat.optimizers import kernel_settings
-from ckpt.state.values import decode, encode
 from ckpt.training.capture.optimizers import LiveOptimizer
 
 Settings = dict[str, dict[str, Any]]  # by the parameter's name

@@ -10,12 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import CheckpointError, UsageError
-from ckpt.formats.containers import has_storable_keys, step_of
+from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.live.shards import is_sharded
+from ckpt.live.tensors import is_plain_tensor
 from ckpt.state.models import tables_in
-from ckpt.state.shards import is_sharded
-from ckpt.state.tensors import is_plain_tensor
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.attributes import Attributes, is_stateful
 from ckpt.training.capture.nodes import (
@@ -32,6 +31,7 @@ from ckpt.training.capture.nodes import (
 )
 from ckpt.training.capture.optimizers import LiveOptimizer, optimizer_state_dict, with_hidden_state
 from ckpt.training.per_rank import PerRank
+from ckpt.transforms.keys.containers import has_storable_keys, step_of
 
 _MAX_DEPTH = 90  # below the limit of the readers
 _TENSOR_TYPES = (torch.Tensor, nn.Parameter)

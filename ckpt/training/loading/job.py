@@ -7,19 +7,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some, suggestion
 from ckpt.core.notes import INEXACT, Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.filling import Fill, fill_units
 from ckpt.engine.pool import run_units
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources
-from ckpt.engine.team import Team
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.state.devices import wait_for
-from ckpt.state.transfers import resources_for
+from ckpt.live.devices import wait_for
+from ckpt.live.transfers import resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables.classify import is_fused_state
 from ckpt.tables.keys import KeyIndex
@@ -33,19 +33,19 @@ from ckpt.training.capture.nodes import (
     SchedulerBranch,
     TensorLeaf,
 )
-from ckpt.training.loading.flat_optimizer import restore_flat_optimizer
 from ckpt.training.loading.layout import JobTables, live_layout, recognize_job, report_for_load
 from ckpt.training.loading.modules import restore_module
-from ckpt.training.loading.optimizers import restore_optimizer
+from ckpt.training.loading.optimizers.flat import restore_flat_optimizer
+from ckpt.training.loading.optimizers.restoring import restore_optimizer
+from ckpt.training.loading.optimizers.schedules import restore_scheduler
 from ckpt.training.loading.resizing import Resizer
 from ckpt.training.loading.restorer import Handler, Restorer
 from ckpt.training.loading.same_save import require_same_save
 from ckpt.training.loading.saved_state import SavedState
-from ckpt.training.loading.schedules import restore_scheduler
 from ckpt.training.loading.sharing import Content, Needs, Part, Ring, Sharing, plan_rings
 from ckpt.training.loading.warm_start import Edits, WarmStart, summary
 from ckpt.training.report import Report, warn
-from ckpt.transforms.adapt import adapt
+from ckpt.transforms.adapt.to_layout import adapt
 from ckpt.transforms.cast import Cast, overflow_notes
 
 _HANDLERS: dict[type[Node], Handler] = {

@@ -11,8 +11,8 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from ckpt.core.arrays import dtype_named
 from ckpt.core.boxes import Box
 from ckpt.core.topology import Topology
-from ckpt.engine.team import Team
-from ckpt.state.tensors import numpy_dtype
+from ckpt.engine.ranks.team import Team
+from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.classify import is_fused_state
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.layout import Layout, TensorSpec
@@ -21,7 +21,7 @@ from ckpt.training.capture.job_layout import Held, JobLayout, RankState
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, SchedulerBranch, TensorLeaf
 from ckpt.training.loading.modules import ModuleRules
-from ckpt.training.loading.parameter_state import lazy_adam_keys
+from ckpt.training.loading.optimizers.parameter_state import lazy_adam_keys
 
 
 class JobTables(NamedTuple):

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from ckpt.core.records import ContainerRecord
+from ckpt.core.tensors.records import ContainerRecord
+from ckpt.live.compat.torch_modules import EXTRA_STATE, load_module, own_parameters, prefixes_with_load_hooks
 from ckpt.state.compat.collisions import collision_modules, forget_history
-from ckpt.state.compat.torch_modules import EXTRA_STATE, load_module, own_parameters, prefixes_with_load_hooks
 from ckpt.state.models import walk
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.table import TableCatalog

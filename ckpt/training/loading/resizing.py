@@ -6,22 +6,22 @@ from typing import NamedTuple
 from msgspec import structs
 from torch import nn
 
-from ckpt.core.context import Context
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.live.shards import LocalShard
+from ckpt.live.tensors import LiveTensor, torch_dtype
 from ckpt.state.models import walk
-from ckpt.state.shards import LocalShard
-from ckpt.state.tensors import LiveTensor, torch_dtype
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.layout import Layout
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import ModuleBranch, TensorLeaf
+from ckpt.transforms.adapt.moving import IdRouting
+from ckpt.transforms.adapt.pairing import Pairing
 from ckpt.transforms.edits import TableEdit, apply_edits
 from ckpt.transforms.gather import zeros
-from ckpt.transforms.moving import IdRouting
-from ckpt.transforms.pairing import Pairing
-from ckpt.transforms.resize import Resized, resize_note, resized_table
+from ckpt.transforms.rows.resize import Resized, resize_note, resized_table
 
 _FILLED = "keep their own values"
 

@@ -11,13 +11,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt.core.catalog import Entry, Value
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import Entry, Value
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import format_shape
-from ckpt.formats.checkpoint import Checkpoint
-from ckpt.formats.containers import build_container
-from ckpt.state.values import decode
+from ckpt.live.values import decode
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.attributes import is_stateful
 from ckpt.training.capture.nodes import Branch, Node, Owner, PerRankLeaf, TensorLeaf
@@ -30,7 +29,8 @@ from ckpt.training.loading.targets import Targets
 from ckpt.training.loading.tensors import fill_fixed, fill_flexible
 from ckpt.training.loading.warm_start import WarmStart
 from ckpt.training.per_rank import rank_step
-from ckpt.transforms.adapt import Adapted
+from ckpt.transforms.adapt.to_layout import Adapted
+from ckpt.transforms.keys.containers import build_container
 
 # Restores a module, an optimizer or a scheduler, given as its `Owner` or as its state dict.
 Handler = Callable[["Restorer", Any, SavedNode | None, Place], Any]

@@ -1,10 +1,10 @@
 """Makes sure that all ranks have opened one and the same save. On disks of their own they may not have."""
 
+from ckpt.checkpoint.identity import content_id
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError
-from ckpt.engine.team import Team
-from ckpt.formats.checkpoint import Checkpoint
+from ckpt.engine.ranks.team import Team
 from ckpt.formats.digest import digest_of
-from ckpt.formats.identity import content_id
 
 
 def require_same_save(checkpoint: Checkpoint, team: Team) -> None:

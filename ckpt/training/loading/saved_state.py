@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ckpt.core.catalog import KeyPath, key_of
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
-from ckpt.core.records import RANK_COPIES, rank_copy_key
+from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.core.tensors.records import RANK_COPIES, rank_copy_key
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import TableCatalog
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from ckpt.core.arrays import BYTE, Array, dtype_named
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
+from ckpt.core.reading.context import Context
 from ckpt.core.text import MiB
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import local_world_size
-from ckpt.engine.team import Team
-from ckpt.state.tensors import LiveTensor
+from ckpt.live.tensors import LiveTensor
 
 _MESSAGE_BYTES = 8 * MiB
 _ALIGNMENT = 16  # the size of the largest dtype

@@ -10,13 +10,13 @@ import torch
 
 from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.filling import Fill
-from ckpt.state.devices import Device
-from ckpt.state.tensors import LiveTensor
-from ckpt.state.transfers import devices_of, live_fill
+from ckpt.live.devices import Device
+from ckpt.live.tensors import LiveTensor
+from ckpt.live.transfers import devices_of, live_fill
 from ckpt.training.loading.sharing import Content, Sharing
 
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ckpt.core.arrays import DType, is_float
-from ckpt.core.context import Context
 from ckpt.core.notes import Note
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import MiB
+from ckpt.live.shards import is_sharded
+from ckpt.live.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
 from ckpt.state.compat.optimizers import is_from_torch
-from ckpt.state.shards import is_sharded
-from ckpt.state.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter

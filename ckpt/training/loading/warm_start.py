@@ -6,19 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt.core.catalog import Entry
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import some
+from ckpt.core.tensors.catalog import Entry
 from ckpt.core.text import listed
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.operations.renaming import Renames, rename, rename_rules, renamed_text
-from ckpt.operations.selecting import Selection
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, OptimizerBranch, TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.report import Report
+from ckpt.transforms.keys.renaming import Renames, rename, rename_rules, renamed_text
+from ckpt.transforms.keys.selecting import Selection
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 
 from ckpt.core.arrays import BYTE, Array, raw_bytes
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
-from ckpt.core.tensors import DerivedTensor, LazyTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.core.text import MiB
-from ckpt.engine.team import Team
+from ckpt.engine.ranks.team import Team
 from ckpt.training.saving.planner import Mean
 
 _BAND_BYTES = 8 * MiB

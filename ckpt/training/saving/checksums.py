@@ -6,9 +6,9 @@ import numpy as np
 
 from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.boxes import Box
-from ckpt.core.checksums import combine, crc32
-from ckpt.core.context import Context
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.checksums import combine, crc32
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine import steps
 from ckpt.engine.cutting import in_units
 from ckpt.engine.pool import Advance, run_units

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ckpt.checkpoint.identity import content_id
+from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.parents import next_record
 from ckpt.commit.refusals import refuse_overlap_with
 from ckpt.core import background
-from ckpt.core.catalog import Catalog
 from ckpt.core.errors import CheckpointError
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.deltas.changes import Summary, family_record
 from ckpt.deltas.families import Family, Group, families_of
 from ckpt.deltas.hashing import RowHasher
 from ckpt.deltas.records import ID, DeltaRecord, ids_key
 from ckpt.deltas.selection import FlatTensor, Placement, as_stored, flat_tensors, placements
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, settle
 from ckpt.engine.resources import Resources
-from ckpt.engine.team import Team
-from ckpt.formats.checkpoint import Checkpoint
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.formats.identity import content_id
-from ckpt.formats.parents import next_record
 from ckpt.storage.location import Location
 from ckpt.training.saving.copies import Piece
 from ckpt.training.saving.planner import Assignment, SavePlanner

@@ -7,11 +7,11 @@ from torch import nn
 
 from ckpt.core.arrays import Array, is_finite, is_float
 from ckpt.core.boxes import Box
-from ckpt.core.context import Context
-from ckpt.core.tensors import DerivedTensor, LazyTensor
-from ckpt.state.compat.torch_modules import own_parameters
-from ckpt.state.devices import device_of
-from ckpt.state.tensors import LiveTensor
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
+from ckpt.live.compat.torch_modules import own_parameters
+from ckpt.live.devices import device_of
+from ckpt.live.tensors import LiveTensor
 from ckpt.tables.classify import is_table_key, is_weight_name
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.live_state import LiveState

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from ckpt.commit.destination import Destination
 from ckpt.core.boxes import Shard
 from ckpt.core.errors import UsageError
-from ckpt.core.file_layout import FileRecord
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.tensors.file_layout import FileRecord
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.cutting import Wanted
 from ckpt.engine.pool import run_units
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
-from ckpt.engine.team import Team
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA, Item
@@ -27,9 +27,9 @@ from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Footprint
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.torch_save.values import PickledValue
-from ckpt.state.devices import wait_for
-from ckpt.state.tensors import LiveTensor
-from ckpt.state.transfers import devices_of, resources_for
+from ckpt.live.devices import wait_for
+from ckpt.live.tensors import LiveTensor
+from ckpt.live.transfers import devices_of, resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf

@@ -10,7 +10,7 @@ from ckpt.core.arrays import dtype_named, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
-from ckpt.core.records import RANK_COPIES, RankRecord, rank_copy_key
+from ckpt.core.tensors.records import RANK_COPIES, RankRecord, rank_copy_key
 from ckpt.core.topology import Topology
 from ckpt.tables.classify import follows_ids, is_fused_state
 from ckpt.tables.kinds.key_value import KeyValue

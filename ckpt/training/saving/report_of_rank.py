@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 
 from torchrec.optim.keyed import KeyedOptimizer
 
-from ckpt.core.catalog import Globals, key_of
 from ckpt.core.errors import UsageError
-from ckpt.core.records import RANK_COPIES, ContainerRecord
-from ckpt.formats.containers import describe_container
+from ckpt.core.tensors.catalog import Globals, key_of
+from ckpt.core.tensors.records import RANK_COPIES, ContainerRecord
+from ckpt.live.values import encode
 from ckpt.state.layouts import layout_name
-from ckpt.state.values import encode
 from ckpt.training.capture.job_layout import Held, RankState
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import (
@@ -29,6 +28,7 @@ from ckpt.training.capture.nodes import (
 )
 from ckpt.training.capture.settings import Settings, settings_of
 from ckpt.training.per_rank import rank_step
+from ckpt.transforms.keys.containers import describe_container
 
 # DDP overwrites these from rank 0 before each step, so the other ranks' values are never used.
 _BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ckpt.core.arrays import Array, raw_bytes
-from ckpt.core.checksums import crc32
-from ckpt.core.context import Context
-from ckpt.core.tensors import LazyTensor
+from ckpt.core.reading.checksums import crc32
+from ckpt.core.reading.context import Context
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.deltas.bands import Band, bands_of, run_on_bands
 from ckpt.deltas.changes import BandChanges, Changes
 from ckpt.deltas.families import Group
 from ckpt.deltas.hashing import HASH, RowHasher
 from ckpt.deltas.records import BAND_ROWS
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
-from ckpt.engine.team import Team
-from ckpt.state.hashing import LiveHasher
+from ckpt.live.hashing import LiveHasher
 
 
 class RowHashes:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 
 from ckpt.core.boxes import Box
-from ckpt.state.devices import device_of, wait_for
-from ckpt.state.shards import LocalShard
-from ckpt.state.tensors import LiveTensor, torch_dtype
-from ckpt.state.transfers import devices_of
+from ckpt.live.devices import device_of, wait_for
+from ckpt.live.shards import LocalShard
+from ckpt.live.tensors import LiveTensor, torch_dtype
+from ckpt.live.transfers import devices_of
 
 _Name = tuple[str, Box, torch.dtype]
 

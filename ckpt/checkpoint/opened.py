@@ -1,0 +1,209 @@
+"""An opened checkpoint: its files, and what its keys mean."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+
+import msgspec
+
+from ckpt.checkpoint.dump_folder import DUMP_FOLDER
+from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.registry import read_source
+from ckpt.checkpoint.replicas import divergence
+from ckpt.core.errors import CheckpointError, IncompleteError, StorageError
+from ckpt.core.notes import INEXACT, Note
+from ckpt.core.tensors.catalog import Catalog, Globals
+from ckpt.core.tensors.records import copied_key
+from ckpt.core.text import MiB
+from ckpt.core.topology import Topology
+from ckpt.dynamic.opening import open_dump
+from ckpt.dynamic.reader import StoredDump
+from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
+from ckpt.formats.manifest import non_finite_notes
+from ckpt.formats.source import Source
+from ckpt.storage.location import Location
+from ckpt.tables.infer import confirmed_by_chunks
+from ckpt.tables.kinds.dumps import DUMP_FOLDERS, Dump, find_dumps
+from ckpt.tables.recognize import recognize
+from ckpt.tables.sharding import DATA_PARALLEL, TableSharding
+from ckpt.tables.table import Table, TableCatalog
+from ckpt.tables.trainer_plan import TRAINER_PLAN, TrainerPlan
+from ckpt.transforms.keys.container_edits import containers_of
+
+_MAX_PLAN_BYTES = 256 * MiB
+
+# TorchEasyRec and NVIDIA's examples keep the vectors of dynamic tables in a folder beside the model's.
+_MODEL_FOLDERS = ("model", "torch_module")
+
+
+class Checkpoint:
+    """A checkpoint in any format. Opening it reads its metadata, and none of its tensors.
+
+    Args:
+        or_dumps: whether a folder that holds only the dumps of dynamic tables will do. It has no keys.
+    """
+
+    def __init__(self, location: Location, allow: Allow = (), *, or_dumps: bool = False) -> None:
+        self.location = location
+        self.allow = resolve(allow)
+        self.source = _read_with_dumps(location, self.allow) if or_dumps else read_source(location, self.allow)
+        self.manifest = self.source.manifest
+        self.files = StoredFiles(self.source)
+
+    @property
+    def catalog(self) -> TableCatalog:
+        """Its keys, with the tables that they belong to."""
+        return self._recognized[0]
+
+    def with_only(self, catalog: TableCatalog) -> Checkpoint:
+        """Returns the checkpoint as if it held no more than this selection from its catalog."""
+        narrowed = copy.copy(self)
+        narrowed._recognized = (catalog, self._recognized[1])
+        kept = catalog.dump_files()
+        narrowed.dumps = [dump for dump in self.dumps if not kept.isdisjoint(dump.files)]
+        return narrowed
+
+    @property
+    def notes(self) -> list[Note]:
+        """What the reader and the recognition of tables had to assume."""
+        return [*self.source.notes, *self._recognized[1]]
+
+    @property
+    def non_finite_notes(self) -> list[Note]:
+        """One for each weight in which its save has found NaN or infinity."""
+        return non_finite_notes(self.manifest.non_finite or ()) if self.manifest else []
+
+    @property
+    def history(self) -> list[Note]:
+        """The inexact steps that led to it."""
+        if self.manifest is None:
+            return []
+        return [note for note in self.manifest.notes if note.kind in INEXACT]
+
+    @functools.cached_property
+    def _recognized(self) -> tuple[TableCatalog, list[Note]]:
+        stored = self.source.catalog
+        manifest = self.manifest
+        # Some ranks' copy of a key may look like a table or its state, and is neither.
+        originals = [key for key in stored.entries if copied_key(key) is None]
+        if len(originals) == len(stored.entries):
+            catalog, notes = self._with_tables(stored)
+        else:
+            catalog, notes = self._with_tables(
+                Catalog.of((stored.paths[key], stored.entries[key]) for key in originals)
+            )
+            catalog = replace(catalog, entries={**stored.entries, **catalog.entries}, paths=stored.paths)
+        containers = self.source.structure.containers
+        if manifest is not None and manifest.containers:
+            containers = manifest.containers
+        return replace(catalog, containers=containers_of(containers, stored.entries)), notes
+
+    def _with_tables(self, stored: Catalog) -> tuple[TableCatalog, list[Note]]:
+        manifest = self.manifest
+        side_files = list(self._files_beside)
+        if manifest is None:
+            with paused_gc():
+                return recognize(stored, Topology(self.source.world_size), side_files=side_files, stated=self._stated)
+
+        tensors = stored.tensors()
+        known = manifest.known_tables()
+        if manifest.roles is None:
+            for key in manifest.inferred_tables.keys() & tensors.keys():
+                known[key] = confirmed_by_chunks(known[key], tensors[key])
+        with paused_gc():
+            catalog, notes = recognize(
+                stored,
+                manifest.topology,
+                known,
+                roles=manifest.roles,
+                roles_are_complete=manifest.roles_are_complete,
+                side_files=side_files,
+                stated=self._stated,
+            )
+        owned = catalog.table_keys()
+        sharded_dense = {}
+        for key, dim in manifest.sharded_dense.items():
+            if key in tensors and key not in owned and dim < len(tensors[key].shape):
+                sharded_dense[key] = dim
+        catalog = replace(
+            catalog,
+            topology=manifest.topology,
+            sharded_dense=sharded_dense,
+            settings=manifest.optimizers,
+            ranks=manifest.ranks,
+            non_finite=frozenset(manifest.non_finite or ()),
+        )
+        return catalog, notes
+
+    @property
+    def trainer_plan(self) -> TrainerPlan | None:
+        """TorchEasyRec's plan, if it lies in the step. Any other file of its name is a side file like the rest."""
+        return self._trainer_plan if isinstance(self._trainer_plan, TrainerPlan) else None
+
+    @property
+    def trainer_plan_problem(self) -> str:
+        """Why the file of that name is no such plan, or an empty text."""
+        return str(self._trainer_plan) if isinstance(self._trainer_plan, Exception) else ""
+
+    @functools.cached_property
+    def _trainer_plan(self) -> TrainerPlan | Exception | None:
+        size = self.files.side_files.get(TRAINER_PLAN)
+        if size is None or size > _MAX_PLAN_BYTES:
+            return None
+        try:
+            return TrainerPlan(json.loads((self.source.folder / TRAINER_PLAN).read_bytes(limit=_MAX_PLAN_BYTES)))
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            return error
+
+    def _stated(self, table: Table) -> TableSharding | None:
+        step = self.source.trainer_step
+        if step and table.key in step.whole_keys:
+            return TableSharding(DATA_PARALLEL)
+        return self.trainer_plan.sharding_of(table.record.module, table.name) if self.trainer_plan else None
+
+    @functools.cached_property
+    def dumps(self) -> list[Dump]:
+        """The dumps of dynamic tables in and beside it."""
+        return find_dumps(self._files_beside)
+
+    def open_dump(self, dump: Dump) -> StoredDump:
+        """Returns the reader of one of its dumps, or raises if its files do not fit together."""
+        return open_dump(dump, self.source.folder, self._files_beside)
+
+    @functools.cached_property
+    def _files_beside(self) -> dict[str, int]:
+        return {**self.files.side_files, **self._files_of_neighbouring_dumps()}
+
+    def _files_of_neighbouring_dumps(self) -> dict[str, int]:
+        """Returns the files of dynamic tables beside this checkpoint, if it is the model's folder of a step."""
+        folder = self.source.folder
+        if folder.name not in _MODEL_FOLDERS or self.source.format == DUMP_FOLDER.name:
+            return {}
+        try:
+            listings = {name: (folder.parent / name).walk() for name in DUMP_FOLDERS}
+        except StorageError:
+            return {}  # the right to read a checkpoint need not reach beyond it, and placeholders still show
+        return {f"../{name}/{file}": info.size for name, files in listings.items() for file, info in files.items()}
+
+    def divergence(self, keys: Iterable[str]) -> list[Note]:
+        """Returns a note for those of the keys that several ranks have stored with different values.
+
+        It reads data, so it checks the files first. `reshard`, `convert` and `load_model` count on that check.
+        """
+        self.files.check()
+        return divergence(self.source, [key for key in keys if key in self.source.catalog.entries])
+
+
+def _read_with_dumps(location: Location, allow: Globals) -> Source:
+    try:
+        return read_source(location, allow)
+    except (IncompleteError, StorageError):
+        raise
+    except CheckpointError:  # of any kind, since raw keys may happen to start as some format's file does
+        if not DUMP_FOLDER.is_at(location):
+            raise
+        return DUMP_FOLDER.read(location, allow)

@@ -1,0 +1,207 @@
+"""The link from a delta to its parent."""
+
+from __future__ import annotations
+
+import functools
+import math
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckpt.checkpoint.folder import FolderListing
+from ckpt.checkpoint.identity import content_id, has_id
+from ckpt.core.boxes import tiles_exactly
+from ckpt.core.errors import (
+    DamagedError,
+    IncompleteError,
+    MissingFileError,
+    NotACheckpointError,
+    UsageError,
+    parsing,
+)
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.core.tensors.stored import StoredTensor
+from ckpt.deltas.patched import Layer, Patched
+from ckpt.deltas.records import ID, DeltaRecord, FamilyRecord, ParentRecord, band_count
+from ckpt.formats.dcp.metadata import METADATA, parent_in
+from ckpt.formats.manifest import fits_json
+from ckpt.formats.names import is_scratch
+from ckpt.formats.source import Source
+from ckpt.storage.location import Location
+from ckpt.storage.store import Info
+
+Read = Callable[[Location], Source]
+
+
+class Parent:
+    """The checkpoint that a delta builds on. It is opened when it is first needed.
+
+    Args:
+        child: the delta's folder.
+        record: how the delta names it.
+        read: opens a checkpoint in any format.
+    """
+
+    def __init__(self, child: Location, record: ParentRecord, read: Read) -> None:
+        self.child = child
+        self.record = record
+        self.location = parent_location(child, record)
+        self._read = read
+
+    @functools.cached_property
+    def source(self) -> Source:
+        with self.named_in_errors():
+            source = self._read(self.location)
+            is_same = has_id(source, self.record.id)
+        if not is_same:
+            raise IncompleteError(
+                f"{self.child} is a delta, and its parent {self.location} has been replaced by another save. "
+                "Put the original back, or use another checkpoint."
+            )
+        return source
+
+    def for_copy_at(self, child: Location) -> Parent:
+        """Returns the parent that a copy of the delta in this folder would have."""
+        return Parent(child, self.record, self._read)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Turns a parent that is missing or damaged into a child that is incomplete."""
+        try:
+            yield
+        except (DamagedError, MissingFileError, NotACheckpointError) as error:
+            raise IncompleteError(
+                f"{self.child} is a delta, and cannot be read without its parent {self.location}: {error}"
+            ) from error
+
+    def tensor(self, key: str, like: Patched) -> LazyTensor:
+        entry = self.source.catalog.entries.get(key)
+        if not isinstance(entry, LazyTensor) or (entry.shape, entry.dtype) != (like.shape, like.dtype):
+            raise DamagedError(f"{self.child} needs {key!r} of its parent {self.location}, which lacks it. Restore it.")
+        return entry
+
+
+def parent_location(child: Location, record: ParentRecord) -> Location:
+    """Links are followed first, as they were when the path was recorded. So `latest` may lead to a delta."""
+    path = posixpath.normpath(posixpath.join(child.resolved().path, record.path))
+    if "\0" in path or (child.is_remote and _bucket(path) != _bucket(child.path)):
+        raise IncompleteError(
+            f"{child} is a delta, and its parent {record.path!r} would lie outside the bucket. Copy the whole run."
+        )
+    return Location(child.store, path)
+
+
+def _bucket(path: str) -> str:
+    return path.lstrip("/").partition("/")[0]
+
+
+def next_record(child: Location, location: Location, parent: Source) -> DeltaRecord:
+    """Returns the record, as yet without families, of a new delta at `child` whose parent was opened at `location`."""
+    if parent.owns_folder and posixpath.basename(location.path) not in parent.markers:
+        location = parent.folder
+    start = child.resolved()
+    path = posixpath.relpath(f"/{location.resolved().path}", f"/{start.path}")
+    is_apart = child.is_remote and _bucket(child.path) != _bucket(location.path)
+    if is_apart or not Location(child.store, location.path).contains(location) or not fits_json(path):
+        raise UsageError(
+            f"The delta {child} cannot refer to its parent {location}. Both must lie on local disks or in one "
+            "bucket, and the path between them must be UTF-8. Copy the parent there with `ckpt sync`."
+        )
+    record = ParentRecord(path, content_id(parent))
+    earlier = parent.manifest.delta if parent.manifest else None
+    if earlier is None:
+        return DeltaRecord(record, depth=1, seed=record.id)
+    return DeltaRecord(record, earlier.depth + 1, earlier.seed)
+
+
+def with_parent(source: Source, read: Read) -> Source:
+    """Returns a delta with whole tensors in place of its flat ones. Any other checkpoint is returned as it is."""
+    delta = source.manifest.delta if source.manifest else None
+    if delta is None:
+        return source
+    parent = Parent(source.folder, delta.parent, functools.partial(_read_older, read, delta.depth))
+    entries = dict(source.catalog.entries)
+    with parsing(f"The manifest in {source.folder / METADATA}"):
+        for family in delta.families:
+            ids = _flat(entries.pop(family.ids_key), family.row_count)
+            _check_shards(family, ids)
+            for position, (key, shape) in enumerate(family.shapes.items()):
+                values = _flat(entries[key], family.stored_numel(key))
+                layer = Layer(family, position, delta.seed, values, ids)
+                entries[key] = _patched(key, layer, shape, parent)
+    paths = {key: source.catalog.paths[key] for key in entries}
+    return replace(source, catalog=Catalog(entries, paths), parents=[parent])
+
+
+def _read_older(read: Read, depth: int, location: Location) -> Source:
+    """A chain cannot lead back to itself, since each of its deltas is less deep than the one after it."""
+    source = read(location)
+    delta = source.manifest.delta if source.manifest else None
+    if delta and delta.depth >= depth:
+        raise DamagedError("it has been replaced by a later save. Put the original back.")
+    return source
+
+
+def _patched(key: str, layer: Layer, shape: tuple[int, ...], parent: Parent) -> Patched:
+    tensor: Patched = Patched(layer, shape, lambda: parent.tensor(key, tensor))
+    return tensor
+
+
+def _flat(entry: object, numel: int) -> StoredTensor:
+    if not isinstance(entry, StoredTensor) or entry.shape != (numel,):
+        raise ValueError("a tensor of changed rows has another length than is recorded")
+    return entry
+
+
+def _check_shards(family: FamilyRecord, ids: StoredTensor) -> None:
+    for position, shape in enumerate(family.shapes.values()):
+        boxes = [shard.boxes[position] for shard in family.shards]
+        has_all_bands = all(len(shard.counts) == band_count(box) for shard, box in zip(family.shards, boxes))
+        if ids.dtype != ID or not has_all_bands or not tiles_exactly(boxes, shape):
+            raise ValueError(f"the shards of {ids.key!r} do not add up")
+
+
+class ParentLink(NamedTuple):
+    """Where a delta expects its parent, and the id that it expects there."""
+
+    location: Location
+    id: str
+
+
+def parents_of(folder: Location) -> list[ParentLink]:
+    """Returns the parent of a delta, or of each part that is one, without opening it."""
+    listing = FolderListing(folder)
+    by_folder = {"": listing.files} if METADATA in listing.files else listing.subfolders
+    return [link for name, files in by_folder.items() for link in _link_in(folder / name, files)]
+
+
+def parents_below(folder: Location, levels: float = math.inf) -> list[ParentLink]:
+    """Returns the parent of every delta in a folder, and in those up to `levels` below it.
+
+    Behind a symbolic link it looks as far as a checkpoint's parts, since a link may lead to a whole dataset.
+    """
+    links = []
+    waiting = [(folder, levels)]
+    while waiting:
+        folder, levels = waiting.pop()
+        children = folder.children()
+        links += _link_in(folder, children)
+        if folder.store.is_link(folder.path):
+            levels = min(levels, 1)
+        if levels:
+            names = [name for name, info in children.items() if info.is_folder and not is_scratch(name)]
+            waiting += [(folder / name, levels - 1) for name in names]
+    return links
+
+
+def _link_in(folder: Location, files: Mapping[str, Info]) -> list[ParentLink]:
+    if METADATA not in files or files[METADATA].is_folder:
+        return []
+    try:
+        record = parent_in(folder / METADATA, files[METADATA].size)
+        return [ParentLink(parent_location(folder, record), record.id)] if record else []
+    except (DamagedError, MissingFileError):
+        return []  # it has just been removed, or no parent could help it

@@ -1,0 +1,43 @@
+"""Reports on a run's steps as lines of plain text. Whoever prints them passes each through `printable`."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+
+from ckpt.command_line.report.render import columns
+from ckpt.core.errors import some
+from ckpt.core.text import format_size
+from ckpt.runs.listing import Listing
+from ckpt.runs.pruning import PruneResult
+from ckpt.runs.sync.syncing import SyncResult
+
+
+def _removed_lines(paths: Iterable[str], dry_run: bool) -> list[str]:
+    verb = "would remove" if dry_run else "removed"
+    return [f"{verb} {path}" for path in paths]
+
+
+def sync_lines(result: SyncResult) -> Iterator[str]:
+    yield from _removed_lines(result.removed, result.dry_run)
+    verb = "would copy" if result.dry_run else "copied"
+    amounts = f"{result.files:,} files, {format_size(result.bytes)}"
+    copied = "1 checkpoint" if len(result.copied) == 1 else f"{len(result.copied)} checkpoints"
+    yield f"{verb} {copied} ({amounts}); {len(result.unchanged)} were there already"
+
+
+def prune_lines(result: PruneResult) -> list[str]:
+    return _removed_lines(result.removed, result.dry_run) or ["nothing to remove"]
+
+
+def listing_lines(listing: Listing) -> Iterable[str]:
+    has_metrics = any(step.metrics for step in listing.steps)
+    rows = []
+    for step in listing.steps:
+        word = "unreadable" if step.status == "unreadable" else "incomplete"
+        state = "complete" if step.complete else f"{word}: {step.problem}"
+        if step.complete and step.parent:
+            state += f", a delta of {posixpath.basename(step.parent)}"
+        if step.non_finite:
+            state += f", NaN or infinity in {some(step.non_finite, 2)}"
+        metrics = [f"{name}={'nan' if value is None else f'{value:g}'}" for name, value in step.metrics.items()]
+        rows.append([step.name, format_size(step.bytes), *([" ".join(metrics)] if has_metrics else []), state])
+    return columns(rows) if rows else ["there are no steps"]

@@ -1,0 +1,1 @@
+"""Lazy and stored tensors, and the catalog that holds them by key."""

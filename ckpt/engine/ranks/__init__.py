@@ -1,0 +1,1 @@
+"""The processes that work on one job, and how they talk."""

@@ -1,0 +1,1 @@
+"""Live torch tensors, their devices and plain values. Nothing here needs TorchRec."""

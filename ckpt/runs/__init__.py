@@ -1,0 +1,1 @@
+"""A run's steps: finding, listing, keeping, removing and copying them."""

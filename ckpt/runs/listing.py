@@ -1,0 +1,77 @@
+"""`ls`: the steps of a run, and the state that each is in."""
+
+from dataclasses import dataclass, field, replace
+
+from ckpt.checkpoint.parents import parents_of
+from ckpt.checkpoint.registry import require_existing
+from ckpt.checkpoint.status import Committed, Lineage
+from ckpt.core.notes import Note
+from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.manifest import Metrics
+from ckpt.runs.run import files_of, find_run, probe_step
+from ckpt.runs.step_patterns import parse_pattern
+from ckpt.storage.location import PathLike, StorageOptions, locate
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`.
+
+    `non_finite` lists the weights in which its save has found NaN or infinity. A metric of such a value is None.
+    """
+
+    step: int
+    name: str
+    path: str
+    complete: bool
+    bytes: int
+    problem: str
+    status: str
+    parent: str | None = None
+    non_finite: list[str] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`notes` name what else lies in the root, and say so if `prune` would ask for a pattern."""
+
+    steps: list[StepSummary]
+    notes: list[Note]
+
+
+def ls(
+    root: PathLike, *, pattern: str | None = None, allow: Allow = (), storage_options: StorageOptions = None
+) -> Listing:
+    """Lists the steps of a run, oldest first, and says which are complete. It reads metadata only.
+
+    Args:
+        root: the folder that holds the steps.
+        pattern: their names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
+        allow: classes, or their dotted names, that pickles may use beyond the built-in list.
+        storage_options: for fsspec, if the path is a URL.
+    """
+    step_pattern = None if pattern is None else parse_pattern(pattern)
+    location = locate(root, storage_options)
+    require_existing(location)
+    allowed = resolve(allow)
+    run = find_run(location, step_pattern, allowed)
+    summaries = []
+    lineage = Lineage()
+    for step in run.steps:
+        status = probe_step(step.location, allowed, lineage)
+        problem = "" if isinstance(status, Committed) else str(status.error)
+        size = sum(info.size for info in files_of(step.location).values())
+        parent = next((str(link.location) for link in parents_of(step.location)), None)
+        kind = type(status).__name__.lower()
+        path = str(step.location)
+        summary = StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent)
+        manifest = status.source.manifest if isinstance(status, Committed) else None
+        if manifest:
+            summary = replace(summary, non_finite=manifest.non_finite or [], metrics=manifest.metrics)
+        summaries.append(summary)
+    notes = run.passed_over(run.others)
+    doubt = run.doubt(allowed)
+    if doubt:
+        notes.append(Note("inferred", "", doubt))
+    return Listing(summaries, notes)

@@ -1,0 +1,165 @@
+"""Which steps of a run stay. `prune`, `sync` and the manager share this one rule.
+
+A step displaces an older one only if it can stand in for it. To be a valid checkpoint is not enough: `rng.pt` is one,
+and so is the `model/` of a step whose `optimizer/` was never written. Nor do steps with NaN in their weights suffice.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ckpt.checkpoint.registry import looks_like_checkpoint
+from ckpt.checkpoint.status import Committed
+from ckpt.core.errors import UsageError
+from ckpt.formats.manifest import Metrics
+from ckpt.runs.run import Step, oldest_first
+from ckpt.runs.step_patterns import Position
+from ckpt.storage.location import Location
+from ckpt.tables.keys import unwrapped
+
+
+class Best(NamedTuple):
+    """The metric by which one step is the best."""
+
+    metric: str
+    is_highest: bool
+
+    @staticmethod
+    def parse(text: str | None) -> Best | None:
+        if text is None:
+            return None
+        mode, _, metric = (part.strip() for part in str(text).partition(":"))
+        if mode.lower() not in ("max", "min") or not metric:
+            raise UsageError(f"Write the best step to keep as max:METRIC or min:METRIC, not as {text!r}.")
+        return Best(metric, mode.lower() == "max")
+
+    def among(self, steps: Iterable[Step], contents_of: ContentsOf) -> Step | None:
+        """Returns the best complete step with finite weights, and of equal ones the newest. A link is none."""
+        scores = {}
+        for step in oldest_first(steps)[::-1]:
+            contents = None if step.location.store.is_link(step.location.path) else contents_of(step.location)
+            value = contents.metrics.get(self.metric) if contents and not contents.non_finite else None
+            if value is not None:
+                scores[step] = value if self.is_highest else -value
+        return max(scores, key=scores.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class Retention:
+    """The newest `keep` complete steps stay, and so do each multiple of `keep_every` and the `best` step."""
+
+    keep: int | None = None
+    keep_every: int | None = None
+    best: Best | None = None
+
+    def __post_init__(self) -> None:
+        if any(number is not None and number < 1 for number in (self.keep, self.keep_every)):
+            raise UsageError("The number of checkpoints to keep, and the interval, must be at least 1.")
+
+    def pins(self, step: int) -> bool:
+        """Whether the step stays, whatever comes after it."""
+        return self.keep is None or bool(self.keep_every and step % self.keep_every == 0)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a step holds, in outline.
+
+    Attributes:
+        names: the top-level names of its state.
+        files: its parts, and the side files and folders that hold state too. Numbers in their names are left out.
+        world_size: the number of ranks that saved it.
+        per_rank: the series of side files that have one file for each rank, likewise without numbers.
+        non_finite: the weights in which its save has found NaN or infinity.
+        metrics: those that were saved with it.
+    """
+
+    names: frozenset[str] = frozenset()
+    files: frozenset[str] = frozenset()
+    world_size: int = 1
+    per_rank: frozenset[str] = frozenset()
+    non_finite: Sequence[str] = ()
+    metrics: Metrics = field(default_factory=dict)
+
+    @staticmethod
+    def of(status: Committed) -> Contents:
+        source = status.source
+        names = {top_level_name(key) for key in source.catalog.entries}
+        series = Counter(re.sub("[0-9]+", "N", name) for name in status.files.side_files if _holds_state(name))
+        files = {*source.arrangement, *(name.partition("/")[0] for name in series)}
+        per_rank = {name for name, count in series.items() if count >= source.world_size}
+        contents = Contents(frozenset(names), frozenset(files), source.world_size, frozenset(per_rank))
+        if source.manifest is None:
+            return contents
+        return replace(contents, non_finite=source.manifest.non_finite or (), metrics=source.manifest.metrics)
+
+    def lacks(self, other: Contents) -> list[str]:
+        """Returns what the other step has and this one has not."""
+        lacking = {*(other.names - self.names), *(other.files - self.files)}
+        if self.world_size == other.world_size > 1:  # a job that is killed may leave the files of some ranks only
+            lacking |= other.per_rank - self.per_rank
+        return sorted(lacking)
+
+
+ContentsOf = Callable[[Location], Contents | None]  # None for a step that is not complete
+
+
+def top_level_name(key: str) -> str:
+    return unwrapped(key).partition(".")[0]
+
+
+def _holds_state(side_file: str) -> bool:
+    name = posixpath.basename(side_file)
+    return looks_like_checkpoint([name]) or ".rank_" in name
+
+
+class KeptSteps:
+    """The steps that stay, added from the newest to the oldest. Each is opened only if an older one depends on it."""
+
+    def __init__(self, keep: int | None, contents_of: ContentsOf) -> None:
+        self._keep = keep
+        self._contents_of = contents_of
+        self._steps: list[Step] = []
+        self._contents: dict[Location, Contents | None] = {}
+
+    def add(self, step: Step) -> None:
+        self._steps.append(step)
+
+    def displace(self, older: Step, contents: Contents) -> bool:
+        """Whether enough of these steps can stand in for an older one. `Contents()` asks for any complete ones.
+
+        Steps at one position count once, and none of them displaces another: nothing says which is the better.
+        """
+        if self._keep is None or len(self._steps) < self._keep:
+            return False
+        positions = set()
+        for position, _ in self._stand_ins(older, contents):
+            positions.add(position)
+            if len(positions) == self._keep:
+                return True
+        return False
+
+    def is_last_good(self, older: Step, contents: Contents | None) -> bool:
+        """Whether an older step has finite weights, and none of those that could stand in for it has."""
+        if contents is None or contents.non_finite:
+            return False
+        return all(newer.non_finite for _, newer in self._stand_ins(older, contents))
+
+    def _stand_ins(self, older: Step, contents: Contents) -> Iterator[tuple[Position, Contents]]:
+        for position, location in self._steps:
+            if position == older.position:
+                continue
+            if location not in self._contents:
+                self._contents[location] = self._contents_of(location)
+            newer = self._contents[location]
+            if newer is not None and not newer.lacks(contents):
+                yield position, newer
+
+    def lack(self, contents: Contents) -> list[str]:
+        """Returns what some of the complete steps that `displace` has opened do not have of an older one."""
+        return sorted({name for newer in self._contents.values() if newer for name in newer.lacks(contents)})

@@ -1,0 +1,208 @@
+"""A run: a root that holds steps, each under a name with its number."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ckpt.checkpoint.parents import parents_below
+from ckpt.checkpoint.registry import looks_like_checkpoint, markers_in
+from ckpt.checkpoint.status import Committed, Empty, Foreign, Lineage, Status, probe
+from ckpt.core.errors import MissingFileError, NotACheckpointError, UsageError, some
+from ckpt.core.notes import Note
+from ckpt.core.tensors.catalog import Globals
+from ckpt.formats.dcp.format import DCP
+from ckpt.formats.names import is_scratch
+from ckpt.runs.step_patterns import BARE_NUMBERS, OTHER_TRAINERS, STEP_N, Position, StepPattern
+from ckpt.storage.location import Location
+from ckpt.storage.store import Info
+
+_MOST_SAVES = 500  # bare numbers that imply more saves than this before the oldest may be years, dates or job ids
+
+
+class Step(NamedTuple):
+    """A folder, or a single file. Several may have the same position, as `step-7` and `step-007` do."""
+
+    position: Position
+    location: Location
+
+    @property
+    def number(self) -> int:
+        return self.position.step
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+
+def oldest_first(steps: Iterable[Step]) -> list[Step]:
+    """At one position the longer name comes later, as Lightning's `-v1` does."""
+    return sorted(steps, key=lambda step: (step.position, len(step.name), step.name))
+
+
+class Run:
+    """One look at a root.
+
+    Args:
+        patterns: the families of names that are steps. There are several only where that is a guess.
+        is_guess: whether they are taken from the names alone, and are not ours.
+        children: what the root holds, if it has just been listed.
+
+    Attributes:
+        steps: family by family, and oldest first in each.
+        others: all else in the root, by name.
+    """
+
+    def __init__(
+        self,
+        root: Location,
+        patterns: Sequence[StepPattern],
+        *,
+        is_guess: bool = False,
+        children: dict[str, Info] | None = None,
+    ) -> None:
+        self.root = root
+        self.patterns = patterns
+        self.is_guess = is_guess
+        if children is None:
+            children = root.children()
+        self.steps = [step for pattern in patterns for step in _steps_among(children, root, pattern)]
+        names = {step.name for step in self.steps}
+        self.others = {name: info for name, info in children.items() if name not in names and not is_scratch(name)}
+
+    def at(self, root: Location) -> "Run":
+        """Returns the steps of the same families in another root."""
+        return Run(root, self.patterns, is_guess=self.is_guess)
+
+    def passed_over(self, names: Iterable[str], advice: str = "") -> list[Note]:
+        """Returns a note for each of these names in the root, which are not steps."""
+        families = " or ".join(repr(pattern.text) for pattern in self.patterns)
+        message = f"it is not a step by the pattern {families}" if self.steps else "it is not named as a step"
+        if not self.steps:
+            advice = "; for steps of other names give --pattern, as in 'snapshot_{step}'"
+        return [Note("skipped", name, message + advice) for name in names]
+
+    def doubt(self, allow: Globals) -> str:
+        """Says why a guess is not good enough to remove anything by it, and what to do. Empty if it is."""
+        if not self.is_guess or not self.steps:
+            return ""
+        names = some((step.name for step in self.steps), 5)
+        if len(self.patterns) > 1:
+            choices = " or ".join(f"--pattern '{pattern.text}'" for pattern in self.patterns)
+            return f"{self.root} has steps with several kinds of names ({names}). Choose one: {choices}."
+        fix = f"If they are the steps of one run, give --pattern '{self.patterns[0].text}'."
+        is_bare = self.patterns[0] is BARE_NUMBERS
+        if self._has_own_save() or (is_bare and self.is_one_checkpoint(allow)):
+            return f"{self.root} is a checkpoint itself, and {names} may belong to it. {fix}"
+        if is_bare and (not _could_be_steps(self.steps) or any(map(_holds_steps, self.steps))):
+            return f"The numbers in {self.root} ({names}) may be dates, ranks or the ids of jobs. {fix}"
+        return ""
+
+    def require_certain(self, allow: Globals) -> None:
+        """Raises unless it is known which names are the steps of one run."""
+        doubt = self.doubt(allow)
+        if doubt:
+            raise UsageError(f"Nothing is removed. {doubt}")
+
+    def is_one_checkpoint(self, allow: Globals) -> bool:
+        """Whether the root is a checkpoint that has more in it than the names that look like steps."""
+        return self._has_own_save() or (bool(self.others) and isinstance(probe(self.root, allow), Committed))
+
+    def _has_own_save(self) -> bool:
+        return bool(markers_in(self.others)) or DCP.is_begun(self.others)
+
+
+def _steps_among(children: dict[str, Info], root: Location, pattern: StepPattern) -> list[Step]:
+    steps = []
+    for name, info in children.items():
+        position = pattern.position(name)
+        if position is not None and (info.is_folder or pattern.takes_files):
+            steps.append(Step(position, root / name))
+    return oldest_first(steps)
+
+
+def _could_be_steps(steps: list[Step]) -> bool:
+    """Ranks and a sweep's jobs count up from 0. Steps are multiples of an interval, except perhaps for the last."""
+    numbers = [step.number for step in steps]
+    if len(numbers) > 1 and numbers == list(range(len(numbers))):
+        return False
+    interval = math.gcd(*(numbers[:-1] if len(numbers) > 2 else numbers))
+    if len(numbers) == 2 and numbers[0] % 100 == 0:  # one round number does not show the interval
+        interval = max(interval, math.gcd(numbers[0], 10_000))
+    return numbers[0] <= _MOST_SAVES * interval
+
+
+def _holds_steps(step: Step) -> bool:
+    """Whether the folder is a whole run, and so not one step."""
+    children = step.location.children()
+    return any(_steps_among(children, step.location, pattern) for pattern in (STEP_N, *OTHER_TRAINERS))
+
+
+def find_run(root: Location, pattern: StepPattern | None, allow: Globals) -> Run:
+    """Returns the steps with a user's pattern. Without one, the `step-N` folders, or else those of other trainers."""
+    children = root.children()
+    run = Run(root, [pattern or STEP_N], children=children)
+    if pattern:
+        _check_pattern(run, allow)
+    if pattern or run.steps:
+        return run
+    return Run(root, families_in(root, children, allow), is_guess=True, children=children)
+
+
+def families_in(root: Location, children: dict[str, Info], allow: Globals) -> list[StepPattern]:
+    """Returns the known families that have a step in a root. A bare number alone is no sign of one."""
+    families = [pattern for pattern in (STEP_N, *OTHER_TRAINERS) if _steps_among(children, root, pattern)]
+    numbered = _steps_among(children, root, BARE_NUMBERS)
+    if any(not isinstance(probe(step.location, allow), (Foreign, Empty)) for step in numbered):
+        families.append(BARE_NUMBERS)
+    return families
+
+
+def _check_pattern(run: Run, allow: Globals) -> None:
+    """Refuses a pattern that misses all that could be steps, or that takes a checkpoint's own folders for steps."""
+    text = run.patterns[0].text
+    if not run.steps:
+        numbered = [name for name in run.others if any(character.isdigit() for character in name)]
+        likely = [name for name in numbered if run.others[name].is_folder or looks_like_checkpoint([name])]
+        if likely:
+            raise MissingFileError(f"Nothing in {run.root} matches the pattern {text!r}. It holds {some(likely, 5)}.")
+    elif markers_in(run.others):
+        status = probe(run.root, allow)
+        own = {name.partition("/")[0] for name in status.files.own} if isinstance(status, Committed) else set()
+        if any(step.name in own for step in run.steps):
+            raise UsageError(f"{run.root} is one checkpoint, and {text!r} matches its data. Give the folder above it.")
+
+
+def probe_step(location: Location, allow: Globals, lineage: Lineage | None = None) -> Status:
+    """Says what a step is. A file is one only if it is a checkpoint by itself, unlike one rank's file."""
+    status = probe(location, allow, lineage=lineage)
+    if not isinstance(status, Committed) or status.source.folder != location.parent:
+        return status
+    if status.files.own != [location.name]:
+        return Foreign(NotACheckpointError(f"{location} is only one of the files of a checkpoint."))
+    return status
+
+
+def files_of(location: Location) -> dict[str, Info]:
+    """Returns the files in a step, or the one that it is."""
+    files = location.walk()
+    info = None if files else location.info()
+    return {location.name: info} if info and not info.is_folder else files
+
+
+def with_ancestors(root: Location, names: Iterable[str]) -> list[str]:
+    """Returns these names in a root, each after those of its ancestors that lie in the root too."""
+    inside = f"{root.resolved().path.rstrip('/')}/"
+    ordered: dict[str, None] = {}
+    entered = set()
+    waiting = list(names)[::-1]
+    while waiting:
+        name = waiting[-1]
+        if name in entered:
+            ordered.setdefault(waiting.pop())
+            continue
+        entered.add(name)
+        for parent, _ in parents_below(root / name):
+            ancestor = parent.path.removeprefix(inside).partition("/")[0]
+            if parent.path.startswith(inside) and ancestor not in entered and parent.info():
+                waiting.append(ancestor)
+    return list(ordered)

@@ -1,0 +1,1 @@
+"""Copies checkpoints and runs to another store."""

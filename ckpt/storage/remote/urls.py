@@ -1,0 +1,130 @@
+"""From a URL and its options to a store."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import fsspec
+
+from ckpt.core.errors import StorageError, UsageError
+from ckpt.storage.remote.azure import AzureStore, split_account
+from ckpt.storage.remote.base import RemoteStore, hidden
+from ckpt.storage.remote.google import GoogleStore
+from ckpt.storage.remote.s3 import S3Store
+
+
+class _Kind(NamedTuple):
+    """A kind of store.
+
+    Attributes:
+        store_type: the class that speaks to it.
+        scheme: how its URLs are shown.
+        extra: the extra of this package that installs it. Only the three large object stores have one.
+    """
+
+    store_type: type[RemoteStore]
+    scheme: str
+    extra: str = ""
+
+
+_S3 = _Kind(S3Store, "s3", "s3")
+_GOOGLE = _Kind(GoogleStore, "gs", "gcs")
+_AZURE = _Kind(AzureStore, "az", "azure")
+_KINDS = {"s3": _S3, "s3a": _S3, "gs": _GOOGLE, "gcs": _GOOGLE, "az": _AZURE, "abfs": _AZURE, "abfss": _AZURE}
+
+_PUBLIC_OPTIONS = re.compile("endpoint|region|profile|project|account_name|host")
+_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|sig=)([^;&]+)")
+_PASSWORD = re.compile(r"(?<=://)[^/@:]*:([^/]*)@")
+
+# There is one store for one place, so that its locations are equal and a copy can stay on the server.
+_stores: dict[str, RemoteStore] = {}
+
+
+def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
+    """Returns the store that a URL names, and the path in it."""
+    protocol, _, rest = url.partition("://")
+    protocol = protocol.lower()
+    shown = _PASSWORD.sub("", url)
+    if "::" in protocol:
+        raise UsageError(f"{shown} is a chain of URLs, and these are not supported. Give the last URL alone.")
+    kind = _KINDS.get(protocol, _Kind(RemoteStore, protocol))
+    own_options = _options_for(protocol, kind, options)
+    secrets = [*_secrets(own_options), *filter(None, _PASSWORD.findall(url))]
+    url = f"{protocol}://{rest}"
+    try:
+        fs_type = fsspec.get_filesystem_class(kind.scheme)
+        path, prefix, host, url_options = _parse(kind, fs_type, url)
+        own_options = {**url_options, **own_options}
+        identity = ascii([os.getpid(), prefix, host, fs_type, sorted(own_options.items()), _environment()])
+        if identity not in _stores:
+            store = kind.store_type(fs_type(**kind.store_type.client_options(own_options)), prefix, secrets)
+            if isinstance(store, AzureStore):
+                store.host = host
+            _stores[identity] = store
+    except ImportError as error:
+        fix = f"Install it with `pip install 'torchrec-ckpt[{kind.extra}]'`." if kind.extra else f"{error}."
+        raise StorageError(f"{shown} needs a package that is not installed. {fix}") from None
+    except Exception as error:
+        cause = hidden(str(error), secrets).rstrip(".")
+        raise UsageError(f"Cannot open {shown}: {cause}. Check the URL and --storage-option.") from None
+    if kind.extra and not path:
+        raise UsageError(f"{shown} names no bucket. Write it as {kind.scheme}://BUCKET/PATH.")
+    return _stores[identity], path
+
+
+class _Parsed(NamedTuple):
+    """The parts of a URL.
+
+    Attributes:
+        prefix: what makes a URL of a path again.
+        host: that of an Azure account.
+        options: those for the file system that the URL implies.
+    """
+
+    path: str
+    prefix: str
+    host: str
+    options: dict[str, Any]
+
+
+def _parse(kind: _Kind, fs_type: Any, url: str) -> _Parsed:
+    if not kind.extra:
+        path = fs_type._strip_protocol(url).rstrip("/")
+        prefix = _PASSWORD.sub("", url).rstrip("/").removesuffix(path.lstrip("/"))
+        return _Parsed(path, prefix, "", fs_type._get_kwargs_from_urls(url))
+    # A key is taken as it stands. The file systems would find versions and fragments in it.
+    path = url.partition("://")[2].strip("/")
+    host, path = split_account(path) if kind is _AZURE else ("", path)
+    options = {}
+    if host:
+        options = {"account_name": host.partition(".")[0], "account_host": host.replace(".dfs.", ".blob.", 1)}
+    return _Parsed(path, f"{kind.scheme}://", host, options)
+
+
+def _options_for(protocol: str, kind: _Kind, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options of one store. Those under a protocol's name apply to it alone, for a job between two."""
+    protocols = {*_KINDS, *fsspec.available_protocols(), protocol}
+    own = {key: value for key, value in options.items() if key not in protocols}
+    for name in (kind.scheme, protocol):
+        scoped = options.get(name, {})
+        if not isinstance(scoped, Mapping):
+            raise UsageError(f"The storage option {name!r} names a store. Give its options as {name}.KEY=VALUE.")
+        own.update(scoped)
+    return own
+
+
+def _environment() -> list[tuple[str, str]]:
+    """Returns the variables from which a client may take its endpoint and credentials."""
+    prefixes = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
+    return sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the values that no message may show."""
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) > 3 and not _PUBLIC_OPTIONS.search(name):
+            yield value
+            yield from _IN_CONNECTION_STRING.findall(value)

@@ -1,0 +1,1 @@
+"""Restores optimizers and their schedulers."""

@@ -1,0 +1,113 @@
+"""Restores the flat dict that torch makes of an optimizer's state under `flatten_optimizer_state_dict`.
+
+Its keys are `state.<parameter>.<name>` and `param_groups.<parameter>.<setting>`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckpt.live.compat.exact_state import ExactState
+from ckpt.training.capture.nodes import Branch, FlatOptimizerBranch, Node, OptimizerBranch, TensorLeaf
+from ckpt.training.capture.optimizers import LiveOptimizer
+from ckpt.training.loading.optimizers.restoring import restore_optimizer
+from ckpt.training.loading.optimizers.saved import without_members
+from ckpt.training.loading.own_containers import replace_contents
+from ckpt.training.loading.phases import Phase
+from ckpt.training.loading.place import Place
+from ckpt.training.loading.restorer import Restorer
+from ckpt.training.loading.saved_state import SavedNode
+
+
+def restore_flat_optimizer(restorer: Restorer, node: FlatOptimizerBranch, saved: SavedNode | None, place: Place) -> Any:
+    """Returns the flat state dict for whoever will load it. The optimizer may have been saved flat or not."""
+    if saved is None:
+        restorer.mark_missing(node)
+        return node.value
+    if _was_flat(saved) and not restorer.warm_start.edits:  # a warm start goes parameter by parameter
+        state = restorer.rebuild(node, saved, Place(is_flexible=True, is_owned=place.is_owned))
+        for name in node.children.keys() - state.keys():
+            state[name] = restorer.restore(node.children[name], None, Place())
+    else:
+        nested = _nested(node)
+        _find_resized(restorer, nested.optimizer)
+        state = dict(_flattened(restore_optimizer(restorer, nested, saved, Place(is_owned=True))))
+        state.update({name: value for name, value in node.value.items() if name.endswith(".param_names")})
+    tensors = {name: leaf.value for name, leaf in node.children.items() if isinstance(leaf, TensorLeaf)}
+    # Other dtypes mean that the parameters were cast, and then their state must be too.
+    if all(getattr(state.get(name), "dtype", own.dtype) == own.dtype for name, own in tensors.items()):
+        for exact in map(ExactState, node.optimizers):
+            restorer.later(Phase.OPTIMIZERS, node.key, exact.register)
+            restorer.later(Phase.AFTER_STATEFULS, node.key, exact.remove)
+    return state if place.is_owned else replace_contents(restorer, node, state)
+
+
+def _find_resized(restorer: Restorer, optimizer: LiveOptimizer) -> None:
+    """Gives each resized table its key, so that its state is resized with it. A flat dict has only its name."""
+    for parameter in optimizer.parameters.values():
+        parameter.key = next((key for key in restorer.heights if f".{key}".endswith(f".{parameter.name}")), "")
+
+
+def _was_flat(saved: SavedNode) -> bool:
+    """Whether no group lists its parameters. Through torch 2.3, DCP stored all the groups as one value."""
+    return not any(leaf.key.endswith((".param_groups.0.params", ".param_groups")) for leaf in saved.leaves)
+
+
+def _nested(node: FlatOptimizerBranch) -> OptimizerBranch:
+    """Returns the same leaves as a usual state dict would hold them."""
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in node.value.items():
+        if key.startswith("param_groups."):
+            parameter, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            groups.setdefault(parameter, {"params": [parameter]})[setting] = value
+    for group in groups.values():
+        group.pop("param_names", None)  # they are those of the whole group
+    by_parameter = Branch((*node.path, "state"), {})
+    for key, child in node.children.items():
+        if key.startswith("state."):
+            _add_state(by_parameter, key.removeprefix("state."), child, groups)
+    nested = OptimizerBranch(node.path, {"state": by_parameter.value, "param_groups": _joined(groups, node)})
+    nested.children["state"] = by_parameter
+    nested.optimizer = LiveOptimizer(nested.value, None)
+    return nested
+
+
+def _joined(groups: Mapping[str, dict[str, Any]], node: FlatOptimizerBranch) -> list[dict[str, Any]]:
+    """Joins the groups of single parameters into those of the optimizers, if these are known."""
+    single = list(groups.values())
+    sizes = [len(group["params"]) for optimizer in node.optimizers for group in optimizer.param_groups]
+    if sum(sizes) != len(single):
+        return single
+    names = iter(groups)
+    members = [list(itertools.islice(names, size)) for size in sizes if size]
+    return [{**groups[own[0]], "params": own} for own in members]
+
+
+def _add_state(by_parameter: Branch, key: str, child: Node, parameters: Mapping[str, Any]) -> None:
+    parameter = key
+    while parameter and parameter not in parameters:
+        parameter = parameter.rpartition(".")[0]
+    own = by_parameter.children.setdefault(parameter, Branch((*by_parameter.path, parameter), {}))
+    assert isinstance(own, Branch)
+    name = key.removeprefix(f"{parameter}.")
+    child.path = (*own.path, name)  # its key stays the same
+    own.children[name] = child
+    own.value[name] = child.value
+    by_parameter.value[parameter] = own.value
+
+
+def _flattened(state_dict: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield from _leaves("state", state_dict["state"])
+    for group in state_dict["param_groups"]:
+        for parameter in group["params"]:
+            yield from ((f"param_groups.{parameter}.{name}", value) for name, value in without_members(group).items())
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, child in value.items():
+            yield from _leaves(f"{key}.{name}", child)
+    else:
+        yield key, value

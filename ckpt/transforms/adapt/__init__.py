@@ -1,0 +1,1 @@
+"""Fits a saved catalog to another layout: its tables, their id maps and their optimizer state."""

@@ -1,0 +1,162 @@
+"""The part of `adapt` that makes the optimizer state of the target's tables from the saved state."""
+
+import functools
+
+from ckpt.core.boxes import Shape
+from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
+from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
+from ckpt.core.text import format_shape
+from ckpt.tables.classify import is_fused_state, named_dense_states, split_owner
+from ckpt.tables.keys import unwrapped
+from ckpt.tables.layout import Layout
+from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
+from ckpt.transforms.adapt.optimizer_state import convert_state, counterpart
+from ckpt.transforms.adapt.pairing import Pairing
+
+
+class StateAdapter:
+    """Converts the state of one table after another. State that it leaves out goes by its key alone.
+
+    Attributes:
+        tensors: The converted and invented state, by the target's key.
+        origins: The source key of each converted one.
+        dropped: The source keys that are given up, each with a note.
+        notes: What the user is to be told.
+    """
+
+    def __init__(self, source: TableCatalog, target: Layout, pairing: Pairing) -> None:
+        self._source = source
+        self._target = target
+        self._pairing = pairing
+        self.tensors: dict[str, LazyTensor] = {}
+        self.origins: dict[str, str] = {}
+        self.dropped: set[str] = set()
+        self.notes: list[Note] = []
+
+    def convert(self, table: Table) -> None:
+        """Makes the state of one of the target's tables.
+
+        Raises:
+            CheckpointError: If the saved state cannot be converted.
+        """
+        for old, new in self._pairing.states[table.key]:
+            if old.sharding.shape == new.sharding.shape:
+                self._convert_pair(old, new)
+            elif new.key not in self._pairing.saved_keys:  # otherwise the weight's shape is reported
+                raise CheckpointError(
+                    f"{old.states[0].owner!r} is the state of a table that is {format_shape(old.sharding.shape)} in "
+                    f"the checkpoint and {format_shape(new.sharding.shape)} here."
+                )
+        if self._target.is_planned:
+            self._complete(table)
+
+    def unchecked_blocks(self, key: str, saved: str) -> Note | None:
+        """Returns a note if this is row-wise state that is copied without a look at its column blocks."""
+        spec = self._target.tensors[key]
+        if not is_row_wise_state(key, spec.shape):
+            return None
+        state = State.at(saved, saved.rpartition(".")[2], True, Form.ROW_WISE)
+        recorded = self._pairing.settings_of(state).get("column_blocks")
+        if saved in self._saved_tables:
+            has_one_block = self._saved_tables[saved].blocks.count == 1
+        elif recorded:
+            has_one_block = len(recorded) == 1
+        else:
+            has_one_block = len(self._source.tensor(saved).shards) == 1 and spec.is_whole
+        if has_one_block:
+            return None
+        side = "loaded" if saved in self._saved_tables else "saved"
+        return Note("unchecked", key, f"{side} without its table, so its column blocks are taken on trust")
+
+    def _convert_pair(self, old: Table, new: Table) -> None:
+        wanted_here = [wanted for wanted in new.states if wanted.key in self._target.tensors]
+        has_converted = False
+        for wanted in wanted_here:
+            state = counterpart(wanted, old, new)
+            if state is not None and self._can_convert(state, old, wanted, new):
+                shape = self._target.tensors[wanted.key].shape
+                tensor, notes = convert_state(self._source.tensor(state.key), state, old, wanted, new, shape)
+                self.tensors[wanted.key] = tensor
+                self.origins[wanted.key] = state.key
+                self.notes += notes
+                has_converted = True
+        if has_converted and not self._target.is_planned:
+            if old.states[0].fused != new.states[0].fused:
+                self._exchange_counters(old, new, wanted_here)
+            self._note_lost_step_count(old, new)
+
+    def _can_convert(self, state: State, old: Table, wanted: State, new: Table) -> bool:
+        if Form.UNKNOWN in (state.form, wanted.form):
+            return False
+        if state.fused == wanted.fused and state.form is not wanted.form:
+            return False  # another form means another update rule, and the shape check refuses it
+        if old.has_known_blocks:
+            return wanted.form is not Form.ROW_WISE or new.has_known_blocks
+        # Only a table that is in the checkpoint can have its blocks stated.
+        return state.form is not Form.ROW_WISE or old.key in self._source.tables
+
+    def _exchange_counters(self, old: Table, new: Table, wanted_here: list[State]) -> None:
+        """A dense optimizer counts its steps in its state and a fused one may not, so a count comes or goes."""
+        taken = {counterpart(wanted, old, new) for wanted in new.states}
+        optimizer = "fused" if new.states[0].fused else "dense"
+        for state in old.states:
+            if state.form in COUNTERS and state not in taken:
+                self._drop(state, f"the {optimizer} optimizer has no counterpart for it")
+        for wanted in wanted_here:
+            if wanted.form in COUNTERS and wanted.key not in self.tensors:
+                self._invent(wanted, has_history=True)
+
+    def _note_lost_step_count(self, old: Table, new: Table) -> None:
+        is_fused_adam = any(state.fused and state.name == "exp_avg_sq" for state in new.states)
+        if is_fused_adam and "kernel" not in self._pairing.settings_of(old.states[0]):
+            message = "stock DCP does not save fused Adam's step count; call set_optimizer_step() to restore it"
+            self.notes.append(Note("invented", new.states[0].owner, message))
+
+    def _complete(self, table: Table) -> None:
+        """Invents what a planned table lacks, and drops what it has no place for."""
+        taken = {self.origins[state.key] for state in table.states if state.key in self.origins}
+        for wanted in table.states:
+            if wanted.key not in self.tensors and wanted.key not in self._pairing.saved_keys:
+                self._invent(wanted, has_history=bool(taken))
+        for state in self._source.tables[self._pairing.saved_keys[table.key]].states:
+            if state.key not in taken and state.key not in self._pairing.target_keys:
+                self._drop(state, f"{table.sharding.sharding_type}'s optimizer has no counterpart for it")
+
+    def _drop(self, state: State, reason: str) -> None:
+        self.dropped.add(state.key)
+        self.notes.append(Note("dropped", state.key, reason))
+
+    def _invent(self, wanted: State, *, has_history: bool) -> None:
+        """Makes zeros, as in a fresh optimizer. Moments that came along need their age, for bias correction."""
+        spec = self._target.tensors[wanted.key]
+        step = None
+        if has_history and wanted.form is Form.SCALAR:
+            optimizer, _ = split_owner(wanted.owner)
+            step = self._step_keys.get(unwrapped(optimizer))
+        if step is not None and self._source.tensor(step).shape == spec.shape:
+            self.tensors[wanted.key] = self._source.tensor(step)
+            message = f"copied from {step}"
+        else:
+            self.tensors[wanted.key] = ArrayTensor.full(spec.shape, 0, spec.dtype)
+            message = "the checkpoint has no counterpart, so it starts at zero"
+        self.notes.append(Note("invented", wanted.key, message))
+
+    @functools.cached_property
+    def _step_keys(self) -> dict[str, str]:
+        """The key of some parameter's step count, by the prefix of each dense optimizer's state."""
+        keys: dict[str, str] = {}
+        for key, owner, _ in named_dense_states(self._source, ("step",)):
+            if isinstance(self._source.entries[key], LazyTensor):
+                optimizer, _ = split_owner(owner)
+                keys.setdefault(unwrapped(optimizer), key)
+        return keys
+
+    @functools.cached_property
+    def _saved_tables(self) -> dict[str, Table]:
+        return {state.key: table for table in self._source.tables.values() for state in table.states}
+
+
+def is_row_wise_state(key: str, shape: Shape) -> bool:
+    """Returns whether a key and a shape are those of a fused optimizer's value for each row and column block."""
+    return len(shape) == 1 and not key.endswith(".iter") and is_fused_state(key)

@@ -1,0 +1,1 @@
+"""Edits of a catalog's keys: select and rename, and the containers that follow them."""

@@ -1,0 +1,213 @@
+"""`--include` and `--exclude`."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from ckpt.checkpoint.opened import Checkpoint
+from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
+from ckpt.core.notes import Note
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.records import RANK_COPIES, copied_key
+from ckpt.core.text import listed
+from ckpt.tables.keys import keys_below, unwrapped
+from ckpt.tables.parameters import Names, ParameterStates
+from ckpt.tables.table import Form, Table, TableCatalog
+from ckpt.transforms.keys.container_edits import empty_dicts, follow_edits
+
+
+def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]) -> tuple[TableCatalog, list[Note]]:
+    """Returns the catalog with only the included keys, and without the excluded ones. Every pattern must match."""
+    selection = Selection(catalog, include, exclude)
+    selection.refuse(selection.unmatched)
+    if catalog.entries and selection.kept.isdisjoint(catalog.entries):
+        raise UsageError("--include and --exclude leave nothing to write. `ckpt inspect --keys` lists the keys.")
+    return selection.catalog(), selection.notes()
+
+
+def only_included(checkpoints: Sequence[Checkpoint], include: Iterable[str]) -> list[Checkpoint]:
+    """Returns the checkpoints with only the included keys. Every pattern must match in one of them."""
+    patterns = listed(include)
+    selections = [Selection(checkpoint.catalog, patterns, ()) for checkpoint in checkpoints]
+    selections[0].refuse(text for text in patterns if all(text in selection.unmatched for selection in selections))
+    return [checkpoint.with_only(selection.catalog()) for checkpoint, selection in zip(checkpoints, selections)]
+
+
+class Selection:
+    """What patterns keep of a catalog.
+
+    A parameter that is left out takes its optimizer state along, and an excluded table its id map too. An included
+    weight brings only its scales. The ranks' own copies of a key go with it.
+
+    Attributes:
+        names: all that can be selected.
+        kept: those that are.
+        matches: the names that each pattern stands for.
+        unmatched: the patterns that stand for nothing.
+    """
+
+    def __init__(self, catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]) -> None:
+        included = listed(include)
+        excluded = listed(exclude)
+        self._catalog = catalog
+        self._keeps_all = not included and not excluded
+        self._paths = {**catalog.paths, **empty_dicts(catalog.containers, catalog.paths)}
+        self._finder = _KeyFinder(catalog, self._paths)
+        self.names = self._finder.names
+        self.matches = {pattern: self._finder.keys(pattern) for pattern in (*included, *excluded)}
+        self.unmatched = [text for text, keys in self.matches.items() if not keys and not self._finder.dumps(text)]
+        self.kept = self._included(included) if included else set(self.names)
+        if excluded:
+            self.kept -= self._excluded(excluded)
+        self.kept.update([key for key in catalog.entries if copied_key(key) in self.kept])
+        self._dumps = {name for pattern in included or ["*"] for name in self._finder.dumps(pattern)}
+        self._dumps -= {name for pattern in excluded for name in self._finder.dumps(pattern)}
+
+    @functools.cached_property
+    def _states(self) -> ParameterStates:
+        return ParameterStates(self._catalog, _listed_names(self._catalog))
+
+    def _included(self, patterns: list[str]) -> set[str]:
+        named = {key for pattern in patterns for key in self.matches[pattern]}
+        parameters = self._states.parameters
+        kept: set[str] = set()
+        for pattern in patterns:
+            keys = self.matches[pattern]
+            orphans = {key for key in keys if key in parameters and named.isdisjoint(parameters[key])}
+            # A pattern that has only such state asks for an optimizer without its model.
+            has_state_of_kept = any(key in parameters and key not in orphans for key in keys)
+            kept.update(set(keys) - orphans if has_state_of_kept else keys)
+        for table in self._catalog.tables.values():
+            if table.key in kept:
+                kept.update(table.scales)
+        return kept
+
+    def _excluded(self, patterns: list[str]) -> set[str]:
+        catalog = self._catalog
+        keys = {key for pattern in patterns for key in self.matches[pattern]}
+        keys.update([own for key in keys if key in catalog.tables for own in catalog.keys_of(catalog.tables[key])])
+        keys.update([state for state, parameters in self._states.parameters.items() if keys.issuperset(parameters)])
+        return keys
+
+    def refuse(self, patterns: Iterable[str]) -> None:
+        """Raises for the first of these patterns, which match nothing."""
+        for pattern in patterns:
+            if pattern.startswith(RANK_COPIES) and self._catalog.ranks:
+                raise UsageError(f"The copies under {RANK_COPIES!r} go with the key that they are of. Name that key.")
+            tables = [table.name for table in self._catalog.tables.values()]
+            raise UsageError(f"No key matches {pattern!r}.{suggestion(pattern, [*tables, *self.names])}")
+
+    def notes(self) -> list[Note]:
+        """Warns of state that may be a left-out parameter's, where the checkpoint does not say whose it is."""
+        if self._keeps_all:
+            return []
+        tensors = self._catalog.tensors()
+        unnamed = [key for key in self._states.unnamed if key in self.kept and key in tensors]
+        shapes = {tensors[key].shape for key in unnamed} - {()}
+        is_state = {*self._states.unnamed, *self._states.parameters}
+        suspects = [key for key in tensors if key not in self.kept and key not in is_state]
+        suspects = [key for key in suspects if tensors[key].shape in shapes]
+        if not suspects:
+            return []
+        message = f"an optimizer numbers its parameters, so any state of {some(suspects, 3)} cannot be found, and stays"
+        return [Note("unconverted", "", message)]
+
+    def catalog(self) -> TableCatalog:
+        """Returns the catalog with only the kept keys."""
+        catalog = self._catalog
+        kept = self.kept
+        if self._keeps_all:
+            return catalog
+        settings = {}
+        for optimizer, values in catalog.settings.items():
+            if not optimizer or not kept.isdisjoint(self._finder.at_or_below(optimizer)):
+                settings[optimizer] = values
+        kept_paths = {key: path for key, path in self._paths.items() if key in kept}
+        return replace(
+            catalog,
+            entries={key: entry for key, entry in catalog.entries.items() if key in kept},
+            paths={key: path for key, path in catalog.paths.items() if key in kept},
+            tables={key: _with_only(table, kept) for key, table in catalog.tables.items() if key in kept},
+            sharded_dense={key: dim for key, dim in catalog.sharded_dense.items() if key in kept},
+            settings=settings,
+            containers=follow_edits(catalog.containers, self._paths, kept_paths),
+            ranks={key: record for key, record in catalog.ranks.items() if key in kept},
+            stray_dumps=tuple(dump for dump in catalog.stray_dumps if dump.table in self._dumps),
+        )
+
+
+def _listed_names(catalog: TableCatalog) -> Names:
+    """Returns the names in the groups of optimizers that were made from `named_parameters()`."""
+    names: dict[str, dict[str, list[str]]] = {}
+    values = catalog.values()
+    with Reader() as reader:
+        for key, value in values.items():
+            group, _, last = key.rpartition(".")
+            if last != "param_names" or f"{group}.params" not in values:
+                continue
+            optimizer = f".{group}".rpartition(".param_groups.")[0].removeprefix(".")
+            with suppress(CheckpointError, TypeError):  # such state then counts as unnamed
+                positions = values[f"{group}.params"].decode(reader, {})
+                for position, name in zip(positions, value.decode(reader, {})):
+                    names.setdefault(optimizer, {})[str(position)] = [str(name)]
+    return names
+
+
+def _with_only(table: Table, kept: set[str]) -> Table:
+    states = tuple(state for state in table.states if state.key in kept)
+    has_row_wise_state = any(state.form is Form.ROW_WISE for state in states)
+    return replace(
+        table,
+        states=states,
+        kind=table.kind.with_buffers({name: key for name, key in table.kind.buffers.items() if key in kept}),
+        scales=tuple(key for key in table.scales if key in kept),
+        unclaimed=tuple(key for key in table.unclaimed if key in kept),
+        unknown_blocks=table.unknown_blocks if has_row_wise_state else None,
+    )
+
+
+class _KeyFinder:
+    """Finds what a pattern stands for. Only a glob has to look at every key.
+
+    Attributes:
+        names: All that can be selected: entries, empty dicts, and optimizers that have settings but no entry.
+    """
+
+    def __init__(self, catalog: TableCatalog, keys: Iterable[str]) -> None:
+        self._catalog = catalog
+        self.names = dict.fromkeys(key for key in keys if copied_key(key) is None)
+        self._sorted_keys = sorted(self.names)
+        self.names.update(dict.fromkeys([key for key in catalog.settings if not self.at_or_below(key)]))
+        self._sorted_keys = sorted(self.names)
+
+    def at_or_below(self, prefix: str) -> list[str]:
+        """Returns the names that are the prefix, or continue it."""
+        keys = keys_below(self._sorted_keys, prefix)
+        return [prefix, *keys] if prefix in self.names else keys
+
+    def dumps(self, pattern: str) -> list[str]:
+        """Returns the names of the matching dynamic tables that have no key."""
+        names = [dump.table for dump in self._catalog.stray_dumps]
+        return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+    def keys(self, pattern: str) -> list[str]:
+        """Returns the matching keys. A key may contain `*` or `[`, so the pattern is tried as plain text first."""
+        catalog = self._catalog
+        keys = self.at_or_below(pattern)
+        if not keys and any(character in pattern for character in "*?["):
+            keys = [key for key in self.names if fnmatchcase(key, pattern)]
+        if not keys:
+            keys = [key for table in catalog.find(pattern) for key in catalog.keys_of(table)]
+        return keys or self._without_wrappers(pattern)
+
+    def _without_wrappers(self, pattern: str) -> list[str]:
+        """Returns the keys that match once the segments of DDP, FSDP and `torch.compile` are taken out."""
+        names = self._unwrapped_names.items()
+        return [key for key, name in names if f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)]
+
+    @functools.cached_property
+    def _unwrapped_names(self) -> dict[str, str]:
+        names = {key: unwrapped(key) for key in self.names}
+        return {key: name for key, name in names.items() if name != key}

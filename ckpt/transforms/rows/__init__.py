@@ -1,0 +1,1 @@
+"""Edits of a table's rows: resize, remap, set and quantize."""
