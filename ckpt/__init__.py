@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ckpt.training.calls import load as load
     from ckpt.training.calls import save as save
     from ckpt.training.checkpointer import Checkpointer as Checkpointer
-    from ckpt.training.manager import CheckpointManager as CheckpointManager
+    from ckpt.training.managing.manager import CheckpointManager as CheckpointManager
     from ckpt.training.per_rank import PerRank as PerRank
     from ckpt.training.pipelines import batches_in_flight as batches_in_flight
     from ckpt.training.pipelines import detached as detached
@@ -50,7 +50,7 @@ _HOMES = {
     "load": "training.calls",
     "PerRank": "training.per_rank",
     "Checkpointer": "training.checkpointer",
-    "CheckpointManager": "training.manager",
+    "CheckpointManager": "training.managing.manager",
     "detached": "training.pipelines",
     "batches_in_flight": "training.pipelines",
 }

@@ -8,7 +8,7 @@ import torch.distributed.fsdp  # noqa: F401
 
 import ckpt.serving
 import ckpt.training.calls
-import ckpt.training.manager  # noqa: F401
+import ckpt.training.managing.manager  # noqa: F401
 import converters  # noqa: F401
 from tests import jobs, stock  # noqa: F401
 

@@ -18,9 +18,9 @@ from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions
-from ckpt.training.agreement import Agreement, GroupAgreement
 from ckpt.training.loading.job import LoadJob, LoadRequest
 from ckpt.training.loading.warm_start import Edits
+from ckpt.training.managing.agreement import Agreement, GroupAgreement
 from ckpt.training.report import Report
 from ckpt.training.saving.job import SaveJob, SaveRequest
 from ckpt.training.saving.row_hashes import RowHashes

@@ -33,13 +33,13 @@ from ckpt.live.transfers import devices_of, resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
-from ckpt.training.metrics import as_metrics
 from ckpt.training.report import Report, warn
 from ckpt.training.saving.averaging import Averaged, Averager
 from ckpt.training.saving.checksums import checksums_of
 from ckpt.training.saving.copies import Piece
 from ckpt.training.saving.delta import DeltaJob
 from ckpt.training.saving.finite import FiniteCheck, weight_keys
+from ckpt.training.saving.metrics import as_metrics
 from ckpt.training.saving.planner import POLICIES, Assignment, SavePlanner
 from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
 from ckpt.training.saving.row_hashes import RowHashes

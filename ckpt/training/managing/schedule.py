@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from ckpt.core.errors import UsageError
-from ckpt.training.agreement import Agreement
+from ckpt.training.managing.agreement import Agreement
 
 
 class Schedule:

@@ -27,10 +27,10 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.checkpointer import DEFAULT_TIMEOUT, Checkpointer
 from ckpt.training.loading.job import LoadRequest
 from ckpt.training.loading.warm_start import Edits
-from ckpt.training.mirror import Mirror
+from ckpt.training.managing.mirror import Mirror
+from ckpt.training.managing.schedule import Schedule
 from ckpt.training.report import Report
 from ckpt.training.saving.job import SaveRequest
-from ckpt.training.schedule import Schedule
 from ckpt.transforms.keys.renaming import Renames
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""`CheckpointManager`, with its schedule of saves and its mirror."""
