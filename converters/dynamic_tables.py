@@ -19,7 +19,7 @@ from ckpt.engine.pool import Unit
 from ckpt.engine.writing import OutFile
 from ckpt.formats.output import Attempt
 from ckpt.formats.side_files import SideFiles, with_content
-from ckpt.tables.kinds.dumps import ArrayFile
+from ckpt.tables.dumps import ArrayFile
 from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.table import Table, TableCatalog
 from converters.result import Result, TableChange

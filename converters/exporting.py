@@ -27,7 +27,7 @@ from ckpt.formats.side_files import WithSideFiles, one_file
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.table_files.writing.base import TableFormat
 from ckpt.table_files.writing.npy import NPY, npy_layout
-from ckpt.tables.kinds.dumps import Dump
+from ckpt.tables.dumps import Dump
 from ckpt.transforms.cast import Cast
 from ckpt.transforms.rows.vectors import Vectors, select_ids
 from converters.formats import choose_table_format

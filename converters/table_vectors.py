@@ -12,7 +12,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.dynamic.reader import Records
 from ckpt.dynamic.routing import why_keys_are_not_ids
-from ckpt.tables.kinds.dumps import KEYS, VALUES, Dump
+from ckpt.tables.dumps import KEYS, VALUES, Dump
 from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.kinds.managed_collision import ManagedCollision

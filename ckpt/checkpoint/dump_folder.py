@@ -10,7 +10,7 @@ from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.side_files import NoFiles
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
-from ckpt.tables.kinds.dumps import DUMP_FOLDERS, Dump, find_dumps
+from ckpt.tables.dumps import DUMP_FOLDERS, Dump, find_dumps
 
 
 class DumpFolderFormat(Format):

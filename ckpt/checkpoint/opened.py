@@ -26,8 +26,8 @@ from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
+from ckpt.tables.dumps import DUMP_FOLDERS, Dump, find_dumps
 from ckpt.tables.infer import confirmed_by_chunks
-from ckpt.tables.kinds.dumps import DUMP_FOLDERS, Dump, find_dumps
 from ckpt.tables.recognize import recognize
 from ckpt.tables.sharding import DATA_PARALLEL, TableSharding
 from ckpt.tables.table import Table, TableCatalog

@@ -15,7 +15,7 @@ from ckpt.formats.names import OVERWRITING, SCRATCH, is_leftover
 from ckpt.formats.output import Footprint
 from ckpt.formats.torch_save.rank_files import name_pattern
 from ckpt.storage.store import Info
-from ckpt.tables.kinds.dumps import find_dumps, is_dump_file, module_of
+from ckpt.tables.dumps import find_dumps, is_dump_file, module_of
 
 _RANK_IN_NAME = re.compile(r"rank[-_]?[0-9]")
 

@@ -15,7 +15,7 @@ from ckpt.engine.pool import Progress
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Finding
 from ckpt.engine.resources import Resources
-from ckpt.tables.kinds.dumps import OPTIMIZER_VALUES, SCORES, VALUES, Dump
+from ckpt.tables.dumps import OPTIMIZER_VALUES, SCORES, VALUES, Dump
 from ckpt.tables.kinds.dynamic import Dynamic, dump_of, is_placeholder
 from ckpt.tables.table import TableCatalog
 

@@ -12,7 +12,7 @@ from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.core.text import MiB
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Finding, Receipt
-from ckpt.formats.torch_save.values import PickledValue
+from ckpt.formats.codecs.values import PickledValue
 
 _PROGRESS_BYTES = 64 * MiB  # between two reports of progress
 _FETCHED_WHOLE = 4 * MiB

@@ -32,7 +32,7 @@ from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.manifest import non_finite_notes
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.classify import is_weight_name, keys_that_keep_their_dtype
-from ckpt.tables.kinds.dumps import OPTIMIZER_VALUES, VALUES
+from ckpt.tables.dumps import OPTIMIZER_VALUES, VALUES
 from ckpt.tables.kinds.dynamic import is_placeholder
 from ckpt.tables.parameters import ParameterStates
 from ckpt.tables.table import Form, State, Table, TableCatalog

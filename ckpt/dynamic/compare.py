@@ -20,7 +20,7 @@ from ckpt.dynamic.sorting import KeySorter, repeated
 from ckpt.engine.pool import Advance, Progress, run_units
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
-from ckpt.tables.kinds.dumps import FREQUENCIES, OPTIMIZER_VALUES, SCORES, VALUES
+from ckpt.tables.dumps import FREQUENCIES, OPTIMIZER_VALUES, SCORES, VALUES
 
 ARRAY_NAMES = {VALUES: "values", SCORES: "scores", OPTIMIZER_VALUES: "optimizer values", FREQUENCIES: "frequencies"}
 

@@ -12,7 +12,7 @@ from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.dynamic.reader import KEY, Column, Records, StoredDump
 from ckpt.engine.receipts import Finding
 from ckpt.storage.location import Location
-from ckpt.tables.kinds.dumps import COUNTER_KEYS, FREQUENCIES, KEYS, OPTIMIZER_VALUES, SCORES, VALUES, ArrayFile, Dump
+from ckpt.tables.dumps import COUNTER_KEYS, FREQUENCIES, KEYS, OPTIMIZER_VALUES, SCORES, VALUES, ArrayFile, Dump
 
 _MAX_META_BYTES = 16 * MiB
 

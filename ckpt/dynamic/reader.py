@@ -13,7 +13,7 @@ from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.context import Context
 from ckpt.dynamic.routing import ROUNDROBIN
 from ckpt.storage.location import Location
-from ckpt.tables.kinds.dumps import VALUES, Dump
+from ckpt.tables.dumps import VALUES, Dump
 
 KEY = np.dtype(np.int64)
 

@@ -13,11 +13,11 @@ from ckpt.core.reading.blobs import Blob, Extent
 from ckpt.core.tensors.catalog import Catalog, Value
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.deltas.patched import Patched
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.trees import map_leaves
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.manifest import Manifest
 from ckpt.formats.structure import Structure
-from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 

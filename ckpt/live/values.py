@@ -9,8 +9,8 @@ from torch.torch_version import TorchVersion
 from ckpt.core.errors import DamagedError, UsageError
 from ckpt.core.tensors.catalog import Globals, Value
 from ckpt.formats.codecs.standins import TORCH_DTYPE_NAMES, Record, Storage, View
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.torch_save.building import Builder
-from ckpt.formats.torch_save.values import PickledValue
 from ckpt.live.tensors import torch_dtype
 
 

@@ -13,9 +13,9 @@ from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
 from ckpt.tables.classify import classify, module_path, record_for
+from ckpt.tables.dumps import find_dumps
 from ckpt.tables.infer import as_stated, infer_shardings
 from ckpt.tables.kinds.base import Candidate, Plain, TableKind
-from ckpt.tables.kinds.dumps import find_dumps
 from ckpt.tables.kinds.dynamic import Dynamic, dump_of
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.kinds.managed_collision import ManagedCollision

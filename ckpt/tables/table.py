@@ -16,8 +16,8 @@ from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
+from ckpt.tables.dumps import Dump
 from ckpt.tables.kinds.base import Method, Plain, TableKind
-from ckpt.tables.kinds.dumps import Dump
 from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.plan import Plan

@@ -18,8 +18,8 @@ from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.trees import IntKey
-from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.live.values import decode
 from ckpt.storage.location import locate
 from ckpt.tables.table import TableCatalog

@@ -14,7 +14,7 @@ import converters
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import UnsupportedError
 from ckpt.formats.codecs.unpickle import resolve
-from ckpt.formats.torch_save.values import PickledValue
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.live.values import decode, encode
 from ckpt.storage.location import locate
 

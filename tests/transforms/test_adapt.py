@@ -12,7 +12,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.topology import Topology
-from ckpt.formats.torch_save.objects import ObjectValue
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.tables.layout import Layout, TensorSpec
 from ckpt.tables.recognize import recognize
 from ckpt.transforms.adapt.to_layout import adapt

@@ -17,6 +17,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog, Entry, Globals, key_of
 from ckpt.core.tensors.file_layout import FileLayout
 from ckpt.formats.base import head_of
+from ckpt.formats.codecs.objects import torch_layout
 from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
 from ckpt.formats.codecs.unsupported import unsupported_notes
 from ckpt.formats.dcp.format import DCP
@@ -27,7 +28,6 @@ from ckpt.formats.side_files import WithSideFiles, copy_of, one_file
 from ckpt.formats.source import Source
 from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.file import TorchFile, is_torch
-from ckpt.formats.torch_save.objects import torch_layout
 from ckpt.formats.torch_save.rank_writer import RankFiles
 from ckpt.formats.torch_save.sharded_standins import LocalShards
 from ckpt.formats.torch_save.writer import torch_tree

@@ -14,10 +14,10 @@ from ckpt.formats.codecs.standins import VALUE_GLOBALS, Storage, View
 from ckpt.formats.codecs.streams import Decompressed, zstd
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
 from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue
+from ckpt.formats.codecs.values import elements_of
 from ckpt.formats.codecs.zip_reader import Archive
 from ckpt.formats.codecs.zip_template import ZipTemplate
 from ckpt.formats.safetensors.header import Header, read_header
-from ckpt.formats.torch_save.values import elements_of
 from ckpt.storage.location import Location
 
 _TINY_ITEM = 64 * KiB

@@ -18,11 +18,11 @@ from ckpt.formats.codecs.streams import Decompressed, zstd
 from ckpt.formats.codecs.trees import MAX_DEPTH, with_int_keys
 from ckpt.formats.codecs.unpickle import paused_gc
 from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue, unsupported_notes
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.items import CompressedItem, ItemCache, StoredItem
 from ckpt.formats.dcp.metadata import METADATA, read_metadata
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest, parse_manifest
 from ckpt.formats.source import Source
-from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 
 DATA_FILE = re.compile(r"__(\d{1,6})_\d+\.distcp")

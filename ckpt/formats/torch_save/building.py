@@ -12,11 +12,11 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Globals, Value
 from ckpt.formats.codecs import standins
 from ckpt.formats.codecs.numpy_standins import numpy_constructors
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.standins import Storage, TorchDType, View
 from ckpt.formats.codecs.trees import only_scalars
 from ckpt.formats.codecs.unsupported import Unsupported
-from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.formats.torch_save.values import PickledValue
+from ckpt.formats.codecs.values import PickledValue
 
 
 class Builder:

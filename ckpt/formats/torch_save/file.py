@@ -10,19 +10,19 @@ from ckpt.core.tensors.catalog import Globals, KeyPath, key_of
 from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 from ckpt.core.text import GiB
 from ckpt.formats.codecs import zip_reader
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.standins import Storage, View, check_tensor_limits, value_globals
 from ckpt.formats.codecs.trees import check_tree, map_leaves
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES, unpickle
 from ckpt.formats.codecs.unsupported import Unsupported
+from ckpt.formats.codecs.values import BARE_STORAGE, chunk_of, elements_of, in_value
 from ckpt.formats.manifest import READABLE_COPY, Manifest, parse_manifest
 from ckpt.formats.merging import Merger
 from ckpt.formats.structure import Structure
 from ckpt.formats.torch_save.flatten import Leaves, flatten
-from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.formats.torch_save.other_zips import check_is_torch_save
 from ckpt.formats.torch_save.sharded_standins import SHARDED_GLOBALS, LocalShards, OnMeta, has_sharded_tensors
 from ckpt.formats.torch_save.stream import Stream, is_stream
-from ckpt.formats.torch_save.values import BARE_STORAGE, chunk_of, elements_of, in_value
 from ckpt.storage.location import Location
 
 _SHARDED_IN_VALUE = Unsupported("a sharded tensor inside a tuple or another plain value", "save it in a dict")

@@ -7,13 +7,13 @@ from ckpt.core.errors import DamagedError, NotACheckpointError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.core.tensors.file_layout import FileLayout
 from ckpt.formats.base import Format
+from ckpt.formats.codecs.objects import torch_layout
 from ckpt.formats.file_output import file_output
 from ckpt.formats.manifest import READABLE_COPY, Manifest, fits_json
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.restructure import is_bare_value
 from ckpt.formats.source import Source
 from ckpt.formats.torch_save.file import TorchFile, is_torch
-from ckpt.formats.torch_save.objects import torch_layout
 from ckpt.formats.torch_save.rank_files import read_torch_files, siblings
 from ckpt.formats.torch_save.writer import torch_tree
 from ckpt.storage.location import Location

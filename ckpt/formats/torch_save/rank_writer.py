@@ -7,9 +7,9 @@ from ckpt.core.boxes import Shard, row_major
 from ckpt.core.tensors.file_layout import FileLayout
 from ckpt.core.tensors.lazy import LazyTensor, Region
 from ckpt.formats.codecs.calls import Call, deferred
+from ckpt.formats.codecs.objects import Instance, torch_layout
 from ckpt.formats.codecs.standins import Device, Size, TorchDType
 from ckpt.formats.codecs.trees import map_leaves
-from ckpt.formats.torch_save.objects import Instance, torch_layout
 from ckpt.tables.table import TableCatalog
 
 _PACKAGE = "torch.distributed._shard"

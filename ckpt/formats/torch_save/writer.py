@@ -11,11 +11,11 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Globals, KeyPath
 from ckpt.core.tensors.lazy import ArrayTensor
+from ckpt.formats.codecs.objects import Pickler, in_memory
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.unpickle import ForbiddenGlobalError
 from ckpt.formats.restructure import restructure
 from ckpt.formats.source import Source
-from ckpt.formats.torch_save.objects import Pickler, in_memory
 from ckpt.tables.table import TableCatalog
 
 

@@ -18,15 +18,15 @@ from ckpt.core.tensors.records import ContainerRecord
 from ckpt.core.tensors.stored import Chunk
 from ckpt.core.text import GiB
 from ckpt.core.topology import MAX_WORLD_SIZE
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.standins import TorchDType, checked_shape
 from ckpt.formats.codecs.trees import MAX_DEPTH, IntKey, too_deep
 from ckpt.formats.codecs.unsupported import Unsupported, unsupported_notes
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.items import ItemCache, StoredItem
 from ckpt.formats.merging import Merger
 from ckpt.formats.source import Source
 from ckpt.formats.structure import Structure
-from ckpt.formats.torch_save.objects import ObjectValue
-from ckpt.formats.torch_save.values import PickledValue
 from ckpt.storage.location import Location
 
 SNAPSHOT_METADATA = ".snapshot_metadata"

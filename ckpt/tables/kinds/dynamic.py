@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ckpt.core.tensors.catalog import Catalog
+from ckpt.tables.dumps import Dump, find_dumps
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.base import Candidate, TableKind
-from ckpt.tables.kinds.dumps import Dump, find_dumps
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.sharding import CUSTOMIZED_KERNEL
 

@@ -12,7 +12,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.topology import Topology
-from ckpt.formats.torch_save.values import PickledValue
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.live.shards import mesh_start
 from ckpt.state.compat.collisions import Routing
 from ckpt.tables.keys import unwrapped

@@ -12,7 +12,7 @@ from typing import Any
 
 from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.catalog import Globals
-from ckpt.formats.torch_save.values import PickledValue
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.live.values import decode, encode
 from ckpt.state.compat.keyed import inner_entries
 from ckpt.state.compat.optimizers import kernel_settings

@@ -16,8 +16,8 @@ from ckpt.engine.pool import run_units
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.formats.torch_save.objects import ObjectValue
 from ckpt.live.devices import wait_for
 from ckpt.live.transfers import resources_for
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate

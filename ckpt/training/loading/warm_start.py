@@ -10,7 +10,7 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import some
 from ckpt.core.tensors.catalog import Entry
 from ckpt.core.text import listed
-from ckpt.formats.torch_save.objects import ObjectValue
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState

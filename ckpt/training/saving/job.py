@@ -18,6 +18,7 @@ from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA, Item
 from ckpt.formats.dcp.output import WrittenPart, dcp_publication
@@ -26,7 +27,6 @@ from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.names import new_save_id
 from ckpt.formats.output import Footprint
 from ckpt.formats.provenance import Provenance
-from ckpt.formats.torch_save.values import PickledValue
 from ckpt.live.devices import wait_for
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, resources_for
