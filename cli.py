@@ -31,7 +31,7 @@ from ckpt.core.notes import note_lines
 from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS
 from converters.export_report import as_strict_json, export_lines
 from converters.formats import FORMATS
-from converters.resharding import LAYOUTS, plan_for
+from converters.resharding import plan_for
 from converters.result import result_lines
 
 _TASKS = {
@@ -61,12 +61,6 @@ def main() -> None:
 
 @main.command("reshard")
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH), planning)
-@click.option(
-    "--layout",
-    metavar="sharded|dtensor",
-    shell_complete=offering(*LAYOUTS),
-    help="Only a label for your own scripts. Either kind of job loads any result.",
-)
 @click.option(
     "--dense-optimizer",
     metavar="NAME",

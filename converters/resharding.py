@@ -31,8 +31,6 @@ from converters.result import Result
 from converters.trainers import in_trainers_layout
 from converters.writing import write
 
-LAYOUTS = ("sharded", "dtensor")
-
 
 class _Planned(NamedTuple):
     """The source's catalog under the target's topology, its tables as they are to be, and what was assumed."""
@@ -52,7 +50,6 @@ def reshard(
     plan: PathLike | None = None,
     device_memory: int | str | None = None,
     source_blocks: Overrides = (),
-    layout: str | None = None,
     dense_optimizer: str | None = None,
     input_hash_size: Overrides = (),
     drop_overflow: bool = False,
@@ -79,7 +76,6 @@ def reshard(
             Tables that do not fit are cut by rows, unless `sharding` or `plan` names them.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
-        layout: "sharded" or "dtensor": a label that `inspect` shows, for your own scripts. No load needs it.
         dense_optimizer: The optimizer of tables that become data-parallel, if no other parameter's state shows it.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.
@@ -102,7 +98,6 @@ def reshard(
     """
     resources = Resources.of(memory, workers)
     options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
-    layout = _layout(layout, topology)
     folder = locate(dst, storage_options)
     checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True)
     catalog, tables, notes, bytes_per_rank = _plan(
@@ -125,7 +120,7 @@ def reshard(
         options,
         notes=[*notes, *move_notes, *dump_notes, *layout_notes],
         parts=checkpoint.source.arrangement,
-        layout=layout,
+        layout="sharded" if topology.sharding_group_size is None else "dtensor",
         origins=catalog.tables,
         settings=[topology, dense_optimizer, drop_overflow, [table.blocks for table in catalog.tables.values()]],
         rewritten=dumps,
@@ -209,13 +204,6 @@ def _with_node_size_of(source: Topology, target: Topology) -> Topology:
     if target.node_size is None and size and size < target.group_size and target.group_size % size == 0:
         return replace(target, node_size=size)
     return target
-
-
-def _layout(layout: str | None, topology: Topology) -> str:
-    """Both layouts store the same bytes. The manifest records which the job is meant to use."""
-    if layout:
-        return one_of(layout, LAYOUTS, "a layout")
-    return "sharded" if topology.sharding_group_size is None else "dtensor"
 
 
 def _dense_state(optimizer: str | None) -> Forms | None:

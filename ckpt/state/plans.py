@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import gc
 import warnings
 from typing import Any
 
@@ -71,7 +70,7 @@ def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = No
 
     Args:
         plan: The DistributedModelParallel or DMPCollection, or a module around it. TorchRec's bare ShardingPlan works
-            too, but it does not say whether it is 2D, so it is refused if it may be and its model is not found.
+            too, but it does not say whether it is 2D, so it is refused if it may be.
         file: The file to write.
         storage_options: Passed on to fsspec, if `file` is a URL.
     """
@@ -79,7 +78,8 @@ def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = No
         model = _sharded_model(plan)
         plan = model.plan
     else:
-        model = _owner_2d(plan)
+        _refuse_if_possibly_2d(plan)
+        model = None
     is_2d = isinstance(model, DMPCollection)
     if is_2d:
         world_size = dist.get_world_size()
@@ -105,26 +105,21 @@ def _sharded_model(module: nn.Module) -> Any:
     return models.pop()
 
 
-def _owner_2d(plan: Any) -> DMPCollection | None:
-    """Returns the 2D model of a plan, if it has one.
+def _refuse_if_possibly_2d(plan: Any) -> None:
+    """Refuses a bare plan that fits into a 2D sharding group of this process.
 
-    DMPCollection rewrites its plan in place with this process's global ranks, and leaves no mark on it. So the model
-    is looked for among all objects, which misses one that is gone or that `gc.freeze()` hides.
+    DMPCollection rewrites its plan in place with this process's global ranks, and leaves no mark on it.
     """
-    for item in gc.get_objects():
-        if issubclass(type(item), DMPCollection) and getattr(item, "plan", None) is plan:
-            return item
     groups = sharding_groups_2d()
     for module in plan.plan.values():
         used = {rank for sharding in module.values() for rank in sharding.ranks or ()}
         if not any(used <= group for group in groups):
-            return None
-    if not plan.plan:
-        return None
-    raise UsageError(
-        "This plan may be that of a 2D model, and a plan does not say what its sharding group is. "
-        "Pass the model instead: ckpt.save_plan(model, file)."
-    )
+            return
+    if plan.plan:
+        raise UsageError(
+            "This plan may be that of a 2D model, and a plan does not say what its sharding group is. "
+            "Pass the model instead: ckpt.save_plan(model, file)."
+        )
 
 
 def _planned_size(plan: Any) -> int:

@@ -48,7 +48,6 @@ def refused(run, tmp_path):
         (["--sharding", "t=grid_shard:2"], "--node-size"),
         (["--memory", "lots"], "not a size"),
         (["--workers", 0], "at least one worker"),
-        (["--layout", "flat"], "not a layout"),
     ],
 )
 def test_wrong_usage(source, refused, flags, message):

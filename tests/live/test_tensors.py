@@ -1,6 +1,5 @@
 """What a rank holds of a live tensor, judged by `full_tensor()`."""
 
-import gc
 import json
 
 import numpy as np
@@ -104,12 +103,8 @@ def check_plan_of_a_2d_model(folder):
     model = shard_2d(nn.ModuleDict({"bags": bags}), plan=plan, sharding_group_size=2)
     assert list(tables_in(model)) == ["bags.embedding_bags.t.weight"]
     file = folder / f"{dist.get_rank()}.json"
-    ckpt.save_plan(model.plan, file)
-    written = file.read_text()
-    assert json.loads(written)["modules"]["bags"]["sharding_group_size"] == 2
-    gc.freeze()
     ckpt.save_plan(model, file)
-    assert file.read_text() == written
+    assert json.loads(file.read_text())["modules"]["bags"]["sharding_group_size"] == 2
     with pytest.raises(UsageError, match="Pass the model"):
         ckpt.save_plan(model.plan, file)
 

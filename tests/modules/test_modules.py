@@ -271,7 +271,7 @@ def test_stock_modules_get_either_layout(spec, tmp_path):
 def write_plan(spec, path):
     model, _ = jobs.build(spec)
     model.plan.plan["sparse"]["rw"].cache_params = CacheParams(CacheAlgorithm.LFU, load_factor=0.5)
-    ckpt.save_plan(model.plan, path / f"plan-{dist.get_rank()}.json")
+    ckpt.save_plan(model, path / f"plan-{dist.get_rank()}.json")
 
 
 def start_from(spec, path):
