@@ -1,6 +1,5 @@
 import gc
 import json
-import os
 
 import pytest
 from click.testing import CliRunner
@@ -10,7 +9,6 @@ import cli
 from ckpt.storage import local
 
 pytest_plugins = ["tests.stores"]
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers and their ranks fill the cores already
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -92,10 +92,10 @@ def interrupted(tmp_path, monkeypatch):
 
     def stop(done, total):
         if done > total // 2:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt("by the test")
 
     def start(target, **options):
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt, match="by the test"):
             converters.convert(source, target, progress=stop, workers=1, **options)
         return source
 

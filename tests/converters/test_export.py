@@ -186,7 +186,7 @@ def test_a_dump_that_is_written_meanwhile_is_not_exported(tmp_path):
     def dump_again(done, total):
         (dump / "t_opt_args.json").write_text(json.dumps({**dumps.ADAM, "iters": 1000}))
 
-    with pytest.raises(SourceChangedError):
+    with pytest.raises(SourceChangedError, match="changed while it was read"):
         converters.export(dump, "t", tmp_path / "out/t.npy", progress=dump_again)
     assert not stock.snapshot(tmp_path / "out")
 
@@ -331,7 +331,7 @@ def test_a_commit_that_stops_leaves_no_wrong_pair(mapped, tmp_path, monkeypatch,
             raise StorageError("injected")
         move_to(self, target, **options)
 
-    with monkeypatch.context() as patched, pytest.raises(StorageError):
+    with monkeypatch.context() as patched, pytest.raises(StorageError, match="injected"):
         patched.setattr(Location, "move_to", move_or_fail)
         converters.export(source, "t", out, overwrite=True)
     assert not out.exists()

@@ -80,7 +80,7 @@ def test_a_delta_stores_the_changed_rows_and_reads_as_a_whole(chain, tmp_path, r
 def test_stock_dcp_fails_on_a_delta(chain, keys):
     root, states = chain
     state = {key: torch.zeros_like(states[0].get(key, torch.ones(1))) for key in keys}
-    with pytest.raises((CheckpointException, KeyError)):
+    with pytest.raises((CheckpointException, KeyError), match="ckpt convert"):
         dcp.load(state, checkpoint_id=root / "step-1", planner=DefaultLoadPlanner(allow_partial_load=True))
     assert not any(value.any() for value in state.values())
     with pytest.raises(KeyError, match="ckpt convert"):
@@ -445,9 +445,9 @@ def test_a_watcher_copies_a_pruned_parent_again(chain, tmp_path):
     changes = [
         lambda: ckpt.save(root / "step-5", states[0]),
         lambda: ckpt.save(root / "step-6", states[1], parent=root / "step-4"),  # the job has gone back
-        mock.Mock(side_effect=KeyboardInterrupt),
+        mock.Mock(side_effect=KeyboardInterrupt("by the test")),
     ]
-    with mock.patch("ckpt.runs.sync.syncing.time") as clock, pytest.raises(KeyboardInterrupt):
+    with mock.patch("ckpt.runs.sync.syncing.time") as clock, pytest.raises(KeyboardInterrupt, match="by the test"):
         clock.sleep = lambda _: changes.pop(0)()
         ckpt.sync(root, tmp_path / "copy", keep=1, watch=True)
     assert [step.step for step in ckpt.ls(tmp_path / "copy").steps] == [4, 6]

@@ -348,11 +348,11 @@ def test_resume_keeps_the_finished_bands(step, tmp_path, monkeypatch, caplog, on
     def fail_once(unit, *args):
         runs.append(unit)
         if len(runs) == 3:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt("by the test")
         return original(unit, *args)
 
     monkeypatch.setattr(scatter.ScatterUnit, "run", fail_once)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="by the test"):
         converters.reshard(source, out, ckpt.Topology(3), workers=1)
     with pytest.raises(ckpt.CheckpointError, match="incomplete"):
         ckpt.verify(out)

@@ -53,7 +53,7 @@ def test_a_failure_is_raised_after_the_others_have_stopped():
 
     def fail(advance):
         meeting.wait()
-        raise ZeroDivisionError
+        raise ZeroDivisionError("by the test")
 
     def work_until_stopped(advance):
         meeting.wait()
@@ -64,7 +64,7 @@ def test_a_failure_is_raised_after_the_others_have_stopped():
             events.append("stopped")
 
     units = {0: Unit(fail), 1: Unit(work_until_stopped), 2: Unit(lambda _: events.append("started"))}
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="by the test"):
         run_units(units, Resources(workers=2))
     assert events == ["stopped"]
 

@@ -46,6 +46,6 @@ def test_running_out_of_memory_is_not_damage(error, cause):
 def test_damage_has_a_cause_without_the_name_of_the_file(tmp_path):
     torch.save({"w": rand(2)}, tmp_path / "a (1).pt")
     os.truncate(tmp_path / "a (1).pt", 500)
-    with pytest.raises(DamagedError) as caught:
+    with pytest.raises(DamagedError, match=r"a \(1\).pt is damaged") as caught:
         ckpt.open(tmp_path / "a (1).pt")
     assert pickle.loads(pickle.dumps(caught.value)).cause == "ValueError: the zip has no end record"

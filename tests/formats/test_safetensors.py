@@ -28,11 +28,13 @@ def test_a_packed_dtype_is_named_and_can_be_left_out(tmp_path, run):
     assert_same(torch.load(tmp_path / "a.pt"), {"größe": rand(3)})
 
 
-@pytest.mark.parametrize(("size", "error"), [(200_000_008, LimitError), (1000, DamagedError)])
-def test_a_long_header_is_damage_only_if_the_file_is_too_short_for_it(tmp_path, size, error):
+@pytest.mark.parametrize(
+    ("size", "error", "message"), [(200_000_008, LimitError, "past the limit"), (1000, DamagedError, "cut short")]
+)
+def test_a_long_header_is_damage_only_if_the_file_is_too_short_for_it(tmp_path, size, error, message):
     (tmp_path / "a.safetensors").write_bytes((200_000_000).to_bytes(8, "little") + b"{")
     os.truncate(tmp_path / "a.safetensors", size)
-    with pytest.raises(error):
+    with pytest.raises(error, match=message):
         ckpt.open(tmp_path / "a.safetensors")
 
 

@@ -96,7 +96,7 @@ def equals_the_stock_sharder(spec, path):
 def assert_belongs_to_the_sharding_group(model):
     group = dist.get_process_group_ranks(jobs.sharding_group(model))
     sharded, dtensor = (ckpt.state_dict(model, layout=layout)[table_keys(model)["rw"]] for layout in CLASSES)
-    assert dist.get_process_group_ranks(sharded._process_group) == group
+    assert dist.get_process_group_ranks(sharded._process_group) == group, "its process group is another"
     assert [shard.placement.rank() for shard in sharded.metadata().shards_metadata] == group
     assert dist.get_process_group_ranks(dtensor.device_mesh.get_group(dtensor.device_mesh.ndim - 1)) == group
 
@@ -146,7 +146,7 @@ def test_modules(spec, tmp_path, run):
 def world_for_sharding_group(spec):
     model, _ = jobs.build(spec)
     layouts.sharding_group = lambda env: env.process_group
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="its process group"):
         assert_belongs_to_the_sharding_group(model)
 
 

@@ -230,12 +230,12 @@ def test_watch_follows_a_trainer_that_keeps_one_file(pattern, tmp_path, monkeypa
 
     def sleep(_):
         if not turns:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt("by the test")
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         single_files(tmp_path / "run", f"epoch=0-step={turns.pop(0)}.ckpt")
 
     monkeypatch.setattr(syncing, "time", type("Time", (), {"sleep": sleep}))
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="by the test"):
         ckpt.sync(tmp_path / "run", tmp_path / "copy", watch=True, keep=2, pattern=pattern)
     assert held(tmp_path / "copy") == {"epoch=0-step=2.ckpt", "epoch=0-step=3.ckpt"}
 

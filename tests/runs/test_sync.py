@@ -196,11 +196,11 @@ def test_watch_follows_a_job(root, tmp_path, monkeypatch):
 
     def sleep(_):
         if (step := next(turns, None)) is None:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt("by the test")
         steps(tmp_path / "run", step)
 
     monkeypatch.setattr(syncing, "time", type("Time", (), {"sleep": sleep}))
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="by the test"):
         ckpt.sync(tmp_path / "run", root, watch=True, keep=2)
     assert sorted(locate(root).children()) == ["step-2", "step-3"] and contents(f"{root}/step-3")["step"] == 3
 

@@ -89,7 +89,7 @@ def test_exchange_swaps_folders_or_says_that_it_cannot(tmp_path, monkeypatch):
         locate(tmp_path / name / name).write_bytes(b"")
     assert LOCAL.exchange(f"{tmp_path}/a", f"{tmp_path}/b")
     assert os.listdir(tmp_path / "a") == ["b"]
-    with pytest.raises(MissingFileError):
+    with pytest.raises(MissingFileError, match="No such file"):
         LOCAL.exchange(f"{tmp_path}/a", f"{tmp_path}/absent")
     monkeypatch.setattr(linux, "exchange", failing_with(errno.EINVAL))
     assert not LOCAL.exchange(f"{tmp_path}/a", f"{tmp_path}/b")
@@ -102,11 +102,11 @@ def test_an_exclusive_move_replaces_nothing(has_hard_links, tmp_path, monkeypatc
     (tmp_path / "a").write_bytes(b"a")
     (tmp_path / "b").write_bytes(b"b")
     LOCAL.move(f"{tmp_path}/a", f"{tmp_path}/sub/a", exclusive=True)
-    with pytest.raises(ExistsError):
+    with pytest.raises(ExistsError, match="exists"):
         LOCAL.move(f"{tmp_path}/b", f"{tmp_path}/sub/a", exclusive=True)
     assert (tmp_path / "sub/a").read_bytes() == b"a" and not (tmp_path / "a").exists()
     monkeypatch.setattr(os, "link", failing_with(errno.EIO))
-    with pytest.raises(StorageError):
+    with pytest.raises(StorageError, match="Input/output error"):
         LOCAL.move(f"{tmp_path}/b", f"{tmp_path}/c", exclusive=True)
 
 

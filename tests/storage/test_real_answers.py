@@ -159,7 +159,7 @@ def test_google_refuses_a_name_that_is_taken_unless_by_us(bucket, proxy):
 
     proxy.rule = conditional
     file.write_bytes(b"ours", exclusive=True)
-    with pytest.raises(ExistsError):
+    with pytest.raises(ExistsError, match="exists"):
         file.write_bytes(b"ours", exclusive=True)
     assert file.read_bytes(4) == b"ours"
 
@@ -171,7 +171,7 @@ def test_a_service_without_conditional_writes(bucket, proxy, large, answer, capl
     converters.convert(large, f"{bucket}/a.pt")
     converters.reshard(large, f"{bucket}/b", ckpt.Topology(2))
     assert ckpt.diff(f"{bucket}/a.pt", f"{bucket}/b").equal
-    with pytest.raises(ExistsError):
+    with pytest.raises(ExistsError, match="exists"):
         locate(f"{bucket}/a.pt").write_bytes(b"", exclusive=True)
     assert caplog.text.count("has no conditional writes") == 1
 
@@ -332,7 +332,7 @@ def test_a_link_or_a_rename_that_nfs_has_sent_twice(tmp_path, monkeypatch, call)
     converters.convert(SMALL, tmp_path / "a.pt")
     converters.reshard(SMALL, tmp_path / "b", ckpt.Topology(2))
     assert ckpt.diff(tmp_path / "a.pt", tmp_path / "b").equal
-    with pytest.raises(ExistsError):
+    with pytest.raises(ExistsError, match="exists"):
         locate(tmp_path / "a.pt").write_bytes(b"", exclusive=True)
 
 

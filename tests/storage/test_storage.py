@@ -45,7 +45,7 @@ def test_files(root, data):
     (file := folder / "sub/f[1]*").write_bytes(data, exclusive=True)
     (folder / "sub/f1").write_bytes(b"other")
     if not root.startswith("gs"):  # its emulator ignores conditions
-        with pytest.raises(ExistsError):
+        with pytest.raises(ExistsError, match="exists"):
             file.write_bytes(data, exclusive=True)
     assert folder.info().is_folder and {n: i.size for n, i in folder.walk().items()} == {
         "sub/f[1]*": len(data),
@@ -57,7 +57,7 @@ def test_files(root, data):
             Reader().read(file, start, 2)
     file.move_to(folder / "g")
     assert (folder / "g").read_bytes(len(data)) == data and sorted(folder.walk()) == ["g", "sub/f1"]
-    with pytest.raises(MissingFileError):
+    with pytest.raises(MissingFileError, match=r"sub/f\[1\]"):
         Reader().read(file, 0, 1)
     folder.remove_tree()
     assert folder.info() is None
@@ -73,10 +73,10 @@ def test_a_name_is_never_taken_for_a_part_of_a_url(root, name):
 
 def test_a_failed_write_publishes_nothing(root):
     file = locate(root) / "f"
-    with pytest.raises(ZeroDivisionError), file.create(2 * len(LARGE)).published() as upload:
+    with pytest.raises(ZeroDivisionError, match="by the test"), file.create(2 * len(LARGE)).published() as upload:
         upload.write(0, LARGE)
         assert file.info() is None
-        raise ZeroDivisionError
+        raise ZeroDivisionError("by the test")
     assert file.parent.walk() == {} and not (root.startswith("s3") and open_uploads(file))
 
 

@@ -1,7 +1,7 @@
 """Random jobs, handed over in random ways: a resumed run equals an unbroken one, bit for bit.
 
-torch cannot resume every job on every route. Only where it cannot may we fall short too, and then not in silence
-unless the result is torch's own. Objects that are handed over as they are, or in a wrapper, must always resume.
+torch cannot resume every job on every route. Only where it cannot may we fall short too, and then never in
+silence. Objects that are handed over as they are, or in a wrapper, must always resume.
 """
 
 import io
@@ -21,6 +21,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 
 SEEDS = int(os.environ.get("CKPT_TEST_SEEDS", 60))
 STEPS = 7
+# Faults that are not yet fixed, by seed. In each, a Stateful hides the optimizer, and the load gives no note.
+KNOWN_FAULTS = {
+    40: "a KeyedOptimizer's state dict lacks the learning rate that its scheduler has set",
+    44: "the state dict of a WarmupOptimizer around a CombinedOptimizer lacks the warm-up's position",
+}
 
 
 def has_names_for_torch(recipe):
@@ -108,10 +113,16 @@ def check(trial, path):
         return
     different = [name for name in unbroken if outcome[name] != unbroken[name]]
     assert not torch_resumes, f"{different} differ. {told}"
-    assert told or outcome in by_torch, f"{different} differ in silence"
+    assert told, f"{different} differ in silence"
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+def case(seed):
+    if seed not in KNOWN_FAULTS:
+        return seed
+    return pytest.param(seed, marks=pytest.mark.xfail(reason=KNOWN_FAULTS[seed], raises=AssertionError, strict=True))
+
+
+@pytest.mark.parametrize("seed", [case(seed) for seed in range(SEEDS)])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, seed):
     trial = Trial(seed)
     print(vars(trial))

@@ -65,8 +65,16 @@ def test_weights_are_checked_and_masks_are_not(tmp_path, is_bare, in_background)
     assert sorted(report.non_finite) == [TABLE, "model.head.bias", "model.token"]
 
 
-@pytest.mark.parametrize("full_every", [None, 3, 100])
-def test_nan_does_not_cost_the_last_good_step(tmp_path, run, full_every):
+@pytest.mark.parametrize(
+    ("full_every", "kept", "after_pruning", "at_the_end"),
+    [
+        (None, [2, 7, 8], [2, 8], [8, 9]),
+        (3, [1, 2, 7, 8], [1, 2, 7, 8], [7, 8, 9]),  # steps 1, 4 and 7 are whole, and a delta keeps its ancestors
+        (100, [*range(1, 9)], [*range(1, 9)], [*range(1, 10)]),
+    ],
+    ids=["whole", "chains of 3", "one chain"],
+)
+def test_nan_does_not_cost_the_last_good_step(tmp_path, run, full_every, kept, after_pruning, at_the_end):
     model = Model()
     root = tmp_path / "run"
     with ckpt.CheckpointManager(root, max_to_keep=2, full_every=full_every, mirror=tmp_path / "mirror") as manager:
@@ -74,22 +82,19 @@ def test_nan_does_not_cost_the_last_good_step(tmp_path, run, full_every):
         model.table[5] = torch.nan
         assert [save(manager, step, model) for step in range(3, 9)] == [[TABLE]] * 6  # a delta has no such row
         manager.wait()
-        assert {2, 7, 8} <= set(steps_in(root)) == set(steps_in(tmp_path / "mirror"))
-        assert full_every or steps_in(root) == [2, 7, 8]
+        assert steps_in(root) == steps_in(tmp_path / "mirror") == kept
         assert [line.split()[0] for line in run("ls", root).stdout.splitlines() if "NaN" not in line][-1] == "step-2"
         assert "NaN" in run("verify", root / "step-8").output
 
         run("sync", root, tmp_path / "copy", "--keep", 1)
         run("prune", root, "--keep", 1)
-        for place in (root, tmp_path / "copy"):
-            assert {2, 8} <= set(steps_in(place))
-            assert full_every or steps_in(place) == [2, 8]
+        assert steps_in(root) == steps_in(tmp_path / "copy") == after_pruning
 
         with pytest.warns(ckpt.CheckpointWarning, match=r"Step 8 holds NaN .* step=2"):
             assert manager.load({"model": model}) == 8
         model.table[5] = 0
         assert save(manager, 9, model) == []
-    assert full_every or steps_in(root) == [8, 9]
+    assert steps_in(root) == at_the_end
 
 
 @pytest.mark.parametrize("full_every", [None, 3])

@@ -40,12 +40,15 @@ def test_handlers_are_installed_when_asked_for_and_put_back(tmp_path):
     before = signal.getsignal(signal.SIGUSR1)
     with ckpt.CheckpointManager(tmp_path, save_every=10):
         assert signal.getsignal(signal.SIGUSR1) is before
-    with pytest.raises(KeyError), ckpt.CheckpointManager(tmp_path, save_on=[signal.SIGUSR1]) as manager:
+    with (
+        pytest.raises(KeyError, match="by the test"),
+        ckpt.CheckpointManager(tmp_path, save_on=[signal.SIGUSR1]) as manager,
+    ):
         assert not manager.should_save(1)
         signal.raise_signal(signal.SIGUSR1)
         assert (manager.should_save(2), manager.should_save(2), manager.preempted) == (True, True, True)
         assert not manager.should_save(3)
-        raise KeyError
+        raise KeyError("by the test")
     assert signal.getsignal(signal.SIGUSR1) is before
     with pytest.raises(ckpt.CheckpointError, match="save_on"):
         ckpt.CheckpointManager(tmp_path, save_on=[signal.SIGUSR1, signal.SIGKILL])

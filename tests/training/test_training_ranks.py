@@ -97,9 +97,9 @@ class Loop:
 
     def evaluate(self):
         if self.pipeline:
-            with pytest.raises(ZeroDivisionError), ckpt.detached(self.pipeline), torch.no_grad():
+            with pytest.raises(ZeroDivisionError, match="by the test"), ckpt.detached(self.pipeline), torch.no_grad():
                 assert self.model(Batch(*jobs.batch(99)))[0] > 0
-                raise ZeroDivisionError
+                raise ZeroDivisionError("by the test")
 
 
 CASES = [(kind, "plain") for kind in KINDS] + [
