@@ -18,6 +18,7 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.dcp.parts import parts_after_edits
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import TableCatalog
 from ckpt.transforms.adapt import moving
 from ckpt.transforms.cast import cast
@@ -179,7 +180,7 @@ def _for_one_process(
     """Moves all tables to one rank. They keep their type and column blocks, so that `reshard` can give them back."""
     if catalog.topology.world_size == 1:
         # Nothing is cut, but one tensor may still hold the ids of several shards, end to end.
-        by_id = {key: table for key, table in catalog.tables.items() if table.id_map}
+        by_id = {key: table for key, table in catalog.tables.items() if id_map_of(table)}
         return moving.move_tables(catalog, by_id, routing, context)
     moving.refuse_stray_ids(catalog, sharded_only=True)
     tables, plan_notes = choose_plan(catalog, Topology(1))

@@ -7,6 +7,7 @@ from ckpt.core.errors import UsageError, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, normal_name, pairs, parse_count
 from ckpt.formats.codecs.standins import MAX_TENSOR_BYTES
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.recognize import unknown_blocks_note
 from ckpt.tables.sharding import equal_blocks
 from ckpt.tables.table import Table, TableCatalog
@@ -48,7 +49,7 @@ def parse_routing(catalog: TableCatalog, input_hash_sizes: Overrides, drop_overf
         size = parse_count(text)
         if size is None:
             raise UsageError(f"An input hash size is a whole number from 0 to {2**63 - 1}, not {text!r}.")
-        keys = [table.key for table in catalog.match(pattern) if table.id_map]
+        keys = [table.key for table in catalog.match(pattern) if id_map_of(table)]
         if not keys:
             raise UsageError(f"No managed-collision table matches {pattern!r}. Leave out its --input-hash-size.")
         sizes.update(dict.fromkeys(keys, size))

@@ -12,6 +12,7 @@ from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, format_shape, pairs
 from ckpt.core.topology import Topology
 from ckpt.tables import sharding as types
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.plan import Plan
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableCatalog
@@ -138,7 +139,7 @@ def _module_topology(path: str, planned: Topology, group_sizes: set[int], target
 def _as_before(table: Table, target: Topology) -> TableSharding:
     """Returns the type and the blocks that keep the table's values as they are."""
     sharding = table.sharding
-    if table.id_map:  # uneven buckets must stay as they are
+    if id_map_of(table):  # uneven buckets must stay as they are
         keeps_heights = len(sharding.row_blocks) == target.group_size
         return TableSharding(types.ROW_WISE, row_blocks=sharding.row_blocks if keeps_heights else ())
     if not table.has_known_blocks:
@@ -162,7 +163,7 @@ def _completed(new: Table, old: Table) -> TableSharding:
     if asked.shape not in ((), shape):
         sizes = f"{format_shape(asked.shape)} in the plan and {format_shape(shape)} in the checkpoint"
         raise UsageError(f"Table {old.name!r} is {sizes}. `ckpt convert --resize` changes the rows.")
-    if old.id_map and sharding_type != types.ROW_WISE:
+    if id_map_of(old) and sharding_type != types.ROW_WISE:
         raise UsageError(
             f"Table {old.name!r} is a managed-collision table, which TorchRec shards only by rows. "
             f"Add --sharding {old.name}=row_wise."

@@ -15,7 +15,7 @@ from ckpt.dynamic.routing import why_keys_are_not_ids
 from ckpt.tables.dumps import KEYS, VALUES, Dump
 from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.kinds.key_value import KeyValue
-from ckpt.tables.kinds.managed_collision import ManagedCollision
+from ckpt.tables.kinds.managed_collision import ManagedCollision, id_map_of
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.table import Table
 from ckpt.transforms.id_maps.saved_ids import SavedIds, mixed_replica_notes
@@ -66,7 +66,7 @@ def vectors_of(
     if table.scales or not is_float(weight.dtype):
         weight = dequantize(catalog, table, bits)
         notes.append(Note("changed", table.full_name, f"from int{weight.bits} to the float32 that TorchRec looks up"))
-    if not table.id_map:
+    if not id_map_of(table):
         return Vectors(table.full_name, weight), notes
     vectors = by_raw_id(SavedIds(catalog, table, context), weight)
     context.reader.settle()

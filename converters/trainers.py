@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.trainers.base import TrainerStep
 from ckpt.core.notes import Note
 from ckpt.formats.side_files import SideFiles, with_content
 from ckpt.tables.table import Table, TableCatalog
@@ -16,7 +17,7 @@ from converters.formats import Target
 def in_trainers_layout(target: Target, checkpoint: Checkpoint, catalog: TableCatalog) -> tuple[Target, list[Note]]:
     """Returns a DCP target as a step of the source's trainer, if it has one and the edited keys still fit there."""
     step = checkpoint.source.trainer_step
-    if step is None:
+    if not isinstance(step, TrainerStep):
         return target, []
     misfit = step.misfit(catalog)
     if misfit is not None:

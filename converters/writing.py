@@ -89,7 +89,16 @@ def write(
     provenance.notes += _rank_notes(catalog)
     provenance.metrics = checkpoint.manifest.metrics if checkpoint.manifest else {}
     flat: dict[str, LazyTensor] = {}
-    request = OutputRequest(target.location, catalog, checkpoint, provenance, parts, target.shard_bytes, flat)
+    request = OutputRequest(
+        location=target.location,
+        catalog=catalog,
+        origin=checkpoint.source,
+        allow=checkpoint.allow,
+        provenance=provenance,
+        parts=parts,
+        shard_bytes=target.shard_bytes,
+        flat=flat,
+    )
     writer = target.trainer_step or _WRITERS[target.format]
     output = _with_side_files(writer.output(request), checkpoint, catalog, provenance, rewritten)
     _check_target(checkpoint, output.footprint, options)

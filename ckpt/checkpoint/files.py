@@ -4,7 +4,7 @@ import functools
 import posixpath
 import re
 
-from ckpt.core.errors import CheckpointError, IncompleteError, some
+from ckpt.core.errors import IncompleteError, SourceChangedError, some
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.digest import digest_of
 from ckpt.formats.names import is_leftover, is_scratch
@@ -13,10 +13,6 @@ from ckpt.formats.source import Source
 from ckpt.storage.store import Info
 
 _LOG_FILE = re.compile(r"\.(log|out|err|jsonl)$|tfevents")
-
-
-class SourceChangedError(CheckpointError):
-    """The checkpoint was saved again while it was read."""
 
 
 class StoredFiles:

@@ -36,8 +36,8 @@ from ckpt.storage.store import Info
 Read = Callable[[Location], Source]
 
 
-class Parent:
-    """The checkpoint that a delta builds on. It is opened when it is first needed.
+class StoredParent:
+    """A delta's `Parent` as it lies in a store. It is opened when it is first needed.
 
     Args:
         child: the delta's folder.
@@ -63,9 +63,9 @@ class Parent:
             )
         return source
 
-    def for_copy_at(self, child: Location) -> Parent:
+    def for_copy_at(self, child: Location) -> StoredParent:
         """Returns the parent that a copy of the delta in this folder would have."""
-        return Parent(child, self.record, self._read)
+        return StoredParent(child, self.record, self._read)
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -122,7 +122,7 @@ def with_parent(source: Source, read: Read) -> Source:
     delta = source.manifest.delta if source.manifest else None
     if delta is None:
         return source
-    parent = Parent(source.folder, delta.parent, functools.partial(_read_older, read, delta.depth))
+    parent = StoredParent(source.folder, delta.parent, functools.partial(_read_older, read, delta.depth))
     entries = dict(source.catalog.entries)
     with parsing(f"The manifest in {source.folder / METADATA}"):
         for family in delta.families:
@@ -145,7 +145,7 @@ def _read_older(read: Read, depth: int, location: Location) -> Source:
     return source
 
 
-def _patched(key: str, layer: Layer, shape: tuple[int, ...], parent: Parent) -> Patched:
+def _patched(key: str, layer: Layer, shape: tuple[int, ...], parent: StoredParent) -> Patched:
     tensor: Patched = Patched(layer, shape, lambda: parent.tensor(key, tensor))
     return tensor
 

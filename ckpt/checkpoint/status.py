@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.folder import FolderListing
-from ckpt.checkpoint.parents import Parent
 from ckpt.checkpoint.registry import markers_in, read_folder, read_source
 from ckpt.checkpoint.undo_log import UNDO_LOG
 from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError, NotACheckpointError, StorageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.names import REMOVING, has_save_id, is_leftover, is_scratch
-from ckpt.formats.source import Source
+from ckpt.formats.source import Parent, Source
 from ckpt.storage.location import Location
 
 

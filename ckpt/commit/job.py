@@ -5,11 +5,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ckpt.checkpoint.files import SourceChangedError, StoredFiles
+from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.status import Committed
 from ckpt.commit.destination import Destination
 from ckpt.commit.journal import Identity, Journal, cannot_resume, unfinished_jobs
-from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, MissingFileError, StorageError
+from ckpt.core.errors import (
+    CheckpointError,
+    DamagedError,
+    ExistsError,
+    MissingFileError,
+    SourceChangedError,
+    StorageError,
+)
 from ckpt.engine.pool import Progress, Unit, run_units
 from ckpt.engine.ranks.team import RankLostError, Team
 from ckpt.engine.receipts import Receipt, in_order, settle

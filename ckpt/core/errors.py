@@ -44,6 +44,10 @@ class NotACheckpointError(CheckpointError):
     """The path exists, but holds no checkpoint, or several."""
 
 
+class SourceChangedError(CheckpointError):
+    """The checkpoint was saved again while it was read."""
+
+
 class StorageError(CheckpointError):
     """The file system or object store failed."""
 

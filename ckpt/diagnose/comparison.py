@@ -21,6 +21,7 @@ from ckpt.core.text import format_shape, listed
 from ckpt.diagnose.compare_unit import ByRow, Pair, compare_units
 from ckpt.diagnose.dumps import compare_all_dumps
 from ckpt.diagnose.id_maps import compare_by_id
+from ckpt.diagnose.including import only_included
 from ckpt.diagnose.opened import decode_to_numpy
 from ckpt.engine.pool import Progress, run_units
 from ckpt.engine.receipts import settle, total_stats
@@ -31,7 +32,6 @@ from ckpt.tables.sharding import format_blocks
 from ckpt.tables.table import Form
 from ckpt.tables.trainer_plan import TRAINER_PLAN
 from ckpt.transforms.adapt.regroup import Blocks, Regrouped
-from ckpt.transforms.keys.selecting import only_included
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ckpt.core.boxes import Box
 from ckpt.core.errors import DamagedError, MissingFileError
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS
+from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS, id_map_of
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.id_maps.saved_ids import EMPTY, EMPTY_IDENTITY, SavedIds
 
@@ -25,9 +25,9 @@ class Fullness:
 
 def fullness(catalog: TableCatalog, table: Table, context: Context) -> list[Fullness] | None:
     """Returns how full each shard of a managed-collision table is. Returns None for other tables."""
-    if not table.id_map or table.refusal:
+    if not id_map_of(table) or table.refusal:
         return None
-    if table.id_map.is_hashed:
+    if id_map_of(table).is_hashed:
         name = IDENTITIES
         empty = EMPTY_IDENTITY
         reserved = 0
@@ -46,14 +46,14 @@ def fullness(catalog: TableCatalog, table: Table, context: Context) -> list[Full
 
 def ids_in_rows(catalog: TableCatalog, table: Table, rows: Sequence[int], context: Context) -> list[int]:
     """Returns the raw ids that some rows of a managed-collision table hold. A row may hold none."""
-    assert table.id_map
+    assert id_map_of(table)
     saved = SavedIds(catalog, table, context)
-    if table.refusal or (table.id_map.is_hashed and not saved.has_raw_identities):
+    if table.refusal or (id_map_of(table).is_hashed and not saved.has_raw_identities):
         return []
     ids = {}
     for slots in saved.shards:
         wanted = [row for row in rows if row in slots]
-        if wanted and table.id_map.is_hashed:
+        if wanted and id_map_of(table).is_hashed:
             identities = saved.read(IDENTITIES, slots).reshape(-1)
             for row in wanted:
                 if identities[row - slots.start] != EMPTY_IDENTITY:
@@ -68,7 +68,9 @@ def ids_in_rows(catalog: TableCatalog, table: Table, rows: Sequence[int], contex
 
 def _tables_with_sorted_ids(catalog: TableCatalog) -> dict[str, Table]:
     tables = catalog.tables.items()
-    return {key: table for key, table in tables if table.id_map and table.id_map.is_sorted and not table.refusal}
+    return {
+        key: table for key, table in tables if id_map_of(table) and id_map_of(table).is_sorted and not table.refusal
+    }
 
 
 def id_problems(catalog: TableCatalog, context: Context) -> Iterator[tuple[str, str]]:

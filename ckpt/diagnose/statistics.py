@@ -15,6 +15,7 @@ from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.tensors.records import copied_key
 from ckpt.diagnose.compare_unit import ByRow
 from ckpt.diagnose.id_maps import ids_in_rows
+from ckpt.diagnose.including import only_included
 from ckpt.diagnose.row_counts import (
     DumpScan,
     NonFiniteValues,
@@ -34,9 +35,9 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.classify import is_weight_name, keys_that_keep_their_dtype
 from ckpt.tables.dumps import OPTIMIZER_VALUES, VALUES
 from ckpt.tables.kinds.dynamic import is_placeholder
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.parameters import ParameterStates
 from ckpt.tables.table import Form, State, Table, TableCatalog
-from ckpt.transforms.keys.selecting import only_included
 from ckpt.transforms.rows.dequantize import dequantize
 
 _MOST_BINS = 8
@@ -223,7 +224,7 @@ def _summary(table: _TableScans, catalog: TableCatalog, resources: Resources) ->
     norms = table.weight.counts
     assert isinstance(norms, RowNorms)
     ids = norms.first_non_finite
-    if ids and table.key and catalog.tables[table.key].id_map:
+    if ids and table.key and id_map_of(catalog.tables[table.key]):
         with resources.context() as context:
             ids = ids_in_rows(catalog, catalog.tables[table.key], ids, context)
     state = table.state.counts if table.state else None

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ckpt.core.errors import DeniedError
 from ckpt.core.reading.checksums import crc32
+from ckpt.core.tensors.catalog import Globals
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile
 from ckpt.formats.names import SCRATCH
+from ckpt.formats.provenance import Provenance
+from ckpt.formats.source import Source
 from ckpt.storage.location import Location
-
-if TYPE_CHECKING:
-    from ckpt.checkpoint.opened import Checkpoint
-    from ckpt.formats.base import Format
-    from ckpt.formats.provenance import Provenance
-    from ckpt.tables.table import TableCatalog
+from ckpt.tables.table import TableCatalog
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class OutputRequest:
 
     Attributes:
         origin: the checkpoint that the catalog was made from.
+        allow: the classes that its pickled values may contain.
         provenance: what the manifest is to record. A format adds a note for each thing that it cannot hold.
         parts: the subfolders to write, as `Source.parts` has them. Empty for one folder.
         shard_bytes: the largest size of one file, if the checkpoint is to be a folder of shards.
@@ -39,11 +38,22 @@ class OutputRequest:
 
     location: Location
     catalog: TableCatalog
-    origin: Checkpoint
+    origin: Source
+    allow: Globals
     provenance: Provenance
     parts: Mapping[str, tuple[str, ...]]
     shard_bytes: int | None
     flat: Mapping[str, LazyTensor] = field(default_factory=dict)
+
+
+class FileOwner(Protocol):
+    """The part of a `Format` that tells its files from others. A `listing` is the names in one folder."""
+
+    def markers(self, listing: Collection[str]) -> list[str]:
+        """Returns the files that make the folder a checkpoint of this format."""
+
+    def owned_files(self, listing: Collection[str]) -> list[str]:
+        """Returns the files that a reader of this format would take for a part of the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class Footprint:
     """
 
     location: Location
-    format: Format
+    format: FileOwner
     markers: Sequence[str] = ()
     other_files: Sequence[str] = ()
 

@@ -7,10 +7,9 @@ from msgspec import structs
 
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
-from ckpt.core.tensors.catalog import Catalog, KeyPath, key_of
+from ckpt.core.tensors.catalog import Catalog, IntKey, KeyPath, key_of
 from ckpt.core.tensors.lazy import DerivedTensor
 from ckpt.core.tensors.records import ContainerRecord
-from ckpt.formats.codecs.trees import IntKey
 from ckpt.formats.codecs.unsupported import refuse_unsupported
 from ckpt.formats.source import Source
 from ckpt.formats.structure import TOP_LEVEL

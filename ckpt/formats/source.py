@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ckpt.checkpoint.trainers.base import TrainerStep
 from ckpt.core.notes import Note
 from ckpt.core.reading.blobs import Blob, Extent
 from ckpt.core.tensors.catalog import Catalog, Value
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.deltas.patched import Patched
+from ckpt.deltas.records import ParentRecord
 from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.values import PickledValue
@@ -21,8 +22,43 @@ from ckpt.formats.structure import Structure
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
-if TYPE_CHECKING:
-    from ckpt.checkpoint.parents import Parent
+
+class Parent(Protocol):
+    """The checkpoint that a delta builds on.
+
+    Attributes:
+        child: The delta's folder.
+        record: How the delta names it.
+        location: Where that name leads.
+    """
+
+    child: Location
+    record: ParentRecord
+    location: Location
+
+    @property
+    def source(self) -> Source:
+        """The parent itself, which is opened when it is first needed."""
+
+    def for_copy_at(self, child: Location) -> Parent:
+        """Returns the parent that a copy of the delta in this folder would have."""
+
+    def named_in_errors(self) -> AbstractContextManager[None]:
+        """Turns a parent that is missing or damaged into a child that is incomplete."""
+
+
+class TrainerLayout(Protocol):
+    """What a reader has found out about a step folder that one trainer has laid out in its own way.
+
+    Attributes:
+        format: The format of the files that hold its sharded tables.
+        whole_keys: The tensors that the trainer stores whole. A table among them is data-parallel.
+        dcp_alone: The step without its `torch.save` file, if it has DCP folders too.
+    """
+
+    format: str
+    whole_keys: frozenset[str]
+    dcp_alone: Source | None
 
 
 @dataclass
@@ -60,7 +96,7 @@ class Source:
     structure: Structure = field(default_factory=Structure)
     parents: list[Parent] = field(default_factory=list)
     sharded_keys: frozenset[str] = frozenset()
-    trainer_step: TrainerStep | None = None
+    trainer_step: TrainerLayout | None = None
 
     @property
     def arrangement(self) -> dict[str, tuple[str, ...]]:

@@ -13,11 +13,10 @@ from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
 from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.keys import KeyIndex, unwrapped
-from ckpt.tables.kinds.base import Plain, refuse
-from ckpt.tables.kinds.managed_collision import ManagedCollision
+from ckpt.tables.kinds.managed_collision import ManagedCollision, id_map_of
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.layout import Layout, TensorSpec
-from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
+from ckpt.tables.table import QBIAS, QSCALE, Plain, Table, TableCatalog, refuse
 from ckpt.transforms.rows.quantize import chosen_bits, quantize
 
 _DEFAULT_BITS = 8
@@ -103,7 +102,7 @@ def with_servable_tables(
         elif isinstance(table.kind, Pruned) and has_id_map and len(table.heights) == 1:
             table = replace(table, kind=Plain())  # its addresses count from the first row of the whole table
         refuse(table, table.refusal)
-        if table.id_map and not has_id_map:
+        if id_map_of(table) and not has_id_map:
             refuse(table, "it is a managed-collision table, and the model has no id map to find its rows")
         tables[table.key] = table
     return replace(catalog, tables=tables), notes

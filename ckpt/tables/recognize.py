@@ -15,13 +15,12 @@ from ckpt.tables import sharding as types
 from ckpt.tables.classify import classify, module_path, record_for
 from ckpt.tables.dumps import find_dumps
 from ckpt.tables.infer import as_stated, infer_shardings
-from ckpt.tables.kinds.base import Candidate, Plain, TableKind
 from ckpt.tables.kinds.dynamic import Dynamic, dump_of
 from ckpt.tables.kinds.key_value import KeyValue
-from ckpt.tables.kinds.managed_collision import ManagedCollision
+from ckpt.tables.kinds.managed_collision import ManagedCollision, id_map_of
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.roles import Form, IdMap, OptimizerState, Role, Scale, Unclaimed, Weight, tables_of
-from ckpt.tables.table import State, Table, TableCatalog, TableRecord, Unknown
+from ckpt.tables.table import Candidate, Plain, State, Table, TableCatalog, TableKind, TableRecord, Unknown
 
 # The first that detects a table has it.
 KINDS: tuple[type[TableKind], ...] = (Dynamic, KeyValue, Pruned, ManagedCollision)
@@ -196,7 +195,7 @@ def _with_kinds(candidates: list[Candidate], catalog: Catalog, side_files: Colle
         candidates = [found for found in candidates if found.table.key not in detected]
         for key, own in detected.items():
             table = replace(tables[key], kind=own)
-            if table.id_map and table.inferred and table.sharding.sharding_type != types.DATA_PARALLEL:
+            if id_map_of(table) and table.inferred and table.sharding.sharding_type != types.DATA_PARALLEL:
                 # TorchRec shards managed-collision tables in one way only, whatever the chunks suggest.
                 table = replace(table, sharding=structs.replace(table.sharding, sharding_type=types.ROW_WISE))
             tables[key] = table

@@ -1,25 +1,23 @@
-"""Tables, and the catalog that knows which of its keys belong to them."""
+"""Tables, the base of their kinds, and the catalog that knows which of its keys belong to them."""
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import structs
 
 from ckpt.core.boxes import Shape
-from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.tables.dumps import Dump
-from ckpt.tables.kinds.base import Method, Plain, TableKind
-from ckpt.tables.kinds.dynamic import dump_of
-from ckpt.tables.kinds.managed_collision import ManagedCollision
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Form as Form
 from ckpt.tables.roles import IdMap, OptimizerState, Role, Scale, Unclaimed, Weight
@@ -77,6 +75,110 @@ class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     bits: int | None = None  # of a quantized table, whose shape alone does not tell int4 from int8
 
 
+class Method(enum.Enum):
+    """How a table's rows get to their new shards."""
+
+    BY_POSITION = "by position"  # row r stays row r, and is only cut differently
+    BY_ID = "by id"  # each id is routed to its new shard, and takes its row along
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A table whose kind is still to be detected.
+
+    Attributes:
+        table: The table, with its sharding and optimizer state.
+        declared: The name of the kind that its keys suggest, or that the manifest records.
+        buffers: The keys of its id map, by the buffer's name.
+    """
+
+    table: Table
+    declared: str
+    buffers: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class TableKind:
+    """The base of all kinds. Every operation that moves or edits a table asks its kind first.
+
+    Attributes:
+        name: What the manifest calls the kind.
+        can_average: Whether a row stands for the same ids on all 2D replicas, so that their mean is meaningful.
+        buffers: The keys of the buffers through which ids find their rows, by the buffer's name.
+    """
+
+    name: ClassVar[str]
+    can_average: ClassVar[bool] = False
+
+    buffers: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def detect(cls, candidates: list[Candidate], catalog: Catalog, side_files: Collection[str]) -> dict[str, TableKind]:
+        """Returns the kind of each of the candidates that is of this kind, by the key of its weight."""
+        return {found.table.key: cls(found.buffers) for found in candidates if found.declared == cls.name}
+
+    def keys(self, table: Table) -> list[str]:
+        """Returns the keys of all that belongs to the table: its weight, scales, optimizer state and buffers."""
+        states = [state.key for state in table.states]
+        return [table.key, *table.scales, *states, *self.buffers.values()]
+
+    def with_buffers(self, buffers: Mapping[str, str]) -> TableKind:
+        """Returns the kind of the same table, after some of its buffers were renamed or left out."""
+        return replace(self, buffers=buffers)
+
+    def refusal(self, table: Table) -> str:
+        """Returns why the table cannot be cut into whatever shards a plan asks for, or an empty string."""
+        if table.unclaimed:
+            return (
+                f"the sharded buffer {some(map(repr, table.unclaimed), 3)} lies beside it, and may map ids to its rows"
+            )
+        for state in table.states:
+            if state.form is Form.UNKNOWN:
+                return (
+                    f"the shape of its optimizer state {state.key!r} does not line up with it "
+                    "(of a sharded table on the dense kernel, stock DCP keeps one rank's state)"
+                )
+        return ""
+
+    def move(self, table: Table, target: Table) -> Method:
+        """Returns how the table gets to the rows and shards of `target`.
+
+        Raises:
+            CheckpointError: If it cannot get there with each id keeping its vector.
+        """
+        refuse(table, self.refusal(table))
+        return Method.BY_POSITION
+
+    def moves_by_key(self, table: Table) -> bool:
+        """Returns whether a reshard moves the table by rewriting its side files, although `move` refuses it."""
+        return False
+
+    def dumps(self) -> list[Dump]:
+        """Returns the dumps in which the table keeps its vectors."""
+        return []
+
+    @property
+    def has_rows_in_side_files(self) -> bool:
+        """Whether the table's vectors lie in files that are copied along with the checkpoint's folder."""
+        return False
+
+    def missing_rows(self) -> str:
+        """Returns why the table's weight does not hold its vectors, or an empty string if it does."""
+        return ""
+
+    def require_rows(self, table: Table) -> None:
+        """Refuses a table whose weight does not hold its vectors, because editing or exporting it would miss them."""
+        refuse(table, self.missing_rows())
+
+
+@dataclass(frozen=True)
+class Plain(TableKind):
+    """A table in which an id is the number of its row."""
+
+    name = "plain"
+    can_average = True
+
+
 @dataclass(frozen=True)
 class Table:
     """An embedding table: its names, how it is sharded, and the keys that belong to it.
@@ -132,13 +234,6 @@ class Table:
         return self.unknown_blocks is None
 
     @property
-    def id_map(self) -> ManagedCollision | None:
-        """Its managed-collision module's buffers, if it has some with a slot for each row."""
-        if isinstance(self.kind, ManagedCollision) and self.kind.lines_up:
-            return self.kind
-        return None
-
-    @property
     def refusal(self) -> str:
         """Why its kind would refuse to slice it, or an empty string."""
         return self.kind.refusal(self)
@@ -163,6 +258,19 @@ class Table:
         if self.unknown_blocks:
             return f"{self.sharding.sharding_type} in {self.unknown_blocks.count} blocks of unknown widths"
         return self.sharding.describe(self.topology)
+
+
+def refuse(table: Table, reason: str) -> None:
+    """Raises the one error with which all operations refuse a table, if there is a reason to."""
+    if reason:
+        raise refusal_error(table.full_name, reason)
+
+
+def refusal_error(table_name: str, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"Table {table_name!r} cannot be moved by slicing: {reason}. "
+        "Load it under the sharding that it was saved with, or leave it out with `ckpt convert --exclude`."
+    )
 
 
 @dataclass(frozen=True)
@@ -229,7 +337,8 @@ class TableCatalog(Catalog):
 
     def dumps(self) -> list[Dump]:
         """Returns the dumps of its dynamic tables, with or without a key."""
-        return [*filter(None, map(dump_of, self.tables.values())), *self.stray_dumps]
+        of_tables = [dump for table in self.tables.values() for dump in table.kind.dumps()]
+        return [*of_tables, *self.stray_dumps]
 
     def dump_files(self) -> set[str]:
         """Returns the files in which its dynamic tables keep their vectors."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, Shard, boundaries, even_split
 from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.sharding import DATA_PARALLEL
 from ckpt.tables.table import Form, Table, TableCatalog
@@ -82,8 +83,8 @@ def _table_cuts(catalog: TableCatalog, table: Table, turn: int) -> dict[str, Cut
     for state in table.states:
         if state.form in sharded_forms:
             cuts[state.key] = functools.partial(_table_shards, table, state.form, turn)
-    if table.id_map:
-        for key in table.id_map.per_slot.values():
+    if id_map_of(table):
+        for key in id_map_of(table).per_slot.values():
             cuts[key] = functools.partial(_buffer_shards, table, catalog.tensor(key).shape, table.heights, turn)
     elif isinstance(table.kind, Pruned) and len(table.heights) > 1:
         for key in table.kind.buffers.values():  # these have a slot for each id, and not for each row

@@ -23,8 +23,7 @@ from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_
 
 import ckpt
 import converters
-from ckpt.checkpoint.files import SourceChangedError
-from ckpt.core.errors import StorageError
+from ckpt.core.errors import SourceChangedError, StorageError
 from ckpt.core.text import MiB
 from ckpt.storage.location import Location, locate
 from tests import stock

@@ -12,14 +12,13 @@ import ckpt
 import converters
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
-from ckpt.core.tensors.catalog import Catalog, key_of
+from ckpt.core.tensors.catalog import Catalog, IntKey, key_of
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.objects import ObjectValue
-from ckpt.formats.codecs.trees import IntKey
 from ckpt.live.values import decode
 from ckpt.storage.location import locate
 from ckpt.tables.table import TableCatalog

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 from ckpt.core.tensors.catalog import Catalog
-
-if TYPE_CHECKING:
-    from ckpt.formats.output import Output, OutputRequest
-    from ckpt.formats.source import Source
+from ckpt.formats.output import Output, OutputRequest
+from ckpt.formats.source import Source
 
 
 class TrainerStep(ABC):
-    """What a reader has found out about such a step, and the means of writing one that the trainer can resume from.
+    """A `TrainerLayout` with the means of writing a step that the trainer can resume from.
 
     Attributes:
         trainer: the trainer's name.
-        format: the format of the files that hold its sharded tables.
-        whole_keys: the tensors that the trainer stores whole. A table among them is data-parallel.
-        dcp_alone: the step without its `torch.save` file, if it has DCP folders too.
     """
 
     trainer: str

@@ -161,7 +161,7 @@ class DlrmV3Step(TrainerStep):
                     f"Table {table.name!r} is data-parallel, and {self.trainer} would look for a sharded one in "
                     f"{SPARSE}/ and not in {NON_SPARSE_FILE}. Add --sharding {table.name}=data_parallel."
                 )
-        layout, notes = self._file_of_rank0(non_sparse, catalog, request.origin.allow)
+        layout, notes = self._file_of_rank0(non_sparse, catalog, request.allow)
         request.provenance.notes += [replace(note, key=_in_step(note.key)) for note in notes]
         request.provenance.side_files.append(NON_SPARSE_FILE)  # so that `verify` misses it, if it is lost
 

@@ -82,10 +82,10 @@ class RecsysExamplesStep(TrainerStep):
         world_size = catalog.topology.world_size
         if any(table.topology.replicas > 1 for table in catalog.tables.values()):
             raise UsageError(
-                f"{request.origin.location} is a step of {self.trainer}, whose files for each rank have no place for "
+                f"{request.origin.folder} is a step of {self.trainer}, whose files for each rank have no place for "
                 "2D sharding. Leave out --sharding-group-size, or first make it DCP with `ckpt convert --to dcp`."
             )
-        tree, notes = torch_tree(catalog, request.origin.source, request.origin.allow)
+        tree, notes = torch_tree(catalog, request.origin, request.allow)
         request.provenance.notes += notes
         files = RankFiles(tree, catalog, sharded_keys(catalog))
         names = [f"{_RANK_FOLDER}/model.{rank}.pth" for rank in range(world_size)]

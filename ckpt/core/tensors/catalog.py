@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,15 @@ from ckpt.core.tensors.lazy import LazyTensor
 
 KeyPath = tuple[str | int, ...]  # where a key sits in the nested state dict: dict keys and list indices
 Globals = Mapping[str, Any]  # "module.name" -> what a pickle gets when it asks for that name
+DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)  # what a path leads through
+
+
+class IntKey(str):
+    """A dict's integer key within a path, where a bare integer means a list's index."""
+
+    @property
+    def number(self) -> int:
+        return int(self)
 
 
 class Value(ABC):

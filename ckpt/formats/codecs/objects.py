@@ -13,13 +13,13 @@ from ckpt.core.errors import UnsupportedError
 from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
-from ckpt.core.tensors.catalog import Globals, Value
+from ckpt.core.tensors.catalog import DICTS, Globals, Value
 from ckpt.core.tensors.file_layout import FileLayout, Section
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.formats.codecs import pickling
 from ckpt.formats.codecs.calls import Call, is_deferred
 from ckpt.formats.codecs.standins import COMPOSITE_NAMES, Device, Size, TorchDType
-from ckpt.formats.codecs.trees import DICTS, map_leaves
+from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.zip_writer import FIXED_MEMBERS, ZipLayout
 
 _WEIGHTS_ONLY_CALLS = {*COMPOSITE_NAMES, "torch._utils._rebuild_parameter", "torch._tensor._rebuild_from_type_v2"}

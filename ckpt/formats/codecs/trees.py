@@ -5,23 +5,14 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ckpt.core.errors import LimitError, UnsupportedError, check_limit
-from ckpt.core.tensors.catalog import KeyPath
+from ckpt.core.tensors.catalog import DICTS, IntKey, KeyPath
 from ckpt.formats.codecs.calls import Call
 from ckpt.formats.codecs.numpy_standins import resolved
 
 MAX_DEPTH = 100
 MAX_REPEATS = 50_000_000
-DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _SEQUENCES = (list, tuple, set, frozenset)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-
-
-class IntKey(str):
-    """A dict's integer key within a path, where a bare integer means a list's index."""
-
-    @property
-    def number(self) -> int:
-        return int(self)
 
 
 def int_key_steps(path: KeyPath) -> list[int]:

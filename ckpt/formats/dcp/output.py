@@ -35,7 +35,7 @@ class DcpOutput(Output):
         self._catalog = request.catalog
         self._flat = request.flat
         self._provenance = request.provenance
-        self._provenance.notes += structure_notes(request.catalog, request.origin.source)
+        self._provenance.notes += structure_notes(request.catalog, request.origin)
         self._parts = split_parts(request.catalog, request.parts)
         self._items: dict[str, list[Item]] = {}
         super().__init__(Footprint(request.location, format, [prefix + METADATA for prefix in self._parts]))

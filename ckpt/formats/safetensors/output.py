@@ -22,9 +22,9 @@ from ckpt.formats.safetensors.index import INDEX, encode_index
 def safetensors_output(format: Format, request: OutputRequest) -> Output:
     catalog = request.catalog
     _check_tensors(catalog)
-    request.provenance.notes += structure_notes(catalog, request.origin.source)
+    request.provenance.notes += structure_notes(catalog, request.origin)
     request.provenance.notes += [Note("dropped", key, "safetensors holds only tensors") for key in catalog.values()]
-    metadata = {"format": "pt", **request.origin.source.metadata}
+    metadata = {"format": "pt", **request.origin.metadata}
     if request.shard_bytes:
         shards = _fill_shards(catalog.tensors(), request.shard_bytes)
         return ShardedOutput(Footprint(request.location, format, [INDEX]), request, shards, metadata)

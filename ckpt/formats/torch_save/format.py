@@ -56,7 +56,7 @@ class TorchSaveFormat(Format):
 
     def output(self, request: OutputRequest) -> Output:
         catalog = request.catalog
-        tree, notes = torch_tree(catalog, request.origin.source, request.origin.allow)
+        tree, notes = torch_tree(catalog, request.origin, request.allow)
         request.provenance.notes += notes
         keys = {tensor: key for key, tensor in catalog.tensors().items()}
 
@@ -70,7 +70,7 @@ def file_manifest(request: OutputRequest, save_id: str) -> Manifest:
     """Returns the manifest that goes into the zip."""
     manifest = request.provenance.manifest(request.catalog, save_id)
     value_keys = list(request.catalog.values())
-    if fits_json(value_keys) and not is_bare_value(request.catalog, request.origin.source):
+    if fits_json(value_keys) and not is_bare_value(request.catalog, request.origin):
         manifest.value_keys = value_keys
     return manifest
 

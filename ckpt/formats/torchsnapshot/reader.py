@@ -13,14 +13,14 @@ import msgspec
 from ckpt.core.boxes import Box
 from ckpt.core.errors import UnsupportedError, check_limit, parsing
 from ckpt.core.reading.blobs import Extent, Payload
-from ckpt.core.tensors.catalog import Globals, KeyPath, key_of
+from ckpt.core.tensors.catalog import Globals, IntKey, KeyPath, key_of
 from ckpt.core.tensors.records import ContainerRecord
 from ckpt.core.tensors.stored import Chunk
 from ckpt.core.text import GiB
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.standins import TorchDType, checked_shape
-from ckpt.formats.codecs.trees import MAX_DEPTH, IntKey, too_deep
+from ckpt.formats.codecs.trees import MAX_DEPTH, too_deep
 from ckpt.formats.codecs.unsupported import Unsupported, unsupported_notes
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.items import ItemCache, StoredItem

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.files import StoredFiles
-from ckpt.checkpoint.parents import Parent, parents_of
+from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.registry import read_source
 from ckpt.checkpoint.status import Committed, Lineage, Unreadable, probe
 from ckpt.commit.destination import Destination
@@ -23,6 +23,7 @@ from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.source import Parent
 from ckpt.runs.pruning import PruneResult, prune_run
 from ckpt.runs.retention import Best, Contents, KeptSteps, Retention
 from ckpt.runs.run import Run, Step, files_of, find_run, oldest_first, probe_step, with_ancestors

@@ -183,7 +183,7 @@ class RemoteStore(Store):
 
     def create(self, path: str, size: int, exclusive: bool) -> Upload:
         def start(scratch: str) -> Upload:
-            return Streamed(self, scratch, size, lambda: self._open_for_writing(scratch, size))
+            return Streamed(self.attempt, scratch, size, lambda: self._open_for_writing(scratch, size))
 
         return Staged(self, path, exclusive, start)
 

@@ -77,7 +77,7 @@ class GoogleStore(BucketStore):
         mode = "xb" if exclusive else "wb"
         # An object in a zonal bucket would otherwise stay open for appending.
         options = {"block_size": part_bytes(size), "metadata": {TOKEN: token}, "finalize_on_close": True}
-        return Streamed(self, path, size, lambda: self.fs.open(path, mode, **options))
+        return Streamed(self.attempt, path, size, lambda: self.fs.open(path, mode, **options))
 
     def copy(self, source: str, target: str, size: int, exclusive: bool) -> int | None:
         if exclusive:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+from fsspec.spec import AbstractBufferedFile
 
 from ckpt.storage.store import PART_BYTES, Upload
 
-if TYPE_CHECKING:
-    from ckpt.storage.remote.base import RemoteStore
+
+class AttemptCall(Protocol):
+    """`RemoteStore.attempt`, which repeats a call after a transient failure."""
+
+    def __call__(self, verb: str, path: str, call: Callable[[], Any], can_repeat: bool = True) -> Any: ...
 
 
 class Streamed(Upload):
@@ -19,8 +24,8 @@ class Streamed(Upload):
         open_file: returns a new fsspec file at `path`.
     """
 
-    def __init__(self, store: RemoteStore, path: str, size: int, open_file: Callable[[], Any]) -> None:
-        self._store = store
+    def __init__(self, attempt: AttemptCall, path: str, size: int, open_file: Callable[[], Any]) -> None:
+        self._attempt = attempt
         self._path = path
         self._size = size
         self._open_file = open_file
@@ -32,14 +37,14 @@ class Streamed(Upload):
             self._small += data
             return
         if self._file is None:
-            self._file = self._store.attempt("write", self._path, self._open_file)
-        self._store.attempt("write", self._path, lambda: self._file.write(data), can_repeat=False)
+            self._file = self._attempt("write", self._path, self._open_file)
+        self._attempt("write", self._path, lambda: self._file.write(data), can_repeat=False)
 
     def publish(self) -> None:
         if self._file is None:
-            self._store.attempt("write", self._path, self._send_whole)
+            self._attempt("write", self._path, self._send_whole)
         else:
-            self._store.attempt("write", self._path, self._file.close, can_repeat=False)
+            self._attempt("write", self._path, self._file.close, can_repeat=False)
         self._file = None
 
     def _send_whole(self) -> None:
@@ -52,7 +57,7 @@ class Streamed(Upload):
         # Closing would publish what has been written, and so would garbage collection.
         file = self._file
         self._file = None
-        if hasattr(file, "forced"):  # fsspec's buffered file, which is what object stores give
+        if isinstance(file, AbstractBufferedFile):  # which is what object stores give
             with suppress(Exception):
                 file.discard()
             file.closed = True

@@ -3,8 +3,7 @@
 import re
 from contextlib import closing
 
-from ckpt.checkpoint.files import SourceChangedError
-from ckpt.core.errors import IncompleteError, UnsupportedError, UsageError
+from ckpt.core.errors import IncompleteError, SourceChangedError, UnsupportedError, UsageError
 from ckpt.formats.digest import digest_of
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info

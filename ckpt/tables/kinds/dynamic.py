@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.tables.dumps import Dump, find_dumps
 from ckpt.tables.keys import unwrapped
-from ckpt.tables.kinds.base import Candidate, TableKind
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.sharding import CUSTOMIZED_KERNEL
-
-if TYPE_CHECKING:
-    from ckpt.tables.table import Table
+from ckpt.tables.table import Candidate, Table, TableKind
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,9 @@ class Dynamic(KeyValue):
 
     def moves_by_key(self, table: Table) -> bool:
         return self.has_rows_in_side_files and is_placeholder(table)
+
+    def dumps(self) -> list[Dump]:
+        return [self.dump] if self.dump else []
 
     @property
     def has_rows_in_side_files(self) -> bool:

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ckpt.core.tensors.catalog import Catalog
-from ckpt.tables.kinds.base import Candidate, TableKind
 from ckpt.tables.sharding import UNMOVABLE_KERNELS
-
-if TYPE_CHECKING:
-    from ckpt.tables.table import Table
+from ckpt.tables.table import Candidate, Table, TableKind
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from ckpt.core.errors import some
 from ckpt.core.tensors.catalog import Catalog
-from ckpt.tables.kinds.base import Candidate, Method, Plain, TableKind, refuse
-
-if TYPE_CHECKING:
-    from ckpt.tables.table import Table
+from ckpt.tables.table import Candidate, Method, Plain, Table, TableKind, refuse
 
 # The buffers of MCHManagedCollisionModule.
 IDS = "_mch_sorted_raw_ids"
@@ -81,3 +77,10 @@ class ManagedCollision(TableKind):
     def move(self, table: Table, target: Table) -> Method:
         refuse(table, self.refusal(table))
         return Method.BY_ID
+
+
+def id_map_of(table: Table) -> ManagedCollision | None:
+    """Returns the buffers of a table's managed-collision module, if it has some with a slot for each row."""
+    if isinstance(table.kind, ManagedCollision) and table.kind.lines_up:
+        return table.kind
+    return None

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ckpt.tables.kinds.base import Method, TableKind, refuse
 from ckpt.tables.sharding import DATA_PARALLEL
-
-if TYPE_CHECKING:
-    from ckpt.tables.table import Table
+from ckpt.tables.table import Method, Table, TableKind, refuse
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ckpt.formats.codecs.values import PickledValue
 from ckpt.live.shards import mesh_start
 from ckpt.state.compat.collisions import Routing
 from ckpt.tables.keys import unwrapped
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.nodes import TensorLeaf
@@ -92,9 +93,9 @@ class JobLayout:
 
     def routing_of(self, table: Table) -> Routing | None:
         """Returns that of a table's managed-collision module, if it has one and some rank has seen the module."""
-        if not table.id_map:
+        if not id_map_of(table):
             return None
-        name, key = next(iter(table.id_map.buffers.items()))
+        name, key = next(iter(id_map_of(table).buffers.items()))
         prefix = unwrapped(key.removesuffix(name))
         return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
 

@@ -13,6 +13,7 @@ from ckpt.live.shards import LocalShard
 from ckpt.live.tensors import LiveTensor, torch_dtype
 from ckpt.state.models import walk
 from ckpt.tables.keys import unwrapped
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.layout import Layout
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState
@@ -68,7 +69,7 @@ class Resizer:
         for key, new in pairing.tables.items():
             old = source.tables[key]
             if old.rows != new.rows and old.dim == new.dim:
-                edit_of = self._by_id if old.id_map else self._by_row
+                edit_of = self._by_id if id_map_of(old) else self._by_row
                 edits.append(edit_of(source, old, new, context))
         source, notes = apply_edits(source, edits)
 

@@ -6,9 +6,9 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.classify import follows_ids
-from ckpt.tables.kinds.base import refuse
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.layout import Layout, TensorSpec
-from ckpt.tables.table import COUNTERS, Table, TableCatalog
+from ckpt.tables.table import COUNTERS, Table, TableCatalog, refuse
 from ckpt.transforms.adapt.pairing import Pairing
 from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.id_maps.collisions import Move, move_ids
@@ -36,7 +36,7 @@ class RowAdapter:
         if old.refusal:
             self._judged.update(self._source.keys_of(old))
             return self._stay(old)
-        if not old.id_map:
+        if not id_map_of(old):
             return None
         new = self._pairing.tables.get(old.key)
         if new is None:
@@ -79,8 +79,8 @@ class RowAdapter:
 
     def _own_shards(self, old: Table, new: Table) -> list[int] | None:
         """Returns the target's row shards of which this process reads something, or None for all."""
-        assert old.id_map
-        specs = [self._spec(key) for key in (old.key, *old.id_map.per_slot.values())]
+        assert id_map_of(old)
+        specs = [self._spec(key) for key in (old.key, *id_map_of(old).per_slot.values())]
         specs += [self._target.tensors.get(state.key) for state in new.states if state.form not in COUNTERS]
         rows: set[range] = set()
         for spec in filter(None, specs):

@@ -7,9 +7,8 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.tables.classify import follows_ids, is_fused_state
-from ckpt.tables.kinds.base import Method, refusal_error
 from ckpt.tables.sharding import DENSE
-from ckpt.tables.table import Form, Table, TableCatalog
+from ckpt.tables.table import Form, Method, Table, TableCatalog, refusal_error
 from ckpt.transforms.adapt.optimizer_keys import planned_layout
 from ckpt.transforms.adapt.to_layout import adapt
 from ckpt.transforms.blocks import without_cuts

@@ -8,10 +8,9 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.classify import form_for, is_fused_state, split_owner
 from ckpt.tables.keys import KeyIndex, unwrapped
-from ckpt.tables.kinds.base import Plain
 from ckpt.tables.layout import Layout
 from ckpt.tables.sharding import COLUMN_WISE, TableSharding
-from ckpt.tables.table import Form, State, Table, TableCatalog, Unknown
+from ckpt.tables.table import Form, Plain, State, Table, TableCatalog, Unknown
 
 
 class Parameter(NamedTuple):

@@ -10,9 +10,8 @@ from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
-from ckpt.tables.kinds.base import refuse
-from ckpt.tables.kinds.managed_collision import BUCKETS, IDS, SEGMENTS
-from ckpt.tables.table import Table, TableCatalog
+from ckpt.tables.kinds.managed_collision import BUCKETS, IDS, SEGMENTS, id_map_of
+from ckpt.tables.table import Table, TableCatalog, refuse
 from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.gather import Fill, Gathered, zeros
 from ckpt.transforms.id_maps.rerouting import Rerouting, check_shard
@@ -49,12 +48,12 @@ class Move:
 def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) -> TableEdit:
     """Returns the edit of the table's tensors after which every id has its row, state and counters on its new shard."""
     refuse(table, table.refusal)
-    assert table.id_map
+    assert id_map_of(table)
     saved = SavedIds(catalog, table, context)
     input_hash_size = _input_hash_size(table, move)
     tensors: dict[str, LazyTensor] = {}
     notes: list[Note] = []
-    if table.id_map.is_hashed:
+    if id_map_of(table).is_hashed:
         _check_buckets(saved, move)
     elif boundaries(move.heights) != saved.edges:
         tensors, notes = _reroute(catalog, saved, move, input_hash_size)

@@ -13,7 +13,7 @@ from ckpt.core.arrays import ID, Array
 from ckpt.core.boxes import Box, boundaries, ceil_div
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
-from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS
+from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS, id_map_of
 from ckpt.tables.table import Table, TableCatalog
 
 EMPTY = np.iinfo(np.int64).max
@@ -34,11 +34,11 @@ class SavedIds:
     """Reads the buffers of one managed-collision table."""
 
     def __init__(self, catalog: TableCatalog, table: Table, context: Context) -> None:
-        assert table.id_map
+        assert id_map_of(table)
         self.table = table
         self._context = context
-        self._tensors = {name: catalog.tensor(key) for name, key in table.id_map.buffers.items()}
-        self.counters = [name for name in table.id_map.per_slot if name not in (IDS, MAPPING)]
+        self._tensors = {name: catalog.tensor(key) for name, key in id_map_of(table).buffers.items()}
+        self.counters = [name for name in id_map_of(table).per_slot if name not in (IDS, MAPPING)]
 
     def read(self, name: str, slots: range | None = None) -> Array:
         """Returns these slots of a buffer, by default all of it."""

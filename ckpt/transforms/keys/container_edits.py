@@ -6,9 +6,8 @@ from typing import Any
 
 from msgspec import structs
 
-from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.core.tensors.catalog import IntKey, KeyPath, key_of
 from ckpt.core.tensors.records import ContainerRecord
-from ckpt.formats.codecs.trees import IntKey
 from ckpt.tables.keys import keys_below, shared_start
 from ckpt.transforms.keys.containers import Step, child_key, metadata_of, recorded_keys, recorded_steps, with_metadata
 

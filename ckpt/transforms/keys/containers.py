@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.errors import parsing
-from ckpt.core.tensors.catalog import Globals
+from ckpt.core.tensors.catalog import DICTS, Globals, IntKey
 from ckpt.core.tensors.records import ContainerRecord
-from ckpt.formats.codecs.trees import DICTS, IntKey
 
 Step = str | int  # one step of a KeyPath
 

@@ -1,12 +1,11 @@
 """`--include` and `--exclude`."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.reading.reader import Reader
@@ -25,14 +24,6 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
     if catalog.entries and selection.kept.isdisjoint(catalog.entries):
         raise UsageError("--include and --exclude leave nothing to write. `ckpt inspect --keys` lists the keys.")
     return selection.catalog(), selection.notes()
-
-
-def only_included(checkpoints: Sequence[Checkpoint], include: Iterable[str]) -> list[Checkpoint]:
-    """Returns the checkpoints with only the included keys. Every pattern must match in one of them."""
-    patterns = listed(include)
-    selections = [Selection(checkpoint.catalog, patterns, ()) for checkpoint in checkpoints]
-    selections[0].refuse(text for text in patterns if all(text in selection.unmatched for selection in selections))
-    return [checkpoint.with_only(selection.catalog()) for checkpoint, selection in zip(checkpoints, selections)]
 
 
 class Selection:

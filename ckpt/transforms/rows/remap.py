@@ -14,6 +14,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor, Region
 from ckpt.core.text import format_shape
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Form, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_keys import unnamed_state_notes
 from ckpt.transforms.edits import TableEdit, apply_edits
@@ -103,7 +104,7 @@ def _check_range(name: str, old: Array, first: int, table: Table) -> None:
 def require_remappable(catalog: TableCatalog, table: Table) -> None:
     """Refuses a table in which an id is not the number of its row."""
     require_float_rows(catalog, table, "be remapped")
-    if table.id_map:
+    if id_map_of(table):
         raise UsageError(
             f"Table {table.full_name!r} cannot be remapped: it is a managed-collision table, whose id map decides "
             "which row an id has. It takes new ids by itself, and --resize makes room for them."

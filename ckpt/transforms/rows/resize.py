@@ -15,8 +15,7 @@ from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.tables.kinds.base import Method
-from ckpt.tables.table import COUNTERS, Form, Table, TableCatalog
+from ckpt.tables.table import COUNTERS, Form, Method, Table, TableCatalog
 from ckpt.transforms.adapt.moving import IdRouting, move_by_id
 from ckpt.transforms.adapt.optimizer_keys import unnamed_state_notes
 from ckpt.transforms.edits import TableEdit, apply_edits

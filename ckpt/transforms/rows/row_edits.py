@@ -3,8 +3,7 @@
 from ckpt.core.arrays import is_float
 from ckpt.core.errors import UsageError
 from ckpt.tables.classify import follows_ids
-from ckpt.tables.kinds.base import Plain
-from ckpt.tables.table import Table, TableCatalog
+from ckpt.tables.table import Plain, Table, TableCatalog
 
 
 def require_float_rows(catalog: TableCatalog, table: Table, action: str) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from ckpt.core.arrays import ID, Array
 from ckpt.core.errors import UsageError
 from ckpt.core.reading.context import Context
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.id_maps.raw_ids import used_rows
 from ckpt.transforms.id_maps.saved_ids import SavedIds
@@ -22,7 +23,7 @@ class RowFinder:
     def __init__(self, catalog: TableCatalog, table: Table, name: str, context: Context) -> None:
         self._table = table
         self._name = name
-        self._id_map = _sorted_id_map(catalog, table, context) if table.id_map else None
+        self._id_map = _sorted_id_map(catalog, table, context) if id_map_of(table) else None
 
     def mark(self, batches: Iterable[Array]) -> Array:
         """Returns for each row whether one of the ids is its own. It refuses an id without a row, or a repeated one."""

@@ -15,6 +15,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, DerivedTensor, LazyTensor
 from ckpt.core.text import format_shape
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_keys import unnamed_state_notes
 from ckpt.transforms.cast import Cast
@@ -174,7 +175,7 @@ def width_error(table: Table, what: str, width: int) -> UsageError:
 
 def _require_whole(table: Table, name: str, count: int) -> None:
     """Refuses rows without ids, unless each row of the table has one, and its id is its number."""
-    if table.id_map:
+    if id_map_of(table):
         raise UsageError(
             f"Table {table.full_name!r} is a managed-collision table, and {name} does not say which id each row is "
             "for. Give a Parquet file with the raw ids in a column `id`, as `ckpt export` writes it."

@@ -7,6 +7,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.tables.keys import unwrapped
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_state import convert_state, counterpart, dense_name
 from ckpt.transforms.adapt.pairing import by_parameter
@@ -28,7 +29,7 @@ class SavedRows(RowSource):
     def edit(self, catalog: TableCatalog, table: Table, shuffles: Shuffles, context: Context) -> NewRows:
         old = self.same_table(table)
         require_float_rows(self._saved, old, f"be taken from {self.name}")
-        if old.id_map or table.id_map:
+        if id_map_of(old) or id_map_of(table):
             raise UsageError(
                 f"Table {table.full_name!r} cannot be taken from {self.name}: it is a managed-collision table, so an "
                 "id has different rows in the two. Write it to Parquet with `ckpt export`, and --set it from that."
