@@ -67,15 +67,6 @@ class DeviceMemory:
             loads += self.of_table(table)
         return np.asarray(np.ceil(loads.round(3)), np.int64)
 
-    def lopsided_notes(self, tables: Mapping[str, Table]) -> list[Note]:
-        """Warns of a plan that loads one rank far more than the others, if nobody has said how much a rank holds."""
-        loads = self.per_rank(tables)
-        rank = int(loads.argmax())
-        if loads[rank] < max(_LOPSIDED_BYTES, 1.5 * loads.mean()):
-            return []
-        sizes = f"{format_size(int(loads[rank]))} on rank {rank}, and {format_size(int(loads.mean()))} on average"
-        return [Note("unchecked", "", f"the plan puts {sizes}; --device-memory SIZE cuts tables until they fit")]
-
     def fit(
         self, tables: Tables, limit: int, fixed: Collection[str], place: Callable[[Tables], Tables]
     ) -> tuple[Tables, list[Note]]:
@@ -172,3 +163,12 @@ class DeviceMemory:
             f"{format_size(int(loads[rank]))}, with {some(held, 3) or 'no table'}, and "
             f"{format_size(int(self._beside_tables))} beside the tables. {fix}"
         )
+
+
+def lopsided_notes(loads: Array) -> list[Note]:
+    """Warns of a plan that loads one rank far more than the others, if nobody has said how much a rank holds."""
+    rank = int(loads.argmax())
+    if loads[rank] < max(_LOPSIDED_BYTES, 1.5 * loads.mean()):
+        return []
+    sizes = f"{format_size(int(loads[rank]))} on rank {rank}, and {format_size(int(loads.mean()))} on average"
+    return [Note("unchecked", "", f"the plan puts {sizes}; --device-memory SIZE cuts tables until they fit")]

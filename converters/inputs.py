@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.opened import Checkpoint
@@ -14,7 +14,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.core.text import MiB
-from ckpt.engine.pool import Advance, run_units
+from ckpt.engine.pool import Advance, CallUnit, run_units
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources, own_cores
 from ckpt.formats.codecs.unpickle import Allow
@@ -149,7 +149,7 @@ class Inputs:
         try:
             for tensor in self.shuffles.tensors:
                 for tasks in tensor.stages(batch_bytes):
-                    receipts += run_units(dict(enumerate(map(_TaskUnit, tasks))), reading).values()
+                    receipts += run_units(dict(enumerate(map(_task_unit, tasks))), reading).values()
             with reading.context() as context:
                 settle(receipts, checkpoint.source.stored_tensors(), context)
         except (DamagedError, MissingFileError):
@@ -167,17 +167,13 @@ def _table_paths(paths: TablePaths) -> list[tuple[str, PathLike]]:
     return [(table.strip(), path.strip()) for table, _, path in parts]
 
 
-@dataclass
-class _TaskUnit:
-    """A task of a shuffle, as the pool runs it. Its memory has been set aside."""
+def _task_unit(task: Task) -> CallUnit:
+    """Returns a task of a shuffle as the pool runs it. Its memory has been set aside."""
 
-    task: Task
-    nbytes: int = _MAX_BATCH_BYTES
-    memory: int = 0
+    def run_task(context: Context, advance: Advance) -> None:
+        task(context, lambda: advance(0))
 
-    def run(self, context: Context, advance: Advance) -> Receipt:
-        self.task(context, lambda: advance(0))
-        return Receipt()
+    return CallUnit(run_task, _MAX_BATCH_BYTES)
 
 
 class _JoinedSource(Source):

@@ -68,7 +68,6 @@ def choose_plan(
         notes += cut_notes
     else:
         placed = _placed(chosen, catalog)
-        notes += memory.lopsided_notes(placed) if memory else []
     for key, new in placed.items():
         old = catalog.tables[key]
         if not old.moves_by_key:

@@ -23,7 +23,7 @@ from ckpt.transforms.adapt import moving
 from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
 from ckpt.transforms.recut import recut
 from converters.dynamic_tables import move_dumps, with_dumps, with_placeholders
-from converters.fitting import DeviceMemory
+from converters.fitting import DeviceMemory, lopsided_notes
 from converters.formats import Target
 from converters.options import parse_routing, with_source_blocks
 from converters.planner import choose_plan
@@ -186,7 +186,11 @@ def _plan(
     side_files = checkpoint.files.side_files
     memory = DeviceMemory(catalog, target, sum(side_files.get(name, 0) for name in catalog.dump_files()))
     tables, plan_notes = choose_plan(catalog, target, sharding, plan, memory=memory, limit=limit)
-    return _Planned(replace(catalog, topology=target), tables, [*notes, *plan_notes], memory.per_rank(tables).tolist())
+    notes += plan_notes
+    bytes_per_rank = memory.per_rank(tables)
+    if limit is None:
+        notes += lopsided_notes(bytes_per_rank)
+    return _Planned(replace(catalog, topology=target), tables, notes, bytes_per_rank.tolist())
 
 
 def _topology_from_plan(target: Topology, plan: Plan) -> Topology:

@@ -27,8 +27,7 @@ _READABLE = "DCP, safetensors, torch.save and TorchSnapshot can be read"
 
 
 def format_of(source: Source) -> Format:
-    """`Source.format` may name a variant after a comma."""
-    return FORMATS[source.format.partition(",")[0]]
+    return FORMATS[source.format]
 
 
 def markers_in(listing: Collection[str]) -> list[str]:

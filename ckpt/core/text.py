@@ -122,3 +122,9 @@ def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
         table, _, value = str(text).rpartition("=")
         found.append((table.strip() or default, value.strip()))
     return found
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Returns a key that sorts `part-2` before `part-10`."""
+    texts_and_numbers = re.split(r"([0-9]+)", name)
+    return [int(text) if index % 2 else text for index, text in enumerate(texts_and_numbers)]

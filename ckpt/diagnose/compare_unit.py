@@ -1,5 +1,6 @@
 """The unit that compares bands of two tensors."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,8 +13,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import RowDifference
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
-from ckpt.engine.pool import Advance
-from ckpt.engine.receipts import Receipt
+from ckpt.engine.pool import Advance, CallUnit
 from ckpt.engine.resources import unit_bytes
 
 
@@ -39,42 +39,34 @@ class ByRow(LazyTensor):
             self._flat.read(Box((start,), box.sizes[:1]), out[:, column], context)
 
 
-class CompareUnit:
+def _compare(bands: list[tuple[Pair, Box]], context: Context, advance: Advance) -> None:
     """Counts the rows that differ in the context's stats."""
 
-    memory = 0
+    def extents(block: tuple[Pair, Box, Box]) -> list[Extent]:
+        pair, _, box = block
+        return [*pair.a.extents(box, context), *pair.b.extents(box, context)]
 
-    def __init__(self, bands: list[tuple[Pair, Box]]) -> None:
-        self._bands = bands
-        self.nbytes = sum(box.numel * pair.a.dtype.itemsize for pair, box in bands)
-
-    def run(self, context: Context, advance: Advance) -> Receipt:
-        def extents(block: tuple[Pair, Box, Box]) -> list[Extent]:
-            pair, _, box = block
-            return [*pair.a.extents(box, context), *pair.b.extents(box, context)]
-
-        blocks = ((pair, band, box) for pair, band in self._bands for box in _blocks(pair, band, context))
-        counted: dict[tuple[str, Box], Array] = {}  # for the band whose rows each come in several blocks
-        for pair, band, box in context.reader.ahead(blocks, extents):
-            a = pair.a.numpy(context, box)
-            b = pair.b.numpy(context, box)
-            advance(a.nbytes)
-            if is_float(a.dtype):
-                context.stats.add_difference(pair.key, RowDifference(squared_size=_sum_of_squares(a)))
-            differs = _differs(a, b)
-            if not differs.any():
-                continue
-            rows = differs.reshape(len(box.rows), -1).any(axis=1)
-            if box.sizes[1:] != band.sizes[1:]:
-                if (pair.key, band) not in counted:
-                    counted = {(pair.key, band): np.zeros(len(band.rows), bool)}
-                is_counted = counted[pair.key, band][box.within(band)[0]]
-                rows &= ~is_counted
-                is_counted |= rows
-            gaps = _gaps(a[differs], b[differs])
-            difference = RowDifference(int(rows.sum()), float(gaps.max()), _sum_of_squares(gaps))
-            context.stats.add_difference(pair.key, difference)
-        return Receipt()
+    blocks = ((pair, band, box) for pair, band in bands for box in _blocks(pair, band, context))
+    counted: dict[tuple[str, Box], Array] = {}  # for the band whose rows each come in several blocks
+    for pair, band, box in context.reader.ahead(blocks, extents):
+        a = pair.a.numpy(context, box)
+        b = pair.b.numpy(context, box)
+        advance(a.nbytes)
+        if is_float(a.dtype):
+            context.stats.add_difference(pair.key, RowDifference(squared_size=_sum_of_squares(a)))
+        differs = _differs(a, b)
+        if not differs.any():
+            continue
+        rows = differs.reshape(len(box.rows), -1).any(axis=1)
+        if box.sizes[1:] != band.sizes[1:]:
+            if (pair.key, band) not in counted:
+                counted = {(pair.key, band): np.zeros(len(band.rows), bool)}
+            is_counted = counted[pair.key, band][box.within(band)[0]]
+            rows &= ~is_counted
+            is_counted |= rows
+        gaps = _gaps(a[differs], b[differs])
+        difference = RowDifference(int(rows.sum()), float(gaps.max()), _sum_of_squares(gaps))
+        context.stats.add_difference(pair.key, difference)
 
 
 def _blocks(pair: Pair, band: Box, context: Context) -> Iterator[Box]:
@@ -84,13 +76,15 @@ def _blocks(pair: Pair, band: Box, context: Context) -> Iterator[Box]:
     return leading.blocks(band, max_numel, context)
 
 
-def compare_units(pairs: list[Pair]) -> dict[int, CompareUnit]:
+def compare_units(pairs: list[Pair]) -> dict[int, CallUnit]:
     by_key = {pair.key: pair for pair in pairs}
     size = unit_bytes(sum(pair.a.nbytes for pair in pairs))
     steps = cut_steps((Wanted.whole(pair.key, pair.a) for pair in pairs), size)
     units = {}
     for number, group in enumerate(in_units(steps, size)):
-        units[number] = CompareUnit([(by_key[piece.key], piece.box) for step in group for piece in step.pieces])
+        bands = [(by_key[piece.key], piece.box) for step in group for piece in step.pieces]
+        nbytes = sum(box.numel * pair.a.dtype.itemsize for pair, box in bands)
+        units[number] = CallUnit(functools.partial(_compare, bands), nbytes)
     return units
 
 

@@ -111,7 +111,7 @@ def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOption
     dump_files = catalog.dump_files()
     return Inspection(
         path=str(checkpoint.location),
-        format=checkpoint.source.format,
+        format=checkpoint.source.shown_format,
         save_id=manifest.save_id if manifest else None,
         layout=manifest.layout if manifest else None,
         topology=catalog.topology,

@@ -17,8 +17,7 @@ from ckpt.deltas.hashing import hash_rows, word_size
 from ckpt.dynamic import routing
 from ckpt.dynamic.reader import KEY, Records, Span, StoredDump
 from ckpt.dynamic.sorting import KeySorter, repeated
-from ckpt.engine.pool import Advance, Progress, run_units
-from ckpt.engine.receipts import Receipt
+from ckpt.engine.pool import Advance, CallUnit, Progress, run_units
 from ckpt.engine.resources import Resources
 from ckpt.tables.dumps import FREQUENCIES, OPTIMIZER_VALUES, SCORES, VALUES
 
@@ -155,7 +154,7 @@ def _digest(
     first = sides[0][0]
     factors = {name: _odd_factors(first.columns[name].row_bytes) for name in arrays}
     units = [
-        _DigestUnit(records, side, part, factors, take)
+        _digest_unit(records, side, part, factors, take)
         for side, (records, spans) in enumerate(sides)
         for span in spans
         for part in span.cut(run_length)
@@ -169,33 +168,27 @@ def _odd_factors(row_bytes: int) -> Array:
     return np.random.default_rng(0).integers(1 << 64, size=count, dtype=np.uint64) | np.uint64(1)
 
 
-class _DigestUnit:
-    """Makes the digests of some records."""
+def _digest_unit(
+    records: Records, side: int, span: Span, factors: Mapping[str, Array], take: Callable[[Array], None]
+) -> CallUnit:
+    """Returns a unit that makes the digests of some records."""
+    row_bytes = KEY.itemsize + sum(records.columns[name].row_bytes for name in factors)
+    words = _HASHES + len(factors)
 
-    def __init__(
-        self, records: Records, side: int, span: Span, factors: Mapping[str, Array], take: Callable[[Array], None]
-    ) -> None:
-        self._records = records
-        self._side = side
-        self._span = span
-        self._factors = factors
-        self._take = take
-        self._row_bytes = KEY.itemsize + sum(records.columns[name].row_bytes for name in factors)
-        self.nbytes = span.length * self._row_bytes
-        self.memory = span.length * (_HASHES + len(factors)) * KEY.itemsize * _COPIES_IN_A_SORT
-
-    def run(self, context: Context, advance: Advance) -> Receipt:
-        digests = np.empty((self._span.length, _HASHES + len(self._factors)), KEY)
-        digests[:, _SIDE] = self._side
-        length = max(1, context.block_bytes // self._row_bytes)
-        for span, keys, arrays in self._records.blocks([self._span], self._factors, length, context):
-            rows = digests[span.start - self._span.start : span.stop - self._span.start]
+    def make_digests(context: Context, advance: Advance) -> None:
+        digests = np.empty((span.length, words), KEY)
+        digests[:, _SIDE] = side
+        length = max(1, context.block_bytes // row_bytes)
+        for block_span, keys, arrays in records.blocks([span], factors, length, context):
+            rows = digests[block_span.start - span.start : block_span.stop - span.start]
             rows[:, 0] = keys
-            for word, (name, factors) in enumerate(self._factors.items(), _HASHES):
-                rows[:, word] = hash_rows(arrays[name], factors).view(KEY)
-            advance(span.length * self._row_bytes)
-        self._take(digests)
-        return Receipt()
+            for word, name in enumerate(factors, _HASHES):
+                rows[:, word] = hash_rows(arrays[name], factors[name]).view(KEY)
+            advance(block_span.length * row_bytes)
+        take(digests)
+
+    memory = span.length * words * KEY.itemsize * _COPIES_IN_A_SORT
+    return CallUnit(make_digests, span.length * row_bytes, memory)
 
 
 def _count(sorter: KeySorter, arrays: Sequence[str], counts: _Counts, where: str) -> None:

@@ -8,8 +8,7 @@ from ckpt.core.boxes import Box, Shard
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
-from ckpt.engine.pool import Advance
-from ckpt.engine.receipts import Receipt
+from ckpt.engine.pool import Advance, CallUnit
 from ckpt.engine.resources import Resources
 from ckpt.engine.steps import Piece, Sink, Step, stream
 
@@ -26,22 +25,6 @@ class Target(Protocol):
 
     def write(self, box: Box, values: Array, context: Context) -> None:
         """Copies the values into a part of one of its boxes."""
-
-
-class FillUnit:
-    """Fills targets, which go by the keys of the steps' pieces."""
-
-    memory = 0
-
-    def __init__(self, steps: list[Step], targets: dict[str, Target]) -> None:
-        self.steps = steps
-        self._targets = targets
-        self.nbytes = sum(step.nbytes for step in steps)
-
-    def run(self, context: Context, advance: Advance) -> Receipt:
-        filler = _Filler(self._targets, context)
-        stream(self.steps, context, filler, advance, tile_sink=filler)
-        return Receipt()
 
 
 class _Filler(Sink):
@@ -67,7 +50,7 @@ class Fill(NamedTuple):
     boxes: Sequence[Box]
 
 
-def fill_units(fills: Iterable[Fill], resources: Resources) -> dict[int, FillUnit]:
+def fill_units(fills: Iterable[Fill], resources: Resources) -> dict[int, CallUnit]:
     """Returns the units that do these fills, by number."""
     targets = {}
     wanted = []
@@ -78,4 +61,14 @@ def fill_units(fills: Iterable[Fill], resources: Resources) -> dict[int, FillUni
         total_bytes += sum(box.numel for box in boxes) * source.dtype.itemsize
     size = resources.live_unit_bytes(total_bytes)
     groups = in_units(cut_steps(wanted, size), size)
-    return {index: FillUnit(steps, targets) for index, steps in enumerate(groups)}
+    return {index: _fill_unit(steps, targets) for index, steps in enumerate(groups)}
+
+
+def _fill_unit(steps: list[Step], targets: dict[str, Target]) -> CallUnit:
+    """Returns a unit that fills targets, which go by the keys of the steps' pieces."""
+
+    def fill(context: Context, advance: Advance) -> None:
+        filler = _Filler(targets, context)
+        stream(steps, context, filler, advance, tile_sink=filler)
+
+    return CallUnit(fill, sum(step.nbytes for step in steps))

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from ckpt.core.errors import UsageError
@@ -31,6 +32,19 @@ class Unit(Protocol):
 
     def run(self, context: Context, advance: Advance) -> Receipt:
         """Does the work, and tells `advance` of each block's bytes. That call raises if the job is given up."""
+
+
+@dataclass
+class CallUnit:
+    """A unit that calls a function, and has no more for its receipt than what the context has recorded."""
+
+    function: Callable[[Context, Advance], None]
+    nbytes: int
+    memory: int = 0
+
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        self.function(context, advance)
+        return Receipt()
 
 
 class _Cancelled(BaseException):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ckpt.core.errors import IncompleteError, NotACheckpointError, some
 from ckpt.core.tensors.catalog import Globals
+from ckpt.core.text import natural_order
 from ckpt.formats.base import head_of
 from ckpt.formats.safetensors.format import SAFETENSORS, SINGLE_FILE
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE, is_index
@@ -23,7 +24,7 @@ class LooseFiles:
         self._folder = folder
         self._files = files
         by_pattern: dict[str, list[str]] = {}
-        for name in sorted(files, key=_in_natural_order):
+        for name in sorted(files, key=natural_order):
             by_pattern.setdefault(name_pattern(name), []).append(name)
         self._series = {names[0]: names for names in by_pattern.values()}
         self._heads: dict[str, bytes] = {}
@@ -75,10 +76,6 @@ class LooseFiles:
         if len(firsts) > 1:
             raise several_checkpoints(self._folder, firsts)
         return self._series[firsts[0]] if firsts else []
-
-
-def _in_natural_order(name: str) -> list[str]:
-    return [part.zfill(20) for part in re.split(r"([0-9]+)", name)]
 
 
 def several_checkpoints(folder: Location, names: list[str]) -> NotACheckpointError:

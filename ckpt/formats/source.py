@@ -66,7 +66,7 @@ class Source:
     """A stored checkpoint. File names are relative to `folder`.
 
     Attributes:
-        format: The format, as reports name it.
+        format: The name of its `Format`.
         markers: The files whose presence makes it complete.
         data_files: For each file, the least size that holds what the metadata says.
         owns_folder: False for one file among unrelated others.
@@ -78,6 +78,7 @@ class Source:
         parents: That of a delta, or of each part that is one.
         sharded_keys: The entries of `torch.save` files that were sharded tensors.
         trainer_step: Set if the folder is laid out in one trainer's own way.
+        variant: What reports add to the format's name, such as "from DCP".
     """
 
     format: str
@@ -97,6 +98,12 @@ class Source:
     parents: list[Parent] = field(default_factory=list)
     sharded_keys: frozenset[str] = frozenset()
     trainer_step: TrainerLayout | None = None
+    variant: str = ""
+
+    @property
+    def shown_format(self) -> str:
+        """The format as reports name it."""
+        return f"{self.format}, {self.variant}" if self.variant else self.format
 
     @property
     def arrangement(self) -> dict[str, tuple[str, ...]]:

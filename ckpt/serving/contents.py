@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt.checkpoint.opened import Checkpoint
-from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some, suggestion
+from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Value
@@ -16,6 +16,7 @@ from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout
 from ckpt.state.compat.served_ids import is_only_for_training
 from ckpt.tables.keys import KeyIndex
 from ckpt.tables.table import Table
+from ckpt.transforms.adapt.leftovers import leftover_problems
 from ckpt.transforms.adapt.to_layout import adapt
 
 _MAX_PROBLEMS = 10
@@ -99,10 +100,7 @@ def contents_for(
 
     stray = [key for key in own if key in unused and not is_only_for_training(key)]
     problems = problems[:_MAX_PROBLEMS]
-    if missing:
-        problems.append(f"it lacks {some(missing)}.{suggestion(missing[0], stray)}".rstrip("."))
-    if stray and strict:
-        problems.append(f"nothing in the model takes {some(stray)} (strict=False skips them)")
+    problems += leftover_problems(missing, stray if strict else [], stray, can_skip_missing=False)
     if problems:
         raise CheckpointError(f"Cannot serve {checkpoint.location}: {sentence(problems)}")
     if stray:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ckpt.checkpoint.identity import content_id
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.formats.safetensors.format import SAFETENSORS
 from ckpt.serving.contents import Contents
 
 ATTRIBUTE = "_ckpt_served"
@@ -50,7 +51,7 @@ class Served:
 
     def note_contents(self, checkpoint: Checkpoint, contents: Contents) -> None:
         """Records that the model now holds this checkpoint, unless naming that would mean reading it all again."""
-        if "safetensors" not in checkpoint.source.format:  # which has no checksums
+        if checkpoint.source.format != SAFETENSORS.name:  # which has no checksums
             self.held = Held(content_id(checkpoint.source), contents.saved_keys)
 
     def changes_to(self, checkpoint: Checkpoint, contents: Contents) -> Changes:

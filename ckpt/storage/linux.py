@@ -38,6 +38,7 @@ def has_stable_inodes(device: int) -> bool:
     return device not in mounts or not mounts[device].file_system.startswith(_MADE_UP_INODES)
 
 
+@functools.cache
 def mount_source(device: int) -> str:
     """Returns what `mount` shows first for a device, such as "/dev/sda1", or an empty text."""
     mount = _mounts().get(device)

@@ -19,20 +19,29 @@ class SpillFile:
         self._size = 0
         self._lock = threading.Lock()
 
-    def append(self, values: Array) -> int:
-        """Writes a contiguous array, and returns its position."""
-        data = raw_bytes(values).data
+    def reserve(self, nbytes: int) -> int:
+        """Returns the position of a new region. What is reserved and never written takes no room."""
         with self._lock:
             position = self._size
-            self._size += len(data)
+            self._size += nbytes
+        return position
+
+    def write(self, position: int, values: Array) -> None:
+        """Writes a contiguous array into a reserved region."""
+        data = raw_bytes(values).data
         with self._descriptor() as descriptor:
             done = 0
             while done < len(data):
                 done += os.pwrite(descriptor, data[done:], position + done)
+
+    def append(self, values: Array) -> int:
+        """Writes a contiguous array into a new region, and returns its position."""
+        position = self.reserve(values.nbytes)
+        self.write(position, values)
         return position
 
     def read_into(self, position: int, out: Array) -> None:
-        """Fills a contiguous array with bytes that have been appended."""
+        """Fills a contiguous array with bytes that have been written."""
         data = raw_bytes(out).data
         assert position + len(data) <= self._size
         with self._descriptor() as descriptor:

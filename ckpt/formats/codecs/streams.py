@@ -19,7 +19,7 @@ from ckpt.core.text import KiB, MiB
 
 
 class ExtentFile(io.RawIOBase):
-    """An extent as a file that is read from its start, for libraries that take one."""
+    """An extent as a file to read, for libraries that take one."""
 
     def __init__(self, extent: Extent, reader: Reader) -> None:
         self._extent = extent
@@ -29,12 +29,24 @@ class ExtentFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: self._extent.start, io.SEEK_CUR: self._position, io.SEEK_END: self._extent.stop}
+        position = origins[whence] + offset
+        if position < self._extent.start:
+            raise ValueError(f"a position in it lies {self._extent.start - position:,} bytes before its start")
+        self._position = position
+        return self.tell()
+
     def tell(self) -> int:
         return self._position - self._extent.start
 
     def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, BYTE)[: self._extent.stop - self._position]
-        self._reader.read_into(self._extent.blob, self._position, out)
+        out = np.frombuffer(buffer, BYTE)[: max(0, self._extent.stop - self._position)]
+        if len(out):
+            self._reader.read_into(self._extent.blob, self._position, out)
         self._position += len(out)
         return len(out)
 

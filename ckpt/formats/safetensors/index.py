@@ -53,6 +53,7 @@ def read_index(file: Location, read_file: Callable[[Location], Source]) -> Sourc
     source = Source("safetensors", file.parent, catalog, [file.name], {}, manifest=manifest, notes=notes)
     for name, shard in shards.items():
         source.format = shard.format
+        source.variant = shard.variant
         (source.data_files[name],) = shard.data_files.values()
         source.metadata.update(shard.metadata)
         source.structure = Structure(

@@ -104,7 +104,7 @@ def read_rank_files(folder: Location, headers: Mapping[str, Header]) -> Source:
         message += f" There is no {some(absent)}."
     sizes = {name: header.stop for name, header in headers.items()}
     notes = [Note("unchecked", "", message), *unsupported_notes(catalog)]
-    return Source("safetensors, from DCP", folder, catalog, list(headers), sizes, world_size, notes=notes)
+    return Source("safetensors", folder, catalog, list(headers), sizes, world_size, notes=notes, variant="from DCP")
 
 
 def _rank_of(name: str) -> int:

@@ -48,11 +48,11 @@ def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
     for file in files:
         leaves[file], structures[file] = file.decode()
     if files[0].is_sharded or len(files) > 1:
-        kind = "torch, one file for each rank"
+        variant = "one file for each rank"
         with parsing(folder):
             in_rank_order = _in_rank_order(folder, {file: _recorded(leaves[file]) for file in files})
     else:
-        kind = "torch"
+        variant = ""
         in_rank_order = [files[0]]
     merger = Merger(folder if len(files) > 1 else files[0].file)
     for rank, file in enumerate(in_rank_order):
@@ -60,9 +60,10 @@ def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
     catalog = merger.catalog()
     sizes = {file.file.name: file.size for file in in_rank_order}
     return Source(
-        kind,
+        "torch",
         folder,
         catalog,
+        variant=variant,
         markers=list(sizes),
         data_files=sizes,
         world_size=len(in_rank_order),

@@ -7,7 +7,7 @@ a name as it would in a URL. Nothing is copied on the server, since such a copy 
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -33,11 +33,16 @@ def split_account(rest: str) -> tuple[str, str]:
 class AzureStore(BucketStore):
     """The containers of one storage account.
 
-    Attributes:
+    Args:
         host: that of the account, if its URLs name it.
     """
 
-    host = ""
+    library = "adlfs"
+    needs = ("service_client", "_timeout_kwargs", "loop")
+
+    def __init__(self, fs: Any, prefix: str, secrets: Collection[str], host: str = "") -> None:
+        super().__init__(fs, prefix, secrets)
+        self.host = host
 
     @staticmethod
     def client_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from typing import Any, ClassVar
 
 from ckpt.core.errors import CannotCopyError, DeniedError, MissingFileError, StorageError
+from ckpt.core.private import require_attributes
 from ckpt.storage.remote.base import RemoteStore
 from ckpt.storage.store import PART_BYTES, TEMPORARY, Info, Upload, unless_done, with_new_uploads
 
@@ -17,7 +19,19 @@ Page = dict[str, Info]  # by key. That of a folder ends in a slash.
 
 
 class BucketStore(RemoteStore):
-    """What S3, Google and Azure have in common. A path is the bucket, a slash and the key."""
+    """What S3, Google and Azure have in common. A path is the bucket, a slash and the key.
+
+    Attributes:
+        library: the package that its file system comes from.
+        needs: the attributes of that file system which it uses, and which a later release may drop.
+    """
+
+    library: ClassVar[str]
+    needs: ClassVar[tuple[str, ...]]
+
+    def __init__(self, fs: Any, prefix: str, secrets: Collection[str]) -> None:
+        require_attributes(fs, *self.needs, feature=f"Access to {prefix}", library=self.library)
+        super().__init__(fs, prefix, secrets)
 
     @abstractmethod
     def head(self, path: str) -> tuple[Info, str | None]:

@@ -18,6 +18,9 @@ from ckpt.storage.store import Info, Upload, part_bytes
 class GoogleStore(BucketStore):
     """gcsfs's requests are retried one by one, since a file of gcsfs cannot go on once its write has failed."""
 
+    library = "gcsfs"
+    needs = ("_request", "call")
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._request_once = inspect.unwrap(type(self.fs)._request)  # without the retries of gcsfs

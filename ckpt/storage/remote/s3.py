@@ -38,6 +38,9 @@ class _NotImplementedError(StorageError):
 class S3Store(BucketStore):
     """S3, or a server that speaks its protocol."""
 
+    library = "s3fs"
+    needs = ("retries", "call_s3", "_call_s3", "s3_additional_kwargs", "loop")
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.fs.retries = 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from ckpt.core.errors import StorageError, UsageError
+from ckpt.core.errors import StorageError, UnsupportedError, UsageError
 from ckpt.storage.remote.azure import AzureStore, split_account
 from ckpt.storage.remote.base import RemoteStore, hidden
 from ckpt.storage.remote.google import GoogleStore
@@ -58,10 +58,13 @@ def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
         own_options = {**url_options, **own_options}
         identity = ascii([os.getpid(), prefix, host, fs_type, sorted(own_options.items()), _environment()])
         if identity not in _stores:
-            store = kind.store_type(fs_type(**kind.store_type.client_options(own_options)), prefix, secrets)
-            if isinstance(store, AzureStore):
-                store.host = host
-            _stores[identity] = store
+            fs = fs_type(**kind.store_type.client_options(own_options))
+            if kind is _AZURE:
+                _stores[identity] = AzureStore(fs, prefix, secrets, host)
+            else:
+                _stores[identity] = kind.store_type(fs, prefix, secrets)
+    except UnsupportedError:
+        raise
     except ImportError as error:
         fix = f"Install it with `pip install 'torchrec-ckpt[{kind.extra}]'`." if kind.extra else f"{error}."
         raise StorageError(f"{shown} needs a package that is not installed. {fix}") from None

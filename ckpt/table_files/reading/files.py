@@ -1,9 +1,9 @@
 """Finds the files of a source of rows that is no checkpoint, and notices when they change."""
 
-import re
 from contextlib import closing
 
 from ckpt.core.errors import IncompleteError, SourceChangedError, UnsupportedError, UsageError
+from ckpt.core.text import natural_order
 from ckpt.formats.digest import digest_of
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
@@ -34,7 +34,7 @@ class RowFiles:
         names = [name for name in found if not _is_hidden(name) and _is_parquet(self.location / name)]
         if names:
             _require_plain_folder(self.location, list(found))
-        return {self.location / name: found[name] for name in sorted(names, key=_by_numbers)}
+        return {self.location / name: found[name] for name in sorted(names, key=natural_order)}
 
     def digest(self) -> str:
         """Changes whenever one of the files does."""
@@ -89,11 +89,6 @@ def _require_plain_folder(folder: Location, names: list[str]) -> None:
         raise UsageError(f"{folder} is a table with a log, so some parts may be outdated. Write it as plain Parquet.")
     if "_SUCCESS" not in names and any(name.startswith("_temporary/") for name in names):
         raise IncompleteError(f"{folder} has _temporary and no _SUCCESS, so parts may be missing. Let its job finish.")
-
-
-def _by_numbers(name: str) -> list[str | int]:
-    """Sorts `part-2` before `part-10`."""
-    return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"(\d+)", name))]
 
 
 def _digest(listing: dict[Location, Info]) -> str:

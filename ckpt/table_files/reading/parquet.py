@@ -1,21 +1,22 @@
 """Rows in a Parquet file, or in a folder of parts. Importing this module imports pyarrow."""
 
 import functools
-import io
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ckpt.core.arrays import BYTE, Array
+from ckpt.core.arrays import Array
 from ckpt.core.background import overlapped
 from ckpt.core.boxes import boundaries
 from ckpt.core.errors import UsageError, parsing
+from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.context import Context
+from ckpt.core.reading.reader import Reader
 from ckpt.core.text import MiB
+from ckpt.formats.codecs.streams import ExtentFile
 from ckpt.storage.location import Location
 from ckpt.table_files.reading.columns import Columns, choose_columns
 from ckpt.tables.table import Table
@@ -136,7 +137,8 @@ class ParquetRows(ListedRows):
             return
 
         done = 0
-        with closing(_File(file, size)) as stream, parsing(file):
+        with Reader() as file_reader, parsing(file):
+            stream = ExtentFile(Extent(file, 0, size), file_reader)
             reader = pq.ParquetFile(
                 stream, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
@@ -154,7 +156,8 @@ class ParquetRows(ListedRows):
 
 def _open_part(file: Location, size: int) -> _Part | None:
     """Returns None for a part without rows, whose columns need not have types."""
-    with closing(_File(file, size)) as stream, parsing(file):
+    with Reader() as file_reader, parsing(file):
+        stream = ExtentFile(Extent(file, 0, size), file_reader)
         reader = pq.ParquetFile(stream)
         if not reader.metadata.num_rows:
             return None
@@ -205,33 +208,3 @@ def _values(array: Any) -> Array:
 
 def _first_null(array: Any) -> int:
     return int(array.is_null().to_pylist().index(True))
-
-
-class _File(io.RawIOBase):
-    """A file in any store, as pyarrow wants to read it."""
-
-    def __init__(self, file: Location, size: int) -> None:
-        self._handle = file.open()
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, BYTE)[: max(0, self._size - self._position)]
-        count = self._handle.read_into(self._position, out) if len(out) else 0
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        if not self.closed:
-            self._handle.close()
-        super().close()

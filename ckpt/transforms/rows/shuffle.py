@@ -17,7 +17,7 @@ from ckpt.core.boxes import Box, ceil_div
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import KiB
-from ckpt.storage.spill_regions import SpillRegions
+from ckpt.storage.spill import SpillFile
 
 Batch = tuple[Array, Array]  # ids as int64, and their rows
 Feed = Callable[[Context], Iterable[Batch]]  # yields some of the rows; each batch is valid until the next
@@ -41,7 +41,7 @@ class Shuffled(LazyTensor):
         spill: Where they are kept.
     """
 
-    def __init__(self, key: str, base: LazyTensor, is_given: Array, feeds: Feeds, spill: SpillRegions) -> None:
+    def __init__(self, key: str, base: LazyTensor, is_given: Array, feeds: Feeds, spill: SpillFile) -> None:
         super().__init__(base.dtype, base.shape)
         self.key = key
         self._base = base
@@ -60,10 +60,10 @@ class Shuffled(LazyTensor):
 
         with ExitStack() as files:
             feeds = self._feeds(height)
-            earlier: list[SpillRegions] = []
+            earlier: list[SpillFile] = []
             for bucket_height in reversed(heights):
-                id_file = files.enter_context(closing(SpillRegions()))
-                row_file = self._spill if bucket_height == height else files.enter_context(closing(SpillRegions()))
+                id_file = files.enter_context(closing(SpillFile()))
+                row_file = self._spill if bucket_height == height else files.enter_context(closing(SpillFile()))
                 buckets = _Buckets(self, bucket_height, id_file, row_file)
                 yield [functools.partial(buckets.deal, feed) for feed in feeds]
                 for file in earlier:
@@ -111,7 +111,7 @@ class Shuffled(LazyTensor):
 class _Buckets:
     """Rows with their ids, in buckets of `height` consecutive ids. A bucket fills its slots in turn."""
 
-    def __init__(self, tensor: LazyTensor, height: int, id_file: SpillRegions, row_file: SpillRegions) -> None:
+    def __init__(self, tensor: LazyTensor, height: int, id_file: SpillFile, row_file: SpillFile) -> None:
         self.height = height
         self._tensor = tensor
         self._row_bytes = _row_bytes(tensor)
@@ -198,7 +198,7 @@ class Shuffles:
 
     def __init__(self) -> None:
         self.tensors: list[Shuffled] = []
-        self._spill = SpillRegions()
+        self._spill = SpillFile()
 
     def add(self, key: str, base: LazyTensor, is_given: Array, feeds: Feeds) -> Shuffled:
         """Returns a new tensor. The arguments are those of `Shuffled`."""
