@@ -25,9 +25,10 @@ class Fullness:
 
 def fullness(catalog: TableCatalog, table: Table, context: Context) -> list[Fullness] | None:
     """Returns how full each shard of a managed-collision table is. Returns None for other tables."""
-    if not id_map_of(table) or table.refusal:
+    id_map = id_map_of(table)
+    if not id_map or table.refusal:
         return None
-    if id_map_of(table).is_hashed:
+    if id_map.is_hashed:
         name = IDENTITIES
         empty = EMPTY_IDENTITY
         reserved = 0
@@ -46,14 +47,15 @@ def fullness(catalog: TableCatalog, table: Table, context: Context) -> list[Full
 
 def ids_in_rows(catalog: TableCatalog, table: Table, rows: Sequence[int], context: Context) -> list[int]:
     """Returns the raw ids that some rows of a managed-collision table hold. A row may hold none."""
-    assert id_map_of(table)
+    id_map = id_map_of(table)
+    assert id_map
     saved = SavedIds(catalog, table, context)
-    if table.refusal or (id_map_of(table).is_hashed and not saved.has_raw_identities):
+    if table.refusal or (id_map.is_hashed and not saved.has_raw_identities):
         return []
     ids = {}
     for slots in saved.shards:
         wanted = [row for row in rows if row in slots]
-        if wanted and id_map_of(table).is_hashed:
+        if wanted and id_map.is_hashed:
             identities = saved.read(IDENTITIES, slots).reshape(-1)
             for row in wanted:
                 if identities[row - slots.start] != EMPTY_IDENTITY:
@@ -67,10 +69,12 @@ def ids_in_rows(catalog: TableCatalog, table: Table, rows: Sequence[int], contex
 
 
 def _tables_with_sorted_ids(catalog: TableCatalog) -> dict[str, Table]:
-    tables = catalog.tables.items()
-    return {
-        key: table for key, table in tables if id_map_of(table) and id_map_of(table).is_sorted and not table.refusal
-    }
+    tables = {}
+    for key, table in catalog.tables.items():
+        id_map = id_map_of(table)
+        if id_map and id_map.is_sorted and not table.refusal:
+            tables[key] = table
+    return tables
 
 
 def id_problems(catalog: TableCatalog, context: Context) -> Iterator[tuple[str, str]]:

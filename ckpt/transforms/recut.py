@@ -83,8 +83,9 @@ def _table_cuts(catalog: TableCatalog, table: Table, turn: int) -> dict[str, Cut
     for state in table.states:
         if state.form in sharded_forms:
             cuts[state.key] = functools.partial(_table_shards, table, state.form, turn)
-    if id_map_of(table):
-        for key in id_map_of(table).per_slot.values():
+    id_map = id_map_of(table)
+    if id_map:
+        for key in id_map.per_slot.values():
             cuts[key] = functools.partial(_buffer_shards, table, catalog.tensor(key).shape, table.heights, turn)
     elif isinstance(table.kind, Pruned) and len(table.heights) > 1:
         for key in table.kind.buffers.values():  # these have a slot for each id, and not for each row

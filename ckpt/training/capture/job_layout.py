@@ -93,9 +93,10 @@ class JobLayout:
 
     def routing_of(self, table: Table) -> Routing | None:
         """Returns that of a table's managed-collision module, if it has one and some rank has seen the module."""
-        if not id_map_of(table):
+        id_map = id_map_of(table)
+        if not id_map:
             return None
-        name, key = next(iter(id_map_of(table).buffers.items()))
+        name, key = next(iter(id_map.buffers.items()))
         prefix = unwrapped(key.removesuffix(name))
         return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
 

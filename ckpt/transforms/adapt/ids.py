@@ -79,8 +79,9 @@ class RowAdapter:
 
     def _own_shards(self, old: Table, new: Table) -> list[int] | None:
         """Returns the target's row shards of which this process reads something, or None for all."""
-        assert id_map_of(old)
-        specs = [self._spec(key) for key in (old.key, *id_map_of(old).per_slot.values())]
+        id_map = id_map_of(old)
+        assert id_map
+        specs = [self._spec(key) for key in (old.key, *id_map.per_slot.values())]
         specs += [self._target.tensors.get(state.key) for state in new.states if state.form not in COUNTERS]
         rows: set[range] = set()
         for spec in filter(None, specs):

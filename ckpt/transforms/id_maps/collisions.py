@@ -48,12 +48,13 @@ class Move:
 def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) -> TableEdit:
     """Returns the edit of the table's tensors after which every id has its row, state and counters on its new shard."""
     refuse(table, table.refusal)
-    assert id_map_of(table)
+    id_map = id_map_of(table)
+    assert id_map
     saved = SavedIds(catalog, table, context)
     input_hash_size = _input_hash_size(table, move)
     tensors: dict[str, LazyTensor] = {}
     notes: list[Note] = []
-    if id_map_of(table).is_hashed:
+    if id_map.is_hashed:
         _check_buckets(saved, move)
     elif boundaries(move.heights) != saved.edges:
         tensors, notes = _reroute(catalog, saved, move, input_hash_size)

@@ -34,11 +34,12 @@ class SavedIds:
     """Reads the buffers of one managed-collision table."""
 
     def __init__(self, catalog: TableCatalog, table: Table, context: Context) -> None:
-        assert id_map_of(table)
+        id_map = id_map_of(table)
+        assert id_map
         self.table = table
         self._context = context
-        self._tensors = {name: catalog.tensor(key) for name, key in id_map_of(table).buffers.items()}
-        self.counters = [name for name in id_map_of(table).per_slot if name not in (IDS, MAPPING)]
+        self._tensors = {name: catalog.tensor(key) for name, key in id_map.buffers.items()}
+        self.counters = [name for name in id_map.per_slot if name not in (IDS, MAPPING)]
 
     def read(self, name: str, slots: range | None = None) -> Array:
         """Returns these slots of a buffer, by default all of it."""
