@@ -20,12 +20,14 @@ def without(fs_type, name):
     """Returns a file system's class whose objects lose an attribute once they are made."""
 
     class Lacking(fs_type):
+        hidden = name
+
         def __init__(self, **options):
             super().__init__(**options)
-            self.hidden = name
+            self.is_made = True
 
         def __getattribute__(self, wanted):
-            if wanted == object.__getattribute__(self, "__dict__").get("hidden"):
+            if wanted == Lacking.hidden and "is_made" in object.__getattribute__(self, "__dict__"):
                 raise AttributeError(wanted)
             return super().__getattribute__(wanted)
 
@@ -44,6 +46,7 @@ def test_a_missing_attribute_is_refused_by_name(scheme, name, monkeypatch):
     monkeypatch.setattr(fsspec, "get_filesystem_class", lambda protocol: lacking)
     with pytest.raises(UnsupportedError, match=rf"{scheme}:// needs \w+\.{name}, .* {library} lacks\. Upgrade"):
         open_url(f"{scheme}://bucket/step", OPTIONS[scheme])
+    lacking.hidden = None  # the library closes its client at the end
 
 
 @pytest.mark.parametrize("store_type", STORES.values())
