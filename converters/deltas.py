@@ -8,16 +8,16 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
-from ckpt.deltas.bands import Band, bands_of, run_on_bands
-from ckpt.deltas.changes import BandChanges, Changes, family_record
+from ckpt.deltas.bands import GroupBand, bands_of, run_on_bands
+from ckpt.deltas.changes import BandChanges, GroupChanges, family_record
 from ckpt.deltas.families import Group, families_of
 from ckpt.deltas.hashing import RowHasher
 from ckpt.deltas.records import DeltaRecord, band_count
-from ckpt.deltas.selection import FlatTensor, Placement, flat_tensors, placements
+from ckpt.deltas.selection import FlatPlacement, FlatTensor, flat_tensors, placements
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.tables.table import TableCatalog
 
-_Share = tuple[dict[Band, BandChanges], list[Receipt]]
+_Share = tuple[dict[GroupBand, BandChanges], list[Receipt]]
 
 
 class Delta(NamedTuple):
@@ -53,13 +53,13 @@ def find_delta(
     def scan() -> _Share:
         found = {}
 
-        def compare(band: Band, context: Context) -> None:
+        def compare(band: GroupBand, context: Context) -> None:
             hashes = new.hashes(*band, context)
             found[band] = BandChanges.of(hashes != old.hashes(*band, context), hashes, new)
 
         return found, run_on_bands(compare, bands[team.rank :: team.size], options.resources, options.progress)
 
-    def merge(shares: list[_Share]) -> tuple[dict[Band, BandChanges], Stats]:
+    def merge(shares: list[_Share]) -> tuple[dict[GroupBand, BandChanges], Stats]:
         receipts = [receipt for _, own in shares for receipt in own]
         with options.resources.context() as context:
             settle(receipts, [*source.source.stored_tensors(), *parent.source.stored_tensors()], context)
@@ -68,10 +68,12 @@ def find_delta(
     by_band, stats = team.gather_and_broadcast(scan, merge)
     records = []
     changes = {}
-    placed: dict[Group, Placement] = {}
+    placed: dict[Group, FlatPlacement] = {}
     for family in families:
         for group in family.groups:
-            changes[group] = Changes([by_band[Band(group, number)] for number in range(band_count(group[0].box))])
+            changes[group] = GroupChanges(
+                [by_band[GroupBand(group, number)] for number in range(band_count(group[0].box))]
+            )
         own = family_record(family, {group: changes[group].summary for group in family.groups})
         if own:
             records.append(own)

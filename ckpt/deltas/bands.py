@@ -13,7 +13,7 @@ from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
 
 
-class Band(NamedTuple):
+class GroupBand(NamedTuple):
     """One band of a group."""
 
     group: Group
@@ -25,15 +25,15 @@ class Band(NamedTuple):
         return sum(sizes)
 
 
-Work = Callable[[Band, Context], None]
+Work = Callable[[GroupBand, Context], None]
 
 
-def bands_of(groups: Iterable[Group]) -> list[Band]:
-    return [Band(group, number) for group in groups for number in range(band_count(group[0].box))]
+def bands_of(groups: Iterable[Group]) -> list[GroupBand]:
+    return [GroupBand(group, number) for group in groups for number in range(band_count(group[0].box))]
 
 
 def run_on_bands(
-    work: Work, bands: list[Band], resources: Resources, progress: Progress | None = None
+    work: Work, bands: list[GroupBand], resources: Resources, progress: Progress | None = None
 ) -> list[Receipt]:
     """Calls `work` for each band. The receipts tell what has been read, and is still to be settled."""
     size = resources.live_unit_bytes(sum(band.nbytes for band in bands))
@@ -44,7 +44,7 @@ def run_on_bands(
 class _BandUnit:
     memory = 0
 
-    def __init__(self, work: Work, bands: list[Band]) -> None:
+    def __init__(self, work: Work, bands: list[GroupBand]) -> None:
         self.nbytes = sum(band.nbytes for band in bands)
         self._work = work
         self._bands = bands

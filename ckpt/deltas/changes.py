@@ -38,7 +38,7 @@ class Summary(NamedTuple):
     ids_crc: int
 
 
-class Changes:
+class GroupChanges:
     """A group's changed rows, in ascending order.
 
     Attributes:

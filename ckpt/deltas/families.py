@@ -17,7 +17,7 @@ _MAX_ROW_BYTES = MiB  # the keys of the hash take twice a row's bytes
 Holders = Mapping[Box, tuple[int, ...]]  # the ranks that hold each shard of a tensor
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
     """A shard of one key. The dtype is here because equal bytes of another dtype are other values."""
 
     key: str
@@ -25,7 +25,7 @@ class Member(NamedTuple):
     dtype: str
 
 
-Group = tuple[Member, ...]  # shards of equal height, whose rows are hashed and stored together
+Group = tuple[GroupMember, ...]  # shards of equal height, whose rows are hashed and stored together
 
 
 class Family(NamedTuple):
@@ -92,7 +92,7 @@ def _has_fitting_rows(tensor: LazyTensor, shards: _Shards, min_bytes: int = 1) -
 
 
 def _family(catalog: Catalog, shards: Mapping[str, _Shards]) -> Family:
-    members = [[Member(key, box, catalog.tensor(key).dtype.name) for box, _ in own] for key, own in shards.items()]
+    members = [[GroupMember(key, box, catalog.tensor(key).dtype.name) for box, _ in own] for key, own in shards.items()]
     first = next(iter(shards.values()))
     shapes = {key: catalog.tensor(key).shape for key in shards}
     return Family(shapes, list(zip(*members)), [ranks for _, ranks in first])

@@ -15,14 +15,14 @@ from ckpt.core.errors import UsageError
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.deltas.changes import Changes
+from ckpt.deltas.changes import GroupChanges
 from ckpt.deltas.families import Group
 from ckpt.deltas.records import ID, IDS, FamilyRecord, ids_key, row_numel
 
 C = TypeVar("C", bound=Catalog)
 
 
-class Placement(NamedTuple):
+class FlatPlacement(NamedTuple):
     """Where a group goes in the flat tensors of its family.
 
     Attributes:
@@ -36,7 +36,7 @@ class Placement(NamedTuple):
     rank: int
 
 
-def placements(record: FamilyRecord) -> Iterator[Placement]:
+def placements(record: FamilyRecord) -> Iterator[FlatPlacement]:
     """Yields the placement of each shard of a family."""
     numels = {key: record.stored_numel(key) for key in record.shapes}
     numels[record.ids_key] = record.row_count
@@ -46,10 +46,10 @@ def placements(record: FamilyRecord) -> Iterator[Placement]:
         for key, width in zip(numels, [*map(row_numel, shard.boxes), 1]):
             boxes[key] = Box((starts[key],), (sum(shard.counts) * width,))
             starts[key] += boxes[key].numel
-        yield Placement(boxes, numels, shard.rank)
+        yield FlatPlacement(boxes, numels, shard.rank)
 
 
-class _Segment:
+class _FlatSegment:
     """The part of a flat tensor that comes from one shard."""
 
     def __init__(self, box: Box, rank: int, values: Array | None = None) -> None:
@@ -63,10 +63,10 @@ class _Segment:
         copy_into(out, self.values[start : start + len(out)])
 
 
-class _Gathered(_Segment):
+class _Gathered(_FlatSegment):
     """The changed rows of a shard, which are fetched from it when they are asked for."""
 
-    def __init__(self, box: Box, rank: int, source: LazyTensor, shard: Box, changes: Changes) -> None:
+    def __init__(self, box: Box, rank: int, source: LazyTensor, shard: Box, changes: GroupChanges) -> None:
         super().__init__(box, rank)
         self._source = source
         self._shard = shard
@@ -93,9 +93,9 @@ class FlatTensor(LazyTensor):
 
     def __init__(self, dtype: DType, numel: int) -> None:
         super().__init__(dtype, (numel,))
-        self._segments: list[_Segment] = []
+        self._segments: list[_FlatSegment] = []
 
-    def add(self, segment: _Segment) -> None:
+    def add(self, segment: _FlatSegment) -> None:
         """Adds a segment that lies behind all the others."""
         if segment.box.numel:
             self._segments.append(segment)
@@ -104,7 +104,7 @@ class FlatTensor(LazyTensor):
     def shards(self) -> Sequence[Shard]:
         return [Shard(segment.box, segment.rank) for segment in self._segments]
 
-    def _overlapping(self, box: Box) -> Iterator[tuple[_Segment, Box]]:
+    def _overlapping(self, box: Box) -> Iterator[tuple[_FlatSegment, Box]]:
         first = bisect.bisect_right(self._segments, box.offsets, key=lambda segment: segment.box.stops)
         for segment in self._segments[first:]:
             part = segment.box.intersect(box)
@@ -134,7 +134,7 @@ class FlatTensor(LazyTensor):
 
 
 def flat_tensors(
-    tensors: Mapping[str, LazyTensor], changes: Mapping[Group, Changes], placed: Mapping[Group, Placement]
+    tensors: Mapping[str, LazyTensor], changes: Mapping[Group, GroupChanges], placed: Mapping[Group, FlatPlacement]
 ) -> dict[str, FlatTensor]:
     """Returns what is stored in place of these groups' keys, and their ids. The groups come in their records' order."""
     flat: dict[str, FlatTensor] = {}
@@ -144,7 +144,7 @@ def flat_tensors(
             tensor.add(_Gathered(boxes[key], rank, tensors[key], shard, changes[group]))
         key = ids_key(group[0].key)
         ids = flat.setdefault(key, FlatTensor(ID, numels[key]))
-        ids.add(_Segment(boxes[key], rank, changes[group].ids))
+        ids.add(_FlatSegment(boxes[key], rank, changes[group].ids))
     return flat
 
 

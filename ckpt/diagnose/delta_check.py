@@ -4,8 +4,8 @@ import numpy as np
 
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.deltas.bands import Band, bands_of, run_on_bands
-from ckpt.deltas.families import Group, Member
+from ckpt.deltas.bands import GroupBand, bands_of, run_on_bands
+from ckpt.deltas.families import Group, GroupMember
 from ckpt.deltas.hashing import RowHasher
 from ckpt.deltas.patched import Patched
 from ckpt.deltas.records import band_of
@@ -38,11 +38,13 @@ def _matches(tensors: dict[str, Patched], resources: Resources) -> bool:
     hasher = RowHasher({key: tensor.in_parent() for key, tensor in tensors.items()}, layer.seed)
     checks: dict[Group, list[int]] = {}
     for shard in layer.record.shards:
-        group = tuple(Member(key, box, tensor.dtype.name) for (key, tensor), box in zip(tensors.items(), shard.boxes))
+        group = tuple(
+            GroupMember(key, box, tensor.dtype.name) for (key, tensor), box in zip(tensors.items(), shard.boxes)
+        )
         checks[group] = shard.checks
     wrong = []
 
-    def check(band: Band, context: Context) -> None:
+    def check(band: GroupBand, context: Context) -> None:
         box = band_of(band.group[0].box, band.number)
         stored = [layer.rows_of(own, context) for own, _ in layer.bands_in(box)]
         changed = np.concatenate([np.empty(0, np.int64), *stored]) - box.offsets[0]

@@ -12,8 +12,8 @@ from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
 from ckpt.core.errors import CheckpointWarning, UsageError
 from ckpt.core.reading.context import Context
-from ckpt.deltas.bands import Band, bands_of, run_on_bands
-from ckpt.deltas.families import Member
+from ckpt.deltas.bands import GroupBand, bands_of, run_on_bands
+from ckpt.deltas.families import GroupMember
 from ckpt.deltas.hashing import row_blocks
 from ckpt.deltas.patched import Patched
 from ckpt.deltas.records import band_of
@@ -72,9 +72,9 @@ class Filler:
         wait_for(devices)  # no kernel that still runs may overwrite what is loaded
         resources = resources_for(devices, self._resources)
         receipts = list(run_units(fill_units(fills, resources), resources).values())
-        groups = [(Member(key, Box.whole(tensor.shape), tensor.dtype.name),) for key, tensor in patched.items()]
+        groups = [(GroupMember(key, Box.whole(tensor.shape), tensor.dtype.name),) for key, tensor in patched.items()]
 
-        def update(band: Band, context: Context) -> None:
+        def update(band: GroupBand, context: Context) -> None:
             key, box, _ = band.group[0]
             self._update_rows(key, patched[key], band_of(box, band.number), targets, context)
 

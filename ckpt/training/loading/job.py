@@ -42,7 +42,7 @@ from ckpt.training.loading.resizing import Resizer
 from ckpt.training.loading.restorer import Handler, Restorer
 from ckpt.training.loading.same_save import require_same_save
 from ckpt.training.loading.saved_state import SavedState
-from ckpt.training.loading.sharing import Content, Needs, Part, Ring, Sharing, plan_rings
+from ckpt.training.loading.sharing import Content, ContentPart, Needs, Ring, Sharing, plan_rings
 from ckpt.training.loading.warm_start import Edits, WarmStart, summary
 from ckpt.training.report import Report, warn
 from ckpt.transforms.adapt.to_layout import adapt
@@ -234,7 +234,12 @@ class LoadJob:
             return None
 
         self._shareable = self._restorer.targets.settle(content_of)
-        parts = [Part(content, box) for content, target in self._shareable.items() for box in target.boxes if box.numel]
+        parts = [
+            ContentPart(content, box)
+            for content, target in self._shareable.items()
+            for box in target.boxes
+            if box.numel
+        ]
         return Needs.of(list(dict.fromkeys(parts)), self._resources.reads_remote, self._team)
 
     def _read(self, rings: list[Ring]) -> None:

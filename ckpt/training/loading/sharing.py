@@ -29,7 +29,7 @@ class Content(NamedTuple):
     dtype: str
 
 
-class Part(NamedTuple):
+class ContentPart(NamedTuple):
     """A box of some content."""
 
     content: Content
@@ -44,17 +44,17 @@ class Ring(NamedTuple):
     """Ranks that all need these parts."""
 
     ranks: tuple[int, ...]
-    parts: list[Part]
+    parts: list[ContentPart]
 
 
 class Needs(NamedTuple):
     """What one rank could share, and with how many replicas that begins to pay."""
 
-    parts: list[Part]
+    parts: list[ContentPart]
     min_replicas: int
 
     @staticmethod
-    def of(parts: list[Part], is_remote: bool, team: Team) -> Needs:
+    def of(parts: list[ContentPart], is_remote: bool, team: Team) -> Needs:
         """gloo is faster than a bucket or a busy file server, but slower than the page cache of one host."""
         if is_remote:
             return Needs(parts, 2)
@@ -64,11 +64,11 @@ class Needs(NamedTuple):
 
 def plan_rings(needs: Sequence[Needs]) -> list[list[Ring]]:
     """Returns the rings of each rank. All have them in the same order, so that none waits for another for ever."""
-    holders: dict[Part, list[int]] = {}
+    holders: dict[ContentPart, list[int]] = {}
     for rank, (parts, _) in enumerate(needs):
         for part in parts:
             holders.setdefault(part, []).append(rank)
-    shared: dict[tuple[int, ...], list[Part]] = {}
+    shared: dict[tuple[int, ...], list[ContentPart]] = {}
     for part, ranks in holders.items():
         if len(ranks) >= needs[0].min_replicas:
             shared.setdefault(tuple(ranks), []).append(part)
@@ -98,7 +98,7 @@ class Sharing:
         self._sent = np.empty(size, BYTE)
         self._received = np.empty(size, BYTE)
 
-    def _note_own_share(self, ring: Ring, share: list[Part]) -> None:
+    def _note_own_share(self, ring: Ring, share: list[ContentPart]) -> None:
         for content, box in ring.parts:
             self._boxes_to_read.setdefault(content, {})[box] = []
         for content, block in share:
@@ -124,21 +124,23 @@ class Sharing:
         if self._failure:
             raise self._failure
 
-    def _pass_on(self, sent: list[Part], to_rank: int, received: list[Part], from_rank: int, context: Context) -> None:
+    def _pass_on(
+        self, sent: list[ContentPart], to_rank: int, received: list[ContentPart], from_rank: int, context: Context
+    ) -> None:
         self._pack(sent, context)
         sent_bytes = self._sent[: _size_of(sent)]
         received_bytes = self._received[: _size_of(received)]
         self._team.send_and_receive(sent_bytes, to_rank, received_bytes, from_rank)
         self._unpack(received, context)
 
-    def _pack(self, message: list[Part], context: Context) -> None:
+    def _pack(self, message: list[ContentPart], context: Context) -> None:
         try:
             for part, values in _laid_out(message, self._sent):
                 self._targets[part.content].read(part.box, values, context)
         except Exception as error:
             self._failure = self._failure or error
 
-    def _unpack(self, message: list[Part], context: Context) -> None:
+    def _unpack(self, message: list[ContentPart], context: Context) -> None:
         try:
             for part, values in _laid_out(message, self._received):
                 self._targets[part.content].write(part.box, values, context)
@@ -146,22 +148,22 @@ class Sharing:
             self._failure = self._failure or error
 
 
-def _shares(ring: Ring) -> list[list[Part]]:
+def _shares(ring: Ring) -> list[list[ContentPart]]:
     """Returns the blocks that each member reads. They are consecutive, so that its requests can be merged."""
     total = sum(part.nbytes for part in ring.parts)
-    shares: list[list[Part]] = [[] for _ in ring.ranks]
+    shares: list[list[ContentPart]] = [[] for _ in ring.ranks]
     position = 0
     for content, box in ring.parts:
         for block in box.blocks(_MESSAGE_BYTES // dtype_named(content.dtype).itemsize):
-            part = Part(content, block)
+            part = ContentPart(content, block)
             shares[position * len(shares) // total].append(part)
             position += part.nbytes
     return shares
 
 
-def _messages(share: list[Part]) -> Iterator[list[Part]]:
+def _messages(share: list[ContentPart]) -> Iterator[list[ContentPart]]:
     """Yields the blocks of a share in groups that each fit one message."""
-    message: list[Part] = []
+    message: list[ContentPart] = []
     size = 0
     for part in share:
         if size + _padded(part) > _MESSAGE_BYTES:
@@ -174,15 +176,15 @@ def _messages(share: list[Part]) -> Iterator[list[Part]]:
         yield message
 
 
-def _padded(part: Part) -> int:
+def _padded(part: ContentPart) -> int:
     return part.nbytes + -part.nbytes % _ALIGNMENT
 
 
-def _size_of(message: list[Part]) -> int:
+def _size_of(message: list[ContentPart]) -> int:
     return sum(_padded(part) for part in message)
 
 
-def _laid_out(message: list[Part], memory: Array) -> Iterator[tuple[Part, Array]]:
+def _laid_out(message: list[ContentPart], memory: Array) -> Iterator[tuple[ContentPart, Array]]:
     """Yields each part with its place in the memory of a message."""
     offset = 0
     for part in message:

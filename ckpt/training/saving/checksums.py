@@ -14,14 +14,14 @@ from ckpt.engine.cutting import in_units
 from ckpt.engine.pool import Advance, run_units
 from ckpt.engine.receipts import Receipt, in_order
 from ckpt.engine.resources import BAND_BYTES, Resources
-from ckpt.training.saving.copies import Piece
+from ckpt.training.saving.copies import HeldPiece
 
 
 def checksums_of(
-    pieces: Sequence[Piece], tensors: Mapping[str, LazyTensor], values: Mapping[str, bytes], resources: Resources
-) -> dict[Piece, int]:
+    pieces: Sequence[HeldPiece], tensors: Mapping[str, LazyTensor], values: Mapping[str, bytes], resources: Resources
+) -> dict[HeldPiece, int]:
     """Returns the CRC of each piece. Large ones are cut into bands, so that all workers have their share."""
-    parts: dict[Piece, list[tuple[int, int]]] = {}
+    parts: dict[HeldPiece, list[tuple[int, int]]] = {}
     owners = []
     bands = []
     for piece in pieces:

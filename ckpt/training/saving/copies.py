@@ -11,14 +11,14 @@ from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.training.capture.job_layout import Held, JobLayout
 
 
-class Piece(NamedTuple):
+class HeldPiece(NamedTuple):
     """A box of one of a rank's tensors, or with no box one of its plain values."""
 
     key: str
     box: Box | None
 
 
-Checksums = Mapping[Piece, int]
+Checksums = Mapping[HeldPiece, int]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Copy:
 
     held: Held
     ranks: list[int]
-    holders: dict[Piece, list[int]]
+    holders: dict[HeldPiece, list[int]]
 
     @property
     def shards(self) -> list[Shard]:
@@ -65,17 +65,17 @@ def copies_of(layout: JobLayout, key: str, may_differ: bool) -> list[Copy]:
 
 def _whole_copy(key: str, rank: int, held: Held) -> Copy:
     box = Box.whole(held.shape) if held.dtype else None
-    return Copy(held, [rank], {Piece(key, box): [rank]})
+    return Copy(held, [rank], {HeldPiece(key, box): [rank]})
 
 
 def _sharded_copy(key: str, by_rank: Mapping[int, Held]) -> Copy:
     with_shards = [held for held in by_rank.values() if held.is_sharded and held.boxes]
     first = (with_shards or [held for held in by_rank.values() if held.is_sharded])[0]
     _require_alike(key, by_rank, first)
-    holders: dict[Piece, list[int]] = {}
+    holders: dict[HeldPiece, list[int]] = {}
     for rank, held in by_rank.items():
         for box in held.boxes:
-            holders.setdefault(Piece(key, box), []).append(rank)
+            holders.setdefault(HeldPiece(key, box), []).append(rank)
     if not tiles_exactly([box for _, box in holders if box and box.numel], first.shape):
         raise CheckpointError(f"The ranks' shards do not add up to {key!r}. Every rank must save it.")
     return Copy(first, list(by_rank), holders)
@@ -102,7 +102,7 @@ def joined(copies: Sequence[Copy]) -> Copy:
     """Returns one copy that has the ranks and pieces of all."""
     if len(copies) == 1:
         return copies[0]
-    holders: dict[Piece, list[int]] = {}
+    holders: dict[HeldPiece, list[int]] = {}
     for copy in copies:
         for piece, ranks in copy.holders.items():
             holders.setdefault(piece, []).extend(ranks)

@@ -19,13 +19,13 @@ from ckpt.deltas.changes import Summary, family_record
 from ckpt.deltas.families import Family, Group, families_of
 from ckpt.deltas.hashing import RowHasher
 from ckpt.deltas.records import ID, DeltaRecord, ids_key
-from ckpt.deltas.selection import FlatTensor, Placement, as_stored, flat_tensors, placements
+from ckpt.deltas.selection import FlatPlacement, FlatTensor, as_stored, flat_tensors, placements
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, settle
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import Location
-from ckpt.training.saving.copies import Piece
+from ckpt.training.saving.copies import HeldPiece
 from ckpt.training.saving.planner import Assignment, SavePlanner
 from ckpt.training.saving.row_hashes import RowHashes, Scan
 
@@ -56,14 +56,14 @@ class DeltaJob:
 
     def __init__(self, team: Team, hashes: RowHashes, parent: Location | None, allow: Allow) -> None:
         self.flat: dict[str, FlatTensor] = {}
-        self.digests: dict[Piece, int] = {}
+        self.digests: dict[HeldPiece, int] = {}
         self.record: DeltaRecord | None = None
         self._team = team
         self._hashes = hashes
         self._parent_location = parent
         self._allow = allow
         self._parent: Checkpoint | None = None
-        self._placed: dict[Group, Placement] = {}
+        self._placed: dict[Group, FlatPlacement] = {}
 
     def admit(self, location: Location) -> None:
         """Runs on rank 0, and refuses a parent that a delta at this place cannot have."""
@@ -111,7 +111,7 @@ class DeltaJob:
         self._scan = Scan(self._tensors, share.seed, self._hashes)
         receipts = self._scan.run(known, parent, self._resources)
         digests = {group: self._scan.digest(group) for group in share.groups}
-        self.digests = {Piece(key, box): digest for group, digest in digests.items() for key, box, _ in group}
+        self.digests = {HeldPiece(key, box): digest for group, digest in digests.items() for key, box, _ in group}
         return digests, receipts
 
     def _open_parent(self, parent_id: str) -> Checkpoint:
@@ -143,14 +143,14 @@ class DeltaJob:
         for group in diverged.others:
             del self._hashes.by_group[group]
             for key, box, _ in group:  # one key of the group may be the same on all ranks
-                del self.digests[Piece(key, box)]
+                del self.digests[HeldPiece(key, box)]
         groups = self._hashes.by_group if share.parent_id else ()
         self._changes = {group: self._scan.changes(group) for group in groups}
         return {group: changes.summary for group, changes in self._changes.items()}
 
-    def _place(self, summaries: list[dict[Group, Summary]]) -> list[tuple[set[str], dict[Group, Placement]]]:
+    def _place(self, summaries: list[dict[Group, Summary]]) -> list[tuple[set[str], dict[Group, FlatPlacement]]]:
         """Returns for each rank all keys that are stored by rows, and where its own groups go."""
-        placed: list[dict[Group, Placement]] = [{} for _ in summaries]
+        placed: list[dict[Group, FlatPlacement]] = [{} for _ in summaries]
         records = []
         for family in self._families:
             agreed = _agreed(family, summaries)
@@ -184,20 +184,20 @@ class DeltaJob:
         ids = {}
         for group, placement in self._placed.items():
             for key, box, _ in group:
-                rows[Piece(key, box)] = placement.boxes[key]
+                rows[HeldPiece(key, box)] = placement.boxes[key]
             first = group[0]
-            ids[Piece(first.key, first.box)] = Piece(ids_key(first.key), placement.boxes[ids_key(first.key)])
+            ids[HeldPiece(first.key, first.box)] = HeldPiece(ids_key(first.key), placement.boxes[ids_key(first.key)])
 
         translated = Assignment()
         for piece, stored_key in assignment.writes.items():
             if piece.key not in self._flat_keys:
                 translated.writes[piece] = stored_key
             elif piece in rows and rows[piece].numel:  # an empty shard is in no group
-                translated.writes[Piece(piece.key, rows[piece])] = stored_key
+                translated.writes[HeldPiece(piece.key, rows[piece])] = stored_key
                 if piece in ids:
                     translated.writes[ids[piece]] = ids[piece].key
         for mean in assignment.means:
-            box = rows.get(Piece(mean.key, mean.box), mean.box)
+            box = rows.get(HeldPiece(mean.key, mean.box), mean.box)
             if box.numel:
                 translated.means.append(mean._replace(box=box))
         return translated

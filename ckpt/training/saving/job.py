@@ -36,7 +36,7 @@ from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.report import Report, warn
 from ckpt.training.saving.averaging import Averaged, Averager
 from ckpt.training.saving.checksums import checksums_of
-from ckpt.training.saving.copies import Piece
+from ckpt.training.saving.copies import HeldPiece
 from ckpt.training.saving.delta import DeltaJob
 from ckpt.training.saving.finite import FiniteCheck, weight_keys
 from ckpt.training.saving.metrics import as_metrics
@@ -137,7 +137,7 @@ class SaveJob:
         report, self._values = report_of_rank(live, self._team.rank, self._allow)
         return report
 
-    def _plan(self, reports: list[SaveReport]) -> list[tuple[str, list[Piece]]]:
+    def _plan(self, reports: list[SaveReport]) -> list[tuple[str, list[HeldPiece]]]:
         self._planner = SavePlanner(reports, self._policy)
         self._layout = reports[0].layout
         self._destination.begin()
@@ -174,7 +174,7 @@ class SaveJob:
                 self._destination.discard(self._save_id)
             raise
 
-    def _checksums(self) -> dict[Piece, int]:
+    def _checksums(self) -> dict[HeldPiece, int]:
         if self._own_failure:
             raise self._own_failure
         self._sources: dict[str, LazyTensor] = {**(self._tensors if self._staged is None else self._staged)}
@@ -186,7 +186,7 @@ class SaveJob:
         pieces = [piece for piece in self._replicated if piece not in known and (not piece.box or piece.box.numel)]
         return {**known, **checksums_of(pieces, self._sources, self._values, self._resources)}
 
-    def _assign(self, checksums: list[dict[Piece, int]]) -> list[Assignment]:
+    def _assign(self, checksums: list[dict[HeldPiece, int]]) -> list[Assignment]:
         assert self._planner
         return self._planner.assign(checksums)
 
@@ -199,7 +199,7 @@ class SaveJob:
             receipts = self._write_means(packer, assignment)
         finally:
             self._averager.finish()
-        averaged = {Piece(mean.key, mean.box) for mean in assignment.means}
+        averaged = {HeldPiece(mean.key, mean.box) for mean in assignment.means}
         self._pack(packer, {piece: key for piece, key in assignment.writes.items() if piece not in averaged})
         receipts += run_units(packer.take_units(), self._resources).values()
         return Written(packer.items, files_of(receipts), self._finite.non_finite)
@@ -217,7 +217,7 @@ class SaveJob:
                 packer.add_tensors([Wanted(mean.key, tensor, [Shard(mean.box, mean.writer)])])
         return list(run_units(packer.take_units(), replace(self._resources, workers=1)).values())
 
-    def _pack(self, packer: DcpPacker, writes: Mapping[Piece, str]) -> None:
+    def _pack(self, packer: DcpPacker, writes: Mapping[HeldPiece, str]) -> None:
         rank = self._team.rank
         shards: dict[tuple[str, str], list[Shard]] = {}
         for (key, box), stored_key in writes.items():

@@ -17,7 +17,7 @@ from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import JobLayout, placeholder
 from ckpt.training.per_rank import rank_step
-from ckpt.training.saving.copies import Checksums, Copy, Piece, copies_of, distinct_copies, joined
+from ckpt.training.saving.copies import Checksums, Copy, HeldPiece, copies_of, distinct_copies, joined
 from ckpt.training.saving.placement import placed
 from ckpt.training.saving.report_of_rank import SaveReport, WhenDifferent
 
@@ -56,7 +56,7 @@ class Assignment:
         means: those that it takes part in, in the same order on all ranks.
     """
 
-    writes: dict[Piece, str] = field(default_factory=dict)
+    writes: dict[HeldPiece, str] = field(default_factory=dict)
     means: list[Mean] = field(default_factory=list)
 
 
@@ -137,9 +137,9 @@ class SavePlanner:
                 holders[key] = {box: tuple(ranks) for (_, box), ranks in joined(copies).holders.items() if box}
         return holders
 
-    def replicated_pieces(self) -> list[list[Piece]]:
+    def replicated_pieces(self) -> list[list[HeldPiece]]:
         """Returns for each rank the pieces that some other rank holds too, and that are to be compared."""
-        pieces: list[list[Piece]] = [[] for _ in self._reports]
+        pieces: list[list[HeldPiece]] = [[] for _ in self._reports]
         for key, copies in self._copies.items():
             if not self._is_compared(key):
                 continue
@@ -195,7 +195,7 @@ class SavePlanner:
                 records[key] = RankRecord(world_size, tuple(tuple(copy.ranks) for copy in copies.values()))
         self.catalog = replace(self.catalog, entries=entries, paths=paths, ranks=records)
 
-    def _assign_piece(self, piece: Piece, stored_key: str, ranks: list[int], outcome: str) -> None:
+    def _assign_piece(self, piece: HeldPiece, stored_key: str, ranks: list[int], outcome: str) -> None:
         if self._is_compared(piece.key) and not self._differ(piece, ranks):
             self._give(piece, stored_key, ranks)
         elif outcome == "mean" and piece.box:
@@ -205,10 +205,10 @@ class SavePlanner:
         else:
             self._give(piece, stored_key, ranks[:1])
 
-    def _differ(self, piece: Piece, ranks: list[int]) -> bool:
+    def _differ(self, piece: HeldPiece, ranks: list[int]) -> bool:
         return len({self._checksums[rank].get(piece) for rank in ranks}) > 1
 
-    def _give(self, piece: Piece, stored_key: str, candidates: list[int]) -> int:
+    def _give(self, piece: HeldPiece, stored_key: str, candidates: list[int]) -> int:
         """Gives a piece to the candidate with the least to write, and returns that rank."""
         writer = min(candidates, key=self._loads.__getitem__) if piece.box else candidates[0]
         if piece.box:

@@ -10,8 +10,8 @@ from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.deltas.bands import Band, bands_of, run_on_bands
-from ckpt.deltas.changes import BandChanges, Changes
+from ckpt.deltas.bands import GroupBand, bands_of, run_on_bands
+from ckpt.deltas.changes import BandChanges, GroupChanges
 from ckpt.deltas.families import Group
 from ckpt.deltas.hashing import HASH, RowHasher
 from ckpt.deltas.records import BAND_ROWS
@@ -44,7 +44,7 @@ class RowHashes:
                 self.by_group[group] = np.empty(group[0].box.sizes[0], HASH)
         return known
 
-    def of(self, band: Band) -> Array:
+    def of(self, band: GroupBand) -> Array:
         """Returns the memory that holds the hashes of a band."""
         return self.by_group[band.group][band.number * BAND_ROWS :][:BAND_ROWS]
 
@@ -55,12 +55,12 @@ class Scan:
     def __init__(self, tensors: Mapping[str, LazyTensor], seed: str, hashes: RowHashes) -> None:
         self._hasher = LiveHasher(tensors, seed)
         self._hashes = hashes
-        self._found: dict[Band, BandChanges] = {}
+        self._found: dict[GroupBand, BandChanges] = {}
 
     def run(self, known: set[Group], parent: RowHasher | None, resources: Resources) -> list[Receipt]:
         """Compares with the old hashes of the `known` groups, and otherwise with the parent if there is one."""
 
-        def scan(band: Band, context: Context) -> None:
+        def scan(band: GroupBand, context: Context) -> None:
             new = self._hasher.hashes(*band, context)
             if band.group in known:
                 self._found[band] = BandChanges.of(new != self._hashes.of(band), new, self._hasher)
@@ -94,16 +94,16 @@ class Scan:
         if failure:
             raise failure
 
-    def _add_rows(self, band: Band, differs: Array) -> None:
+    def _add_rows(self, band: GroupBand, differs: Array) -> None:
         hashes = self._hashes.of(band)
         np.invert(hashes, out=hashes, where=differs)
         if band in self._found:
             differs[self._found[band].ids] = True
             self._found[band] = BandChanges.of(differs, hashes, self._hasher)
 
-    def changes(self, group: Group) -> Changes:
+    def changes(self, group: Group) -> GroupChanges:
         """Returns a group's changed rows. It can be asked only once for each."""
-        return Changes([self._found.pop(band) for band in bands_of([group])])
+        return GroupChanges([self._found.pop(band) for band in bands_of([group])])
 
 
 def _differing(hashes: Array, ranks: Sequence[int], team: Team) -> Array:
