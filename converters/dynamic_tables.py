@@ -11,7 +11,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.dynamic import routing
-from ckpt.dynamic.key_check import Band, check_keys
+from ckpt.dynamic.key_check import KeyBand, check_keys
 from ckpt.dynamic.opening import DamagedDumpError
 from ckpt.dynamic.reader import Records, StoredDump
 from ckpt.dynamic.scatter import Scatter
@@ -34,7 +34,7 @@ class MovedDump(SideFiles):
     """
 
     def __init__(
-        self, stored: StoredDump, world_size: int, bands: Mapping[str, Sequence[Band]], is_one_process: bool
+        self, stored: StoredDump, world_size: int, bands: Mapping[str, Sequence[KeyBand]], is_one_process: bool
     ) -> None:
         self.stored = stored
         self.world_size = world_size

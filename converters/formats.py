@@ -23,7 +23,7 @@ _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputTarget:
     """Where a job writes, and in which format.
 
     Attributes:
@@ -42,7 +42,7 @@ class Target:
         return suffix in _SUFFIXES or suffix in _OTHER_SUFFIXES.split()
 
 
-def choose_format(dst: PathLike, location: Location, to: str | None, max_shard_size: int | str | None) -> Target:
+def choose_format(dst: PathLike, location: Location, to: str | None, max_shard_size: int | str | None) -> OutputTarget:
     """Returns the target that `--to` and `--max-shard-size` ask for, or else the destination's suffix."""
     suffix = _suffix(location)
     if to is None and suffix in _OTHER_SUFFIXES.split() and not os.fspath(dst).endswith("/"):
@@ -56,13 +56,13 @@ def choose_format(dst: PathLike, location: Location, to: str | None, max_shard_s
     name = one_of(to or default, FORMATS, "a format that can be written")
     if max_shard_size is None:
         is_sharded = name == "safetensors" and not implied and _is_folder(dst, location)
-        return Target(location, name, _DEFAULT_SHARD_BYTES if is_sharded else None)
+        return OutputTarget(location, name, _DEFAULT_SHARD_BYTES if is_sharded else None)
     if name != "safetensors" or implied:
         raise UsageError("--max-shard-size writes a folder of safetensors files. Name a folder, with --to safetensors.")
     shard_bytes = parse_size(max_shard_size)
     if shard_bytes < 1:
         raise UsageError("--max-shard-size must be above zero.")
-    return Target(location, name, shard_bytes)
+    return OutputTarget(location, name, shard_bytes)
 
 
 def choose_table_format(location: Location) -> TableFormat:

@@ -24,7 +24,7 @@ from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS, Forms, unname
 from ckpt.transforms.recut import recut
 from converters.dynamic_tables import move_dumps, with_dumps, with_placeholders
 from converters.fitting import DeviceMemory, lopsided_notes
-from converters.formats import Target
+from converters.formats import OutputTarget
 from converters.options import parse_routing, with_source_blocks
 from converters.planner import choose_plan
 from converters.result import Result
@@ -111,7 +111,9 @@ def reshard(
         moved, move_notes = moving.move_tables(catalog, others, routing, context, _dense_state(dense_optimizer))
     moved = with_placeholders(moved, dynamic)
     dumps, dump_notes = move_dumps(checkpoint, moved, options)
-    target = Target(folder, DUMP_FOLDER.name) if checkpoint.source.format == DUMP_FOLDER.name else Target(folder)
+    target = (
+        OutputTarget(folder, DUMP_FOLDER.name) if checkpoint.source.format == DUMP_FOLDER.name else OutputTarget(folder)
+    )
     target, layout_notes = in_trainers_layout(target, checkpoint, moved)
     result = write(
         checkpoint,

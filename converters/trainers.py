@@ -11,10 +11,12 @@ from ckpt.core.notes import Note
 from ckpt.formats.side_files import SideFiles, with_content
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.tables.trainer_plan import TRAINER_PLAN, entry_for
-from converters.formats import Target
+from converters.formats import OutputTarget
 
 
-def in_trainers_layout(target: Target, checkpoint: Checkpoint, catalog: TableCatalog) -> tuple[Target, list[Note]]:
+def in_trainers_layout(
+    target: OutputTarget, checkpoint: Checkpoint, catalog: TableCatalog
+) -> tuple[OutputTarget, list[Note]]:
     """Returns a DCP target as a step of the source's trainer, if it has one and the edited keys still fit there."""
     step = checkpoint.source.trainer_step
     if not isinstance(step, TrainerStep):

@@ -30,7 +30,7 @@ from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.rows.quantize import quantization_notes
 from converters.deltas import find_delta
-from converters.formats import Target
+from converters.formats import OutputTarget
 from converters.inputs import Inputs
 from converters.result import Result, TableChange
 from converters.trainers import rewritten_plan
@@ -41,7 +41,7 @@ _WRITERS = {**FORMATS, DUMP_FOLDER.name: DUMP_FOLDER}
 def write(
     checkpoint: Checkpoint,
     catalog: TableCatalog,
-    target: Target,
+    target: OutputTarget,
     options: JobOptions,
     *,
     notes: Sequence[Note],
@@ -181,7 +181,7 @@ def _rank_notes(catalog: TableCatalog) -> list[Note]:
     return notes
 
 
-def _format_notes(checkpoint: Checkpoint, target: Target) -> list[Note]:
+def _format_notes(checkpoint: Checkpoint, target: OutputTarget) -> list[Note]:
     notes = []
     metadata = checkpoint.source.metadata
     if metadata and target.format != "safetensors":

@@ -13,7 +13,7 @@ from ckpt.core.arrays import Array, is_finite
 from ckpt.core.boxes import Box
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.dynamic.reader import Records, Span
+from ckpt.dynamic.reader import Records, RecordSpan
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import unit_bytes
@@ -129,7 +129,7 @@ class RowNorms(Counts):
         self.total += other.total
 
 
-class Scan(ABC):
+class RowScan(ABC):
     """Values that are to be read, and the sum of what is counted in them.
 
     Attributes:
@@ -142,15 +142,15 @@ class Scan(ABC):
         self.counts = new_counts()
 
     @abstractmethod
-    def parts(self, nbytes: int) -> Iterator[tuple[Box | Span, int]]:
+    def parts(self, nbytes: int) -> Iterator[tuple[Box | RecordSpan, int]]:
         """Yields parts of about so many bytes, each with its size."""
 
     @abstractmethod
-    def blocks(self, part: Box | Span, context: Context) -> Iterator[tuple[Array, Sequence[int] | Array]]:
+    def blocks(self, part: Box | RecordSpan, context: Context) -> Iterator[tuple[Array, Sequence[int] | Array]]:
         """Yields the values of a part with the ids of their rows. Each block is valid until the next."""
 
 
-class TensorScan(Scan):
+class TensorScan(RowScan):
     """A tensor, in whole rows unless its values count one by one."""
 
     def __init__(self, tensor: LazyTensor, new_counts: Callable[[], Counts]) -> None:
@@ -161,11 +161,11 @@ class TensorScan(Scan):
     def _numel(self, nbytes: int) -> int:
         return max(self._least_numel, nbytes // max(4, self._tensor.dtype.itemsize))
 
-    def parts(self, nbytes: int) -> Iterator[tuple[Box | Span, int]]:
+    def parts(self, nbytes: int) -> Iterator[tuple[Box | RecordSpan, int]]:
         for box in Box.whole(self._tensor.shape).blocks(self._numel(nbytes)) if self.nbytes else ():
             yield box, box.numel * self._tensor.dtype.itemsize
 
-    def blocks(self, part: Box | Span, context: Context) -> Iterator[tuple[Array, Sequence[int] | Array]]:
+    def blocks(self, part: Box | RecordSpan, context: Context) -> Iterator[tuple[Array, Sequence[int] | Array]]:
         assert isinstance(part, Box)
         tensor = self._tensor
         numel = self._numel(context.block_bytes)
@@ -177,7 +177,7 @@ class TensorScan(Scan):
                 yield values, box.rows
 
 
-class DumpScan(Scan):
+class DumpScan(RowScan):
     """One array of a dynamic table."""
 
     def __init__(self, records: Records, array: str, new_counts: Callable[[], Counts]) -> None:
@@ -186,20 +186,20 @@ class DumpScan(Scan):
         self._records = records
         self._array = array
 
-    def parts(self, nbytes: int) -> Iterator[tuple[Box | Span, int]]:
+    def parts(self, nbytes: int) -> Iterator[tuple[Box | RecordSpan, int]]:
         for span in self._records.spans():
             yield from ((part, part.length * self._row_bytes) for part in span.cut(max(1, nbytes // self._row_bytes)))
 
-    def blocks(self, part: Box | Span, context: Context) -> Iterator[tuple[Array, Sequence[int] | Array]]:
-        assert isinstance(part, Span)
+    def blocks(self, part: Box | RecordSpan, context: Context) -> Iterator[tuple[Array, Sequence[int] | Array]]:
+        assert isinstance(part, RecordSpan)
         length = max(1, context.block_bytes // self._row_bytes)
         for block in self._records.blocks([part], [self._array], length, context):
             yield block.arrays[self._array], block.keys
 
 
-class _Part(NamedTuple):
-    scan: Scan
-    place: Box | Span
+class _ScanPart(NamedTuple):
+    scan: RowScan
+    place: Box | RecordSpan
 
 
 class CountUnit:
@@ -209,8 +209,8 @@ class CountUnit:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self.parts: list[_Part] = []
-        self._counts: dict[Scan, Counts] = {}
+        self.parts: list[_ScanPart] = []
+        self._counts: dict[RowScan, Counts] = {}
 
     def run(self, context: Context, advance: Advance) -> Receipt:
         for scan, place in self.parts:
@@ -225,7 +225,7 @@ class CountUnit:
             scan.counts.add(counts)
 
 
-def count_units(scans: Iterable[Scan]) -> list[CountUnit]:
+def count_units(scans: Iterable[RowScan]) -> list[CountUnit]:
     """Returns the units in the order of the rows."""
     scans = list(scans)
     size = unit_bytes(sum(scan.nbytes for scan in scans))
@@ -234,6 +234,6 @@ def count_units(scans: Iterable[Scan]) -> list[CountUnit]:
         for place, nbytes in scan.parts(size):
             if not units or units[-1].nbytes + nbytes > size:
                 units.append(CountUnit())
-            units[-1].parts.append(_Part(scan, place))
+            units[-1].parts.append(_ScanPart(scan, place))
             units[-1].nbytes += nbytes
     return units

@@ -20,7 +20,7 @@ from ckpt.diagnose.row_counts import (
     DumpScan,
     NonFiniteValues,
     RowNorms,
-    Scan,
+    RowScan,
     TensorScan,
     UntrainedRows,
     count_units,
@@ -36,7 +36,7 @@ from ckpt.tables.classify import is_weight_name, keys_that_keep_their_dtype
 from ckpt.tables.dumps import OPTIMIZER_VALUES, VALUES
 from ckpt.tables.kinds.dynamic import is_placeholder
 from ckpt.tables.kinds.managed_collision import id_map_of
-from ckpt.tables.parameters import ParameterStates
+from ckpt.tables.parameters import StateOwners
 from ckpt.tables.table import Form, State, Table, TableCatalog
 from ckpt.transforms.rows.dequantize import dequantize
 
@@ -137,7 +137,7 @@ def stats(
         if not is_placeholder(table):
             tables.append(_scans_of_table(catalog, table, weight))
     tables += [_scans_of_dump(checkpoint.open_dump(dump)) for dump in checkpoint.dumps]
-    others: dict[str, Scan] = {table.state_key: table.state for table in tables if table.state}
+    others: dict[str, RowScan] = {table.state_key: table.state for table in tables if table.state}
     others.update(
         _value_scans(catalog, [key for key in catalog.entries if key not in of_weights and key not in others])
     )
@@ -164,9 +164,9 @@ class _TableScans:
     name: str
     key: str | None
     rows: int
-    weight: Scan
+    weight: RowScan
     state_key: str = ""
-    state: Scan | None = None
+    state: RowScan | None = None
 
 
 def _floats_of(catalog: TableCatalog, table: Table) -> LazyTensor | None:
@@ -204,13 +204,13 @@ def _scans_of_dump(stored: StoredDump) -> _TableScans:
     return _TableScans(name, None, records.count, weight, f"{name}.{OPTIMIZER_VALUES}", state)
 
 
-def _value_scans(catalog: TableCatalog, keys: Iterable[str]) -> dict[str, Scan]:
+def _value_scans(catalog: TableCatalog, keys: Iterable[str]) -> dict[str, RowScan]:
     tensors = catalog.tensors()
     floats = [key for key in keys if key in tensors and is_float(tensors[key].dtype)]
     return {key: TensorScan(tensors[key], NonFiniteValues) for key in floats}
 
 
-def _run(scans: Sequence[Scan], checkpoint: Checkpoint, resources: Resources, progress: Progress | None) -> None:
+def _run(scans: Sequence[RowScan], checkpoint: Checkpoint, resources: Resources, progress: Progress | None) -> None:
     units = count_units(scans)
     receipts = run_units(dict(enumerate(units)), resources, progress)
     with resources.context() as context:
@@ -257,7 +257,7 @@ def _histogram(norms: RowNorms) -> list[Bin]:
     return histogram
 
 
-def _non_finite_tensors(checkpoint: Checkpoint, scans: dict[str, Scan]) -> list[NonFiniteTensor]:
+def _non_finite_tensors(checkpoint: Checkpoint, scans: dict[str, RowScan]) -> list[NonFiniteTensor]:
     found = {}
     for key, scan in scans.items():
         assert isinstance(scan.counts, NonFiniteValues)
@@ -273,7 +273,7 @@ def _weights_among(checkpoint: Checkpoint, found: dict[str, NonFiniteValues]) ->
     manifest = checkpoint.manifest
     if manifest and not manifest.job and manifest.non_finite is not None:
         return {key for key in found if (copied_key(key) or key) in catalog.non_finite}
-    states = ParameterStates(catalog, {}).parameters
+    states = StateOwners(catalog, {}).parameters
     not_weights = {*states, *keys_that_keep_their_dtype(catalog)}
     weights = {*catalog.non_finite, *(key for parameters in states.values() for key in parameters)}
     for key in found.keys() & catalog.entries.keys() - not_weights:

@@ -15,7 +15,7 @@ from ckpt.core.errors import DamagedError, UnsupportedError, some
 from ckpt.core.reading.context import Context
 from ckpt.deltas.hashing import hash_rows, word_size
 from ckpt.dynamic import routing
-from ckpt.dynamic.reader import KEY, Records, Span, StoredDump
+from ckpt.dynamic.reader import KEY, Records, RecordSpan, StoredDump
 from ckpt.dynamic.sorting import KeySorter, repeated
 from ckpt.engine.pool import Advance, CallUnit, Progress, run_units
 from ckpt.engine.resources import Resources
@@ -29,7 +29,7 @@ _HASHES = 2
 _COPIES_IN_A_SORT = 3
 _CACHED_DIGESTS = 16384
 
-_Sides = Sequence[tuple[Records, Sequence[Span]]]
+_Sides = Sequence[tuple[Records, Sequence[RecordSpan]]]
 
 
 @dataclass
@@ -169,7 +169,7 @@ def _odd_factors(row_bytes: int) -> Array:
 
 
 def _digest_unit(
-    records: Records, side: int, span: Span, factors: Mapping[str, Array], take: Callable[[Array], None]
+    records: Records, side: int, span: RecordSpan, factors: Mapping[str, Array], take: Callable[[Array], None]
 ) -> CallUnit:
     """Returns a unit that makes the digests of some records."""
     row_bytes = KEY.itemsize + sum(records.columns[name].row_bytes for name in factors)

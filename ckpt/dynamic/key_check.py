@@ -10,7 +10,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.dynamic import routing
-from ckpt.dynamic.reader import KEY, Records, Span, StoredDump
+from ckpt.dynamic.reader import KEY, Records, RecordSpan, StoredDump
 from ckpt.dynamic.sorting import Tally, find_duplicates, memory_for_one_sort
 from ckpt.engine.pool import Advance, Progress, run_units
 from ckpt.engine.ranks.team import Team
@@ -20,16 +20,16 @@ from ckpt.engine.resources import Resources, unit_bytes
 _ROUTING_BYTES = 4 * KEY.itemsize  # a block of keys, and what is computed from it, should stay in the cache
 
 
-class Band(NamedTuple):
+class KeyBand(NamedTuple):
     """Records of one rank, and how many of them go to each rank of the target."""
 
-    span: Span
+    span: RecordSpan
     counts: Array
 
 
 @dataclass
 class _RankReport:
-    bands: list[Band] = field(default_factory=list)
+    bands: list[KeyBand] = field(default_factory=list)
     misrouted: Tally = field(default_factory=Tally)
     duplicates: Tally = field(default_factory=Tally)
     unloadable: int = 0
@@ -46,7 +46,7 @@ class KeyReport(NamedTuple):
 
     findings: list[Finding]
     notes: list[Note]
-    bands: dict[str, list[Band]]
+    bands: dict[str, list[KeyBand]]
 
 
 def check_keys(
@@ -78,7 +78,9 @@ def check_keys(
 class _RankScan:
     """The unit that reads the keys of one rank."""
 
-    def __init__(self, stored: StoredDump, records: Records, span: Span, world_size: int, resources: Resources) -> None:
+    def __init__(
+        self, stored: StoredDump, records: Records, span: RecordSpan, world_size: int, resources: Resources
+    ) -> None:
         self.nbytes = span.length * KEY.itemsize
         self.memory = min(memory_for_one_sort(span.length), resources.memory // 3)
         self.report = _RankReport()
@@ -97,7 +99,7 @@ class _RankScan:
         band_bytes = unit_bytes(records.count * records.row_bytes, self._world_size)
         is_routed = not routing.why_keys_are_not_ids(self._stored.dist_type)
         for span in self._span.cut(max(1, band_bytes // records.row_bytes)):
-            band = Band(span, np.zeros(self._world_size, np.int64))
+            band = KeyBand(span, np.zeros(self._world_size, np.int64))
             self.report.bands.append(band)
             for block in records.blocks([span], (), context.block_bytes // _ROUTING_BYTES, context):
                 if is_routed:
@@ -105,7 +107,7 @@ class _RankScan:
                 advance(block.keys.nbytes)
                 yield block.keys
 
-    def _route(self, keys: Array, band: Band) -> None:
+    def _route(self, keys: Array, band: KeyBand) -> None:
         stored = self._stored
         owners = routing.owners(keys, stored.dist_type, stored.world_size)
         self.report.misrouted.add(keys[owners != band.span.rank])

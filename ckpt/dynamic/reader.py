@@ -29,11 +29,11 @@ class Column(NamedTuple):
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
-    def extent(self, span: Span) -> Extent:
+    def extent(self, span: RecordSpan) -> Extent:
         return Extent(self.files[span.rank], span.start * self.row_bytes, span.stop * self.row_bytes)
 
 
-class Span(NamedTuple):
+class RecordSpan(NamedTuple):
     """Consecutive records of one rank."""
 
     rank: int
@@ -44,17 +44,18 @@ class Span(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def cut(self, length: int) -> list[Span]:
+    def cut(self, length: int) -> list[RecordSpan]:
         """Returns its parts of at most so many records."""
         return [
-            Span(self.rank, start, min(start + length, self.stop)) for start in range(self.start, self.stop, length)
+            RecordSpan(self.rank, start, min(start + length, self.stop))
+            for start in range(self.start, self.stop, length)
         ]
 
 
-class Block(NamedTuple):
+class RecordBlock(NamedTuple):
     """The keys of a span, and by name its `[keys, width]` arrays. They are valid until the next block is asked for."""
 
-    span: Span
+    span: RecordSpan
     keys: Array
     arrays: Mapping[str, Array]
 
@@ -84,18 +85,20 @@ class Records:
     def key_file(self, rank: int) -> Location:
         return self.columns[self.key_array].files[rank]
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[RecordSpan]:
         """Returns all records of each rank."""
-        return [Span(rank, 0, count) for rank, count in enumerate(self.counts)]
+        return [RecordSpan(rank, 0, count) for rank, count in enumerate(self.counts)]
 
-    def blocks(self, spans: Iterable[Span], arrays: Iterable[str], length: int, context: Context) -> Iterator[Block]:
+    def blocks(
+        self, spans: Iterable[RecordSpan], arrays: Iterable[str], length: int, context: Context
+    ) -> Iterator[RecordBlock]:
         """Yields the keys of these spans with the named arrays, at most `length` records at a time."""
         # They share one buffer, in which the widest dtypes come first so that all are aligned.
         names = sorted((self.key_array, *arrays), key=lambda name: -self.columns[name].dtype.itemsize)
         columns = {name: self.columns[name] for name in names}
         row_bytes = sum(column.row_bytes for column in columns.values())
 
-        def extents(span: Span) -> list[Extent]:
+        def extents(span: RecordSpan) -> list[Extent]:
             return [column.extent(span) for column in columns.values()]
 
         parts = (part for span in spans for part in span.cut(length))
@@ -109,7 +112,7 @@ class Records:
                     if len(data):
                         context.reader.read_into(file, start, data)
                     read[name] = data.view(column.dtype).reshape(part.length, column.width)
-                yield Block(part, read[self.key_array].reshape(-1), read)
+                yield RecordBlock(part, read[self.key_array].reshape(-1), read)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from ckpt.core.errors import DamagedError
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.dynamic import routing
-from ckpt.dynamic.key_check import Band
-from ckpt.dynamic.reader import Block, Records, Span
+from ckpt.dynamic.key_check import KeyBand
+from ckpt.dynamic.reader import RecordBlock, Records, RecordSpan
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.writing import OutFile
@@ -37,7 +37,7 @@ class Scatter:
     records: Records
     dist_type: str
     world_size: int
-    bands: Sequence[Band]
+    bands: Sequence[KeyBand]
     files: Mapping[str, Sequence[OutFile]]
 
     def counts(self) -> Array:
@@ -84,7 +84,7 @@ class ScatterUnit:
     def __init__(
         self,
         scatter: Scatter,
-        spans: Sequence[Span],
+        spans: Sequence[RecordSpan],
         arrays: Sequence[str],
         starts: Array,
         stops: Array,
@@ -126,7 +126,9 @@ class ScatterUnit:
         # A dump has no place for checksums. The size tells a resumed job whether this unit's part is still there.
         return Receipt(files={file.name: FileRecord(size, 0) for _, _, file, size in self._outputs()})
 
-    def _write(self, block: Block, rows: Array, uploads: Mapping[tuple[str, int], Upload], context: Context) -> int:
+    def _write(
+        self, block: RecordBlock, rows: Array, uploads: Mapping[tuple[str, int], Upload], context: Context
+    ) -> int:
         """Appends the block's records at `rows`, moves those on, and returns the bytes written."""
         scatter = self._scatter
         owners = routing.owners(block.keys, scatter.dist_type, scatter.world_size)
@@ -148,7 +150,7 @@ class ScatterUnit:
         rows += counts
         return int(counts.sum()) * self._row_bytes
 
-    def _changed(self, span: Span) -> DamagedError:
+    def _changed(self, span: RecordSpan) -> DamagedError:
         folder = self._scatter.records.key_file(span.rank).parent
         return DamagedError(
             f"The keys in {folder} changed while they were read. Run it again once nothing writes there."

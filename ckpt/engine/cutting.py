@@ -8,7 +8,7 @@ from ckpt.core.boxes import Box, Shard, ceil_div
 from ckpt.core.tensors.lazy import LazyTensor, Origin
 from ckpt.core.text import KiB
 from ckpt.engine.resources import BAND_BYTES
-from ckpt.engine.steps import Piece, SharedStep, Step
+from ckpt.engine.steps import SharedStep, Step, StepPiece
 
 _SMALL_STEP = 256 * KiB  # consecutive row bands share a step up to this size
 _MIN_STEP_ROWS = 512  # with fewer, each step of a transposed tensor reads far more than it needs
@@ -94,10 +94,10 @@ def _origin_steps(origin: Origin, derived: list[Wanted], max_bytes: int) -> Iter
     if not bands:
         return
     height = len(bands[0])
-    candidates: list[list[Piece]] = [[] for _ in bands]
+    candidates: list[list[StepPiece]] = [[] for _ in bands]
     for key, tensor, shards in derived:
         for box, rank in shards:
-            piece = Piece(key, tensor, box, rank)
+            piece = StepPiece(key, tensor, box, rank)
             reach = origin.reach(box)
             for index in range(reach.start // height, ceil_div(reach.stop, height)):
                 candidates[index].append(piece)
@@ -105,12 +105,12 @@ def _origin_steps(origin: Origin, derived: list[Wanted], max_bytes: int) -> Iter
         yield from _shared_steps(origin, rows, pieces)
 
 
-def _shared_steps(origin: Origin, rows: range, candidates: list[Piece]) -> Iterator[Step]:
+def _shared_steps(origin: Origin, rows: range, candidates: list[StepPiece]) -> Iterator[Step]:
     """Yields a step for these rows of the origin, or several if a piece would be larger than BAND_BYTES."""
     pieces = []
     for candidate in candidates:
         for part in origin.parts(candidate.box, rows):
-            pieces.append(Piece(candidate.key, candidate.tensor, part, candidate.rank))
+            pieces.append(StepPiece(candidate.key, candidate.tensor, part, candidate.rank))
     if not pieces:
         return
     largest = max(piece.nbytes for piece in pieces)
@@ -127,16 +127,16 @@ def _empty_steps(key: str, tensor: LazyTensor, shards: Sequence[Shard], filled: 
     for box, rank in shards:
         if box.offsets not in taken:
             taken.add(box.offsets)
-            yield Step([Piece(key, tensor, box, rank)])
+            yield Step([StepPiece(key, tensor, box, rank)])
 
 
 def _plain_steps(key: str, tensor: LazyTensor, shards: list[Shard], max_bytes: int) -> Iterator[Step]:
     """Yields a step for each row band, or for several consecutive ones if they are small."""
     for group in _column_groups(tensor, shards):
-        pending: list[Piece] = []
+        pending: list[StepPiece] = []
         pending_bytes = 0
         for band in _bands(group, tensor.dtype.itemsize, max_bytes):
-            pieces = [Piece(key, tensor, box, rank) for box, rank in band]
+            pieces = [StepPiece(key, tensor, box, rank) for box, rank in band]
             nbytes = sum(piece.nbytes for piece in pieces)
             if pending and (pending_bytes + nbytes > _SMALL_STEP or not _follows(pending[-1], pieces[0])):
                 yield Step(pending)
@@ -156,7 +156,7 @@ def _equal_bands(rows: range, max_height: int) -> list[range]:
     return [rows[low : low + height] for low in range(0, len(rows), height)]
 
 
-def _follows(earlier: Piece, later: Piece) -> bool:
+def _follows(earlier: StepPiece, later: StepPiece) -> bool:
     return earlier.box.rows.stop == later.box.rows.start
 
 

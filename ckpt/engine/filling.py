@@ -10,7 +10,7 @@ from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Advance, CallUnit
 from ckpt.engine.resources import Resources
-from ckpt.engine.steps import Piece, Sink, Step, stream
+from ckpt.engine.steps import Sink, Step, StepPiece, stream
 
 
 class Target(Protocol):
@@ -32,13 +32,13 @@ class _Filler(Sink):
         self._targets = targets
         self._context = context
 
-    def window(self, piece: Piece, box: Box) -> Array | None:
+    def window(self, piece: StepPiece, box: Box) -> Array | None:
         return self._targets[piece.key].view(box)
 
-    def takes_any_layout(self, piece: Piece) -> bool:
+    def takes_any_layout(self, piece: StepPiece) -> bool:
         return self._targets[piece.key].is_on_device
 
-    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+    def deliver(self, piece: StepPiece, box: Box, values: Array) -> None:
         self._targets[piece.key].write(box, values, self._context)
 
 

@@ -25,7 +25,7 @@ _PARTS_PER_BLOCK = 4  # beyond this many reads or writes, a block grows
 
 
 @dataclass(slots=True, eq=False)
-class Piece:
+class StepPiece:
     """The part of one shard that lies in one step."""
 
     key: str
@@ -51,7 +51,7 @@ class Block(NamedTuple):
 
     tensor: LazyTensor
     box: Box
-    parts: list[tuple[Piece, Box]]
+    parts: list[tuple[StepPiece, Box]]
     origin: Origin | None = None
     is_tile: bool = False
 
@@ -59,7 +59,7 @@ class Block(NamedTuple):
 class Step:
     """Pieces of one tensor that are read together."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: list[StepPiece]) -> None:
         self.pieces = pieces
         self.nbytes = sum(piece.nbytes for piece in pieces)
 
@@ -104,7 +104,7 @@ class Step:
             return cached_bytes
         return context.move_bytes
 
-    def _parts_in(self, box: Box, index: BoxIndex) -> list[tuple[Piece, Box]]:
+    def _parts_in(self, box: Box, index: BoxIndex) -> list[tuple[StepPiece, Box]]:
         if len(self.pieces) == 1:
             return [(self.pieces[0], box)]
         parts = []
@@ -119,7 +119,7 @@ class Step:
 class SharedStep(Step):
     """Pieces that are made from one band of their origin: gathered rows, or quantized rows with their scales."""
 
-    def __init__(self, pieces: list[Piece], origin: Origin, rows: range) -> None:
+    def __init__(self, pieces: list[StepPiece], origin: Origin, rows: range) -> None:
         super().__init__(pieces)
         self._origin = origin
         self._rows = rows
@@ -142,16 +142,16 @@ def _cached_bytes(context: Context, parts: int) -> int:
 class Sink(ABC):
     """Where the values of pieces go."""
 
-    def window(self, piece: Piece, box: Box) -> Array | None:
+    def window(self, piece: StepPiece, box: Box) -> Array | None:
         """Returns memory that this part of a piece can be read straight into, if there is any."""
         return None
 
-    def takes_any_layout(self, piece: Piece) -> bool:
+    def takes_any_layout(self, piece: StepPiece) -> bool:
         """Whether it wants this piece's values as they are stored, because it rearranges them faster than the CPU."""
         return False
 
     @abstractmethod
-    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+    def deliver(self, piece: StepPiece, box: Box, values: Array) -> None:
         """Takes the values of a part of a piece. They are valid only during the call."""
 
 

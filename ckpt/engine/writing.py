@@ -21,7 +21,7 @@ from ckpt.core.tensors.file_layout import FileLayout, FileRecord, Frame
 from ckpt.core.text import KiB
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
-from ckpt.engine.steps import Piece, Sink, Step, stream
+from ckpt.engine.steps import Sink, Step, StepPiece, stream
 from ckpt.storage.local import InPlace
 from ckpt.storage.location import Location
 from ckpt.storage.store import Upload
@@ -57,7 +57,7 @@ class OutFile:
         return self.folder / self.name
 
 
-class Place(NamedTuple):
+class PlaceInFile(NamedTuple):
     """Where a piece goes. The head of its frame starts at `offset`."""
 
     file: OutFile
@@ -70,7 +70,7 @@ class WriteUnit:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.places: dict[Piece, Place] = {}
+        self.places: dict[StepPiece, PlaceInFile] = {}
         self.nbytes = 0
         self.memory = 0
 
@@ -82,13 +82,13 @@ class WriteUnit:
         unit = WriteUnit()
         offset = 0
         for section in layout.sections:
-            piece = Piece(section.key, section.tensor, Box.whole(section.tensor.shape))
-            unit.add(Step([piece]), [Place(file, offset, section.frame)])
+            piece = StepPiece(section.key, section.tensor, Box.whole(section.tensor.shape))
+            unit.add(Step([piece]), [PlaceInFile(file, offset, section.frame)])
             offset += section.size
         unit.memory = file.folder.store.upload_memory(file.size)
         return unit
 
-    def add(self, step: Step, places: Sequence[Place]) -> None:
+    def add(self, step: Step, places: Sequence[PlaceInFile]) -> None:
         """Adds a step, with a place for each of its pieces."""
         self.steps.append(step)
         self.places.update(zip(step.pieces, places))
@@ -115,14 +115,14 @@ class _OpenFile:
 class _Writer(Sink):
     """The sink that appends to each piece, and publishes each file as soon as its last piece is whole."""
 
-    def __init__(self, places: dict[Piece, Place], context: Context) -> None:
+    def __init__(self, places: dict[StepPiece, PlaceInFile], context: Context) -> None:
         self._places = places
         self._context = context
-        self._pieces: dict[OutFile, list[Piece]] = {}
+        self._pieces: dict[OutFile, list[StepPiece]] = {}
         for piece, place in places.items():
             self._pieces.setdefault(place.file, []).append(piece)
         self._open: dict[OutFile, _OpenFile] = {}
-        self._written: dict[Piece, tuple[int, int]] = {}  # bytes so far, and their CRC
+        self._written: dict[StepPiece, tuple[int, int]] = {}  # bytes so far, and their CRC
         self._publishing: deque[Future[None]] = deque()
         self._records: dict[str, FileRecord] = {}
 
@@ -131,7 +131,7 @@ class _Writer(Sink):
         """Whether all its files take their bytes in any order."""
         return not any(file.folder.is_remote for file in self._pieces)
 
-    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+    def deliver(self, piece: StepPiece, box: Box, values: Array) -> None:
         if values.flags.c_contiguous:
             self._append(piece, raw_bytes(values).data)
             return
@@ -139,7 +139,7 @@ class _Writer(Sink):
             copy_into(packed, values)
             self._append(piece, raw_bytes(packed).data)
 
-    def _append(self, piece: Piece, data: memoryview) -> None:
+    def _append(self, piece: StepPiece, data: memoryview) -> None:
         file, offset, frame = self._places[piece]
         upload = self.upload(file)
         before, crc = self._written.get(piece, (0, 0))
@@ -174,7 +174,7 @@ class _Writer(Sink):
             self._open[file] = state
         return state.upload
 
-    def finish_piece(self, piece: Piece, nbytes: int, crc: int, tail: bytes) -> None:
+    def finish_piece(self, piece: StepPiece, nbytes: int, crc: int, tail: bytes) -> None:
         """Accounts for a piece that has been written whole, with its frame."""
         file, _, frame = self._places[piece]
         self._written[piece] = (nbytes, crc)
@@ -231,12 +231,12 @@ class _Writer(Sink):
 class _TileWriter(Sink):
     """The sink that writes the parts of a piece in any order, which only local files allow."""
 
-    def __init__(self, writer: _Writer, places: dict[Piece, Place]) -> None:
+    def __init__(self, writer: _Writer, places: dict[StepPiece, PlaceInFile]) -> None:
         self._writer = writer
         self._places = places
-        self._written: dict[Piece, tuple[int, int]] = {}  # bytes so far, and their share of the CRC
+        self._written: dict[StepPiece, tuple[int, int]] = {}  # bytes so far, and their share of the CRC
 
-    def deliver(self, piece: Piece, box: Box, values: Array) -> None:
+    def deliver(self, piece: StepPiece, box: Box, values: Array) -> None:
         file, offset, frame = self._places[piece]
         upload = self._writer.upload(file)
         payload_start = offset + len(frame.head)

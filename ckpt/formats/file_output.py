@@ -9,8 +9,8 @@ from ckpt.engine.cutting import Wanted, cut_steps, in_units
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import unit_bytes
-from ckpt.engine.steps import Piece
-from ckpt.engine.writing import OutFile, Place, WriteUnit
+from ckpt.engine.steps import StepPiece
+from ckpt.engine.writing import OutFile, PlaceInFile, WriteUnit
 from ckpt.formats.output import Attempt, Footprint, Output, Publication
 from ckpt.storage.local import InPlace
 
@@ -78,7 +78,7 @@ class _LocalFile(Output):
             unit = WriteUnit()
             for step in steps:
                 offsets = [starts[piece.tensor] + _offset_in_tensor(piece) for piece in step.pieces]
-                unit.add(step, [Place(self._file, offset, Frame()) for offset in offsets])
+                unit.add(step, [PlaceInFile(self._file, offset, Frame()) for offset in offsets])
             self._units.append(unit)
         return self._units
 
@@ -91,7 +91,7 @@ class _LocalFile(Output):
 
     def _section_crcs(self, receipts: Sequence[Receipt]) -> list[int]:
         """Combines the CRCs of each tensor's bands, from top to bottom."""
-        written: list[tuple[Piece, int]] = []
+        written: list[tuple[StepPiece, int]] = []
         for unit, receipt in zip(self._units, receipts, strict=True):
             written.extend(zip(unit.places, receipt.crcs))
         crcs = {section.tensor: 0 for section in self._layout.sections}
@@ -100,6 +100,6 @@ class _LocalFile(Output):
         return list(crcs.values())
 
 
-def _offset_in_tensor(piece: Piece) -> int:
+def _offset_in_tensor(piece: StepPiece) -> int:
     row_bytes = piece.nbytes // len(piece.box.rows)
     return piece.box.rows.start * row_bytes

@@ -14,7 +14,7 @@ from ckpt.formats.codecs.unsupported import refuse_unsupported
 from ckpt.formats.source import Source
 from ckpt.formats.structure import TOP_LEVEL
 from ckpt.tables.table import TableCatalog
-from ckpt.transforms.keys.containers import Step, build_container, missing_empty_children
+from ckpt.transforms.keys.containers import PathStep, build_container, missing_empty_children
 
 
 def structure_notes(catalog: Catalog, source: Source) -> list[Note]:
@@ -71,7 +71,7 @@ class _Nester:
         key = key_of(path)
         record = None if path == ("",) else self._containers.get(key)  # the empty key is the top level's
         # The steps IntKey(1) and "1" are equal, so children go by the keys that the dict will have.
-        children: dict[Step, tuple[Step, dict[KeyPath, Any]]] = {}
+        children: dict[PathStep, tuple[PathStep, dict[KeyPath, Any]]] = {}
         for rest, leaf in below.items():
             children.setdefault(_own_key(rest[0]), (rest[0], {}))[1][rest[1:]] = leaf
         for step in missing_empty_children(record, key, self._containers):
@@ -90,7 +90,7 @@ class _Nester:
         return container
 
 
-def _own_key(step: Step) -> Step:
+def _own_key(step: PathStep) -> PathStep:
     return step.number if isinstance(step, IntKey) else step
 
 

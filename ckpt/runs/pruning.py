@@ -17,7 +17,7 @@ from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import REMOVING, is_leftover
 from ckpt.runs.retention import Best, Contents, ContentsOf, KeptSteps, Retention
-from ckpt.runs.run import Run, Step, files_of, find_run, oldest_first, probe_step
+from ckpt.runs.run import Run, SavedStep, files_of, find_run, oldest_first, probe_step
 from ckpt.runs.step_patterns import parse_pattern
 from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -76,7 +76,7 @@ def prune_run(
     protected: Collection[str] = (),
     also_linked_from: Location | None = None,
     dry_run: bool = False,
-    arriving: Mapping[Step, Contents | None] | None = None,
+    arriving: Mapping[SavedStep, Contents | None] | None = None,
 ) -> PruneResult:
     """Prunes a run.
 
@@ -106,7 +106,7 @@ def _expired_steps(
     allow: Globals,
     own_only: bool,
     protected: Collection[str],
-    arriving: Mapping[Step, Contents | None],
+    arriving: Mapping[SavedStep, Contents | None],
     notes: list[Note],
 ) -> list[Location]:
     """Returns the steps that newer ones displace, oldest first."""

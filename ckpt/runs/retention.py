@@ -17,7 +17,7 @@ from ckpt.checkpoint.registry import looks_like_checkpoint
 from ckpt.checkpoint.status import Committed
 from ckpt.core.errors import UsageError
 from ckpt.formats.manifest import Metrics
-from ckpt.runs.run import Step, oldest_first
+from ckpt.runs.run import SavedStep, oldest_first
 from ckpt.runs.step_patterns import Position
 from ckpt.storage.location import Location
 from ckpt.tables.keys import unwrapped
@@ -38,7 +38,7 @@ class Best(NamedTuple):
             raise UsageError(f"Write the best step to keep as max:METRIC or min:METRIC, not as {text!r}.")
         return Best(metric, mode.lower() == "max")
 
-    def among(self, steps: Iterable[Step], contents_of: ContentsOf) -> Step | None:
+    def among(self, steps: Iterable[SavedStep], contents_of: ContentsOf) -> SavedStep | None:
         """Returns the best complete step with finite weights, and of equal ones the newest. A link is none."""
         scores = {}
         for step in oldest_first(steps)[::-1]:
@@ -124,13 +124,13 @@ class KeptSteps:
     def __init__(self, keep: int | None, contents_of: ContentsOf) -> None:
         self._keep = keep
         self._contents_of = contents_of
-        self._steps: list[Step] = []
+        self._steps: list[SavedStep] = []
         self._contents: dict[Location, Contents | None] = {}
 
-    def add(self, step: Step) -> None:
+    def add(self, step: SavedStep) -> None:
         self._steps.append(step)
 
-    def displace(self, older: Step, contents: Contents) -> bool:
+    def displace(self, older: SavedStep, contents: Contents) -> bool:
         """Whether enough of these steps can stand in for an older one. `Contents()` asks for any complete ones.
 
         Steps at one position count once, and none of them displaces another: nothing says which is the better.
@@ -144,13 +144,13 @@ class KeptSteps:
                 return True
         return False
 
-    def is_last_good(self, older: Step, contents: Contents | None) -> bool:
+    def is_last_good(self, older: SavedStep, contents: Contents | None) -> bool:
         """Whether an older step has finite weights, and none of those that could stand in for it has."""
         if contents is None or contents.non_finite:
             return False
         return all(newer.non_finite for _, newer in self._stand_ins(older, contents))
 
-    def _stand_ins(self, older: Step, contents: Contents) -> Iterator[tuple[Position, Contents]]:
+    def _stand_ins(self, older: SavedStep, contents: Contents) -> Iterator[tuple[Position, Contents]]:
         for position, location in self._steps:
             if position == older.position:
                 continue

@@ -19,7 +19,7 @@ from ckpt.storage.store import Info
 _MOST_SAVES = 500  # bare numbers that imply more saves than this before the oldest may be years, dates or job ids
 
 
-class Step(NamedTuple):
+class SavedStep(NamedTuple):
     """A folder, or a single file. Several may have the same position, as `step-7` and `step-007` do."""
 
     position: Position
@@ -34,7 +34,7 @@ class Step(NamedTuple):
         return self.location.name
 
 
-def oldest_first(steps: Iterable[Step]) -> list[Step]:
+def oldest_first(steps: Iterable[SavedStep]) -> list[SavedStep]:
     """At one position the longer name comes later, as Lightning's `-v1` does."""
     return sorted(steps, key=lambda step: (step.position, len(step.name), step.name))
 
@@ -111,16 +111,16 @@ class Run:
         return bool(markers_in(self.others)) or DCP.is_begun(self.others)
 
 
-def _steps_among(children: dict[str, Info], root: Location, pattern: StepPattern) -> list[Step]:
+def _steps_among(children: dict[str, Info], root: Location, pattern: StepPattern) -> list[SavedStep]:
     steps = []
     for name, info in children.items():
         position = pattern.position(name)
         if position is not None and (info.is_folder or pattern.takes_files):
-            steps.append(Step(position, root / name))
+            steps.append(SavedStep(position, root / name))
     return oldest_first(steps)
 
 
-def _could_be_steps(steps: list[Step]) -> bool:
+def _could_be_steps(steps: list[SavedStep]) -> bool:
     """Ranks and a sweep's jobs count up from 0. Steps are multiples of an interval, except perhaps for the last."""
     numbers = [step.number for step in steps]
     if len(numbers) > 1 and numbers == list(range(len(numbers))):
@@ -131,7 +131,7 @@ def _could_be_steps(steps: list[Step]) -> bool:
     return numbers[0] <= _MOST_SAVES * interval
 
 
-def _holds_steps(step: Step) -> bool:
+def _holds_steps(step: SavedStep) -> bool:
     """Whether the folder is a whole run, and so not one step."""
     children = step.location.children()
     return any(_steps_among(children, step.location, pattern) for pattern in (STEP_N, *OTHER_TRAINERS))

@@ -92,13 +92,13 @@ class Collection:
     def in_place_of_float(self, quantized: nn.Module) -> nn.Module:
         """Returns a module around the quantized one that is called as the float module is."""
         if isinstance(self._module, PooledArch):
-            return _Arranged(quantized, self._module.arrange)
+            return _ArrangedCollection(quantized, self._module.arrange)
         if self.id_maps is not None and self.id_maps not in quantized.children():
             return _BehindIdMaps(quantized, self.id_maps)
         return quantized
 
 
-class _Arranged(nn.Module):
+class _ArrangedCollection(nn.Module):
     """A PEA or VLE for inference."""
 
     def __init__(self, bags: nn.Module, arrange: Arrange) -> None:
@@ -125,7 +125,7 @@ class _BehindIdMaps(nn.Module):
 
 def quantized_in(module: nn.Module) -> nn.Module:
     """Returns the quantized module in what `Collection.in_place_of_float` has returned."""
-    return module.bags if isinstance(module, (_Arranged, _BehindIdMaps)) else module
+    return module.bags if isinstance(module, (_ArrangedCollection, _BehindIdMaps)) else module
 
 
 def collections_of(module: nn.Module, path: str = "") -> Iterator[Collection]:

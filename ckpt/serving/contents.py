@@ -24,7 +24,7 @@ _CALLER_OF_LOAD_MODEL = 4  # the stack level beyond `contents_for`, `load_model`
 
 
 @dataclass(frozen=True)
-class Contents:
+class ModelContents:
     """What a checkpoint holds for a model, by the model's own keys.
 
     Attributes:
@@ -54,7 +54,7 @@ def contents_for(
     quantize: Overrides,
     strict: bool,
     built_bits: Mapping[str, int] | None = None,
-) -> Contents:
+) -> ModelContents:
     """Returns the checkpoint's contents, adapted to a model.
 
     Args:
@@ -117,7 +117,7 @@ def contents_for(
         elif key in configs and tensor is catalog.entries[saved]:  # quantized here, and not adapted
             saved_keys[key.removeprefix(prefix)] = saved
             floats[key.removeprefix(prefix)] = checkpoint.catalog.tables[saved]
-    return Contents(
+    return ModelContents(
         tensors={key.removeprefix(prefix): tensor for key, tensor in tensors.items()},
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},

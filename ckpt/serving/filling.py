@@ -26,8 +26,8 @@ from ckpt.live.shards import LocalShard
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, live_fill, resources_for
 from ckpt.live.values import decode
-from ckpt.serving.contents import Contents
-from ckpt.serving.served import Changes
+from ckpt.serving.contents import ModelContents
+from ckpt.serving.served import ChangesToApply
 from ckpt.state.compat.inference import quantized_shards
 from ckpt.tables.table import QBIAS, QSCALE
 from ckpt.transforms.cast import overflow_notes
@@ -45,12 +45,16 @@ class Filler:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, contents: Contents, resources: Resources, changes: Changes | None = None
+        self,
+        checkpoint: Checkpoint,
+        contents: ModelContents,
+        resources: Resources,
+        changes: ChangesToApply | None = None,
     ) -> None:
         self._checkpoint = checkpoint
         self._contents = contents
         self._resources = resources
-        self._changes = changes or Changes()
+        self._changes = changes or ChangesToApply()
         self._notes = list(contents.notes)
 
     def fill_dense(self, model: nn.Module) -> None:
@@ -125,7 +129,7 @@ class _Repeated(LiveTensor):
         return None
 
 
-def table_targets(keys: Mapping[str, str], module: Any, contents: Contents) -> dict[str, LiveTensor]:
+def table_targets(keys: Mapping[str, str], module: Any, contents: ModelContents) -> dict[str, LiveTensor]:
     """Returns the memory of a quantized module's weights, scales and biases, by their keys.
 
     Args:

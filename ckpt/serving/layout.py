@@ -15,7 +15,7 @@ from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.kinds.managed_collision import ManagedCollision, id_map_of
 from ckpt.tables.kinds.pruned import Pruned
-from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.table import QBIAS, QSCALE, Plain, Table, TableCatalog, refuse
 from ckpt.transforms.rows.quantize import chosen_bits, quantize
 
@@ -125,7 +125,7 @@ def _exported_bits(table: Table, config: Any, asked: int | None) -> int:
     )
 
 
-def served_layout(dense: Mapping[str, Any], configs: Mapping[str, Any], bits: Mapping[str, int]) -> Layout:
+def served_layout(dense: Mapping[str, Any], configs: Mapping[str, Any], bits: Mapping[str, int]) -> TargetLayout:
     """Returns the layout of a model's dense tensors, and of the weights, scales and biases of its quantized tables."""
     tensors = {}
     for key, config in configs.items():
@@ -137,4 +137,4 @@ def served_layout(dense: Mapping[str, Any], configs: Mapping[str, Any], bits: Ma
     for key, value in dense.items():
         if isinstance(value, torch.Tensor):
             tensors[key] = TensorSpec(tuple(value.shape), numpy_dtype(value.dtype))
-    return Layout(tensors=tensors, by_position=of_tables)
+    return TargetLayout(tensors=tensors, by_position=of_tables)

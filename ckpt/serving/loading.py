@@ -15,7 +15,7 @@ from ckpt.formats.codecs.unpickle import Allow
 from ckpt.serving.collections import child_path, collections_of
 from ckpt.serving.contents import contents_for
 from ckpt.serving.filling import Filler, table_targets
-from ckpt.serving.placement import Placement
+from ckpt.serving.placement import ModelPlacement
 from ckpt.serving.served import ATTRIBUTE, Served, replaced
 from ckpt.state.compat.inference import materialize
 from ckpt.storage.location import PathLike, StorageOptions, locate
@@ -62,7 +62,7 @@ def load_model(
     resources = Resources.of(memory, workers).between(checkpoint.location)
     model = copy.deepcopy(model)
     collections = list(collections_of(model))
-    placement = Placement(collections, plan, env, device)
+    placement = ModelPlacement(collections, plan, env, device)
     remainders = {collection.path: collection.remainder(placement.device) for collection in collections}
     model = replaced(model, remainders)
     _refuse_unsaved_meta_tensors(model)

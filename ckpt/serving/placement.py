@@ -22,7 +22,7 @@ ModulePlan = dict[str, Any]  # a table's name -> its ParameterSharding
 _FUSED_PARAMS = {name: value for name, value in DEFAULT_FUSED_PARAMS.items() if name != FUSED_PARAM_BOUNDS_CHECK_MODE}
 
 
-class Placement:
+class ModelPlacement:
     """Where each table of a served model goes.
 
     Attributes:

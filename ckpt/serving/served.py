@@ -9,19 +9,19 @@ from torch import nn
 from ckpt.checkpoint.identity import content_id
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.formats.safetensors.format import SAFETENSORS
-from ckpt.serving.contents import Contents
+from ckpt.serving.contents import ModelContents
 
 ATTRIBUTE = "_ckpt_served"
 
 
-class Held(NamedTuple):
-    """The save that a model holds, and the `Contents.saved_keys` with which it was loaded."""
+class HeldSave(NamedTuple):
+    """The save that a model holds, and the `ModelContents.saved_keys` with which it was loaded."""
 
     id: str
     saved_keys: Mapping[str, str]
 
 
-class Changes(NamedTuple):
+class ChangesToApply(NamedTuple):
     """How a model gets to a later save: by the rows that so many deltas store, for these of its keys."""
 
     steps: int = 0
@@ -47,23 +47,23 @@ class Served:
     bits: Mapping[str, int]
     prefix: str | None
     strict: bool
-    held: Held | None = None
+    held: HeldSave | None = None
 
-    def note_contents(self, checkpoint: Checkpoint, contents: Contents) -> None:
+    def note_contents(self, checkpoint: Checkpoint, contents: ModelContents) -> None:
         """Records that the model now holds this checkpoint, unless naming that would mean reading it all again."""
         if checkpoint.source.format != SAFETENSORS.name:  # which has no checksums
-            self.held = Held(content_id(checkpoint.source), contents.saved_keys)
+            self.held = HeldSave(content_id(checkpoint.source), contents.saved_keys)
 
-    def changes_to(self, checkpoint: Checkpoint, contents: Contents) -> Changes:
+    def changes_to(self, checkpoint: Checkpoint, contents: ModelContents) -> ChangesToApply:
         """Returns the way from the held save to this one. It has no keys if no chain of deltas leads there."""
         if self.held is None or checkpoint.source.parts:
-            return Changes()
+            return ChangesToApply()
         # A delta is relative to the rows as they were saved, and a load may have rearranged those.
         keys = {key for key, _ in self.held.saved_keys.items() & contents.saved_keys.items()}
         for steps, parent in enumerate(checkpoint.source.ancestors(), start=1):
             if parent.record.id == self.held.id:
-                return Changes(steps, keys)
-        return Changes()
+                return ChangesToApply(steps, keys)
+        return ChangesToApply()
 
 
 def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Module:

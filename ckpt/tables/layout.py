@@ -36,7 +36,7 @@ class TensorSpec(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class TargetLayout:
     """The tensors and tables of a live job, of a served model, or of a checkpoint that is to be written.
 
     Attributes:

@@ -9,7 +9,7 @@ from ckpt.tables.table import TableCatalog
 Names = Mapping[str, Mapping[str, Sequence[str]]]  # an optimizer's key -> a position, as text -> the names there
 
 
-class ParameterStates:
+class StateOwners:
     """The parameters that each key of optimizer state is kept for, tables included.
 
     Args:

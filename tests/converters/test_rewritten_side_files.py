@@ -8,7 +8,7 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
 from ckpt.formats.side_files import with_content
 from ckpt.storage.location import locate
-from converters.formats import Target
+from converters.formats import OutputTarget
 from converters.writing import write
 
 
@@ -21,7 +21,7 @@ def test_a_rewritten_side_file_takes_the_place_of_its_copy(tmp_path):
     result = write(
         source,
         source.catalog,
-        Target(locate(out)),
+        OutputTarget(locate(out)),
         JobOptions(),
         notes=[],
         parts={},

@@ -13,7 +13,7 @@ from ckpt.core.tensors.catalog import Catalog
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.codecs.objects import ObjectValue
-from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.recognize import recognize
 from ckpt.transforms.adapt.to_layout import adapt
 from ckpt.transforms.id_maps.saved_ids import EMPTY
@@ -48,7 +48,7 @@ def layout_of(entries, **fields):
     tensors = {}
     for key, tensor in catalog.tensors().items():
         tensors[key] = TensorSpec(tensor.shape, tensor.dtype, tuple(shard.box for shard in tensor.shards))
-    return Layout(tensors=tensors, paths=catalog.paths, tables=catalog.tables, **fields)
+    return TargetLayout(tensors=tensors, paths=catalog.paths, tables=catalog.tables, **fields)
 
 
 def adapted(source, target, **options):
@@ -284,8 +284,8 @@ def test_a_large_tensor_is_checked_while_it_streams():
 
 def test_a_cast_is_noted_by_the_ranks_that_read_it():
     half = np.dtype(np.float16)
-    assert kinds(adapted({"x": floats(1, 2)}, Layout(tensors={"x": TensorSpec((2,), half)}))) == ["cast"]
-    result = adapted({"x": floats(1, 2)}, Layout(tensors={"x": TensorSpec((2,), half, ())}))
+    assert kinds(adapted({"x": floats(1, 2)}, TargetLayout(tensors={"x": TensorSpec((2,), half)}))) == ["cast"]
+    result = adapted({"x": floats(1, 2)}, TargetLayout(tensors={"x": TensorSpec((2,), half, ())}))
     assert not result.notes and result.catalog.tensor("x").dtype == half
 
 

@@ -18,7 +18,7 @@ from ckpt.core.tensors.file_layout import FileLayout, Section
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.formats.codecs import pickling
 from ckpt.formats.codecs.calls import Call, is_deferred
-from ckpt.formats.codecs.standins import COMPOSITE_NAMES, Device, Size, TorchDType
+from ckpt.formats.codecs.standins import COMPOSITE_NAMES, Size, TorchDevice, TorchDType
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.formats.codecs.zip_writer import FIXED_MEMBERS, ZipLayout
 
@@ -177,7 +177,7 @@ class Pickler:
             return pickling.name(f"torch.{node.name}")
         if kind is Size:
             return pickling.call("torch.Size", pickling.integers(node))
-        if kind is Device:
+        if kind is TorchDevice:
             return pickling.call("torch.device", *(self.dump(part) for part in node if part is not None))
         if kind is bytes:
             return pickling.call("_codecs.encode", pickling.string(node.decode("latin1")), pickling.string("latin1"))

@@ -51,7 +51,7 @@ class Size(tuple[int, ...]):
     """A `torch.Size`."""
 
 
-class Device(NamedTuple):
+class TorchDevice(NamedTuple):
     """A `torch.device`."""
 
     type: str
@@ -242,7 +242,7 @@ TORCH_GLOBALS: dict[str, Any] = {
     **{f"torch.{storage}Storage": TorchDType(name) for storage, name in _QUANTIZED_STORAGES.items()},
     "torch.storage.UntypedStorage": TorchDType("uint8"),
     "torch.Size": Size,
-    "torch.device": Device,
+    "torch.device": TorchDevice,
     "torch.torch_version.TorchVersion": str,
     "torch.Tensor": record("Tensor"),
     "torch.nn.parameter.Parameter": record("Parameter"),

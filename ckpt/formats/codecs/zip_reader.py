@@ -28,7 +28,7 @@ _CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 
 
-class Member(NamedTuple):
+class ZipMember(NamedTuple):
     """A member as the directory describes it. `header` and `record` are the positions of its two entries."""
 
     header: int
@@ -50,7 +50,7 @@ class Archive:
 
     def __init__(self, extent: Extent, key: str, reader: Reader) -> None:
         self.extent = extent
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, ZipMember] = {}
         self.names: list[str] = []
         self._key = key
         self._reader = reader
@@ -160,7 +160,7 @@ class Archive:
             if top_folder is None:
                 top_folder = folder
             if folder == top_folder:
-                self.members[name] = Member(header, stored_size, size, crc, method, flags, record)
+                self.members[name] = ZipMember(header, stored_size, size, crc, method, flags, record)
 
 
 def big_endian(file: object) -> UnsupportedError:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from ckpt.core.reading.checksums import crc32
-from ckpt.formats.codecs.zip_reader import Member
+from ckpt.formats.codecs.zip_reader import ZipMember
 
 _CRC_IN_RECORD = 16
 
@@ -19,7 +19,7 @@ class ZipTemplate:
         start: where those begin.
     """
 
-    def __init__(self, data: bytes, members: Sequence[Member], payload: Member, start: int) -> None:
+    def __init__(self, data: bytes, members: Sequence[ZipMember], payload: ZipMember, start: int) -> None:
         self._payload = slice(start, start + payload.size)
         self._crc_start = payload.record + _CRC_IN_RECORD
 

@@ -11,8 +11,8 @@ from ckpt.core.tensors.file_layout import FileLayout, Frame, Section
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.engine.cutting import UnitBudget, Wanted, cut_steps
 from ckpt.engine.resources import Resources
-from ckpt.engine.steps import Piece, Step
-from ckpt.engine.writing import OutFile, Place, WriteUnit
+from ckpt.engine.steps import Step, StepPiece
+from ckpt.engine.writing import OutFile, PlaceInFile, WriteUnit
 from ckpt.formats.codecs.zip_writer import tensor_frame
 from ckpt.formats.dcp.metadata import Item
 from ckpt.storage.location import Location
@@ -62,7 +62,7 @@ class DcpPacker:
 
     def add_value(self, key: str, value: Value, rank: int = 0) -> None:
         data = value.encoded()
-        self._place(Step([Piece(key, data, Box.whole(data.shape), rank)]), is_value=True)
+        self._place(Step([StepPiece(key, data, Box.whole(data.shape), rank)]), is_value=True)
 
     def _is_full(self, unit: WriteUnit, step: Step) -> bool:
         memory = unit.memory + sum(self._folder.store.upload_memory(piece.nbytes) for piece in step.pieces)
@@ -88,7 +88,7 @@ class DcpPacker:
                 self._files[piece.rank, number] = file
             frame = Frame() if is_value else tensor_frame(piece.tensor.dtype, piece.box.sizes)
             length = len(frame.head) + piece.nbytes + frame.tail_size
-            places.append(Place(file, file.size, frame))
+            places.append(PlaceInFile(file, file.size, frame))
             name = file.name.removeprefix(self._prefix)
             self.items.append(Item(piece.key, None if is_value else piece.box, name, file.size, length))
             unit.memory += upload_memory(file.size + length) - upload_memory(file.size)

@@ -8,7 +8,7 @@ from ckpt.core.tensors.file_layout import FileLayout
 from ckpt.core.tensors.lazy import LazyTensor, Region
 from ckpt.formats.codecs.calls import Call, deferred
 from ckpt.formats.codecs.objects import Instance, torch_layout
-from ckpt.formats.codecs.standins import Device, Size, TorchDType
+from ckpt.formats.codecs.standins import Size, TorchDevice, TorchDType
 from ckpt.formats.codecs.trees import map_leaves
 from ckpt.tables.table import TableCatalog
 
@@ -25,7 +25,7 @@ _REBUILD_FROM_TYPE = deferred("torch._tensor._rebuild_from_type_v2")
 _REBUILD_WRAPPER = deferred("torch._utils._rebuild_wrapper_subclass")
 _STRIDED = deferred("torch.serialization._get_layout")("torch.strided")
 _GROUP_STATE = deferred("builtins.getattr")(_SHARDED_TENSOR, "ProcessGroupState")
-_CPU = Device("cpu")
+_CPU = TorchDevice("cpu")
 
 
 class RankFiles:

@@ -50,7 +50,7 @@ def read_snapshot(folder: Location, allow: Globals | None = None) -> Source:
         metadata = _read_metadata(file)
         world_size = max(1, int(metadata["world_size"]))
         check_limit(file, "ranks", world_size, MAX_WORLD_SIZE)
-        builder = _Builder(folder, metadata["manifest"], allow or {})
+        builder = _SnapshotBuilder(folder, metadata["manifest"], allow or {})
         for name in sorted(metadata["manifest"], key=_rank_of):
             builder.add(name)
         catalog = builder.merger.catalog()
@@ -86,7 +86,7 @@ def _dtype(tensor: Fields) -> TorchDType:
     return TorchDType(tensor["dtype"].removeprefix("torch."))
 
 
-class _Builder:
+class _SnapshotBuilder:
     """Collects the entries of a manifest, whose names are `{rank}/{path}`."""
 
     def __init__(self, folder: Location, manifest: Mapping[str, Fields], allow: Globals) -> None:

@@ -26,7 +26,7 @@ from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.source import Parent
 from ckpt.runs.pruning import PruneResult, prune_run
 from ckpt.runs.retention import Best, Contents, KeptSteps, Retention
-from ckpt.runs.run import Run, Step, files_of, find_run, oldest_first, probe_step, with_ancestors
+from ckpt.runs.run import Run, SavedStep, files_of, find_run, oldest_first, probe_step, with_ancestors
 from ckpt.runs.run_files import copy_run_files, run_files
 from ckpt.runs.step_patterns import StepPattern, parse_pattern
 from ckpt.runs.sync.copying import CopyOutput, copy_footprint, plan_copy
@@ -210,7 +210,7 @@ class Syncer:
         if self._options.dry_run:
             for position, location in self._run.steps:
                 if location.name in chosen:
-                    arriving[Step(position, self._destination / location.name)] = self._looks[location].contents
+                    arriving[SavedStep(position, self._destination / location.name)] = self._looks[location].contents
         return prune_run(
             self._run.at(self._destination),
             retention,

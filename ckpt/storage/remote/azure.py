@@ -15,7 +15,7 @@ from fsspec.asyn import sync
 
 from ckpt.core.errors import MissingFileError, StorageError, UsageError
 from ckpt.storage.remote.buckets import TOKEN, BucketStore, Page, bucket_of, key_of
-from ckpt.storage.remote.parts import Part, PartUpload, parts_memory
+from ckpt.storage.remote.parts import PartBuffer, PartUpload, parts_memory
 from ckpt.storage.store import Info, Upload
 
 T = TypeVar("T")
@@ -127,7 +127,7 @@ class AzureStore(BucketStore):
         return self._run(request)
 
     def start_upload(self, path: str, size: int, exclusive: bool, token: str) -> Upload:
-        return _Upload(self, path, size, exclusive, token)
+        return _BlockUpload(self, path, size, exclusive, token)
 
     def upload_memory(self, size: int) -> int:
         return parts_memory(size)
@@ -147,7 +147,7 @@ def _info(entry: Any) -> Info:
     return Info(False, entry.size, entry.etag.strip('"'), entry.last_modified.timestamp())
 
 
-class _Upload(PartUpload):
+class _BlockUpload(PartUpload):
     """Blocks that are never committed cannot be removed. Nobody sees them, and Azure drops them after a week."""
 
     def __init__(self, store: AzureStore, path: str, size: int, exclusive: bool, token: str) -> None:
@@ -157,13 +157,13 @@ class _Upload(PartUpload):
         self._exclusive = exclusive
         self._token = token
 
-    def send_whole(self, data: Part) -> None:
+    def send_whole(self, data: PartBuffer) -> None:
         metadata = {TOKEN: self._token}
         self._store.call(
             "write", "upload_blob", self._path, data.getvalue(), metadata=metadata, overwrite=not self._exclusive
         )
 
-    def send_part(self, number: int, data: Part) -> str:
+    def send_part(self, number: int, data: PartBuffer) -> str:
         block = f"{self._token}{number:05}"  # no other upload to this name can replace it
         self._store.call("write", "stage_block", self._path, block, data=data, length=data.size)
         return block

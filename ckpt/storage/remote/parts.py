@@ -17,7 +17,7 @@ def parts_memory(size: int) -> int:
     return min(size, _PARTS_UNDER_WAY * part_bytes(size))
 
 
-class Part(io.BytesIO):
+class PartBuffer(io.BytesIO):
     """The body of a request. The clients send a file piece by piece, while they copy plain bytes several times."""
 
     size = 0
@@ -40,19 +40,19 @@ class PartUpload(Upload):
     def __init__(self, size: int) -> None:
         self._size = size
         self._part_bytes = part_bytes(size)
-        self._part: Part | None = None  # the one that is being filled
+        self._part: PartBuffer | None = None  # the one that is being filled
         self._parts: list[Future[str]] = []
-        self._under_way: deque[tuple[Future[str], Part]] = deque()
+        self._under_way: deque[tuple[Future[str], PartBuffer]] = deque()
 
     @abstractmethod
-    def send_whole(self, data: Part) -> None:
+    def send_whole(self, data: PartBuffer) -> None:
         """Writes the object in one request."""
 
     def begin(self) -> None:
         """Is called before the first part."""
 
     @abstractmethod
-    def send_part(self, number: int, data: Part) -> str:
+    def send_part(self, number: int, data: PartBuffer) -> str:
         """Sends a part, of which the first has the number 1, and returns what the store calls it."""
 
     @abstractmethod
@@ -74,10 +74,10 @@ class PartUpload(Upload):
                 self._start_part(self.send_part, self._part)
                 self._part = None
 
-    def _wait_for_room(self) -> Part:
+    def _wait_for_room(self) -> PartBuffer:
         """Returns the buffer of a part that has arrived, if one has to be waited for. New ones fragment the heap."""
         if len(self._under_way) < _PARTS_UNDER_WAY:
-            return Part()
+            return PartBuffer()
         sent, part = self._under_way.popleft()
         sent.result()
         return part
@@ -85,9 +85,9 @@ class PartUpload(Upload):
     def add_part(self, send: Callable[[int], str]) -> None:
         """Adds a part whose bytes do not pass through here. `send` takes its number."""
         self._wait_for_room()
-        self._start_part(lambda number, _: send(number), Part())
+        self._start_part(lambda number, _: send(number), PartBuffer())
 
-    def _start_part(self, send: Callable[[int, Part], str], data: Part) -> None:
+    def _start_part(self, send: Callable[[int, PartBuffer], str], data: PartBuffer) -> None:
         if not self._parts:
             self.begin()
         part = background.start(send, len(self._parts) + 1, data)
@@ -95,7 +95,7 @@ class PartUpload(Upload):
         self._under_way.append((part, data))
 
     def publish(self) -> None:
-        whole = self._part or Part()
+        whole = self._part or PartBuffer()
         self._part = None
         self._under_way.clear()
         if self._parts:

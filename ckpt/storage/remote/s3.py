@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, StorageError, UploadConflictError
 from ckpt.core.text import GiB, MiB, format_size
 from ckpt.storage.remote.buckets import TOKEN, BucketStore, Page, bucket_of, key_of, prefix_of
-from ckpt.storage.remote.parts import Part, PartUpload, parts_memory
+from ckpt.storage.remote.parts import PartBuffer, PartUpload, parts_memory
 from ckpt.storage.store import MAX_PARTS, Info, Upload, with_new_uploads
 
 MAX_FILE_BYTES = MAX_PARTS * 5 * GiB
@@ -232,13 +232,13 @@ class _Upload(PartUpload):
         else:
             self._call(method, **arguments)
 
-    def send_whole(self, data: Part) -> None:
+    def send_whole(self, data: PartBuffer) -> None:
         self._finish("put_object", Body=data, Metadata=self._metadata)
 
     def begin(self) -> None:
         self._id = self._call("create_multipart_upload", Metadata=self._metadata)["UploadId"]
 
-    def send_part(self, number: int, data: Part) -> str:
+    def send_part(self, number: int, data: PartBuffer) -> str:
         return str(self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)["ETag"])
 
     def join(self, parts: list[str]) -> None:

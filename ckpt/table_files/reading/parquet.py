@@ -28,7 +28,7 @@ _IDS_IN_A_BATCH = 1 << 17
 _BYTES_PER_VALUE = 16  # while it is decoded: the value, and its levels of definition and repetition
 
 
-class _Part(NamedTuple):
+class _PartFile(NamedTuple):
     file: Location
     size: int
     metadata: Any
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 class _Stretch(NamedTuple):
     """Consecutive row groups of one part. `first` counts in the part, and `place` in all parts together."""
 
-    part: _Part
+    part: _PartFile
     groups: list[int]
     first: int
     place: int
@@ -154,14 +154,14 @@ class ParquetRows(ListedRows):
                 raise ValueError(f"its row groups hold {done:,} rows of {len(implied):,}")
 
 
-def _open_part(file: Location, size: int) -> _Part | None:
+def _open_part(file: Location, size: int) -> _PartFile | None:
     """Returns None for a part without rows, whose columns need not have types."""
     with Reader() as file_reader, parsing(file):
         stream = ExtentFile(Extent(file, 0, size), file_reader)
         reader = pq.ParquetFile(stream)
         if not reader.metadata.num_rows:
             return None
-        return _Part(
+        return _PartFile(
             file, size, reader.metadata, choose_columns(str(file), reader.schema_arrow, reader.metadata.num_rows)
         )
 

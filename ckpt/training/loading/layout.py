@@ -1,4 +1,4 @@
-"""The `Layout` of a live job: the tensors whose shapes are fixed, and its tables."""
+"""The `TargetLayout` of a live job: the tensors whose shapes are fixed, and its tables."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ckpt.engine.ranks.team import Team
 from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.classify import is_fused_state
 from ckpt.tables.keys import KeyIndex, unwrapped
-from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import Held, JobLayout, RankState
 from ckpt.training.capture.live_state import LiveState
@@ -81,7 +81,7 @@ def recognize_job(reports: Sequence[RankState]) -> JobTables:
     return JobTables(catalog.tables, {key: routing.buckets for key, routing in routings.items() if routing})
 
 
-def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> Layout:
+def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> TargetLayout:
     """Returns what `adapt` is to deliver to this rank. All other entries take whatever was saved."""
     table_keys = {key for table in job.tables.values() for key in table.kind.keys(table)}
     fixed = _fixed_leaves(live.root, is_flexible=False)
@@ -105,7 +105,7 @@ def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> Layout
         tensors[key] = TensorSpec(held.shape, dtype_named(held.dtype))
         paths[key] = held.path
         optional.add(key)
-    return Layout(tensors=tensors, paths=paths, tables=job.tables, optional=optional, buckets=job.buckets)
+    return TargetLayout(tensors=tensors, paths=paths, tables=job.tables, optional=optional, buckets=job.buckets)
 
 
 def _lazy_state_of_fused(live: LiveState, job: JobTables, source: TableCatalog) -> dict[str, Held]:

@@ -14,7 +14,7 @@ from ckpt.live.tensors import LiveTensor, torch_dtype
 from ckpt.state.models import walk
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.managed_collision import id_map_of
-from ckpt.tables.layout import Layout
+from ckpt.tables.layout import TargetLayout
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import ModuleBranch, TensorLeaf
@@ -57,7 +57,7 @@ class Resizer:
             are to be filled.
     """
 
-    def __init__(self, live: LiveState, layout: Layout, drop_overflow: bool) -> None:
+    def __init__(self, live: LiveState, layout: TargetLayout, drop_overflow: bool) -> None:
         self.heights: dict[str, Heights] = {}
         self._live = live
         self._layout = layout

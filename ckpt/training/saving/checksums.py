@@ -32,7 +32,7 @@ def checksums_of(
         tensor = tensors[piece.key]
         for box in piece.box.blocks(BAND_BYTES // tensor.dtype.itemsize):
             owners.append(piece)
-            bands.append(steps.Step([steps.Piece(piece.key, tensor, box)]))
+            bands.append(steps.Step([steps.StepPiece(piece.key, tensor, box)]))
 
     groups = in_units(bands, resources.live_unit_bytes(sum(band.nbytes for band in bands)))
     receipts = run_units({index: _ChecksumUnit(group) for index, group in enumerate(groups)}, resources)
@@ -56,5 +56,5 @@ class _ChecksumUnit(steps.Sink):
         steps.stream(self._bands, context, self, advance)
         return Receipt(list(self._crcs.values()))
 
-    def deliver(self, piece: steps.Piece, box: Box, values: Array) -> None:
+    def deliver(self, piece: steps.StepPiece, box: Box, values: Array) -> None:
         self._crcs[piece] = crc32(raw_bytes(np.ascontiguousarray(values)).data, self._crcs[piece])

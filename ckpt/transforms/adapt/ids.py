@@ -7,7 +7,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.classify import follows_ids
 from ckpt.tables.kinds.managed_collision import id_map_of
-from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.table import COUNTERS, Table, TableCatalog, refuse
 from ckpt.transforms.adapt.pairing import Pairing
 from ckpt.transforms.edits import TableEdit
@@ -18,7 +18,7 @@ class RowAdapter:
     """Asks each saved table's kind whether, and how, its rows get to the target's shards."""
 
     def __init__(
-        self, source: TableCatalog, target: Layout, pairing: Pairing, context: Context, drop_overflow: bool
+        self, source: TableCatalog, target: TargetLayout, pairing: Pairing, context: Context, drop_overflow: bool
     ) -> None:
         self._source = source
         self._target = target

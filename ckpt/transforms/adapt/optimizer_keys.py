@@ -13,7 +13,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.tables.classify import is_numbered_state, named_dense_states, split_owner
-from ckpt.tables.layout import Layout, TensorSpec
+from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.sharding import DENSE
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_state import counterpart, dense_name, state_shape
@@ -40,7 +40,9 @@ class _Example(NamedTuple):
     forms: Forms
 
 
-def planned_layout(catalog: TableCatalog, targets: Mapping[str, Table], dense_optimizer: Forms | None = None) -> Layout:
+def planned_layout(
+    catalog: TableCatalog, targets: Mapping[str, Table], dense_optimizer: Forms | None = None
+) -> TargetLayout:
     """Returns the layout of the catalog's tables under new shardings, with the state that their optimizers would keep.
 
     Args:
@@ -62,7 +64,7 @@ def planned_layout(catalog: TableCatalog, targets: Mapping[str, Table], dense_op
         for state, path in state_paths.items():
             tensors[state.key] = _state_spec(catalog, state, old, new)
             paths[state.key] = path
-    return Layout(tensors=tensors, paths=paths, tables=tables, is_planned=True)
+    return TargetLayout(tensors=tensors, paths=paths, tables=tables, is_planned=True)
 
 
 def _state_spec(catalog: TableCatalog, wanted: State, old: Table, new: Table) -> TensorSpec:

@@ -8,7 +8,7 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.classify import form_for, is_fused_state, split_owner
 from ckpt.tables.keys import KeyIndex, unwrapped
-from ckpt.tables.layout import Layout
+from ckpt.tables.layout import TargetLayout
 from ckpt.tables.sharding import COLUMN_WISE, TableSharding
 from ckpt.tables.table import Form, Plain, State, Table, TableCatalog, Unknown
 
@@ -38,7 +38,7 @@ class Pairing:
         tables: The target table of each source table that has one, by the source's key.
     """
 
-    def __init__(self, source: TableCatalog, target: Layout) -> None:
+    def __init__(self, source: TableCatalog, target: TargetLayout) -> None:
         self._source = source
         self._target = target
         self.saved_keys: dict[str, str] = {}

@@ -9,7 +9,7 @@ from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.core.text import format_shape
 from ckpt.tables.classify import is_fused_state, named_dense_states, split_owner
 from ckpt.tables.keys import unwrapped
-from ckpt.tables.layout import Layout
+from ckpt.tables.layout import TargetLayout
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_state import convert_state, counterpart
 from ckpt.transforms.adapt.pairing import Pairing
@@ -25,7 +25,7 @@ class StateAdapter:
         notes: What the user is to be told.
     """
 
-    def __init__(self, source: TableCatalog, target: Layout, pairing: Pairing) -> None:
+    def __init__(self, source: TableCatalog, target: TargetLayout, pairing: Pairing) -> None:
         self._source = source
         self._target = target
         self._pairing = pairing

@@ -9,7 +9,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Entry, KeyPath
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import format_shape
-from ckpt.tables.layout import Layout
+from ckpt.tables.layout import TargetLayout
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.adapt.ids import RowAdapter, stray_error
 from ckpt.transforms.adapt.pairing import Pairing
@@ -42,7 +42,7 @@ class Adapted:
     errors: list[CheckpointError] = field(default_factory=list)
 
 
-def adapt(source: TableCatalog, target: Layout, context: Context, *, drop_overflow: bool = False) -> Adapted:
+def adapt(source: TableCatalog, target: TargetLayout, context: Context, *, drop_overflow: bool = False) -> Adapted:
     """Returns the source's tensors as the target wants them. What does not fit is listed, and not raised.
 
     Ids go to the target's shards with their rows, optimizer state is converted to its column blocks and optimizers,
@@ -60,7 +60,7 @@ def adapt(source: TableCatalog, target: Layout, context: Context, *, drop_overfl
 class _Adapter:
     """One call of `adapt`."""
 
-    def __init__(self, source: TableCatalog, target: Layout, context: Context) -> None:
+    def __init__(self, source: TableCatalog, target: TargetLayout, context: Context) -> None:
         self._source = source
         self._target = target
         self._context = context

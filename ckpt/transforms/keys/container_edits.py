@@ -9,7 +9,14 @@ from msgspec import structs
 from ckpt.core.tensors.catalog import IntKey, KeyPath, key_of
 from ckpt.core.tensors.records import ContainerRecord
 from ckpt.tables.keys import keys_below, shared_start
-from ckpt.transforms.keys.containers import Step, child_key, metadata_of, recorded_keys, recorded_steps, with_metadata
+from ckpt.transforms.keys.containers import (
+    PathStep,
+    child_key,
+    metadata_of,
+    recorded_keys,
+    recorded_steps,
+    with_metadata,
+)
 
 Containers = Mapping[str, ContainerRecord]
 
@@ -48,8 +55,8 @@ class _Merged:
         steps: The step to each of its children, and whether any entry lies at or below that.
     """
 
-    sources: dict[str, dict[str, Step]] = field(default_factory=dict)
-    steps: dict[Step, bool] = field(default_factory=dict)
+    sources: dict[str, dict[str, PathStep]] = field(default_factory=dict)
+    steps: dict[PathStep, bool] = field(default_factory=dict)
 
 
 def follow_edits(

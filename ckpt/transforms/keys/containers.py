@@ -14,7 +14,7 @@ from ckpt.core.errors import parsing
 from ckpt.core.tensors.catalog import DICTS, Globals, IntKey
 from ckpt.core.tensors.records import ContainerRecord
 
-Step = str | int  # one step of a KeyPath
+PathStep = str | int  # one step of a KeyPath
 
 MODULE_METADATA = "_metadata"  # the attribute in which `Module.state_dict()` records each submodule's version
 _FIRST_VERSION = {"version": 1}
@@ -38,7 +38,7 @@ def step_of(key: Any) -> str:
     return IntKey(key) if type(key) is int else str(key)
 
 
-def child_key(key: str, step: Step) -> str:
+def child_key(key: str, step: PathStep) -> str:
     """Returns the dotted key of a container's child. The top level's key is empty."""
     return f"{key}.{step}" if key else str(step)
 
@@ -95,7 +95,7 @@ def recorded_keys(record: ContainerRecord | None) -> dict[str, Any]:
     return {str(key): key for key in keys}
 
 
-def recorded_steps(record: ContainerRecord | None) -> list[Step]:
+def recorded_steps(record: ContainerRecord | None) -> list[PathStep]:
     """Returns the steps to the children that a record lists, in order."""
     keys = recorded_keys(record).values()
     if record is not None and record.type in _SEQUENCE_NAMES and all(type(key) is int for key in keys):
@@ -105,7 +105,7 @@ def recorded_steps(record: ContainerRecord | None) -> list[Step]:
 
 def missing_empty_children(
     record: ContainerRecord | None, key: str, containers: Mapping[str, ContainerRecord]
-) -> list[Step]:
+) -> list[PathStep]:
     """Returns the steps to a container's children that no entry shows, since they are empty dicts or hold only such.
 
     Args:
@@ -127,7 +127,7 @@ def _is_without_entries(key: str, containers: Mapping[str, ContainerRecord]) -> 
 
 def build_container(
     record: ContainerRecord | None,
-    items: Sequence[tuple[Step, Any]],
+    items: Sequence[tuple[PathStep, Any]],
     like: Any = None,
     allow: Globals = _NOTHING,
 ) -> tuple[Any, bool]:
@@ -213,7 +213,7 @@ def _mapping(
     return container, True
 
 
-def _keys_like(like: Any, steps: list[Step]) -> dict[str, Any]:
+def _keys_like(like: Any, steps: list[PathStep]) -> dict[str, Any]:
     """Returns the keys that the live dict suggests for steps of which only the text is known."""
     if not isinstance(like, Mapping) or not like:
         return {}

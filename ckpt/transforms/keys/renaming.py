@@ -19,7 +19,7 @@ from ckpt.transforms.keys.container_edits import empty_dicts, follow_edits
 Renames = Mapping[str, str] | Iterable[str]
 
 
-class _Segment(NamedTuple):
+class _KeySegment(NamedTuple):
     """A key's text between two dots, and the level of the state dict that it belongs to."""
 
     text: str
@@ -41,7 +41,7 @@ class _Rule(NamedTuple):
             raise UsageError(f"Write the rename {text!r} as OLD=NEW, or as OLD= to remove OLD.")
         return _Rule(old.split("."), new.split(".") if new else [])
 
-    def apply(self, segments: list[_Segment]) -> list[_Segment]:
+    def apply(self, segments: list[_KeySegment]) -> list[_KeySegment]:
         # New segments stay on the levels of those that they stand in for. Any others go to the deepest.
         aligned = len(self.old) if len(self.old) == len(self.new) else shared_start(self.old, self.new)
         result = []
@@ -50,7 +50,7 @@ class _Rule(NamedTuple):
             found = segments[index : index + len(self.old)]
             if [segment.text for segment in found] == self.old:
                 for position, text in enumerate(self.new):
-                    result.append(_Segment(text, found[position if position < aligned else -1].level))
+                    result.append(_KeySegment(text, found[position if position < aligned else -1].level))
                 index += len(self.old)
             else:
                 result.append(segments[index])
@@ -143,7 +143,7 @@ class _Renamer:
             path = paths.get(key, self._paths[key])
             if path and new_table and old_table != new_table:
                 *segments, name = _segments(path)
-                segments.append(_Segment(renamed_buffer(name.text, old_table, new_table), name.level))
+                segments.append(_KeySegment(renamed_buffer(name.text, old_table, new_table), name.level))
                 paths[key] = _path(segments, path)
 
     def _move(self, paths: Mapping[str, KeyPath], old: str) -> None:
@@ -219,16 +219,16 @@ def _state_path(path: KeyPath, state: State, weight: str, rule: _Rule) -> tuple[
     shared = shared_start(weight_segments[::-1], owner_segments[::-1])
     prefix_length = len(weight_segments) - shared
     # The levels mark which segments are the model's prefix (0), and which the parameter's name (1).
-    marked = [_Segment(text, 0 if index < prefix_length else 1) for index, text in enumerate(weight_segments)]
+    marked = [_KeySegment(text, 0 if index < prefix_length else 1) for index, text in enumerate(weight_segments)]
     renamed = rule.apply(marked)
 
     segments = _segments(path)
     owner_end = len(owner_segments)
     optimizer = rule.apply(segments[: owner_end - shared])
-    parameter = [_Segment(segment.text, segments[owner_end - 1].level) for segment in renamed if segment.level == 1]
+    parameter = [_KeySegment(segment.text, segments[owner_end - 1].level) for segment in renamed if segment.level == 1]
     table_name = []
     if state.fused and len(renamed) > 1:
-        table_name.append(_Segment(renamed[-2].text, segments[owner_end].level))
+        table_name.append(_KeySegment(renamed[-2].text, segments[owner_end].level))
     new_path = _path([*optimizer, *parameter, *table_name, segments[-1]], path)
     return new_path, ".".join(weight_segments[prefix_length:]), _text(parameter)
 
@@ -237,15 +237,15 @@ def _table_name(weight: str) -> str:
     return weight.rpartition(".")[0].rpartition(".")[2]
 
 
-def _segments(path: KeyPath) -> list[_Segment]:
-    return [_Segment(text, level) for level, step in enumerate(path) for text in str(step).split(".")]
+def _segments(path: KeyPath) -> list[_KeySegment]:
+    return [_KeySegment(text, level) for level, step in enumerate(path) for text in str(step).split(".")]
 
 
-def _text(segments: Iterable[_Segment]) -> str:
+def _text(segments: Iterable[_KeySegment]) -> str:
     return ".".join(segment.text for segment in segments)
 
 
-def _path(segments: list[_Segment], old: KeyPath) -> KeyPath:
+def _path(segments: list[_KeySegment], old: KeyPath) -> KeyPath:
     """Joins the segments of each level. A level that is unchanged keeps its type, since it may be a list's index."""
     steps = []
     for level, group in itertools.groupby(segments, key=lambda segment: segment.level):

@@ -12,7 +12,7 @@ from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.records import RANK_COPIES, copied_key
 from ckpt.core.text import listed
 from ckpt.tables.keys import keys_below, unwrapped
-from ckpt.tables.parameters import Names, ParameterStates
+from ckpt.tables.parameters import Names, StateOwners
 from ckpt.tables.table import Form, Table, TableCatalog
 from ckpt.transforms.keys.container_edits import empty_dicts, follow_edits
 
@@ -57,8 +57,8 @@ class Selection:
         self._dumps -= {name for pattern in excluded for name in self._finder.dumps(pattern)}
 
     @functools.cached_property
-    def _states(self) -> ParameterStates:
-        return ParameterStates(self._catalog, _listed_names(self._catalog))
+    def _states(self) -> StateOwners:
+        return StateOwners(self._catalog, _listed_names(self._catalog))
 
     def _included(self, patterns: list[str]) -> set[str]:
         named = {key for pattern in patterns for key in self.matches[pattern]}
