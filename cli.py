@@ -29,7 +29,7 @@ from ckpt.command_line.report.terminal import progress_bar, show
 from ckpt.command_line.running import Commands, print_report
 from ckpt.core.notes import note_lines
 from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS
-from converters.export_report import as_strict_json, export_lines
+from converters.exports.report import as_strict_json, export_lines
 from converters.formats import FORMATS
 from converters.resharding import plan_for
 from converters.result import result_lines

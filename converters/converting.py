@@ -33,7 +33,7 @@ from ckpt.transforms.rows.set_rows import set_rows
 from converters import formats
 from converters.inputs import Inputs, TablePaths
 from converters.options import parse_dtype, parse_routing, parse_rows, with_source_blocks
-from converters.planner import choose_plan
+from converters.planning.planner import choose_plan
 from converters.result import Result
 from converters.trainers import in_trainers_layout
 from converters.writing import write

@@ -23,10 +23,10 @@ from ckpt.transforms.adapt import moving
 from ckpt.transforms.adapt.optimizer_keys import DENSE_OPTIMIZERS, Forms, unnamed_state_notes
 from ckpt.transforms.recut import recut
 from converters.dynamic_tables import move_dumps, with_dumps, with_placeholders
-from converters.fitting import DeviceMemory, lopsided_notes
 from converters.formats import OutputTarget
 from converters.options import parse_routing, with_source_blocks
-from converters.planner import choose_plan
+from converters.planning.fitting import DeviceMemory, lopsided_notes
+from converters.planning.planner import choose_plan
 from converters.result import Result
 from converters.trainers import in_trainers_layout
 from converters.writing import write

@@ -7,7 +7,7 @@ import pytest
 import ckpt
 import converters
 from ckpt.core.text import KiB
-from converters import fitting
+from converters.planning import fitting
 from tests.stock import cut, rand, write_dcp
 
 

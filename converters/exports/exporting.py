@@ -30,8 +30,8 @@ from ckpt.table_files.writing.npy import NPY, npy_layout
 from ckpt.tables.dumps import Dump
 from ckpt.transforms.cast import Cast
 from ckpt.transforms.rows.vectors import Vectors, select_ids
+from converters.exports.table_vectors import find_table, vectors_of
 from converters.formats import choose_table_format
-from converters.table_vectors import find_table, vectors_of
 
 _BYTES_PER_PRINTED_VALUE = 128  # as a Python float in a list, and then as text
 

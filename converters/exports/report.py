@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.text import format_size
-from converters.exporting import Export
+from converters.exports.exporting import Export
 
 
 def export_lines(result: Export) -> Iterator[str]:

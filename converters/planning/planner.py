@@ -17,8 +17,8 @@ from ckpt.tables.plan import Plan
 from ckpt.tables.sharding import TableSharding
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.blocks import require_same_count
-from converters.fitting import DeviceMemory
 from converters.options import parse_blocks
+from converters.planning.fitting import DeviceMemory
 
 
 def choose_plan(

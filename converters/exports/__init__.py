@@ -1,0 +1,1 @@
+"""`export`: one table as Parquet or `.npy`."""
