@@ -29,7 +29,7 @@ def job(folder: Path, repeats: int) -> None:
         for name, times in runs.items():
             if dist.get_rank() == 0:
                 shutil.rmtree(path, ignore_errors=True)
-            no_weights = mock.patch("ckpt.training.saving.job.weight_keys", return_value=set())
+            no_weights = mock.patch("ckpt.training.saving.plan.weight_keys", return_value=set())
             with nullcontext() if name == "save" else no_weights:
                 times.append(timed(lambda: save(path, state))[0])
     figures = {name: statistics.median(times[1:]) for name, times in runs.items()}

@@ -6,18 +6,18 @@ from msgspec import structs
 
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
+from ckpt.core.arrays import Array
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
-from ckpt.deltas.bands import GroupBand, bands_of, run_on_bands
-from ckpt.deltas.changes import BandChanges, GroupChanges, family_record
-from ckpt.deltas.families import Group, families_of
+from ckpt.deltas.bands import GroupBand, bands_of
+from ckpt.deltas.changes import BandChanges
+from ckpt.deltas.families import families_of
 from ckpt.deltas.hashing import RowHasher
-from ckpt.deltas.records import DeltaRecord, band_count
-from ckpt.deltas.selection import FlatPlacement, FlatTensor, flat_tensors, placements
-from ckpt.engine.receipts import Receipt, settle, total_stats
+from ckpt.deltas.records import DeltaRecord
+from ckpt.deltas.scan import ScannedRows, arrange_delta, scan_rows, take_changes
+from ckpt.deltas.selection import FlatTensor, flat_tensors
+from ckpt.engine.receipts import settle, total_stats
 from ckpt.tables.table import TableCatalog
-
-_Share = tuple[dict[GroupBand, BandChanges], list[Receipt]]
 
 
 class Delta(NamedTuple):
@@ -48,34 +48,23 @@ def find_delta(
     families = families_of(catalog, holders, parent.source.catalog, by_rank=False)
     new = RowHasher(tensors, record.seed)
     old = RowHasher(parent.source.catalog.tensors(), record.seed)
-    bands = bands_of(group for family in families for group in family.groups)
+    groups = [group for family in families for group in family.groups]
 
-    def scan() -> _Share:
-        found = {}
+    def parent_hashes(band: GroupBand, context: Context) -> Array:
+        return old.hashes(*band, context)
 
-        def compare(band: GroupBand, context: Context) -> None:
-            hashes = new.hashes(*band, context)
-            found[band] = BandChanges.of(hashes != old.hashes(*band, context), hashes, new)
+    def scan_own_bands() -> ScannedRows:
+        bands = bands_of(groups)[team.rank :: team.size]
+        return scan_rows(bands, new, options.resources, parent_hashes=parent_hashes, progress=options.progress)
 
-        return found, run_on_bands(compare, bands[team.rank :: team.size], options.resources, options.progress)
-
-    def merge(shares: list[_Share]) -> tuple[dict[GroupBand, BandChanges], Stats]:
-        receipts = [receipt for _, own in shares for receipt in own]
+    def merge(scans: list[ScannedRows]) -> tuple[dict[GroupBand, BandChanges], Stats]:
+        receipts = [receipt for scan in scans for receipt in scan.receipts]
         with options.resources.context() as context:
             settle(receipts, [*source.source.stored_tensors(), *parent.source.stored_tensors()], context)
-        return {band: changes for own, _ in shares for band, changes in own.items()}, total_stats(receipts)
+        return {band: changes for scan in scans for band, changes in scan.changes.items()}, total_stats(receipts)
 
-    by_band, stats = team.gather_and_broadcast(scan, merge)
-    records = []
-    changes = {}
-    placed: dict[Group, FlatPlacement] = {}
-    for family in families:
-        for group in family.groups:
-            changes[group] = GroupChanges(
-                [by_band[GroupBand(group, number)] for number in range(band_count(group[0].box))]
-            )
-        own = family_record(family, {group: changes[group].summary for group in family.groups})
-        if own:
-            records.append(own)
-            placed.update(zip(family.groups, placements(own)))
-    return Delta(structs.replace(record, families=records), flat_tensors(tensors, changes, placed), stats)
+    by_band, stats = team.gather_and_broadcast(scan_own_bands, merge)
+    changes = take_changes(by_band, groups)
+    arrangement = arrange_delta(families, {group: own.summary for group, own in changes.items()})
+    flat = flat_tensors(tensors, changes, arrangement.placements)
+    return Delta(structs.replace(record, families=arrangement.records), flat, stats)

@@ -1,4 +1,4 @@
-"""`save`, `async_save` and `load`, on a default `Checkpointer`."""
+"""`save`, `async_save` and `load`, which share one runner for all ranks, and one for this rank alone."""
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -6,12 +6,15 @@ from typing import Any
 
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions
-from ckpt.training.checkpointer import Checkpointer
+from ckpt.training.loading.job import LoadRequest
+from ckpt.training.loading.warm_start import Edits
 from ckpt.training.report import Report
+from ckpt.training.runner import Participants, Runner
+from ckpt.training.saving.request import SaveOptions, SaveRequest
 from ckpt.transforms.keys.renaming import Renames
 
-_ALL_RANKS = Checkpointer()
-_THIS_RANK = Checkpointer(collective=False)
+_ALL_RANKS = Runner(Participants())
+_THIS_RANK = Runner(Participants(collective=False))
 
 
 def save(
@@ -45,11 +48,7 @@ def save(
         storage_options: for fsspec, if `path` is a URL.
         collective: False to save from this rank alone, although a process group exists.
     """
-    return _checkpointer(collective).save(
-        path,
-        state,
-        parent=parent,
-        metrics=metrics,
+    options = SaveOptions(
         overwrite=overwrite,
         on_divergence=on_divergence,
         allow=allow,
@@ -57,6 +56,7 @@ def save(
         workers=workers,
         storage_options=storage_options,
     )
+    return _runner(collective).save(SaveRequest(path, state, options, parent=parent, metrics=metrics))
 
 
 def async_save(
@@ -78,11 +78,7 @@ def async_save(
     It keeps that copy for the next call. One save runs at a time. A failure is raised by the future and again by the
     next save; if there is none, it is printed at exit.
     """
-    return _checkpointer(collective).async_save(
-        path,
-        state,
-        parent=parent,
-        metrics=metrics,
+    options = SaveOptions(
         overwrite=overwrite,
         on_divergence=on_divergence,
         allow=allow,
@@ -90,6 +86,7 @@ def async_save(
         workers=workers,
         storage_options=storage_options,
     )
+    return _runner(collective).async_save(SaveRequest(path, state, options, parent=parent, metrics=metrics))
 
 
 def load(
@@ -127,21 +124,19 @@ def load(
         storage_options: for fsspec, if `path` is a URL.
         collective: False to load on this rank alone, although a process group exists.
     """
-    return _checkpointer(collective).load(
-        path,
-        state,
+    request = LoadRequest(
+        path=path,
+        state=state,
         strict=strict,
-        include=include,
-        exclude=exclude,
-        rename=rename,
-        resize=resize,
         drop_overflow=drop_overflow,
         allow=allow,
         memory=memory,
         workers=workers,
         storage_options=storage_options,
+        edits=Edits.of(include, exclude, rename, resize),
     )
+    return _runner(collective).load(request)
 
 
-def _checkpointer(collective: bool) -> Checkpointer:
+def _runner(collective: bool) -> Runner:
     return _ALL_RANKS if collective else _THIS_RANK

@@ -175,7 +175,7 @@ def test_async_save_stages_only_the_changed_rows(tmp_path):
         state["t"].zero_()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert not checkpointer._staging._buffers
+        assert not checkpointer._runner._staging._buffers
         assert held < 8 * 4 * ROWS + 4 * MiB < state["t"].nbytes / 5
     assert_holds(tmp_path / "b", want)
 
@@ -288,7 +288,7 @@ def test_a_flipped_bit_anywhere_in_the_chain_is_found(chain, step):
 
 def test_verify_proves_the_assembled_values(tmp_path, monkeypatch):
     """The parent is sound and has the right id, but other values."""
-    monkeypatch.setattr("ckpt.training.saving.job.new_save_id", lambda: "1" * 15)
+    monkeypatch.setattr("ckpt.training.saving.plan.new_save_id", lambda: "1" * 15)
     state = {"t": torch.rand(1000, 8)}
     ckpt.save(tmp_path / "a", state)
     ckpt.save(tmp_path / "b", state, parent=tmp_path / "a")

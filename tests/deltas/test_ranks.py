@@ -67,7 +67,7 @@ class Machine:
 
     def fail(self):
         self.drift()
-        patch = mock.patch("ckpt.training.saving.job.DcpPacker", side_effect=ckpt.CheckpointError("no luck"))
+        patch = mock.patch("ckpt.training.saving.writing.DcpPacker", side_effect=ckpt.CheckpointError("no luck"))
         is_failing = dist.get_rank() == self.chance.randrange(dist.get_world_size())
         with pytest.raises(ckpt.CheckpointError, match="no luck"), patch if is_failing else contextlib.nullcontext():
             self.manager.save(self.step + 1, self.state)

@@ -22,18 +22,18 @@ ANY_RANK = (0, 3)
 
 # What is made to fail, and on which ranks in turn.
 SAVE_PHASES = {
-    "ckpt.training.saving.job.locate": ANY_RANK,
+    "ckpt.training.saving.admission.locate": ANY_RANK,
     "ckpt.commit.destination.Destination.refuse_existing": (0,),
     "torchrec.optim.keyed.KeyedOptimizer.state_dict": ANY_RANK,
-    "ckpt.training.saving.job.report_of_rank": ANY_RANK,
-    "ckpt.training.saving.job.SavePlanner": (0,),
+    "ckpt.training.saving.plan.report_of_rank": ANY_RANK,
+    "ckpt.training.saving.plan.SavePlanner": (0,),
     "ckpt.commit.destination.Destination.begin": (0,),
-    "ckpt.training.saving.job.checksums_of": ANY_RANK,
+    "ckpt.training.saving.writing.checksums_of": ANY_RANK,
     "ckpt.training.saving.planner.SavePlanner.assign": (0,),
-    "ckpt.training.saving.job.DcpPacker": ANY_RANK,
+    "ckpt.training.saving.writing.DcpPacker": ANY_RANK,
     "ckpt.live.tensors.LiveTensor.read": ANY_RANK,  # while the replicas are averaged
     "ckpt.storage.location.Location.create": ANY_RANK,
-    "ckpt.training.saving.job.dcp_publication": (0,),
+    "ckpt.training.saving.committing.dcp_publication": (0,),
 }
 LOAD_PHASES = {
     "ckpt.training.loading.job.Checkpoint": ANY_RANK,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from ckpt.core.text import MiB
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import local_world_size
 from ckpt.live.tensors import LiveTensor
+from ckpt.training.replicas import ReplicaExchange
 
 _MESSAGE_BYTES = 8 * MiB
 _ALIGNMENT = 16  # the size of the largest dtype
 _MANY_REPLICAS = 4
+_NO_MESSAGE: list[ContentPart] = []
 
 
 class Content(NamedTuple):
@@ -80,17 +83,12 @@ def plan_rings(needs: Sequence[Needs]) -> list[list[Ring]]:
 
 
 class Sharing:
-    """One rank's part in its rings.
-
-    A rank that fails goes on sending and receiving, since the others wait for it. It raises at the end, and with that
-    the load fails on all ranks.
-    """
+    """One rank's part in its rings. It reads its own shares, and then every rank must call `exchange`."""
 
     def __init__(self, rings: Sequence[Ring], targets: Mapping[Content, LiveTensor], team: Team) -> None:
         self._rings = [(ring.ranks, _shares(ring)) for ring in rings]
         self._targets = targets
         self._team = team
-        self._failure: Exception | None = None
         self._boxes_to_read: dict[Content, dict[Box, list[Box]]] = {}
         for ring, (ranks, shares) in zip(rings, self._rings):
             self._note_own_share(ring, shares[ranks.index(team.rank)])
@@ -112,40 +110,29 @@ class Sharing:
 
     def exchange(self, context: Context) -> None:
         """Fills the rest of the targets. Every rank must have read its own shares."""
+        exchange = ReplicaExchange(self._team)
         for ranks, shares in self._rings:
             place = ranks.index(self._team.rank)
-            following = ranks[(place + 1) % len(ranks)]
-            preceding = ranks[place - 1]
             for turn in range(len(ranks) - 1):  # each turn passes on what the turn before has brought
                 outgoing = _messages(shares[place - turn])
                 incoming = _messages(shares[place - turn - 1])
-                for sent, received in itertools.zip_longest(outgoing, incoming):
-                    self._pass_on(sent or [], following, received or [], preceding, context)
-        if self._failure:
-            raise self._failure
+                for sent, received in itertools.zip_longest(outgoing, incoming, fillvalue=_NO_MESSAGE):
+                    exchange.pass_on(
+                        self._sent[: _size_of(sent)],
+                        self._received[: _size_of(received)],
+                        ranks,
+                        fill=partial(self._pack, sent, context),
+                        take=partial(self._unpack, received, context),
+                    )
+        exchange.raise_failure()
 
-    def _pass_on(
-        self, sent: list[ContentPart], to_rank: int, received: list[ContentPart], from_rank: int, context: Context
-    ) -> None:
-        self._pack(sent, context)
-        sent_bytes = self._sent[: _size_of(sent)]
-        received_bytes = self._received[: _size_of(received)]
-        self._team.send_and_receive(sent_bytes, to_rank, received_bytes, from_rank)
-        self._unpack(received, context)
+    def _pack(self, message: list[ContentPart], context: Context, memory: Array) -> None:
+        for part, values in _laid_out(message, memory):
+            self._targets[part.content].read(part.box, values, context)
 
-    def _pack(self, message: list[ContentPart], context: Context) -> None:
-        try:
-            for part, values in _laid_out(message, self._sent):
-                self._targets[part.content].read(part.box, values, context)
-        except Exception as error:
-            self._failure = self._failure or error
-
-    def _unpack(self, message: list[ContentPart], context: Context) -> None:
-        try:
-            for part, values in _laid_out(message, self._received):
-                self._targets[part.content].write(part.box, values, context)
-        except Exception as error:
-            self._failure = self._failure or error
+    def _unpack(self, message: list[ContentPart], context: Context, memory: Array) -> None:
+        for part, values in _laid_out(message, memory):
+            self._targets[part.content].write(part.box, values, context)
 
 
 def _shares(ring: Ring) -> list[list[ContentPart]]:

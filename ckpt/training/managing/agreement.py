@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from ckpt.engine.ranks.gloo_team import own_store
 from ckpt.engine.ranks.team import RankLostError
+from ckpt.training.runner import Participants
 
 _LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _TIME = "time"
@@ -26,11 +27,13 @@ _CLOSE = "close"
 
 
 class Decision(NamedTuple):
+    """Says that a step is chosen for a save, and whether a signal has asked for it."""
+
     is_signal: bool
 
 
 class Agreement:
-    """That of a rank with itself, which is always at once."""
+    """Chooses the step to save at in a job of one rank, which is always the next one."""
 
     rank = 0
 
@@ -39,16 +42,16 @@ class Agreement:
         self._decisions: dict[int, Decision] = {}  # by the count of steps
 
     def ask(self, is_signal: bool) -> None:
-        """Makes sure that one of the next steps is chosen."""
+        """Makes sure that one of the next steps is chosen. Any one rank may ask."""
         self._decide(self._steps + 1, is_signal)
 
     def next_step(self) -> Decision | None:
-        """Counts a step, and returns the decision if it is a chosen one."""
+        """Counts a step, and returns the decision if it is a chosen one. Every rank calls it after every step."""
         self._steps += 1
         return self._decisions.pop(self._steps, None)
 
     def close(self) -> None:
-        """Frees what it holds."""
+        """Ends the agreement. With one rank there is nothing to end."""
 
     def _decide(self, count: int, is_signal: bool) -> None:
         earlier = self._decisions.get(count, Decision(is_signal=False))
@@ -56,7 +59,7 @@ class Agreement:
 
 
 class GroupAgreement(Agreement):
-    """That of a process group. Making it waits for no other rank."""
+    """Chooses the step to save at for a process group. Every rank must make one, which waits for no other rank."""
 
     def __init__(self, group: Any, timeout: timedelta) -> None:
         super().__init__()
@@ -137,3 +140,9 @@ class GroupAgreement(Agreement):
             counts = store.multi_get([f"{self._round}/steps/{rank}" for rank in range(self._size)])
             store.set(f"{self._round}/highest", str(max(map(int, counts))))
         return int(store.get(f"{self._round}/highest"))
+
+
+def new_agreement(participants: Participants) -> Agreement:
+    """Returns the means by which these ranks choose a step. Every one of them must call it."""
+    group = participants.group()
+    return Agreement() if group is None else GroupAgreement(group, participants.timeout)

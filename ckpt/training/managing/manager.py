@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
@@ -19,21 +19,20 @@ from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.runs.pruning import prune_run
-from ckpt.runs.resuming import abandon_non_finite, complete_steps, make_way, newest_step, parent_for
+from ckpt.runs.resuming import FoundStep, abandon_non_finite, complete_steps, make_way, newest_step, parent_for
 from ckpt.runs.retention import Best, Retention
 from ckpt.runs.run import Run
 from ckpt.runs.step_patterns import writable_pattern
-from ckpt.storage.location import PathLike, StorageOptions, locate
-from ckpt.training.checkpointer import DEFAULT_TIMEOUT, Checkpointer
+from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.loading.job import LoadRequest
 from ckpt.training.loading.warm_start import Edits
+from ckpt.training.managing.agreement import new_agreement
 from ckpt.training.managing.mirror import Mirror
 from ckpt.training.managing.schedule import Schedule
 from ckpt.training.report import Report
-from ckpt.training.saving.job import SaveRequest
+from ckpt.training.runner import DEFAULT_TIMEOUT, Participants, Runner
+from ckpt.training.saving.request import SaveOptions, SaveRequest
 from ckpt.transforms.keys.renaming import Renames
-
-T = TypeVar("T")
 
 
 class CheckpointManager:
@@ -87,27 +86,33 @@ class CheckpointManager:
         self._full_every = full_every or 1
         self._last_step: int | None = None  # that was saved or loaded; it is kept up on rank 0 only
         self._went_back_to: int | None = None  # the step that was loaded by its number, until the next save
-        self._collective = collective
-        self._new_checkpointer = partial(Checkpointer, process_group=process_group, timeout=timeout)
-        self._checkpointer = self._new_checkpointer(collective=collective)
+        self._participants = Participants(process_group=process_group, timeout=timeout, collective=collective)
+        self._runner = Runner(self._participants)
         self._retention = Retention(max_to_keep, keep_every, Best.parse(keep_best))
         self._allow = resolve(allow)
         self._root = locate(root, storage_options)
         self._roots = [self._root]
-        self._request = SaveRequest(self._root, {}, overwrite, on_divergence, allow, memory, workers, storage_options)
+        self._options = SaveOptions(
+            overwrite=overwrite,
+            on_divergence=on_divergence,
+            allow=allow,
+            memory=memory,
+            workers=workers,
+            storage_options=storage_options,
+        )
         self._mirror: Mirror | None = None
         if mirror:
             self._roots.append(locate(mirror, storage_options))
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             self._mirror = Mirror(self._root, self._roots[1], self._pattern, self._retention, uploading, self._allow)
         # This comes last, so that a refused argument leaves no handler installed.
-        self._schedule = Schedule(save_every, save_on, self._checkpointer._new_agreement)
+        self._schedule = Schedule(save_every, save_on, partial(new_agreement, self._participants))
 
     def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        with closing(self._schedule), self._checkpointer:
+        with closing(self._schedule), closing(self._runner):
             if not failure:  # after a failure on this rank alone, the others would not join a collective wait
                 self.wait()
 
@@ -125,7 +130,7 @@ class CheckpointManager:
 
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None) -> Report:
         """Saves `state` as the step's folder, and then prunes. `metrics` are numbers for `keep_best` and `ckpt ls`."""
-        report = self._checkpointer._save(self._request_for(step, state, metrics))
+        report = self._runner.save(self._prepare_save(step, state, metrics))
         self._schedule.note_stored(step)
         return report
 
@@ -133,7 +138,7 @@ class CheckpointManager:
         self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None
     ) -> Future[Report]:
         """Does what `save` does, but returns as soon as the state is copied."""
-        pending = self._checkpointer._async_save(self._request_for(step, state, metrics))
+        pending = self._runner.async_save(self._prepare_save(step, state, metrics))
         self._schedule.note_stored(step)
         return pending
 
@@ -144,9 +149,9 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Waits for background saves and uploads, and raises their failure."""
-        self._checkpointer.wait()
+        self._runner.wait()
         if self._mirror:
-            self._on_rank0(self._mirror.wait)
+            self._runner.run_on_rank0(self._mirror.wait)
 
     def load(
         self,
@@ -162,7 +167,6 @@ class CheckpointManager:
         allow: Allow | None = None,
         memory: int | str | None = None,
         workers: int | None = None,
-        storage_options: StorageOptions = None,
         collective: bool | None = None,
     ) -> int | None:
         """Loads a step from the root or the mirror, and returns its number. Returns None if there is none.
@@ -172,63 +176,83 @@ class CheckpointManager:
             step: the step to load. By default the newest complete one.
             strict, include, exclude, rename, resize, drop_overflow: as for `ckpt.load`.
             allow, memory, workers, collective: in place of the manager's own.
-            storage_options: not used, since the manager's own have opened its roots.
         """
-        self._checkpointer.wait()
-        checkpointer = self._checkpointer
-        if collective is not None and collective != self._collective:
-            checkpointer = self._new_checkpointer(collective=collective)
-        own = self._request
+        self._runner.wait()
+        runner = self._runner
+        if collective is not None and collective != self._participants.collective:
+            runner = Runner(replace(self._participants, collective=collective))
+        own = self._options
         allow = own.allow if allow is None else allow
 
         edits = Edits.of(include, exclude, rename, resize)
         needed = [] if edits else [str(name) for name in state]  # a warm start may ask for other names than were saved
 
-        def find() -> Any:
+        def find() -> tuple[FoundStep | None, list[str]]:
             return newest_step(self._roots, self._pattern, step, needed, resolve(allow))
 
-        found, passed = checkpointer._together(lambda team: team.run_on_rank0(find))
+        found, passed = runner.run_on_rank0(find)
         for message in passed:
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         if found is None:
             return None
-        folder = self._roots[found.root] / found.name
         request = LoadRequest(
-            folder, state, strict, drop_overflow, allow, memory or own.memory, workers or own.workers, None, edits
+            path=self._roots[found.root] / found.name,
+            state=state,
+            strict=strict,
+            drop_overflow=drop_overflow,
+            allow=allow,
+            memory=memory or own.memory,
+            workers=workers or own.workers,
+            storage_options=None,  # the root is open already
+            edits=edits,
         )
-        self.report = checkpointer._load(request)
+        self.report = runner.load(request)
         self._last_step = found.step
         self._went_back_to = step
         self._schedule.note_stored(found.step)
-        return int(found.step)
+        return found.step
 
     def _run(self) -> Run:
         return Run(self._root, [self._pattern])
 
-    def _on_rank0(self, work: Callable[[], T]) -> T:
-        return self._checkpointer._together(lambda team: team.run_on_rank0(work))
-
-    def _request_for(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> SaveRequest:
-        self._checkpointer.wait()
-        name = self._checkpointer._together(lambda team: team.run_on_all(lambda: self._pattern.name_of(step)))
-        folder = self._root / name
-        # Every rank asks, since one may have loaded by itself.
-        for message in self._on_rank0(self._abandon_non_finite):
+    def _prepare_save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> SaveRequest:
+        """Makes way for a step, chooses its parent, and returns the request to save it. Every rank must call it."""
+        self._runner.wait()
+        folder = self._root / self._runner.run_on_all(lambda: self._pattern.name_of(step))
+        for message in self._set_aside_obstacles(folder):
             warnings.warn(message, CheckpointWarning, stacklevel=3)
-        self._went_back_to = None
-        if not self._request.overwrite:
-            message = self._on_rank0(lambda: make_way(folder, self._allow))
-            if message:
-                warnings.warn(message, CheckpointWarning, stacklevel=3)
-        request = replace(
-            self._request, path=folder, state=state, metrics=metrics, after_commit=lambda: self._after_commit(step)
+        has_deltas = self._full_every > 1
+        return SaveRequest(
+            folder,
+            state,
+            self._options,
+            parent=self._parent_of(step) if has_deltas else None,
+            metrics=metrics,
+            after_commit=partial(self._after_commit, step),
+            keeps_hashes=has_deltas,
         )
-        if self._full_every == 1:
-            return request
-        parent = self._on_rank0(lambda: parent_for(self._run(), step, self._last_step, self._full_every, self._allow))
-        return replace(request, parent=self._root / parent if parent else None, keeps_hashes=True)
+
+    def _set_aside_obstacles(self, folder: Location) -> Iterator[str]:
+        """Sets aside the steps that would refuse a save to this folder, and yields a warning for each."""
+        # Every rank asks, since one may have loaded by itself.
+        yield from self._runner.run_on_rank0(self._abandon_non_finite)
+        self._went_back_to = None
+        if not self._options.overwrite:
+            message = self._runner.run_on_rank0(lambda: make_way(folder, self._allow))
+            if message:
+                yield message
+
+    def _parent_of(self, step: int) -> Location | None:
+        """Returns the save that this step is to be a delta of, or None if it is to be whole."""
+
+        def choose() -> str | None:
+            return parent_for(self._run(), step, self._last_step, self._full_every, self._allow)
+
+        name = self._runner.run_on_rank0(choose)
+        return self._root / name if name else None
 
     def _abandon_non_finite(self) -> list[str]:
+        """Runs on rank 0. If the job has gone back, it sets aside the later steps with NaN in every root."""
         resumed = self._went_back_to
         if resumed is None:
             return []
@@ -237,6 +261,7 @@ class CheckpointManager:
             return [message for run in runs for message in abandon_non_finite(run, resumed, self._allow)]
 
     def _after_commit(self, step: int) -> None:
+        """Runs on rank 0, in the background if the save does. It prunes, or has the mirror upload and then prune."""
         self._last_step = step
         name = self._pattern.name_of(step)
         if self._mirror:

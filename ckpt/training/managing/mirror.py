@@ -17,7 +17,7 @@ from ckpt.storage.location import Location
 
 
 class Mirror:
-    """Copies the steps of a root to a second root, and prunes both.
+    """Copies the steps of a root to a second root, and prunes both. Only rank 0 calls it.
 
     Attributes:
         turn: held by the one round that runs, or by whoever else changes the roots.
@@ -80,7 +80,7 @@ class Mirror:
         self._prune(run.at(self._mirror), protected=[saved])
 
     def _prune(self, run: Run, protected: list[str]) -> None:
-        """Every step is uploaded by now, so a failure here must not end the job."""
+        """Prunes one root. Every step is uploaded by now, so a failure here must not end the job."""
         try:
             prune_run(run, self._retention, self._allow, own_only=True, protected=protected)
         except CheckpointError as error:

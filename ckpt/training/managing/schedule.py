@@ -17,7 +17,7 @@ from ckpt.training.managing.agreement import Agreement
 
 
 class Schedule:
-    """Gives every rank the same answers.
+    """Says at which steps a save is due. Every rank asks after every step, and all get the same answer.
 
     Args:
         agreement: makes the ranks' means to agree on a step. It is called at the first question, if at all.
@@ -45,7 +45,7 @@ class Schedule:
         self._answer = False
 
     def is_due(self, step: int) -> bool:
-        """The answer for one step stays the same until it has been saved."""
+        """Returns whether to save at this step. The answer for one step stays the same until it has been saved."""
         if step != self._step:
             is_agreed = self._needs_agreement and self._is_agreed()
             self._answer = is_agreed or bool(self._steps and step and step % self._steps == 0)
@@ -78,6 +78,7 @@ class Schedule:
         self._deadline = time.monotonic() + self._seconds
 
     def close(self) -> None:
+        """Puts the earlier signal handlers back, and ends the agreement on all ranks."""
         self._signals.restore()
         if self._agreement:
             self._agreement.close()
@@ -85,7 +86,7 @@ class Schedule:
 
 
 class _Signals:
-    """Handlers that only take note. A handler runs between any two lines of the job, which may hold any lock."""
+    """The handlers for `save_on`. They only set a flag, since they interrupt a job that may hold any lock."""
 
     def __init__(self, numbers: list[int]) -> None:
         self.is_pending = False

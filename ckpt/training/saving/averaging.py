@@ -1,15 +1,18 @@
 """The mean of 2D replicas, made one band at a time so that the live model stays as it is."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import BYTE, Array, raw_bytes
+from ckpt.core.arrays import BYTE, Array
 from ckpt.core.boxes import Box
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.core.text import MiB
 from ckpt.engine.ranks.team import Team
+from ckpt.training.replicas import ReplicaExchange
 from ckpt.training.saving.planner import Mean
 
 _BAND_BYTES = 8 * MiB
@@ -17,24 +20,53 @@ _BAND_BYTES = 8 * MiB
 _SUM_DTYPES = {4: np.float64, 8: np.longdouble}
 
 
-class Averager:
-    """Every replica goes through the same bands in the same order, and sends each to the one that writes it.
+class _MeanBand(NamedTuple):
+    """The mean of one band, as the rank that writes it has it."""
 
-    A rank that fails goes on sending and receiving, since the others wait for it. `finish` then raises, so that the
-    values that it has sent are never committed.
-    """
+    key: str
+    box: Box
+    values: Array
+
+
+class Averager:
+    """Averages replicas. All go through the same bands in the same order, and send each to the rank that writes it."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor], team: Team) -> None:
         """Allocates all that it takes to go on after a failure, while a failure can still be told to the others."""
         self._tensors = tensors
-        self._team = team
+        self._exchange = ReplicaExchange(team)
         self._transfer = np.empty(_BAND_BYTES if team.size > 1 else 0, BYTE)
         self._bands: Iterator[tuple[Mean, Box]] = iter(())
-        self._current: tuple[str, Box, Array] | None = None
-        self._failure: Exception | None = None
+        self._current: _MeanBand | None = None
 
-    def start(self, means: Sequence[Mean]) -> None:
+    @contextmanager
+    def averaging(self, means: Sequence[Mean]) -> Iterator[None]:
+        """Lets the block read the means that this rank writes. Every replica must enter it.
+
+        At its end, the rank takes part in the remaining bands, also after a failure.
+        """
         self._bands = self._bands_of(means)
+        try:
+            yield
+        finally:
+            for mean, band in self._bands:
+                self._average(mean, band)
+            self._exchange.raise_failure()
+
+    def read(self, key: str, box: Box, out: Array) -> None:
+        """Reads a box of a mean. Boxes must be asked for in the order of the means, and each from top to bottom."""
+        filled = 0
+        while True:
+            current = self._current
+            if current and current.key == key:
+                part = current.box.intersect(box)
+                if part:
+                    out[part.within(box)] = current.values[part.within(current.box)]
+                    filled += part.numel
+            if filled == box.numel:
+                return
+            self._average(*next(self._bands))
+            self._exchange.raise_failure()
 
     def _bands_of(self, means: Sequence[Mean]) -> Iterator[tuple[Mean, Box]]:
         for mean in means:
@@ -42,63 +74,28 @@ class Averager:
             for band in mean.box.blocks(_BAND_BYTES // itemsize):
                 yield mean, band
 
-    def read(self, key: str, box: Box, out: Array) -> None:
-        """Boxes must be asked for in the order of the means, and within one from top to bottom."""
-        filled = 0
-        while True:
-            if self._current and self._current[0] == key:
-                _, band, values = self._current
-                part = band.intersect(box)
-                if part:
-                    out[part.within(box)] = values[part.within(band)]
-                    filled += part.numel
-            if filled == box.numel:
-                return
-            self._exchange(*next(self._bands))
-            if self._failure:
-                raise self._failure
-
-    def finish(self) -> None:
-        """Takes part in the remaining bands. It must be called also after a failure."""
-        for mean, band in self._bands:
-            self._exchange(mean, band)
-        if self._failure:
-            raise self._failure
-
-    def _exchange(self, mean: Mean, band: Box) -> None:
+    def _average(self, mean: Mean, band: Box) -> None:
+        """Takes part in one band. The sum goes in the order of the ranks, whichever of them writes."""
         tensor = self._tensors[mean.key]
-        values = np.ndarray(band.sizes, tensor.dtype, self._transfer)
-        if mean.writer != self._team.rank:
-            self._read_own(tensor, band, values)
-            self._team.send(raw_bytes(values), mean.writer)
-            return
-        total = None
-        for rank in mean.ranks:  # in one order, whoever writes
-            if rank == self._team.rank:
-                self._read_own(tensor, band, values)
-            else:
-                self._team.receive(raw_bytes(values), rank)
-            total = self._add(total, values)
-        if total is not None:
-            total /= len(mean.ranks)
-            self._current = (mean.key, band, total)
+        total: Array | None = None
 
-    def _read_own(self, tensor: LazyTensor, band: Box, out: Array) -> None:
-        try:
+        def read_own(values: Array) -> None:
             with Context() as context:
-                tensor.read(band, out, context)
-        except Exception as error:
-            self._failure = self._failure or error
+                tensor.read(band, values, context)
 
-    def _add(self, total: Array | None, values: Array) -> Array | None:
-        try:
+        def add(values: Array) -> None:
+            nonlocal total
             if total is None:
-                return values.astype(_SUM_DTYPES.get(values.itemsize, np.float32))
+                total = values.astype(_SUM_DTYPES.get(values.itemsize, np.float32))
+                return
             with np.errstate(all="ignore"):
                 total += values.astype(total.dtype, copy=False)
-        except MemoryError as error:
-            self._failure = self._failure or error
-        return total
+
+        memory = np.ndarray(band.sizes, tensor.dtype, self._transfer)
+        self._exchange.collect(memory, mean.ranks, mean.writer, fill=read_own, take=add)
+        if total is not None:
+            total /= len(mean.ranks)
+            self._current = _MeanBand(mean.key, band, total)
 
 
 class Averaged(DerivedTensor):

@@ -61,16 +61,18 @@ class Assignment:
 
 
 class SavePlanner:
-    """Plans one save from the reports of all ranks.
+    """Plans one save from the reports of all ranks. Only rank 0 has one.
 
     Attributes:
         catalog: what is stored, without data. It is complete once `assign` has run.
         notes: for the manifest and the user.
+        layout_name: how the tables appear in a state dict, for the manifest.
     """
 
     def __init__(self, reports: Sequence[SaveReport], policy: str) -> None:
         self._reports = reports
         self._policy = policy
+        self.layout_name = reports[0].layout
         self._layout = JobLayout(reports)
         self._rules = {key: rule for report in reports for key, rule in report.rules.items()}
         self._copies = {key: copies_of(self._layout, key, self._may_differ(key)) for key in self._layout.entries}

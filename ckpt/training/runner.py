@@ -1,0 +1,155 @@
+"""Runs the saves and loads of one group of ranks. `ckpt.save`, `Checkpointer` and the manager are fronts for it."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from ckpt.core import background
+from ckpt.core.errors import UsageError
+from ckpt.engine.ranks.gloo_team import GlooTeam
+from ckpt.engine.ranks.team import Team
+from ckpt.training.loading.job import LoadJob, LoadRequest
+from ckpt.training.report import Report
+from ckpt.training.saving.job import finish_save, run_save
+from ckpt.training.saving.plan import plan_save, stage_save
+from ckpt.training.saving.request import SaveRequest
+from ckpt.training.saving.row_hashes import RowHashes
+from ckpt.training.saving.staging import Staging
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT = timedelta(hours=1)
+
+_unheard: set[Future[Report]] = set()  # background saves that are running, or whose failure nobody was told
+
+
+@dataclass(frozen=True, kw_only=True)
+class Participants:
+    """Which ranks make their calls together, and how long they wait for each other. `Checkpointer` has the details."""
+
+    process_group: dist.ProcessGroup | None = None
+    timeout: timedelta = DEFAULT_TIMEOUT
+    collective: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout, timedelta) or self.timeout <= timedelta(0):
+            raise UsageError(f"The timeout must be a positive timedelta, not {self.timeout!r}.")
+        if self.process_group is not None and not isinstance(self.process_group, dist.ProcessGroup):
+            raise UsageError("This rank is not in the process group. Make the Checkpointer only on its members.")
+
+    def group(self) -> dist.ProcessGroup | None:
+        """Returns their process group as it is now, or None if this rank works alone."""
+        if not self.collective or not dist.is_initialized():
+            return None
+        group = self.process_group or dist.group.WORLD
+        return group if dist.get_world_size(group) > 1 else None
+
+
+class Runner:
+    """Runs one collective job at a time. It owns the team, the background save, and what is kept between saves.
+
+    Every participant must call `save`, `async_save`, `load`, `run_on_all` and `run_on_rank0` in the same order. A
+    failure on one rank is raised on all. Making a runner waits for no other rank.
+    """
+
+    def __init__(self, participants: Participants) -> None:
+        self._participants = participants
+        self._team: GlooTeam | None = None
+        self._staging = Staging()
+        self._hashes = RowHashes()
+        self._pending: Future[Report] | None = None
+
+    def save(self, request: SaveRequest) -> Report:
+        """Saves from the live tensors. It first raises the failure of the background save, if there is one."""
+        self.wait()
+        with self._idle_team() as team:
+            return run_save(request, self._hashes, team)
+
+    def async_save(self, request: SaveRequest) -> Future[Report]:
+        """Does what `save` does, but returns as soon as the state is copied."""
+        self.wait()
+        with self._idle_team() as team:
+            plan = plan_save(request, self._hashes, team)
+        staged = stage_save(plan, self._staging)
+        pending = background.start(finish_save, staged, team)  # no rank can cancel it, and the interpreter waits for it
+        _unheard.add(pending)
+        pending.add_done_callback(_forget_success)
+        self._pending = pending
+        return pending
+
+    def load(self, request: LoadRequest) -> Report:
+        """Restores a state, once the background save has ended."""
+        with self._idle_team() as team:
+            return LoadJob(request, team).run()
+
+    def run_on_all(self, work: Callable[[], T]) -> T:
+        """Runs `work` on every rank, once the background save has ended. Each keeps its own result."""
+        with self._idle_team() as team:
+            return team.run_on_all(work)
+
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0, once the background save has ended, and gives every rank its result."""
+        with self._idle_team() as team:
+            return team.run_on_rank0(work)
+
+    def wait(self) -> None:
+        """Waits for the background save, if there is one, and raises its failure."""
+        if self._pending:
+            futures.wait([self._pending])
+            pending = self._pending
+            self._pending = None
+            _unheard.discard(pending)
+            pending.result()
+
+    def close(self) -> None:
+        """Does what `wait` does, and frees the buffers, the hashes and the connections. A later call makes new ones."""
+        try:
+            self.wait()
+        finally:
+            self._staging = Staging()
+            self._hashes = RowHashes()
+            if self._team:
+                self._team.close()
+
+    @contextmanager
+    def _idle_team(self) -> Iterator[Team]:
+        """Lends the team for one job. The background save needs it to itself, so that must have ended."""
+        if self._pending:
+            futures.wait([self._pending])
+        team = self._current_team()
+        try:
+            yield team
+        except BaseException as error:
+            if isinstance(team, GlooTeam) and not isinstance(error, Exception):
+                team.close()  # this rank has left in the middle, so the others must not wait for it
+            raise
+
+    def _current_team(self) -> Team:
+        group = self._participants.group()
+        if group is None:
+            return Team()
+        if self._team is None or self._team.is_closed or self._team.process_group is not group:
+            self._team = GlooTeam(group, self._participants.timeout)
+        return self._team
+
+
+def _forget_success(pending: Future[Report]) -> None:
+    if pending.exception() is None:
+        _unheard.discard(pending)
+
+
+@atexit.register
+def _report_unheard_failures() -> None:
+    """A job's last save is followed by no other that would raise its failure."""
+    for pending in _unheard:
+        if pending.done():
+            print(f"ckpt: the last async_save has failed: {pending.exception()}", file=sys.stderr)

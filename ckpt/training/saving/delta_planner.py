@@ -1,0 +1,156 @@
+"""Rank 0's part of a delta: its parent, which rank compares which rows, and what is stored by rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.parents import next_record
+from ckpt.commit.refusals import refuse_overlap_with
+from ckpt.core.tensors.catalog import Catalog
+from ckpt.deltas.changes import Summary
+from ckpt.deltas.families import Group, families_of
+from ckpt.deltas.records import ID, DeltaRecord
+from ckpt.deltas.scan import arrange_delta
+from ckpt.deltas.selection import FlatPlacement, FlatTensor, as_stored
+from ckpt.engine.ranks.rounds import RoundResult
+from ckpt.engine.receipts import Receipt, settle
+from ckpt.engine.resources import Resources
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.storage.location import Location
+from ckpt.training.saving.planner import SavePlanner
+from ckpt.training.saving.row_hashes import HeldGroup
+
+
+@dataclass(frozen=True)
+class DeltaParent:
+    """The checkpoint that a delta builds on. Only rank 0 has one.
+
+    Attributes:
+        record: for the delta's manifest. It has no families until the changed rows are known.
+    """
+
+    checkpoint: Checkpoint
+    record: DeltaRecord
+
+    @property
+    def non_finite(self) -> list[str] | None:
+        """The parent's weights that hold NaN or infinity, or None if that is not known."""
+        manifest = self.checkpoint.manifest
+        return manifest.non_finite if manifest and not manifest.job else None  # a conversion may have overflowed
+
+    def stored_catalog(self, catalog: Catalog) -> Catalog:
+        """Returns the delta's catalog for DCP's metadata, with flat tensors in place of what is stored by rows."""
+        flat = {}
+        for family in self.record.families:
+            for key in family.shapes:
+                flat[key] = FlatTensor(catalog.tensor(key).dtype, family.stored_numel(key))
+            flat[family.ids_key] = FlatTensor(ID, family.row_count)
+        return as_stored(catalog, flat)
+
+
+def open_parent(location: Location, delta_location: Location, allow: Allow) -> DeltaParent:
+    """Opens a parent, and refuses one that a delta at this place cannot have."""
+    checkpoint = Checkpoint(location, allow)
+    checkpoint.files.check()
+    refuse_overlap_with(checkpoint.files, delta_location)
+    return DeltaParent(checkpoint, next_record(delta_location, location, checkpoint.source))
+
+
+class ScanOrder(NamedTuple):
+    """The groups that one rank holds, the seed of their hashes, and the save that it is to compare them with."""
+
+    groups: list[Group]
+    seed: str
+    parent_id: str | None
+
+
+class ScanReport(NamedTuple):
+    """A checksum of each of one rank's groups, and the receipts of what it has read of the parent."""
+
+    digests: dict[Group, int]
+    receipts: list[Receipt]
+
+
+class DivergedGroups(NamedTuple):
+    """The groups of one rank whose holders differ: shards of 2D replicas, and tensors that are not sharded."""
+
+    shards: list[HeldGroup]
+    unsharded: list[Group]
+
+
+class RowsToStore(NamedTuple):
+    """All keys that are stored by rows, and where one rank's groups go in their flat tensors."""
+
+    keys: set[str]
+    placements: dict[Group, FlatPlacement]
+
+
+class DeltaPlanner:
+    """Makes rank 0's decision in each round of `plan_delta`. Each method returns an answer for every rank."""
+
+    def __init__(self, planner: SavePlanner, parent: DeltaParent | None, world_size: int) -> None:
+        parent_catalog = parent.checkpoint.source.catalog if parent else None
+        self._families = families_of(planner.catalog, planner.holders_by_box(), parent_catalog)
+        self._sharded_keys = planner.sharded_keys
+        self._parent = parent
+        self._world_size = world_size
+
+    def scan_orders(self, save_id: str) -> list[ScanOrder]:
+        """Tells each rank what to hash. A save without a parent starts a chain, and its id is the chain's seed."""
+        seed = self._parent.record.seed if self._parent else save_id
+        parent_id = self._parent.record.parent.id if self._parent else None
+        orders = [ScanOrder([], seed, parent_id) for _ in range(self._world_size)]
+        for group, ranks in self._held_groups():
+            for rank in ranks:
+                orders[rank].groups.append(group)
+        return orders
+
+    def compare_replicas(self, reports: Sequence[ScanReport], resources: Resources) -> list[DivergedGroups]:
+        """Checks the CRCs of what the ranks have read of the parent, and finds the groups whose holders differ."""
+        if self._parent:
+            receipts = [receipt for report in reports for receipt in report.receipts]
+            with resources.context() as context:
+                settle(receipts, self._parent.checkpoint.source.stored_tensors(), context)
+        diverged = [DivergedGroups([], []) for _ in reports]
+        for group, ranks in self._held_groups():
+            if len({reports[rank].digests[group] for rank in ranks}) == 1:
+                continue
+            for rank in ranks:
+                if group[0].key in self._sharded_keys:
+                    diverged[rank].shards.append(HeldGroup(group, ranks))
+                else:
+                    diverged[rank].unsharded.append(group)
+        return diverged
+
+    def place_rows(
+        self, summaries: Sequence[Mapping[Group, Summary]]
+    ) -> RoundResult[DeltaParent | None, list[RowsToStore]]:
+        """Chooses what is stored by rows, and keeps the parent with the finished record."""
+        arrangement = arrange_delta(self._families, self._agreed(summaries))
+        keys = {key for record in arrangement.records for key in record.shapes}
+        answers = [RowsToStore(keys, {}) for _ in summaries]
+        for group, ranks in self._held_groups():
+            if group in arrangement.placements:
+                for rank in ranks:
+                    answers[rank].placements[group] = arrangement.placements[group]
+        parent = self._parent
+        if parent:
+            parent = replace(parent, record=structs.replace(parent.record, families=arrangement.records))
+        return RoundResult(kept=parent, sent=answers)
+
+    def _agreed(self, summaries: Sequence[Mapping[Group, Summary]]) -> dict[Group, Summary]:
+        """Returns the summary of each group whose holders have all found the same rows, since any may write it."""
+        agreed = {}
+        for group, ranks in self._held_groups():
+            first, *others = (summaries[rank].get(group) for rank in ranks)
+            if first is not None and all(other == first for other in others):
+                agreed[group] = first
+        return agreed
+
+    def _held_groups(self) -> Iterator[HeldGroup]:
+        for family in self._families:
+            for group, ranks in zip(family.groups, family.ranks):
+                yield HeldGroup(group, ranks)

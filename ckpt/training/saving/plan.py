@@ -1,0 +1,158 @@
+"""The part of a save during which training must stand still. Its result is a `SavePlan`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ckpt.commit.destination import Destination
+from ckpt.engine.ranks.rounds import DeferredFailure, RoundResult, consult_rank0
+from ckpt.engine.ranks.team import Team
+from ckpt.engine.resources import Resources
+from ckpt.formats.manifest import Metrics
+from ckpt.formats.names import new_save_id
+from ckpt.live.devices import wait_for
+from ckpt.live.tensors import LiveTensor
+from ckpt.live.transfers import devices_of, resources_for
+from ckpt.training.capture.live_state import LiveState, capture
+from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.saving.admission import CheckedArguments, admit_save
+from ckpt.training.saving.copies import HeldPiece
+from ckpt.training.saving.delta import DeltaBase, DeltaPlan, plan_delta
+from ckpt.training.saving.finite import FiniteCheck, weight_keys
+from ckpt.training.saving.planner import SavePlanner
+from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
+from ckpt.training.saving.request import SaveRequest
+from ckpt.training.saving.row_hashes import RowHashes
+from ckpt.training.saving.staging import Staging
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavePlan:
+    """All that one rank needs to write and commit a save.
+
+    Attributes:
+        tensors: those of this rank that are stored whole. They are the live ones, unless the plan is staged.
+        values: the pickle of each of its plain values.
+        replicated: its pieces that other ranks hold too, and that are compared before one rank writes them.
+        delta: what is stored by rows. It is None if the save neither has a parent nor keeps hashes.
+        planner: on rank 0 only.
+        failure: of this rank's work since the last round. The next round raises it on all ranks.
+    """
+
+    save_id: str
+    destination: Destination
+    resources: Resources
+    tensors: Mapping[str, LiveTensor]
+    values: Mapping[str, bytes]
+    replicated: list[HeldPiece]
+    finite: FiniteCheck
+    delta: DeltaPlan | None
+    planner: SavePlanner | None
+    metrics: Metrics
+    after_commit: Callable[[], None] | None
+    failure: DeferredFailure
+
+
+class _OwnState(NamedTuple):
+    """What one rank has to save, and the resources that suit its devices."""
+
+    tensors: dict[str, LiveTensor]
+    values: dict[str, bytes]
+    finite: FiniteCheck
+    resources: Resources
+
+
+class _BegunSave(NamedTuple):
+    """Rank 0's answer to one rank's report."""
+
+    save_id: str
+    replicated: list[HeldPiece]
+
+
+def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
+    """Takes the state, begins the checkpoint, and finds a delta's rows. Every rank must call it."""
+    # The ranks agree that the save can begin before any `state_dict()`, which may itself be collective.
+    admission = admit_save(request, team)
+    arguments = admission.arguments
+    live = capture(request.state, team, for_save=True)
+
+    reported = consult_rank0(
+        team,
+        lambda: _report_own_state(live, arguments, team.rank),
+        lambda _, reports: _begin_save(reports, arguments.destination, request.options.on_divergence),
+    )
+    own = reported.own
+    planner = reported.decided
+    save_id = reported.answer.save_id
+
+    delta = None
+    if arguments.parent is not None or request.keeps_hashes:
+        base = DeltaBase(hashes=hashes, location=arguments.parent, opened=admission.parent, allow=request.options.allow)
+        with discarding_on_failure(arguments.destination, save_id, team):
+            delta = plan_delta(own.tensors, base, planner, save_id, own.resources, team)
+    by_rows = set(delta.flat) if delta else set()
+
+    # Of a delta only the changed rows are seen, which is enough if the parent's are known to be finite.
+    non_finite = admission.non_finite_in_parent
+    doubtful = by_rows if non_finite is None else by_rows.intersection(non_finite)
+    failure = DeferredFailure()
+    with failure.catching():
+        own.finite.check_now(own.tensors, also=doubtful)
+
+    return SavePlan(
+        save_id=save_id,
+        destination=arguments.destination,
+        resources=own.resources,
+        tensors={key: tensor for key, tensor in own.tensors.items() if key not in by_rows},
+        values=own.values,
+        replicated=reported.answer.replicated,
+        finite=own.finite,
+        delta=delta,
+        planner=planner,
+        metrics=arguments.metrics,
+        after_commit=request.after_commit,
+        failure=failure,
+    )
+
+
+def stage_save(plan: SavePlan, staging: Staging) -> SavePlan:
+    """Returns a plan that writes from copies, so that training can go on. It waits for no other rank."""
+    copies: dict[str, LiveTensor] = {}
+    with plan.failure.catching():
+        copies = staging.copy(plan.tensors)
+        if plan.delta:
+            plan.delta.stage()
+    return replace(plan, tensors=copies, resources=plan.resources.in_background())
+
+
+@contextmanager
+def discarding_on_failure(destination: Destination, save_id: str, team: Team) -> Iterator[None]:
+    """Has rank 0 remove the files of a save that fails in the block."""
+    try:
+        yield
+    except BaseException:
+        if team.rank == 0:
+            destination.discard(save_id)
+        raise
+
+
+def _report_own_state(live: LiveState, arguments: CheckedArguments, rank: int) -> RoundResult[_OwnState, SaveReport]:
+    live.find_memory()
+    tensors = {leaf.key: leaf.tensor for leaf in live.each(TensorLeaf)}
+    devices = devices_of(tensors.values())
+    wait_for(devices)
+    finite = FiniteCheck(weight_keys(live))
+    report, values = report_of_rank(live, rank, arguments.allow)
+    own = _OwnState(tensors, values, finite, resources_for(devices, arguments.resources))
+    return RoundResult(kept=own, sent=report)
+
+
+def _begin_save(
+    reports: list[SaveReport], destination: Destination, on_divergence: str
+) -> RoundResult[SavePlanner, list[_BegunSave]]:
+    """Runs on rank 0. The planner comes first, so that a state that it refuses leaves nothing behind."""
+    planner = SavePlanner(reports, on_divergence)
+    destination.begin()
+    save_id = new_save_id()
+    return RoundResult(kept=planner, sent=[_BegunSave(save_id, pieces) for pieces in planner.replicated_pieces()])

@@ -1,0 +1,41 @@
+"""What a save is asked to do. `ckpt.save` documents the fields."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt.formats.codecs.unpickle import Allow
+from ckpt.storage.location import Location, PathLike, StorageOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """The options that are the same for all saves of a manager, as the user gave them.
+
+    They have no defaults, so that a public function cannot forget one.
+    """
+
+    overwrite: bool
+    on_divergence: str
+    allow: Allow
+    memory: int | str | None
+    workers: int | None
+    storage_options: StorageOptions
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """One save. Nothing is checked yet: `plan_save` does that, where a refusal reaches all ranks.
+
+    Attributes:
+        after_commit: runs on rank 0 once the checkpoint exists, before any rank's save has ended.
+        keeps_hashes: whether to hash the rows even without a parent, so that the next save can be a delta of this one.
+    """
+
+    path: PathLike | Location
+    state: Mapping[str, Any]
+    options: SaveOptions
+    parent: PathLike | Location | None = None
+    metrics: Mapping[str, Any] | None = None
+    after_commit: Callable[[], None] | None = None
+    keeps_hashes: bool = False

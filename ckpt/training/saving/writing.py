@@ -1,0 +1,108 @@
+"""The part of a save in which replicas are compared, and each rank writes its share."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckpt.core.boxes import Shard
+from ckpt.core.tensors.file_layout import FileRecord
+from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.engine.cutting import Wanted
+from ckpt.engine.pool import run_units
+from ckpt.engine.ranks.rounds import RoundResult, consult_rank0, of_rank0
+from ckpt.engine.ranks.team import Team
+from ckpt.engine.receipts import Receipt, files_of
+from ckpt.formats.codecs.values import PickledValue
+from ckpt.formats.dcp.metadata import Item
+from ckpt.formats.dcp.packer import DcpPacker
+from ckpt.training.saving.averaging import Averaged, Averager
+from ckpt.training.saving.checksums import checksums_of
+from ckpt.training.saving.copies import Checksums, HeldPiece
+from ckpt.training.saving.plan import SavePlan
+from ckpt.training.saving.planner import Assignment
+
+Sources = Mapping[str, LazyTensor]  # what is written under each key
+
+
+class WrittenShards(NamedTuple):
+    """What one rank has stored, and those of its weights that are not finite."""
+
+    items: list[Item]
+    files: dict[str, FileRecord]
+    non_finite: set[str]
+
+
+def write_shards(plan: SavePlan, team: Team) -> WrittenShards:
+    """Asks rank 0 for this rank's share, and writes it. Every rank must call it, and then `commit`.
+
+    A failure to write goes into `plan.failure`. `commit` raises it on all ranks, which spares a round.
+    """
+    sources: Sources = {**plan.tensors, **(plan.delta.flat if plan.delta else {})}
+
+    def prepare() -> RoundResult[Averager, Checksums]:
+        plan.failure.raise_if_any()
+        return RoundResult(kept=Averager(sources, team), sent=_checksums(plan, sources))
+
+    def assign(_: Averager, checksums: list[Checksums]) -> RoundResult[None, list[Assignment]]:
+        return RoundResult(kept=None, sent=of_rank0(plan.planner).assign(checksums))
+
+    assigned = consult_rank0(team, prepare, assign)
+    with plan.failure.catching():
+        return _write_share(plan, sources, assigned.answer, assigned.own, team)
+    return WrittenShards(items=[], files={}, non_finite=set())  # this rank has failed
+
+
+def _checksums(plan: SavePlan, sources: Sources) -> Checksums:
+    """Returns a checksum of each replicated piece. Those that a delta has hashed are not read again."""
+    known = plan.delta.digests if plan.delta else {}
+    pieces = [piece for piece in plan.replicated if piece not in known and (not piece.box or piece.box.numel)]
+    return {**known, **checksums_of(pieces, sources, plan.values, plan.resources)}
+
+
+def _write_share(
+    plan: SavePlan, sources: Sources, assignment: Assignment, averager: Averager, team: Team
+) -> WrittenShards:
+    if plan.delta:
+        assignment = plan.delta.translate(assignment)
+    with averager.averaging(assignment.means):
+        packer = _new_packer(plan, sources, assignment)
+        receipts = _write_means(plan, sources, assignment, averager, packer, team.rank)
+    receipts += _write_own_values(plan, sources, assignment, packer, team)
+    return WrittenShards(packer.items, files_of(receipts), plan.finite.non_finite)
+
+
+def _new_packer(plan: SavePlan, sources: Sources, assignment: Assignment) -> DcpPacker:
+    nbytes = sum(box.numel * sources[key].dtype.itemsize for key, box in assignment.writes if box)
+    unit_bytes = plan.resources.live_unit_bytes(nbytes)
+    return DcpPacker(plan.destination.folder, "", plan.save_id, unit_bytes, plan.resources)
+
+
+def _write_means(
+    plan: SavePlan, sources: Sources, assignment: Assignment, averager: Averager, packer: DcpPacker, rank: int
+) -> list[Receipt]:
+    """Writes the means of replicas. One worker does it, in the order in which the other replicas send their bands."""
+    for mean in assignment.means:
+        if mean.writer == rank:
+            tensor = plan.finite.while_read(mean.key, Averaged(mean.key, sources[mean.key], averager))
+            packer.add_tensors([Wanted(mean.key, tensor, [Shard(mean.box, rank)])])
+    return list(run_units(packer.take_units(), replace(plan.resources, workers=1)).values())
+
+
+def _write_own_values(
+    plan: SavePlan, sources: Sources, assignment: Assignment, packer: DcpPacker, team: Team
+) -> list[Receipt]:
+    """Writes the pieces that are stored as this rank has them."""
+    averaged = {HeldPiece(mean.key, mean.box) for mean in assignment.means}
+    wanted: dict[tuple[str, str], list[Shard]] = {}  # by the key, and the key that it is stored under
+    for piece, stored_key in assignment.writes.items():
+        if piece.box is None:
+            packer.add_value(stored_key, PickledValue.of_bytes(piece.key, plan.values[piece.key]), rank=team.rank)
+        elif piece not in averaged:
+            wanted.setdefault((piece.key, stored_key), []).append(Shard(piece.box, team.rank))
+    packer.add_tensors(
+        Wanted(stored_key, plan.finite.while_read(key, sources[key]), shards)
+        for (key, stored_key), shards in wanted.items()
+    )
+    if team.rank == team.size - 1:
+        packer.mark_last_rank(team.rank)
+    return list(run_units(packer.take_units(), plan.resources).values())
