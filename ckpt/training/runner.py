@@ -20,10 +20,10 @@ from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
 from ckpt.training.loading.job import LoadJob, LoadRequest
 from ckpt.training.report import Report
+from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.job import finish_save, run_save
 from ckpt.training.saving.plan import plan_save, stage_save
 from ckpt.training.saving.request import SaveRequest
-from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.staging import Staging
 
 T = TypeVar("T")

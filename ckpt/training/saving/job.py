@@ -6,9 +6,9 @@ Every rank calls the same functions in the same order, and a failure on one rank
 from ckpt.engine.ranks.team import Team
 from ckpt.training.report import Report, warn
 from ckpt.training.saving.committing import commit
+from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.plan import SavePlan, discarding_on_failure, plan_save
 from ckpt.training.saving.request import SaveRequest
-from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.writing import write_shards
 
 

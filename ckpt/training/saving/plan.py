@@ -17,13 +17,13 @@ from ckpt.live.transfers import devices_of, resources_for
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.saving.admission import CheckedArguments, admit_save
-from ckpt.training.saving.copies import HeldPiece
-from ckpt.training.saving.delta import DeltaBase, DeltaPlan, plan_delta
+from ckpt.training.saving.deltas.plan import DeltaBase, DeltaPlan, plan_delta
+from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.finite import FiniteCheck, weight_keys
 from ckpt.training.saving.planner import SavePlanner
+from ckpt.training.saving.replicas.copies import HeldPiece
 from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
 from ckpt.training.saving.request import SaveRequest
-from ckpt.training.saving.row_hashes import RowHashes
 from ckpt.training.saving.staging import Staging
 
 

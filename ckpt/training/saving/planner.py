@@ -17,8 +17,8 @@ from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import JobLayout, placeholder
 from ckpt.training.per_rank import rank_step
-from ckpt.training.saving.copies import Checksums, Copy, HeldPiece, copies_of, distinct_copies, joined
 from ckpt.training.saving.placement import placed
+from ckpt.training.saving.replicas.copies import Checksums, Copy, HeldPiece, copies_of, distinct_copies, joined
 from ckpt.training.saving.report_of_rank import SaveReport, WhenDifferent
 
 POLICIES = ("mean", "first", "raise")

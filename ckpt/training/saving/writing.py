@@ -15,11 +15,11 @@ from ckpt.engine.receipts import Receipt, files_of
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.metadata import Item
 from ckpt.formats.dcp.packer import DcpPacker
-from ckpt.training.saving.averaging import Averaged, Averager
-from ckpt.training.saving.checksums import checksums_of
-from ckpt.training.saving.copies import Checksums, HeldPiece
 from ckpt.training.saving.plan import SavePlan
 from ckpt.training.saving.planner import Assignment
+from ckpt.training.saving.replicas.averaging import Averaged, Averager
+from ckpt.training.saving.replicas.checksums import checksums_of
+from ckpt.training.saving.replicas.copies import Checksums, HeldPiece
 
 Sources = Mapping[str, LazyTensor]  # what is written under each key
 

@@ -14,7 +14,7 @@ from ckpt.engine.cutting import in_units
 from ckpt.engine.pool import Advance, run_units
 from ckpt.engine.receipts import Receipt, in_order
 from ckpt.engine.resources import BAND_BYTES, Resources
-from ckpt.training.saving.copies import HeldPiece
+from ckpt.training.saving.replicas.copies import HeldPiece
 
 
 def checksums_of(

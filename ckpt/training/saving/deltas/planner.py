@@ -20,8 +20,8 @@ from ckpt.engine.receipts import Receipt, settle
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import Location
+from ckpt.training.saving.deltas.row_hashes import HeldGroup
 from ckpt.training.saving.planner import SavePlanner
-from ckpt.training.saving.row_hashes import HeldGroup
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import Location
-from ckpt.training.saving.copies import HeldPiece
-from ckpt.training.saving.delta_planner import (
+from ckpt.training.saving.deltas.planner import (
     DeltaParent,
     DeltaPlanner,
     DivergedGroups,
@@ -28,8 +27,9 @@ from ckpt.training.saving.delta_planner import (
     ScanOrder,
     ScanReport,
 )
+from ckpt.training.saving.deltas.row_hashes import LiveRows, RowHashes
 from ckpt.training.saving.planner import Assignment, SavePlanner
-from ckpt.training.saving.row_hashes import LiveRows, RowHashes
+from ckpt.training.saving.replicas.copies import HeldPiece
 
 
 @dataclass(frozen=True, kw_only=True)
