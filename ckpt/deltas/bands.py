@@ -8,7 +8,7 @@ from ckpt.core.reading.context import Context
 from ckpt.deltas.families import Group
 from ckpt.deltas.records import band_count, band_of
 from ckpt.engine.cutting import in_units
-from ckpt.engine.pool import Advance, Progress, run_units
+from ckpt.engine.pool import Advance, CallUnit, Progress, run_units
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import Resources
 
@@ -37,20 +37,14 @@ def run_on_bands(
 ) -> list[Receipt]:
     """Calls `work` for each band. The receipts tell what has been read, and is still to be settled."""
     size = resources.live_unit_bytes(sum(band.nbytes for band in bands))
-    units = {index: _BandUnit(work, own) for index, own in enumerate(in_units(bands, size))}
+    units = {index: _band_unit(work, own) for index, own in enumerate(in_units(bands, size))}
     return list(run_units(units, resources, progress).values())
 
 
-class _BandUnit:
-    memory = 0
-
-    def __init__(self, work: Work, bands: list[GroupBand]) -> None:
-        self.nbytes = sum(band.nbytes for band in bands)
-        self._work = work
-        self._bands = bands
-
-    def run(self, context: Context, advance: Advance) -> Receipt:
-        for band in self._bands:
-            self._work(band, context)
+def _band_unit(work: Work, bands: list[GroupBand]) -> CallUnit:
+    def work_on_each(context: Context, advance: Advance) -> None:
+        for band in bands:
+            work(band, context)
             advance(band.nbytes)
-        return Receipt()
+
+    return CallUnit(work_on_each, sum(band.nbytes for band in bands))

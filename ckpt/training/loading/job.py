@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckpt.checkpoint.opened import Checkpoint
-from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence, some, suggestion
+from ckpt.core.errors import CheckpointError, CheckpointWarning, sentence
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.filling import Fill, fill_units
@@ -45,6 +45,7 @@ from ckpt.training.loading.saved_state import SavedState
 from ckpt.training.loading.sharing import Content, ContentPart, Needs, Ring, Sharing, plan_rings
 from ckpt.training.loading.warm_start import Edits, WarmStart, summary
 from ckpt.training.report import Report, warn
+from ckpt.transforms.adapt.leftovers import leftover_problems
 from ckpt.transforms.adapt.to_layout import adapt
 from ckpt.transforms.cast import Cast, overflow_notes
 
@@ -197,7 +198,7 @@ class LoadJob:
         if self._request.strict:
             index = KeyIndex(unused, ())
             stray = {key for name in names for key in index.below(name)}
-            problems += _strict_problems(missing, [key for key in unused if key in stray], unused)
+            problems += leftover_problems(missing, [key for key in unused if key in stray], unused)
         if problems:
             raise CheckpointError(
                 f"Cannot load {checkpoint.location}, and nothing was changed: {sentence(problems[:10])}"
@@ -290,7 +291,7 @@ class LoadJob:
         unused = list(dict.fromkeys(key for result in results for key in result.unused))
         left_out = list(dict.fromkeys(key for result in results for key in result.left_out))
         if self._request.strict and (missing or unused):
-            problems = _strict_problems(missing, unused, unused)
+            problems = leftover_problems(missing, unused, unused)
             raise CheckpointError(f"Cannot load {self._checkpoint.location}: {sentence(problems)}")
         return _Unsettled(missing, unused, left_out)
 
@@ -300,13 +301,3 @@ def _left_by_hooks(live: LiveState, missing: set[str]) -> list[Note]:
     names = {str(leaf.path[0]) for key, leaf in live.leaves.items() if key in missing}
     names -= {str(leaf.path[0]) for key, leaf in live.leaves.items() if key not in missing}
     return [Note("unchecked", name, _NOTHING_SAVED) for name in sorted(names)]
-
-
-def _strict_problems(missing: list[str], stray: list[str], unused: list[str]) -> list[str]:
-    problems = []
-    if missing:
-        nearest = suggestion(missing[0], unused) if unused else ""
-        problems.append(f"it lacks {some(missing)} (strict=False leaves them as they are).{nearest}".rstrip("."))
-    if stray:
-        problems.append(f"nothing here takes {some(stray)} (strict=False skips them)")
-    return problems
