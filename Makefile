@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # With TORCHREC=1.3, say, each target uses an environment of its own, with that release and its torch and FBGEMM.
-# `test` then runs only the tests that tests/rank_tests.txt lists.
+# `test` then runs only the tests that are marked `each_release`.
 VENV := $(if $(TORCHREC),.venvs/torchrec-$(TORCHREC),.venv)
 BIN := $(VENV)/bin
 
@@ -16,9 +16,13 @@ $(VENV)/.installed: pyproject.toml scripts/install.sh
 demo: setup
 	$(BIN)/python -m samples.reshard_dlrm
 
-# Without ALL=1, the long tests that tests/long_tests.txt lists are left out.
+# The other files are not even collected, since they may import what an older release lacks.
+RELEASE_TESTS = $(shell grep -rl --include='test_*.py' each_release tests) \
+	-m each_release -k "not sample and not demo and not w8"
+
+# Without ALL=1, the tests that are marked `long` are left out.
 test: setup
-	$(BIN)/pytest $(if $(TORCHREC),@tests/rank_tests.txt,-n 2 --dist loadfile $(if $(ALL),,@tests/long_tests.txt))
+	$(BIN)/pytest $(if $(TORCHREC),$(RELEASE_TESTS),-n 2 --dist loadfile $(if $(ALL),,-m "not long"))
 
 test-fast: setup
 	$(BIN)/pytest -n 2 -m "not slow"

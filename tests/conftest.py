@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 import cli
 from ckpt.storage import local
 
-pytest_plugins = ["tests.stores"]
+pytest_plugins = ["tests.folders", "tests.long_cases", "tests.stores"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

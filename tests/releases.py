@@ -18,3 +18,8 @@ def needs_torchrec(release, feature):
 def with_collisions_in_2d(spec):
     """The parameter of a 2D test whose model has a managed-collision module."""
     return pytest.param(spec, marks=needs_torchrec("1.7", "managed collision under 2D sharding"))
+
+
+def on_each_release(value):
+    """The parameter of a case that `make test TORCHREC=...` runs."""
+    return pytest.param(value, marks=pytest.mark.each_release)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.stock import FIXTURES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

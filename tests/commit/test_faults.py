@@ -51,6 +51,7 @@ JOBS = {  # name -> the destination's name, whether it holds a checkpoint at the
 
 
 @pytest.mark.slow
+@pytest.mark.long_except("save-*", "overwrite-local", "one file-local", "sync-memory")
 @pytest.mark.parametrize(
     ("name", "root"),
     [*itertools.product(JOBS, ["local", "memory"]), ("overwrite", "s3"), ("sync", "s3")],
@@ -73,6 +74,7 @@ def test_each_operation_fails_in_turn(name, root, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long_except("local", "memory")
 def test_each_operation_of_a_prune_fails_in_turn(root, monkeypatch):
     def prepare(folder):
         for step, table in ((1, OLD), (2, NEW)):
@@ -153,6 +155,7 @@ def wait_for(condition, process):
 
 
 @pytest.mark.slow
+@pytest.mark.long_except("local-sync")
 @pytest.mark.parametrize("command", ["reshard", "sync"])
 @pytest.mark.parametrize("store", ["local", "s3"])
 def test_kill_at_random_moments(command, store, large, tmp_path, request):
@@ -194,6 +197,7 @@ def finish(launched):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_torchrun_survives_a_killed_worker(large, tmp_path, run):
     plan = ["--world-size", 2, "--sharding", "column_wise:2"]
     launched = agents("reshard", large[0], tmp_path / "spread", *plan, "--workers", 1)
@@ -231,6 +235,7 @@ def test_the_other_jobs_on_several_workers(tmp_path, run):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_slurm_sample(tmp_path, run):
     """Slurm's two commands are stood in for; torchrun is real."""
     for name, body in (("srun", 'exec "$1" --local-addr 127.0.0.1 "${@:2}"'), ("scontrol", "echo 127.0.0.1")):

@@ -91,6 +91,7 @@ def made(tmp_path_factory):
     return lambda name, seed: folder / f"{name}-{seed}"
 
 
+@pytest.mark.long_except("dcp-*", "two parts-reshard", "one file-shards", "rank files-sync")
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("old", KINDS)
 def test_any_kind_replaces_any_other_only_when_asked(job, old, made, tmp_path):
@@ -118,6 +119,7 @@ def take_back_by_hand(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long_except("local-reshard-one part-two parts", "local without swap-sync-*", "memory-shards-*")
 @pytest.mark.parametrize(
     ("store", "job", "old", "new"),
     [

@@ -99,6 +99,7 @@ def resume(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_26_tables_move_from_1d_to_2d(tmp_path, run):
     predictions, momentum = run_ranks(4, save, tmp_path)[0]
     flags = ["--world-size=4", "--sharding-group-size=2", *(f"--sharding={name}=column_wise:2" for name in COLUMN_WISE)]

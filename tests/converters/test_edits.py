@@ -158,6 +158,7 @@ def test_edits_compose_and_are_remembered(source, tmp_path, run):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_memory_does_not_depend_on_the_tables_size(source, tmp_path):
     def peak_mib(*args):
         code = "import atexit, cli; atexit.register(lambda: print(open('/proc/self/status').read())); cli.main()"

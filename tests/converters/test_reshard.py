@@ -33,6 +33,7 @@ def tilings(draw, offsets, sizes, depth=4):
     return draw(tilings(offsets, tuple(low), depth - 1)) + draw(tilings(tuple(start), tuple(high), depth - 1))
 
 
+@pytest.mark.long
 @settings(max_examples=120)
 @given(st.data())
 def test_any_tiling_to_any_plan_keeps_every_value(data):

@@ -10,7 +10,7 @@ import torch
 from tests import jobs
 from tests.jobs import Spec
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 ONE_D, TWO_D = Spec(4), Spec(4, group=2)
 
 
@@ -27,6 +27,7 @@ def saved(tmp_path_factory):
     return save
 
 
+@pytest.mark.long_except("stock-2d2-w4-stock-1d-w4-*", "stock-1d-w4-stock-2d2-inter-w4-*")
 @pytest.mark.parametrize(
     ("source", "target", "sharding"),
     [
@@ -77,6 +78,7 @@ def test_types_are_inferred_from_a_stock_checkpoint(saved, run):
     }
 
 
+@pytest.mark.long
 def test_the_demo():
     demo = subprocess.run([sys.executable, "-m", "samples.reshard_dlrm"], capture_output=True, text=True, check=True)
     assert "Size mismatch" in demo.stdout and "predictions are the same" in demo.stdout

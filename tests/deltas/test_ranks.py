@@ -12,7 +12,7 @@ import ckpt
 from tests import collisions, jobs
 from tests.jobs import Spec
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 ACTIONS = ["train", "train", "drift", "edit", "save", "save", "async", "fail", "restart", "prune", "sync"]
 
 
@@ -102,6 +102,7 @@ def act(_, specs, folder, seed):
     return machine.patched_tables
 
 
+@pytest.mark.long
 def test_every_kept_checkpoint_equals_a_whole_save(tmp_path):
     other_plan = {"cw": (8, 24), "tw": "row_wise"}
     launches = [

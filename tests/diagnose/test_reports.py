@@ -7,6 +7,7 @@ import pty
 import sys
 
 import numpy as np
+import pytest
 import torch
 
 import ckpt
@@ -107,6 +108,7 @@ def test_diff_looks_into_containers_and_allowed_objects(tmp_path):
     assert [difference.key for difference in different] == ["recent", "args"]
 
 
+@pytest.mark.long
 def test_diff_counts_each_row_once_in_a_transposed_tensor(tmp_path):
     table = rand(1500, 1500)
     changed = table.clone()

@@ -376,6 +376,7 @@ def test_several_workers_write_the_same_files(step, tmp_path):
     assert snapshot(tmp_path / "spread" / "dynamicemb") == snapshot(tmp_path / "threads" / "dynamicemb")
 
 
+@pytest.mark.long
 def test_more_keys_than_the_memory_holds(tmp_path):
     """The keys of each rank alone are more than the budget."""
     source = tmp_path / "a"

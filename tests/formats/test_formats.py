@@ -91,6 +91,7 @@ def test_one_file_is_whole_or_absent(name, tmp_path, run):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_published_model_goes_round_unchanged(tmp_path, run):
     from huggingface_hub import hf_hub_download
 

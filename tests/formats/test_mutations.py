@@ -145,6 +145,7 @@ def succeeds(*words):
     return result.exit_code == 0
 
 
+@pytest.mark.long_except("ours")
 @pytest.mark.parametrize("name", UNCHECKED)
 def test_mutations(name, tmp_path):
     source, _ = fixture_copy(FIXTURES / f"{name.replace('ours', 'dcp')}-torch2.13", tmp_path / "in")

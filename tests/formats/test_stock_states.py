@@ -180,6 +180,7 @@ def save_sharded_dlrm(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_sharded_dlrm_opens_verifies_and_reshards(tmp_path, run):
     (tmp_path / "in").mkdir()
     run_ranks(2, save_sharded_dlrm, tmp_path / "in")

@@ -26,13 +26,12 @@ from ckpt.state import EmbeddingStateDictBase, layouts
 from samples.sharding_2d import rank_device
 from tests import jobs, zoo
 from tests.jobs import TABLES, Model, Spec
-from tests.releases import needs_torchrec, with_collisions_in_2d
+from tests.releases import needs_torchrec, on_each_release, with_collisions_in_2d
 
 pytestmark = pytest.mark.slow
 KINDS = ("ebc", "pea", "vle")
 CLASSES = {"sharded": ShardedTensor, "dtensor": DTensor}
 TOPOLOGIES = [Spec(4), Spec(4, dtensor=True), Spec(4, group=2), Spec(4, group=2, inter_host=True)]
-each_topology = pytest.mark.parametrize("spec", TOPOLOGIES, ids=str)
 
 
 def table_keys(model):
@@ -137,7 +136,8 @@ def the_whole_suite(spec, path):
     emits_and_loads(spec, path)
 
 
-@each_topology
+@pytest.mark.long_except("stock-2d2-w4")
+@pytest.mark.parametrize("spec", [*TOPOLOGIES[:2], on_each_release(TOPOLOGIES[2]), TOPOLOGIES[3]], ids=str)
 def test_modules(spec, tmp_path, run):
     spec.run(the_whole_suite, tmp_path)
     run("diff", tmp_path / "stock", tmp_path / "ebc")
@@ -175,6 +175,7 @@ def sync_with_submodule_configs(spec):
         assert [shard.unique().item() for shard in shards] == want
 
 
+@pytest.mark.each_release
 @needs_torchrec("1.4", "sharding groups by module")
 def test_sync_averages_true_replicas_only():
     Spec(4, group=2).run(sync_with_submodule_configs)
@@ -217,6 +218,7 @@ def variable_batches(spec):
         plain(KeyedJaggedTensor(keys, ids, **given))
 
 
+@pytest.mark.each_release
 @pytest.mark.parametrize("work", [composes, variable_batches])
 def test_on_two_ranks(work):
     Spec(2).run(work)
@@ -263,6 +265,8 @@ def stock_modules(spec, path):
         torch.testing.assert_close(jobs.gather(other.state_dict(), group), jobs.gather(original, group), rtol=0, atol=0)
 
 
+@pytest.mark.each_release
+@pytest.mark.long_except("stock-1d-w2", "stock-2d2-inter-w4")
 @pytest.mark.parametrize("spec", [Spec(2), *map(with_collisions_in_2d, TOPOLOGIES[2:])], ids=str)
 def test_stock_modules_get_either_layout(spec, tmp_path):
     spec.run(stock_modules, tmp_path)
@@ -283,9 +287,14 @@ def start_from(spec, path):
     return jobs.truth(model, optimizer)
 
 
+@pytest.mark.long_except("pea-*")
 @pytest.mark.parametrize(
     "target",
-    [Spec(4, group=2, module="pea"), Spec(4, group=2, inter_host=True, module="vle"), Spec(4, module="ebc")],
+    [
+        Spec(4, group=2, module="pea"),
+        on_each_release(Spec(4, group=2, inter_host=True, module="vle")),
+        Spec(4, module="ebc"),
+    ],
     ids=str,
 )
 def test_plans_go_both_ways(target, tmp_path, run):
@@ -308,6 +317,7 @@ def test_a_plan_saved_without_a_job(tmp_path):
     assert ckpt.load_plan(tmp_path / "plan.json", device_type="cpu").plan == plan.plan
 
 
+@pytest.mark.long
 def test_the_sample_module():
     done = subprocess.run([sys.executable, "-m", "samples.own_module"], capture_output=True, text=True, check=True)
     assert "tables.user.weight: DTensor" in done.stdout

@@ -222,7 +222,11 @@ def test_a_mirror(any_root, tmp_path, monkeypatch):
 def test_a_failing_mirror_keeps_every_step(tmp_path):
     (tmp_path / "mirror").write_text("a file in the way")
     manager = ckpt.CheckpointManager(tmp_path / "fast", mirror=tmp_path / "mirror", max_to_keep=1)
-    with pytest.warns(ckpt.CheckpointWarning, match="mirror is behind"), pytest.raises(ckpt.CheckpointError), manager:
+    with (
+        pytest.warns(ckpt.CheckpointWarning, match="mirror is behind"),
+        pytest.raises(ckpt.CheckpointError, match="mirror"),
+        manager,
+    ):
         for step in (1, 2):
             manager.save(step, {"step": step})
     assert sorted(locate(tmp_path / "fast").children()) == ["step-1", "step-2"]

@@ -13,7 +13,7 @@ from tests import collisions
 from tests.jobs import Spec
 from tests.transforms.test_collisions_ranks import HASHED_IDS, _save_hashed
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:rerouted")]
+pytestmark = [pytest.mark.slow, pytest.mark.each_release, pytest.mark.filterwarnings("ignore:rerouted")]
 LATER_IDS = torch.cat([collisions.IDS, torch.arange(2000, 2010)])
 
 

@@ -24,7 +24,7 @@ from tests import jobs, zoo
 from tests.jobs import Spec
 from tests.stock import WEIGHT, cut, rand, write_dcp
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 load_model = functools.partial(ckpt.serving.load_model, device="cpu")  # as the reference is
 DTYPES = {8: torch.int8, 4: torch.quint4x2}
 MODULES = {"ebc": "a", "ec": "b", "fp": "c"}
@@ -203,6 +203,7 @@ def test_pea_and_vle_serve_as_their_tables_do(tmp_path, kind, monkeypatch):
     torch.testing.assert_close(served(features), model(features), rtol=0, atol=0.005)
 
 
+@pytest.mark.long
 def test_the_sample():
     output = subprocess.run([sys.executable, "-m", "samples.serve"], capture_output=True, text=True, check=True).stdout
     assert output.endswith("float model: 0\n")

@@ -116,6 +116,7 @@ def test_an_absent_package_is_named_and_is_still_an_import_error(package):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_fbgemm_that_does_not_load_is_named_with_the_one_to_install(tmp_path):
     install(tmp_path, "fbgemm-gpu", "1.1.0", "fbgemm_gpu", "raise OSError('undefined symbol: _ZN3c10')")
     ((message, _),) = attempt(["ckpt.save"], folder=tmp_path)
@@ -125,6 +126,7 @@ def test_an_fbgemm_that_does_not_load_is_named_with_the_one_to_install(tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_offline_calls_and_the_torchrun_engine_need_no_torchrec(tmp_path):
     install(tmp_path, "torchrec", "1.2.0", "torchrec", "raise SystemExit('it was imported')")
     source = str(FIXTURES / "dcp_torchrec-torch2.13")

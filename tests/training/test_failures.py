@@ -101,10 +101,11 @@ def stay_away(path):
 def interrupt_one_rank(path):
     class Interrupted(nn.Linear):
         def state_dict(self, *args, **kwargs):
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt("by the test")
 
     is_interrupted = dist.get_rank() == 1
-    with pytest.raises(KeyboardInterrupt if is_interrupted else ckpt.CheckpointError):
+    error, message = (KeyboardInterrupt, "by the test") if is_interrupted else (ckpt.CheckpointError, "Another rank")
+    with pytest.raises(error, match=message):
         ckpt.save(path / "c", {"model": (Interrupted if is_interrupted else nn.Linear)(2, 2)})
     ckpt.save(path / "c", {"step": 3})
 
@@ -158,6 +159,7 @@ def test_subgroups_save_and_load_apart(tmp_path):
     assert list(ckpt.open(tmp_path / "1" / "step-1")) == ["model.weight", "model.bias", "rank.rank_0", "rank.rank_1"]
 
 
+@pytest.mark.long
 def test_a_failed_last_async_save_is_reported_at_exit(tmp_path):
     script = """
 import errno, os, sys, torch, ckpt

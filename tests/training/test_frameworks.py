@@ -62,6 +62,7 @@ def resume(job, root):
         return job(root, 2), job(root, 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("job", "names"),
     [

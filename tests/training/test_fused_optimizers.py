@@ -64,6 +64,7 @@ def load(spec, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_their_state_moves_to_another_plan(tmp_path):
     script = f"from {__name__} import main; main({str(tmp_path)!r})"
     done = subprocess.run([sys.executable, "-O", "-c", script], capture_output=True, text=True)

@@ -69,6 +69,13 @@ def on_ranks(folder, pairs_by_kind, grown=()):
     return outcomes, unbroken
 
 
+def test_stages_and_fsdp2_resume_from_a_save_and_from_its_conversions(tmp_path):
+    pairs_by_kind = {"stages": [("objects", "dicts")], "fsdp2": [("objects", "tutorial"), ("tutorial", "objects")]}
+    for outcomes, _ in run_ranks(2, on_ranks, tmp_path, pairs_by_kind):
+        assert outcomes.pop(("fsdp2", "stock")) == ([], set())
+        assert list(outcomes.values()) == [Outcome()] * 7
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("parallelisms")
@@ -86,12 +93,14 @@ def on_each_rank(ranks, case):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", [*cases(ON_TWO), *cases(ON_FOUR), *REWRITTEN], ids="-".join)
 def test_a_resumed_run_equals_an_unbroken_one(ranks, case):
     for outcome in on_each_rank(ranks, case):
         assert outcome == Outcome()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", GROWN)
 def test_another_world_size(ranks, kind):
     want = {name: weight for _, unbroken in ranks[:2] for name, weight in unbroken[kind].items()}
@@ -99,12 +108,14 @@ def test_another_world_size(ranks, kind):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", READ_BY_STOCK)
 def test_stock_dcp_finds_the_keys_that_it_would_have_written(ranks, kind):
     for result in on_each_rank(ranks, (kind, "stock")):
         assert result == ([], set())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["stages", "experts", "sharded-experts", "sharded-stages"])
 def test_the_ranks_own_copies_are_verified(ranks, folder, kind):
     keys = dcp.FileSystemReader(folder / kind / "objects").read_metadata().state_dict_metadata

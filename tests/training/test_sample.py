@@ -10,7 +10,7 @@ import pytest
 
 import ckpt
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def torchrun(ranks, *arguments):

@@ -73,6 +73,15 @@ def on_four_ranks(folder, saved):
     return outcomes
 
 
+def through_bare_state_dicts(folder):
+    return routes.save_and_resume(recommenders, folder, {"even": MIXED[:2]})[0]
+
+
+def test_a_job_resumes_through_bare_state_dicts(tmp_path):
+    for outcomes in run_ranks(2, through_bare_state_dicts, tmp_path):
+        assert list(outcomes.values()) == [Outcome()] * 2
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("routes")
@@ -88,11 +97,13 @@ def four_ranks(folder, two_ranks):
     return run_ranks(4, on_four_ranks, folder, two_ranks[0][1])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", cases(EXACT), ids="-".join)
 def test_a_resumed_run_equals_an_unbroken_one(two_ranks, case):
     assert [outcomes[case] for outcomes, _ in two_ranks] == [Outcome()] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", cases(LOSSY), ids="-".join)
 def test_a_warm_up_that_a_state_dict_hides_is_reported(two_ranks, case):
     outcomes, _ = two_ranks[0]
@@ -100,6 +111,7 @@ def test_a_warm_up_that_a_state_dict_hides_is_reported(two_ranks, case):
     assert "position of its warm-up" in warning
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pair", BARE, ids="-".join)
 def test_row_wise_state_follows_its_columns(two_ranks, pair):
     outcomes, saved = two_ranks[0]
@@ -108,6 +120,7 @@ def test_row_wise_state_follows_its_columns(two_ranks, pair):
     torch.testing.assert_close(outcomes[("blocks", *pair)], torch.cat([(narrow + wide) / 2, wide]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", cases(MOVED), ids="-".join)
 def test_another_world_size(four_ranks, case):
     for outcomes in four_ranks:
@@ -120,6 +133,7 @@ def test_another_world_size(four_ranks, case):
             assert (outcome.refusal, outcome.differing) == ("", [])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("route", ROUTES)
 def test_diverged_replicas_are_refused_or_averaged(four_ranks, folder, route):
     for outcomes in four_ranks:

@@ -140,6 +140,7 @@ def resident_mib():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+@pytest.mark.long
 def test_async_saves_hold_the_old_value_in_flat_memory(tmp_path):
     tensor, sizes = torch.zeros(10 << 20), []
     for step in range(10):

@@ -23,8 +23,7 @@ from tests import jobs, stock, zoo
 from tests.jobs import Spec
 from tests.releases import has_torchrec, needs_torchrec, with_collisions_in_2d
 
-pytestmark = pytest.mark.slow
-KINDS = ("ebc", "pea", "vle")
+pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 
 
 def equal(got, want):
@@ -102,29 +101,24 @@ class Loop:
                 raise ZeroDivisionError("by the test")
 
 
-CASES = [(kind, "plain") for kind in KINDS] + [
-    ("pea", "sparse"),
-    ("vle", "staged"),
-    ("ebc", "sparse"),
-    ("ebc", "staged"),
-]
+DRIVERS = {"ebc": ("plain", "sparse", "staged"), "pea": ("plain", "sparse"), "vle": ("plain", "staged")}
 
 
 def first_half(spec, path):
     results = {}
-    for kind, driver in CASES:
-        loop = Loop(replace(spec, module=kind), driver, seed=0)
+    for driver in DRIVERS[spec.module]:
+        loop = Loop(spec, driver, seed=0)
         loop.train(2)
         loop.evaluate()
         loop.train(1)
         position = loop.pulled - (ckpt.batches_in_flight(loop.pipeline) if loop.pipeline else 0)
         with warnings.catch_warnings():
             warnings.simplefilter("error", ckpt.CheckpointWarning)
-            future = ckpt.async_save(path / f"{kind}-{driver}", {**loop.state, "position": ckpt.PerRank(position)})
+            future = ckpt.async_save(path / driver, {**loop.state, "position": ckpt.PerRank(position)})
             loop.train(3)
             future.result()
-        results[kind, driver] = jobs.truth(loop.model, loop.optimizer)
-        equal(results[kind, driver], results[kind, "plain"])
+        results[driver] = jobs.truth(loop.model, loop.optimizer)
+        equal(results[driver], results["plain"])
     return results
 
 
@@ -138,20 +132,23 @@ def forget_batches(pipeline):
 
 def second_half(spec, path):
     results = {}
-    for kind, driver in CASES:
-        loop, position = Loop(replace(spec, module=kind), driver, seed=1), ckpt.PerRank(None)
-        if kind == "pea":  # a load under a running pipeline
+    for driver in DRIVERS[spec.module]:
+        loop, position = Loop(spec, driver, seed=1), ckpt.PerRank(None)
+        if spec.module == "pea":  # a load under a running pipeline
             loop.train(1)
-        ckpt.load(path / f"{kind}-{driver}", {**loop.state, "position": position})
+        ckpt.load(path / driver, {**loop.state, "position": position})
         if driver == "sparse":
             forget_batches(loop.pipeline)
         loop.pulled = position.value
         loop.train(3)
-        results[kind, driver] = jobs.truth(loop.model, loop.optimizer)
+        results[driver] = jobs.truth(loop.model, loop.optimizer)
     return results
 
 
-@pytest.mark.parametrize("spec", [Spec(2), Spec(4, group=2)], ids=str)
+@pytest.mark.long_except("pea-2d2-w4", "vle-1d-w2")
+@pytest.mark.parametrize(
+    "spec", [replace(spec, module=kind) for spec in (Spec(2), Spec(4, group=2)) for kind in DRIVERS], ids=str
+)
 def test_a_resumed_run_equals_an_unbroken_one(spec, tmp_path):
     equal(spec.run(first_half, tmp_path), spec.run(second_half, tmp_path))
 
@@ -184,6 +181,7 @@ def load_each(spec, saved):
         assert not report.missing and not report.unused
 
 
+@pytest.mark.long_except("stock-1d-w1", "stock-2d2-w4")
 @pytest.mark.parametrize("target", TOPOLOGIES, ids=str)
 def test_every_topology_loads_every_other(saved, target):
     target.run(load_each, saved)
@@ -247,6 +245,7 @@ def diverged(spec, path):
         equal(first, before)
 
 
+@pytest.mark.long_except("stock-2d2-w4")
 @pytest.mark.parametrize("spec", TOPOLOGIES[4:], ids=str)
 def test_diverged_replicas(spec, tmp_path):
     spec.run(diverged, tmp_path)
@@ -265,6 +264,7 @@ def diverged_id_maps(spec, path):
     )
 
 
+@pytest.mark.long_except("stock-2d2-inter-w4")
 @pytest.mark.parametrize("spec", [with_collisions_in_2d(spec) for spec in TOPOLOGIES[4:]], ids=str)
 def test_diverged_id_maps(spec, tmp_path):
     replica_0 = spec.run(diverged_id_maps, tmp_path)[0]

@@ -13,7 +13,7 @@ from tests import jobs, stock
 from tests.jobs import Spec
 from tests.releases import has_torchrec, needs_torchrec, with_collisions_in_2d
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 WORLDS = (1, 2, 3, 4)
 
 
@@ -51,6 +51,7 @@ def _load_each(spec, loads):
     return results
 
 
+@pytest.mark.long_except("stock-1d-w2")
 @pytest.mark.parametrize("spec", [*map(Spec, WORLDS), with_collisions_in_2d(Spec(4, group=2))], ids=str)
 def test_every_id_keeps_its_vector(saved, spec, tmp_path, run):
     loads, wanted = [], []

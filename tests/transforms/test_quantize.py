@@ -95,6 +95,7 @@ def test_what_cannot_be_quantized_is_refused(tmp_path, run):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_more_than_two_billion_elements(tmp_path):
     rows, dim, marked = 2**21 + 3, 1024, stock.rand(5, 1024)
     header = json.dumps({WEIGHT: {"dtype": "F32", "shape": [rows, dim], "data_offsets": [0, rows * dim * 4]}}).encode()
