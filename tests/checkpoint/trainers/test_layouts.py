@@ -10,8 +10,8 @@ import torch
 import ckpt
 import converters
 from tests import jobs
+from tests.checkpoint.trainers import steps
 from tests.stock import flip, snapshot
-from tests.trainers import steps
 
 pytestmark = pytest.mark.slow
 
