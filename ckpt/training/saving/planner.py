@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckpt.core.arrays import dtype_named, is_float
 from ckpt.core.boxes import Box
@@ -18,6 +18,7 @@ from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import JobLayout, placeholder
 from ckpt.training.per_rank import rank_step
 from ckpt.training.saving.placement import placed
+from ckpt.training.saving.replicas.averaging import Mean
 from ckpt.training.saving.replicas.copies import Checksums, Copy, HeldPiece, copies_of, distinct_copies, joined
 from ckpt.training.saving.report_of_rank import SaveReport, WhenDifferent
 
@@ -36,15 +37,6 @@ _KEPT = (
     "the ranks hold different values, and each rank's are kept for a load under this world size; any other reader "
     "gets the lowest rank's"
 )
-
-
-class Mean(NamedTuple):
-    """A piece that `writer` stores as the mean of all `ranks`."""
-
-    key: str
-    box: Box
-    ranks: list[int]
-    writer: int
 
 
 @dataclass

@@ -13,11 +13,19 @@ from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.core.text import MiB
 from ckpt.engine.ranks.team import Team
 from ckpt.training.replicas import ReplicaExchange
-from ckpt.training.saving.planner import Mean
 
 _BAND_BYTES = 8 * MiB
 # Sums are wider than the values, so that the mean of equal ones is exact. A delta counts on that for unchanged rows.
 _SUM_DTYPES = {4: np.float64, 8: np.longdouble}
+
+
+class Mean(NamedTuple):
+    """A piece that `writer` stores as the mean of all `ranks`."""
+
+    key: str
+    box: Box
+    ranks: list[int]
+    writer: int
 
 
 class _MeanBand(NamedTuple):
