@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ckpt.runs.pruning import prune as prune
     from ckpt.runs.sync.syncing import sync as sync
     from ckpt.state.models import state_dict as state_dict
+    from ckpt.state.pipelines import batches_in_flight as batches_in_flight
+    from ckpt.state.pipelines import detached as detached
     from ckpt.state.plans import load_plan as load_plan
     from ckpt.state.plans import save_plan as save_plan
     from ckpt.training.calls import async_save as async_save
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
     from ckpt.training.checkpointer import Checkpointer as Checkpointer
     from ckpt.training.managing.manager import CheckpointManager as CheckpointManager
     from ckpt.training.per_rank import PerRank as PerRank
-    from ckpt.training.pipelines import batches_in_flight as batches_in_flight
-    from ckpt.training.pipelines import detached as detached
 
 _HOMES = {
     "CheckpointError": "core.errors",
@@ -51,8 +51,8 @@ _HOMES = {
     "PerRank": "training.per_rank",
     "Checkpointer": "training.checkpointer",
     "CheckpointManager": "training.managing.manager",
-    "detached": "training.pipelines",
-    "batches_in_flight": "training.pipelines",
+    "detached": "state.pipelines",
+    "batches_in_flight": "state.pipelines",
 }
 _PACKAGES = ("modules", "serving", "state")
 
