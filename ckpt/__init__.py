@@ -6,6 +6,8 @@ Names are imported on first use, so that the command line starts quickly and run
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ckpt.core.private import importing_from
+
 if TYPE_CHECKING:
     from ckpt.core.errors import CheckpointError as CheckpointError
     from ckpt.core.errors import CheckpointWarning as CheckpointWarning
@@ -64,9 +66,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"ckpt.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ckpt' has no attribute {name!r}")
-    if _HOMES[name].startswith("training.") and name != "PerRank":
-        importlib.import_module("ckpt.state")  # it checks TorchRec before anything there imports that
-    return getattr(importlib.import_module(f"ckpt.{_HOMES[name]}"), name)
+    with importing_from("torch", feature=f"ckpt.{name}"):
+        return getattr(importlib.import_module(f"ckpt.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -4,8 +4,15 @@ A release that we have not seen is judged by what it has, and not by its number.
 """
 
 import operator
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ckpt.core.errors import UnsupportedError
+from ckpt.core.errors import CheckpointError, UnsupportedError
+
+
+class NotInstalledError(CheckpointError, ModuleNotFoundError):
+    """torch or TorchRec is absent. A program that treats them as optional catches this as an ImportError."""
 
 
 def require_attributes(owner: object, *names: str, feature: str, library: str) -> None:
@@ -22,12 +29,29 @@ def require_attributes(owner: object, *names: str, feature: str, library: str) -
             operator.attrgetter(name)(owner)
         except AttributeError:
             owner_name = getattr(owner, "__name__", type(owner).__name__)
-            raise missing_attribute(f"{owner_name}.{name}", feature=feature, library=library) from None
+            raise lacking(library, f"{feature} needs {owner_name}.{name}") from None
 
 
-def missing_attribute(name: str, *, feature: str, library: str) -> UnsupportedError:
-    """Returns the error for a feature whose private attribute, given by its full name, is gone."""
+@contextmanager
+def importing_from(*libraries: str, feature: str) -> Iterator[None]:
+    """Encloses imports of ours. If one fails for lack of these libraries, or of a name in them, it says so."""
+    try:
+        yield
+    except NotInstalledError:
+        raise
+    except ImportError as error:
+        library = (error.name or "").partition(".")[0]
+        if library not in libraries:
+            raise
+        if isinstance(error, ModuleNotFoundError) and not sys.modules.get(library):
+            message = f"{feature} needs {library}, and {library} is not installed. Offline work needs no {library}."
+            raise NotInstalledError(message, name=library) from None
+        raise lacking(library, f"{feature} needs a name that cannot be imported ({error})") from error
+
+
+def lacking(library: str, need: str) -> UnsupportedError:
+    """Returns the error for a library that lacks something. `need` says who needs what."""
     return UnsupportedError(
-        f"{feature} needs {name}, which the installed {library} lacks. "
+        f"{need}, which the installed {library} lacks. "
         f"Upgrade torchrec-ckpt, or install a release of {library} that docs/support.md lists."
     )

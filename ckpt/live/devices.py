@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
+
+from ckpt.live.framework import framework
 
 
 class Device:
@@ -50,10 +52,7 @@ class Gpu(Device):
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def on_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        if torch.ops.fbgemm.is_uvm_tensor(tensor):
-            with suppress(RuntimeError):  # FBGEMM has no such view of host-mapped memory
-                tensor = torch.ops.fbgemm.uvm_to_cpu(tensor)
-        return tensor
+        return framework().host_view(tensor)
 
     def wait(self) -> None:
         # An event would cover only a stream that we can name, and TorchRec's pipelines keep streams of their own.

@@ -1,8 +1,7 @@
 """What one rank holds of a tensor, whatever class wraps it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -12,52 +11,10 @@ from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import UsageError
 from ckpt.core.placements import Cut, LocalPart, local_parts
 from ckpt.core.text import format_shape
-from ckpt.core.topology import Topology
-from ckpt.live.compat.dtensors import local_tensor, wrapped_shards
-from ckpt.tables.sharding import DATA_PARALLEL
+from ckpt.live.compat.dtensors import local_tensor, split_factor, wrapped_shards
+from ckpt.live.tables import LocalShard
 
 LocalShapes = Mapping[int, Shape]  # the shape of a DTensor's local tensor, by global rank
-
-
-class LocalShard(NamedTuple):
-    """A box of a tensor, and this rank's memory for it."""
-
-    box: Box
-    tensor: torch.Tensor
-
-    @staticmethod
-    def at(offsets: Any, tensor: torch.Tensor) -> "LocalShard":
-        """Returns the shard that starts at these offsets of the whole tensor."""
-        return LocalShard(Box(tuple(offsets), tuple(tensor.shape)), tensor.detach())
-
-
-@dataclass(frozen=True)
-class ShardedTable:
-    """One table as one rank sees it.
-
-    Attributes:
-        name: The table's name in its collection.
-        shape: The rows and columns of the whole table.
-        dtype: The dtype of its weights.
-        sharding: TorchRec's ParameterSharding, with global ranks.
-        env: TorchRec's ShardingEnv.
-        local_shards: This rank's shards, which are the kernels' own memory. A data-parallel table lists none.
-        flush: Writes a UVM cache back to the table.
-        purge: Empties that cache, after the table has changed.
-    """
-
-    name: str
-    shape: Shape
-    dtype: torch.dtype
-    sharding: Any
-    env: Any
-    local_shards: list[LocalShard]
-    flush: Callable[[], None] = lambda: None
-    purge: Callable[[], None] = lambda: None
-
-    @property
-    def is_data_parallel(self) -> bool:
-        return bool(self.sharding.sharding_type == DATA_PARALLEL)
 
 
 def is_sharded(value: object) -> bool:
@@ -116,7 +73,7 @@ def local_shards(
         return [LocalShard.at((0,) * value.dim(), value)]
     wrapped = wrapped_shards(value)
     if wrapped is not None:  # TorchRec's placements do not describe its data; only these offsets do
-        return [LocalShard.at(offsets, tensor) for offsets, tensor in wrapped]
+        return wrapped
     if any(placement.is_partial() for placement in value.placements):
         raise UsageError(f"{what} is a DTensor that is still to be reduced ({value.placements}). Redistribute it.")
 
@@ -140,8 +97,7 @@ def _cuts(value: DTensor) -> dict[int, Cut]:
     for mesh_dim, coordinate in enumerate(mesh.get_coordinate() or ()):
         placement: Any = value.placements[mesh_dim]
         if not placement.is_replicate() and not placement.is_partial():
-            split_factor = int(getattr(placement, "split_factor", 1))
-            cuts[mesh_dim] = Cut(placement.dim % value.dim(), mesh.size(mesh_dim), coordinate, split_factor)
+            cuts[mesh_dim] = Cut(placement.dim % value.dim(), mesh.size(mesh_dim), coordinate, split_factor(placement))
     return cuts
 
 
@@ -178,23 +134,3 @@ def _irregular_parts(value: DTensor, local_shapes: LocalShapes) -> list[LocalPar
     if 0 in sizes:
         return []
     return [LocalPart(Box(tuple(offsets), sizes), Box.whole(sizes))]
-
-
-def sharding_group(env: Any) -> Any:
-    """Returns the process group that holds one copy of a table. In 2D, `env.process_group` is the whole world."""
-    return getattr(env, "sharding_pg", env.process_group)
-
-
-def topology_of(env: Any, local_size: int) -> Topology:
-    """Returns the topology of a ShardingEnv whose hosts have `local_size` ranks each."""
-    is_2d = hasattr(env, "sharding_pg")
-    node_size = local_size
-    if is_2d and env.node_group_size:
-        node_size = env.node_group_size
-    has_nodes = node_size < env.world_size and env.world_size % node_size == 0
-    return Topology(
-        env.global_world_size if is_2d else env.world_size,
-        sharding_group_size=env.world_size if is_2d else None,
-        node_size=node_size if has_nodes else None,
-        inter_host=is_2d and env.use_inter_host_allreduce,
-    )

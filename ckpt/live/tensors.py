@@ -14,7 +14,8 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.live.compat.dtensors import local_tensor, wrapped_shards
 from ckpt.live.devices import Device, device_of
-from ckpt.live.shards import LocalShapes, LocalShard, is_sharded, local_shards
+from ckpt.live.shards import LocalShapes, is_sharded, local_shards
+from ckpt.live.tables import LocalShard
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

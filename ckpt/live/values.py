@@ -1,12 +1,15 @@
 """Plain values between a live job and their stored form."""
 
 import io
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 
 from ckpt.core.errors import DamagedError, UsageError
+from ckpt.core.private import require_attributes
 from ckpt.core.tensors.catalog import Globals, Value
 from ckpt.formats.codecs.standins import TORCH_DTYPE_NAMES, Record, Storage, View
 from ckpt.formats.codecs.values import PickledValue
@@ -61,10 +64,10 @@ class _TorchBuilder(Builder):
             "torch.Size": torch.Size,
             "torch.device": torch.device,
             "torch.torch_version.TorchVersion": TorchVersion,
-            "torch.serialization._get_layout": torch.serialization._get_layout,
+            "torch.serialization._get_layout": _torch_function("serialization._get_layout"),
             "torch._tensor._rebuild_from_type_v2": _from_type,
-            "torch._utils._rebuild_parameter": torch._utils._rebuild_parameter,
-            "torch._utils._rebuild_parameter_with_state": torch._utils._rebuild_parameter_with_state,
+            "torch._utils._rebuild_parameter": _torch_function("_utils._rebuild_parameter"),
+            "torch._utils._rebuild_parameter_with_state": _torch_function("_utils._rebuild_parameter_with_state"),
             "torch._utils._rebuild_sparse_tensor": _sparse_tensor,
             "torch._utils._rebuild_wrapper_subclass": self._wrapper_subclass,
         }
@@ -94,7 +97,7 @@ class _TorchBuilder(Builder):
 
     def _wrapper_subclass(self, *arguments: Any) -> Any:
         *others, device, requires_grad = arguments
-        rebuild: Any = torch._utils._rebuild_wrapper_subclass
+        rebuild = _torch_function("_utils._rebuild_wrapper_subclass")
         return rebuild(*others, self.device(str(device)), requires_grad)
 
 
@@ -105,11 +108,21 @@ class _CpuBuilder(_TorchBuilder):
         return torch.device("cpu")
 
 
+def _torch_function(name: str) -> Callable[..., Any]:
+    """Returns one of torch's private functions. It is looked up when it is called, since few values need any."""
+
+    def call(*arguments: Any) -> Any:
+        require_attributes(torch, name, feature="Loading this value", library="torch")
+        return operator.attrgetter(name)(torch)(*arguments)
+
+    return call
+
+
 def _from_type(rebuild: Any, cls: type, arguments: tuple[Any, ...], state: Any) -> Any:
     """Rebuilds a tensor that has attributes, or a class of its own."""
     if issubclass(cls, Record):  # the pickle never gets torch's own classes, whose constructors allocate memory
         cls = torch.nn.Parameter if cls.__name__ == "Parameter" else torch.Tensor
-    from_type: Any = torch._tensor._rebuild_from_type_v2
+    from_type = _torch_function("_tensor._rebuild_from_type_v2")
     return from_type(rebuild, cls, arguments, state)
 
 

@@ -4,11 +4,13 @@ PooledEmbeddingArch and VariableLengthEmbeddingArch are this project's own. Torc
 but does not publish them, and no compatibility with those is claimed.
 """
 
-import ckpt.state  # noqa: F401  (it checks TorchRec before anything here imports that)
-from ckpt.modules.ebc import EmbeddingBagCollectionSharder
-from ckpt.modules.pea import PooledEmbeddingArch, PooledEmbeddingArchSharder
-from ckpt.modules.sharders import get_default_sharders
-from ckpt.modules.vle import VariableLengthEmbeddingArch, VariableLengthEmbeddingArchSharder
+from ckpt.state.compat.releases import importing_torchrec
+
+with importing_torchrec():
+    from ckpt.modules.ebc import EmbeddingBagCollectionSharder
+    from ckpt.modules.pea import PooledEmbeddingArch, PooledEmbeddingArchSharder
+    from ckpt.modules.sharders import get_default_sharders
+    from ckpt.modules.vle import VariableLengthEmbeddingArch, VariableLengthEmbeddingArchSharder
 
 __all__ = [
     "EmbeddingBagCollectionSharder",

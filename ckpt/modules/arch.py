@@ -13,7 +13,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface, 
 from torchrec.optim.fused import FusedOptimizerModule
 
 from ckpt.core.errors import UsageError
-from ckpt.live.shards import ShardedTable
+from ckpt.live.tables import ShardedTable
 from ckpt.modules.ebc import EmbeddingBagCollectionSharder
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.sharders import adopt_plumbing

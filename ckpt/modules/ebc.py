@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torchrec.distributed import embeddingbag
 
-from ckpt.live.shards import ShardedTable
+from ckpt.live.tables import ShardedTable
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.sharders import BareShardedBags, collection_options
 from ckpt.state.compat.tables import key_value_tables, tables_of

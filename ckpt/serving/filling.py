@@ -22,7 +22,7 @@ from ckpt.engine.pool import run_units
 from ckpt.engine.receipts import settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.live.devices import wait_for
-from ckpt.live.shards import LocalShard
+from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, live_fill, resources_for
 from ckpt.live.values import decode

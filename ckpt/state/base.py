@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from ckpt.core.text import format_shape
-from ckpt.live.shards import ShardedTable, local_shards
+from ckpt.live.shards import local_shards
+from ckpt.live.tables import ShardedTable
 from ckpt.state.layouts import emit
 
 

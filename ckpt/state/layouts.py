@@ -9,8 +9,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 
 from ckpt.core.boxes import Box, cut_dims, row_major
+from ckpt.core.private import require_attributes
 from ckpt.core.text import one_of
-from ckpt.live.shards import ShardedTable, sharding_group
+from ckpt.live.tables import ShardedTable
+from ckpt.state.envs import sharding_group
 
 
 class Layout(Protocol):
@@ -23,6 +25,8 @@ class ShardedTensorLayout:
     """Makes ShardedTensors. Their placements name global ranks, while their process group is the sharding group."""
 
     def wrap(self, table: ShardedTable) -> torch.Tensor:
+        constructor = "_init_from_local_shards_and_global_metadata"
+        require_attributes(sharded_tensor.ShardedTensor, constructor, feature='The layout "sharded"', library="torch")
         rank = dist.get_rank()
         unclaimed = list(table.local_shards)
         described = []

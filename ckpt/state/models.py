@@ -1,12 +1,14 @@
 """The sharded tables of a whole model, whichever sharder made them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
-from ckpt.live.shards import ShardedTable, local_shards
+from ckpt.live.compat.torch_modules import walk
+from ckpt.live.shards import local_shards
+from ckpt.live.tables import ShardedTable
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.collisions import collision_modules, collision_sharding
 from ckpt.state.compat.tables import is_collection, table_key, tables_of
@@ -29,14 +31,6 @@ def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]
         if not table.is_data_parallel:
             state[key] = emit(table, layout)
     return state
-
-
-def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yields every module under each of its key prefixes. Wrappers override `named_modules`, each in its own way."""
-    yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from walk(child, f"{prefix}{name}.")
 
 
 def tables_in(module: nn.Module) -> dict[str, ShardedTable]:

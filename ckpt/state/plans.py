@@ -29,8 +29,8 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.boxes import Shape, even_split
 from ckpt.core.errors import CheckpointError, CheckpointWarning, NotACheckpointError, UsageError
 from ckpt.core.topology import Topology
+from ckpt.live.compat.torch_modules import walk
 from ckpt.state.compat.sharders import Groups, groups_of, sharding_groups_2d, world_size_of
-from ckpt.state.models import walk
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.tables.plan import Plan, read_plan
 from ckpt.tables.sharding import (

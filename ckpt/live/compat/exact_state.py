@@ -4,6 +4,7 @@ It casts each tensor to the dtype of its parameter, also float32 moments of bflo
 rebuilds each iterable from a generator, which garbles a string and loses a deque's `maxlen`.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,20 +12,24 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ckpt.core.private import require_attributes
+
+_HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks")
+
 
 class ExactState:
     """Load hooks that enclose only torch's own part of a load, so that subclasses and other hooks keep their say."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+        candidates = (optimizer, *vars(optimizer).values())  # a wrapper passes the load on
+        self._optimizers = [candidate for candidate in candidates if _takes_hooks(candidate)]
         self._given: dict[int, Mapping[str, Any]] = {}  # by the id of the optimizer that is loading it
         self._handles: list[RemovableHandle] = []
 
     def register(self) -> None:
-        for optimizer in (self._optimizer, *vars(self._optimizer).values()):  # a wrapper passes the load on
-            if _takes_hooks(optimizer):
-                self._handles.append(optimizer.register_load_state_dict_pre_hook(self._remember))
-                self._handles.append(optimizer.register_load_state_dict_post_hook(self._put_back, prepend=True))
+        for optimizer in self._optimizers:
+            self._handles.append(optimizer.register_load_state_dict_pre_hook(self._remember))
+            self._handles.append(optimizer.register_load_state_dict_post_hook(self._put_back, prepend=True))
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -41,9 +46,21 @@ class ExactState:
                     optimizer.state[weight] = _as_given(optimizer.state[weight], given["state"][given_id])
 
 
+def has_state_dict_hooks(optimizer: object) -> bool:
+    """Whether a hook may add to an optimizer's state dict."""
+    return _takes_hooks(optimizer) and bool(vars(optimizer)["_optimizer_state_dict_post_hooks"])
+
+
 def _takes_hooks(optimizer: object) -> bool:
     """Whether it is an optimizer whose `__init__` has called torch's. Those of wrappers often have not."""
-    return isinstance(optimizer, Optimizer) and "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+    require_attributes(_plain_optimizer(), *_HOOKS, feature="Saving or loading an optimizer", library="torch")
+    return isinstance(optimizer, Optimizer) and all(name in vars(optimizer) for name in _HOOKS)
+
+
+@functools.cache
+def _plain_optimizer() -> Optimizer:
+    """Returns one that shows what torch's `__init__` gives to every optimizer."""
+    return torch.optim.SGD([torch.empty(0, device="cpu")])
 
 
 def _as_given(loaded: Any, given: Any) -> Any:

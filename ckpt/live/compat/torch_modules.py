@@ -2,23 +2,19 @@
 
 import copy
 import functools
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from ckpt.state.compat.tables import is_collection
-from ckpt.state.models import walk
+from ckpt.core.private import require_attributes
+from ckpt.live.framework import framework
 from ckpt.tables.keys import unwrapped
 
 EXTRA_STATE = "_extra_state"  # the last step of the key under which `get_extra_state()` is saved
+_PRIVATE = ("_modules", "_parameters", "_buffers", "_load_from_state_dict", "_load_state_dict_pre_hooks")
 
 # The hooks of these packages only fill in or convert entries, whose keys and shapes can still be checked beforehand.
 _PREDICTABLE = (
@@ -30,6 +26,19 @@ _PREDICTABLE = (
     "fbgemm_gpu.",
     "ckpt.",
 )
+
+
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yields every module under each of its key prefixes. Wrappers override `named_modules`, each in its own way."""
+    require_attributes(model, *_PRIVATE, feature="Saving or loading a module", library="torch")
+    return _walk(model, "")
+
+
+def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _walk(child, f"{prefix}{name}.")
 
 
 def own_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -84,30 +93,6 @@ def _is_predictable(hook: Any) -> bool:
 
 def load_module(model: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Loads a state dict that lacks the sharded tables, and returns the missing and the unexpected keys."""
-    with _without_table_hooks(model):
-        result = _loader_of(model).load_state_dict(_without_stray_shards(model, state), strict=False)
+    with framework().loading(model) as loader:
+        result = loader.load_state_dict(_without_stray_shards(model, state), strict=False)
     return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
-
-
-def _loader_of(model: nn.Module) -> nn.Module:
-    """DistributedModelParallel's own load drops the modules' versions, their errors and their post hooks."""
-    if type(model).load_state_dict is not DistributedModelParallel.load_state_dict:
-        return model
-    inner: Any = model._dmp_wrapped_module
-    if isinstance(inner, FullyShardedDataParallel):
-        return model
-    return inner.module if isinstance(inner, DistributedDataParallel) else inner  # type: ignore[no-any-return]
-
-
-@contextmanager
-def _without_table_hooks(model: nn.Module) -> Iterator[None]:
-    """The hook of a sharded EmbeddingCollection would insist on finding each table."""
-    own_hooks = {module: module._load_state_dict_pre_hooks for _, module in walk(model) if is_collection(module)}
-    for collection, hooks in own_hooks.items():
-        kept = (item for item in hooks.items() if getattr(item[1], "__name__", "") != "_pre_load_state_dict_hook")
-        collection._load_state_dict_pre_hooks = OrderedDict(kept)
-    try:
-        yield
-    finally:
-        for collection, hooks in own_hooks.items():
-            collection._load_state_dict_pre_hooks = hooks

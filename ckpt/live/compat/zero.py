@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ckpt.core.errors import CheckpointError
+from ckpt.core.private import require_attributes
 
 
 def is_zero(optimizer: object) -> bool:
@@ -32,6 +33,7 @@ def whole_state_dict(optimizer: Any) -> dict[str, Any]:
     """Returns the state of all ranks, for a rank that saves by itself."""
     if optimizer.world_size == 1:
         return local_state_dict(optimizer)
+    require_attributes(optimizer, "_all_state_dicts", feature="Saving a ZeRO optimizer from one rank", library="torch")
     if not optimizer._all_state_dicts:
         raise CheckpointError("this rank has only its part. Save on all ranks, or call consolidate_state_dict() first.")
     return dict(optimizer.state_dict())

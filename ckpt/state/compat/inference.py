@@ -5,23 +5,40 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchrec.distributed.quant_embeddingbag import ShardedQuantFeatureProcessedEmbeddingBagCollection
+from torchrec.distributed.types import ShardedModule
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.quant import embedding_modules as quant
+
+from ckpt.core.private import require_attributes
 
 
 def tables_and_processors(module: Any) -> tuple[Any, Any]:
     """Returns the plain collection that is or lies in an unsharded module, and its feature processors, if any."""
-    if hasattr(module, "_feature_processors"):
+    if isinstance(module, FeatureProcessedEmbeddingBagCollection):
+        require_for_serving(module, "_embedding_bag_collection", "_feature_processors")
         return module._embedding_bag_collection, module._feature_processors
-    return getattr(module, "_embedding_module", getattr(module, "bags", module)), None
+    if isinstance(module, BaseManagedCollisionEmbeddingCollection):
+        require_for_serving(module, "_embedding_module")
+        return module._embedding_module, None
+    return getattr(module, "bags", module), None
 
 
 def materialize(model: nn.Module, device: torch.device) -> None:
     """Moves a model to a device, as `to_empty` does for meta tensors and as `to` does for the rest."""
+    require_attributes(model, "_apply", feature="Serving", library="torch")
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
 
 
 def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[torch.Tensor, ...]]]:
     """Yields each shard's table, first row and column, and the kernel's memory for its bytes, scales and biases."""
-    configs = module.tbes_configs() if hasattr(module, "tbes_configs") else dict.fromkeys(module._emb_modules)
+    if isinstance(module, ShardedModule):
+        require_for_serving(module, "tbes_configs")
+        configs = module.tbes_configs()
+    else:
+        require_for_serving(module, "_emb_modules")
+        configs = dict.fromkeys(module._emb_modules)
     for kernel, config in configs.items():
         for index, parts in enumerate(kernel.split_embedding_weights_with_scale_bias(split_scale_bias_mode=2)):
             table = config.embedding_tables[index] if config else None
@@ -31,6 +48,15 @@ def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[
 
 def processor_copies(module: Any) -> list[nn.Module]:
     """Returns the feature processors that a quantized module calls, if it has any."""
-    if hasattr(module, "feature_processors_per_rank"):
+    if isinstance(module, ShardedQuantFeatureProcessedEmbeddingBagCollection):
+        require_for_serving(module, "feature_processors_per_rank")
         return list(module.feature_processors_per_rank)
-    return [module.feature_processor] if hasattr(module, "feature_processor") else []
+    if isinstance(module, quant.FeatureProcessedEmbeddingBagCollection):
+        require_for_serving(module, "feature_processor")
+        return [module.feature_processor]
+    return []
+
+
+def require_for_serving(owner: object, *names: str) -> None:
+    """Refuses to serve a model if one of TorchRec's objects lacks one of these attributes."""
+    require_attributes(owner, *names, feature="Serving", library="TorchRec")

@@ -4,20 +4,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.distributed.sharding.rw_sharding import RwSparseFeaturesDist
+from torchrec.distributed.sharding.tw_sharding import TwSparseFeaturesDist
+from torchrec.distributed.sharding.twrw_sharding import TwRwSparseFeaturesDist
+from torchrec.distributed.train_pipeline import SparseDataDistUtil, StagedTrainPipeline, TrainPipelineSparseDist
+
+from ckpt.core.private import require_attributes
+from ckpt.state.compat.tables import is_collection
 
 
 def queued_batches(pipeline: Any) -> int | None:
     """Returns how many batches a train pipeline has fetched ahead, or None if it has no queue."""
-    if hasattr(pipeline, "_stage_outputs"):
+    if isinstance(pipeline, StagedTrainPipeline):
+        _require(pipeline, "_stage_outputs")
         return sum(output is not None and output[0] is not None for output in pipeline._stage_outputs)
+    if isinstance(pipeline, TrainPipelineSparseDist):
+        _require(pipeline, "batches")
     return len(pipeline.batches) if hasattr(pipeline, "batches") else None
 
 
 def attachments(pipeline: Any) -> list[Any]:
     """Returns what has replaced the sharded modules' `forward`: the pipeline, or its stages' SparseDataDistUtil."""
-    stages = getattr(pipeline, "_pipeline_stages", None)
-    owners = [getattr(stage.runnable, "__self__", None) for stage in stages] if stages else [pipeline]
-    return [owner for owner in dict.fromkeys(owners) if hasattr(owner, "_pipelined_modules")]
+    owners = [pipeline]
+    if isinstance(pipeline, StagedTrainPipeline):
+        _require(pipeline, "_pipeline_stages")
+        owners = [getattr(stage.runnable, "__self__", None) for stage in pipeline._pipeline_stages]
+    kinds = (TrainPipelineSparseDist, SparseDataDistUtil)
+    return [owner for owner in dict.fromkeys(owners) if isinstance(owner, kinds)]
 
 
 def detach(owner: Any) -> Callable[[], None]:
@@ -26,12 +39,16 @@ def detach(owner: Any) -> Callable[[], None]:
     TorchRec's own way back traces the model again and sends a batch again, and the util takes it only at its next
     batch, which is too late for one that it has already handed out.
     """
-    flag = "_model_attached" if hasattr(owner, "attach") else "initialized"
+    is_util = isinstance(owner, SparseDataDistUtil)
+    flag = "initialized" if is_util else "_model_attached"
+    _require(owner, flag, "_pipelined_modules", "_pipelined_postprocs")
+    if is_util:
+        _require(owner, "fwd_hook")
     if not getattr(owner, flag):
         return lambda: None
     modules = list(owner._pipelined_modules)
     forwards = [(item, item.forward) for item in (*modules, *_all_to_alls(modules))]
-    hooks = owner.fwd_hook.hooks_dict_ref() if hasattr(owner, "fwd_hook") else {}
+    hooks = owner.fwd_hook.hooks_dict_ref() if is_util else {}
     own_hook = {owner.fwd_hook.id: hooks[owner.fwd_hook.id]} if hooks else {}
     model = owner.detach()
     marked = [module for module in modules if getattr(module, "is_pipelined", False)]  # from TorchRec 1.5 on
@@ -56,6 +73,14 @@ def _all_to_alls(modules: list[Any]) -> Iterator[Any]:
     """Yields the modules that send these sharded modules' input. A pipeline replaces their `forward` too."""
     for module in modules:
         for child in module.modules():
+            if is_collection(child):
+                _require(child, "_input_dists")
             for input_dist in getattr(child, "_input_dists", ()):
+                if isinstance(input_dist, (RwSparseFeaturesDist, TwRwSparseFeaturesDist, TwSparseFeaturesDist)):
+                    _require(input_dist, "_dist")
                 if hasattr(input_dist, "_dist"):
                     yield input_dist._dist
+
+
+def _require(owner: object, *names: str) -> None:
+    require_attributes(owner, *names, feature="Looking into a train pipeline", library="TorchRec")

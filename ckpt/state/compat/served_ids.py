@@ -6,10 +6,16 @@ import torch
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.quant import embedding_modules as quant
 
+from ckpt.state.compat.inference import require_for_serving
+
 
 def id_maps_of(module: Any) -> Any:
     """Returns the ManagedCollisionCollection of an unsharded float module, or None."""
-    return module._managed_collision_collection if isinstance(module, BaseManagedCollisionEmbeddingCollection) else None
+    if not isinstance(module, BaseManagedCollisionEmbeddingCollection):
+        return None
+    require_for_serving(module, "_managed_collision_collection")
+    require_for_serving(module._managed_collision_collection, "_managed_collision_modules", "_embedding_configs")
+    return module._managed_collision_collection
 
 
 def prepare_id_maps(id_maps: Any, device: torch.device) -> None:

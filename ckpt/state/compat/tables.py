@@ -6,24 +6,30 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed import types
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
-from ckpt.live.shards import LocalShard, ShardedTable
+from ckpt.core.private import require_attributes
+from ckpt.live.tables import LocalShard, ShardedTable
 from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
 
 
 def lookups_of(collection: Any) -> list[Any]:
     """Returns a collection's lookups. That of the data-parallel tables sits in a DistributedDataParallel."""
+    _require(collection, "_lookups")
     return [lookup.module if isinstance(lookup, DistributedDataParallel) else lookup for lookup in collection._lookups]
 
 
 def is_collection(module: nn.Module) -> bool:
     """Returns whether a module is a sharded EmbeddingBagCollection or EmbeddingCollection."""
-    return hasattr(module, "module_sharding_plan") and hasattr(module, "_table_name_to_config")
+    return isinstance(module, (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection))
 
 
 def key_value_tables(collection: Any) -> list[str]:
     """Returns the names of the tables whose rows are not in a tensor: virtual, SSD, or on a custom kernel."""
+    _require(collection, "_table_name_to_config", "module_sharding_plan")
     return [
         name
         for name, config in collection._table_name_to_config.items()
@@ -37,11 +43,13 @@ def tables_of(collection: Any) -> list[ShardedTable]:
     Args:
         collection: A sharded EmbeddingBagCollection or EmbeddingCollection.
     """
-    plan = collection.module_sharding_plan
+    _require(collection, "_env", "_pre_load_state_dict_hook")
     skipped = key_value_tables(collection)
+    plan = collection.module_sharding_plan
     shards: dict[str, list[LocalShard]] = {name: [] for name in plan if name not in skipped}
     kernels: dict[str, Any] = {}
     for lookup in lookups_of(collection):
+        _require(lookup, "_emb_modules")
         for kernel in lookup._emb_modules:
             configs = kernel.config.embedding_tables
             if configs[0].name not in shards or plan[configs[0].name].sharding_type == DATA_PARALLEL:
@@ -70,8 +78,13 @@ def table_key(collection: nn.Module, name: str) -> str:
     return f"{container}.{name}.weight"
 
 
-def is_fully_sharded(module: nn.Module) -> bool:
-    """Returns whether a module is under the 2D strategy FULLY_SHARDED. Strategies came with TorchRec 1.5."""
-    env = getattr(getattr(module, "bags", module), "_env", None)
-    strategy = getattr(env, "sharding_strategy", None)
-    return getattr(strategy, "name", None) == "FULLY_SHARDED"
+def is_fully_sharded(table: ShardedTable) -> bool:
+    """Returns whether a table is under the 2D strategy FULLY_SHARDED."""
+    if not isinstance(table.env, types.ShardingEnv2D) or not hasattr(types, "ShardingStrategy"):  # from 1.5 on
+        return False
+    _require(table.env, "sharding_strategy")
+    return table.env.sharding_strategy.name == "FULLY_SHARDED"  # type: ignore[no-any-return]
+
+
+def _require(owner: object, *names: str) -> None:
+    require_attributes(owner, *names, feature="Saving or loading sharded tables", library="TorchRec")

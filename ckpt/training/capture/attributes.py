@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchrec.optim.keyed import KeyedOptimizer
 
+from ckpt.live.compat.dtensors import local_tensor
 from ckpt.live.compat.torch_modules import own_tensors
+from ckpt.live.framework import framework
 from ckpt.live.shards import is_sharded, local_shards
 from ckpt.live.tensors import is_plain_tensor
-from ckpt.state.compat.keyed import names_with_state, without_unowned_state
-from ckpt.state.models import tables_in
 from ckpt.tables.keys import unwrapped
 
 _MAX_DEPTH = 6
@@ -43,7 +43,7 @@ class Attributes:
         self._returned: list[tuple[Optimizer, list[Any]]] = []  # each optimizer with the parts of its state dict
         self._collect(stateful)
         fused = (getattr(module, "fused_optimizer", None) for module in self._modules)
-        self._optimizers += [optimizer for optimizer in fused if isinstance(optimizer, KeyedOptimizer)]
+        self._optimizers += [optimizer for optimizer in fused if optimizer is not None and framework().keyed(optimizer)]
 
     def _collect(self, stateful: object) -> None:
         """Goes breadth first, so that the limits cut off only what is far away."""
@@ -71,8 +71,9 @@ class Attributes:
         """
         with ExitStack() as stack:
             for optimizer in self._optimizers:
-                if isinstance(optimizer, KeyedOptimizer):
-                    stack.enter_context(without_unowned_state(optimizer))
+                keyed = framework().keyed(optimizer)
+                if keyed:
+                    stack.enter_context(keyed.without_unowned_state())
                 stack.enter_context(self._watching(optimizer))
             yield
 
@@ -161,7 +162,7 @@ def _held_by(value: object) -> list[object]:
 def _memory_of(module: nn.Module) -> list[tuple[str, int]]:
     """Returns the name and address of each of a module's tensors."""
     found = [(unwrapped(name), _address(tensor)) for name, tensor in own_tensors(module)]
-    for name, table in tables_in(module).items():
+    for name, table in framework().tables_in(module).items():
         found += [(name, shard.tensor.data_ptr()) for shard in table.local_shards]
     return [(name, address) for name, address in found if address]
 
@@ -169,8 +170,8 @@ def _memory_of(module: nn.Module) -> list[tuple[str, int]]:
 def _address(value: object) -> int:
     if not isinstance(value, torch.Tensor):
         return 0
-    if hasattr(value, "_local_tensor") and is_plain_tensor(value._local_tensor):
-        return int(value._local_tensor.data_ptr())
+    if isinstance(value, DTensor) and is_plain_tensor(local_tensor(value)):
+        return local_tensor(value).data_ptr()
     if is_plain_tensor(value):
         return value.data_ptr()
     shards = local_shards(value) if is_sharded(value) else []
@@ -188,9 +189,10 @@ def _weights(optimizer: Optimizer) -> list[Any]:
 
 def _fits(optimizer: Optimizer, state: Mapping[str, Any]) -> bool:
     groups = state.get("param_groups", ())
-    if not isinstance(optimizer, KeyedOptimizer):
+    keyed = framework().keyed(optimizer)
+    if keyed is None:
         return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
-    if names_with_state(optimizer) and not state["state"]:
+    if keyed.names_with_state() and not state["state"]:
         return False
     names = set(state["state"]).union(*(group["params"] for group in groups))
-    return names <= set(optimizer.params)
+    return names <= set(keyed.optimizer.params)

@@ -13,8 +13,8 @@ from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
 from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.core.topology import Topology
 from ckpt.formats.codecs.values import PickledValue
+from ckpt.live.framework import Routing
 from ckpt.live.shards import mesh_start
-from ckpt.state.compat.collisions import Routing
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.recognize import recognize, with_distinct_names

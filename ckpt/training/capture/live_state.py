@@ -7,18 +7,15 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
-from torchrec.distributed.comm import get_local_size
 
 from ckpt.core.boxes import Shape
-from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.errors import UsageError
 from ckpt.engine.ranks.team import Team
 from ckpt.live.compat.torch_modules import own_tensors
-from ckpt.live.shards import ShardedTable, irregular_shape, is_sharded_by_boxes, local_shape, local_shards, topology_of
+from ckpt.live.framework import Routing, framework
+from ckpt.live.shards import irregular_shape, is_sharded_by_boxes, local_shape, local_shards
+from ckpt.live.tables import ShardedTable
 from ckpt.live.tensors import LiveTensor
-from ckpt.state.compat.collisions import Routing, collision_modules, routing_of
-from ckpt.state.compat.tables import is_collection, is_fully_sharded, key_value_tables
-from ckpt.state.models import walk
-from ckpt.state.plans import table_sharding
 from ckpt.tables.classify import is_fused_state, is_table_key, record_for
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import Table
@@ -83,10 +80,9 @@ class LiveState:
                 self._sharded_weights.setdefault(unwrapped(name), []).append(leaf)
 
     def _add_module(self, branch: ModuleBranch, model: nn.Module) -> None:
-        for prefix, module in walk(model):
-            _refuse_unsupported(prefix, module)
-            for own_prefix, _, id_map in collision_modules(module):
-                self.routings[unwrapped(f"{branch.key}.{prefix}{own_prefix}")] = routing_of(id_map)
+        framework().refuse_unsupported(model)
+        for prefix, routing in framework().routings_in(model).items():
+            self.routings[unwrapped(f"{branch.key}.{prefix}")] = routing
         tables = {unwrapped(name): table for name, table in branch.tables.items()}
         for name, weight in own_tensors(model):
             self._names.setdefault(id(weight), (branch.key, unwrapped(name)))
@@ -148,9 +144,9 @@ class LiveState:
         tables = {}
         for key, live in self.tables.items():
             if is_first_rank or live.env.rank == 0:
-                topology = topology_of(live.env, get_local_size(live.env.world_size))
+                sharding, topology, _ = framework().sharding_of(live)
                 record = record_for(key, unwrapped(str(self.leaves[key].path[-1])))
-                tables[key] = Table(key, record, table_sharding(live.sharding, topology, live.shape), topology)
+                tables[key] = Table(key, record, sharding, topology)
         return tables
 
 
@@ -166,20 +162,6 @@ def _spread(state: Node, parameter: LiveParameter) -> None:
         if isinstance(leaf, TensorLeaf) and leaf.value.dim() == 2:
             leaf.tensor = parameter.spread(leaf.key, leaf.value)
             leaf.is_sharded = True
-
-
-def _refuse_unsupported(prefix: str, module: nn.Module) -> None:
-    names = key_value_tables(module) if is_collection(module) else []
-    if names:
-        raise CheckpointError(
-            f"Table {unwrapped(prefix + names[0])!r} is a virtual, SSD or dynamic table, which is not supported. "
-            "Use torch.distributed.checkpoint for this model."
-        )
-    if is_fully_sharded(module):
-        raise CheckpointError(
-            f"{unwrapped(prefix).rstrip('.')!r} uses the 2D strategy FULLY_SHARDED, which has not been run with "
-            "this library and is refused. Use ShardingStrategy.DEFAULT."
-        )
 
 
 class _DTensorShapes:

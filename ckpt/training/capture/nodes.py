@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckpt.core.tensors.catalog import KeyPath, key_of
-from ckpt.live.shards import LocalShapes, ShardedTable
+from ckpt.live.shards import LocalShapes
+from ckpt.live.tables import ShardedTable
 from ckpt.live.tensors import LiveTensor
 
 if TYPE_CHECKING:

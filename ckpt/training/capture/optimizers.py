@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.optim import Optimizer
-from torchrec.optim.fused import FusedOptimizer
-from torchrec.optim.keyed import KeyedOptimizer
 
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.live.compat import zero
-from ckpt.live.shards import LocalShapes, LocalShard
+from ckpt.live.framework import framework
+from ckpt.live.keyed import Keyed
+from ckpt.live.shards import LocalShapes
+from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor
-from ckpt.state.compat.keyed import without_unowned_state
-from ckpt.state.compat.optimizers import optimizer_parts, wrapped_optimizer
 from ckpt.tables.keys import unwrapped
 
 
@@ -48,7 +47,7 @@ class LiveParameter:
     id: int | str
     name: str
     weight: Any = None
-    owner: Any = None
+    owner: Keyed | None = None
     stepped_by: Any = None
     key: str = ""
     is_local: bool = True
@@ -57,7 +56,12 @@ class LiveParameter:
 
     @property
     def is_fused(self) -> bool:
-        return isinstance(self.owner, FusedOptimizer) and isinstance(self.weight, ShardedTensor)
+        return self.owner is not None and self.owner.is_fused and isinstance(self.weight, ShardedTensor)
+
+    @property
+    def is_stepped_by_torch(self) -> bool:
+        """Whether its optimizer is one of torch's own, and no subclass from elsewhere."""
+        return type(self.stepped_by).__module__.startswith("torch.")
 
     @property
     def has_no_shard(self) -> bool:
@@ -94,15 +98,17 @@ class LiveOptimizer:
     """An optimizer's state dict, and the optimizer if that is known.
 
     Attributes:
+        keyed: the means to reach its state, if it is one of TorchRec's.
         parameters: by the text of their ids, in the order of the groups.
     """
 
     def __init__(self, state_dict: Mapping[str, Any], optimizer: Optimizer | None) -> None:
         self.optimizer: Any = optimizer
-        self.is_keyed = isinstance(optimizer, KeyedOptimizer)
+        self.keyed = framework().keyed(optimizer)
+        self.is_keyed = self.keyed is not None
         self.groups: list[Mapping[str, Any]] = list(state_dict.get("param_groups", ()))
-        if self.is_keyed:
-            parameters = _keyed_parameters(optimizer)
+        if self.keyed:
+            parameters = _keyed_parameters(self.keyed)
         elif "param_groups" in state_dict:
             parameters = _grouped_parameters(self.groups, optimizer)
         else:
@@ -133,14 +139,12 @@ def _name_in(parameter_id: object) -> str:
     return unwrapped(parameter_id) if isinstance(parameter_id, str) else ""
 
 
-def _keyed_parameters(optimizer: Any) -> list[LiveParameter]:
+def _keyed_parameters(keyed: Keyed) -> list[LiveParameter]:
     by_weight: dict[int, LiveParameter] = {}
-    for prefix, part in optimizer_parts(optimizer):
-        for own_name, weight in part.params.items():
+    for prefix, part in keyed.parts():
+        for own_name, weight in part.optimizer.params.items():
             name = (prefix + own_name).removesuffix(".")
-            by_weight.setdefault(
-                id(weight), LiveParameter(name, unwrapped(name), weight, part, wrapped_optimizer(part))
-            )
+            by_weight.setdefault(id(weight), LiveParameter(name, unwrapped(name), weight, part, part.stepped_by))
     return list(by_weight.values())
 
 
@@ -163,18 +167,22 @@ def optimizer_state_dict(optimizer: Any, saves_alone: bool) -> Any:
     """Returns the optimizer's own state dict, with what TorchRec's wrappers and ZeRO leave out of it."""
     if zero.is_zero(optimizer):
         return zero.whole_state_dict(optimizer) if saves_alone else zero.local_state_dict(optimizer)
-    if not isinstance(optimizer, KeyedOptimizer):
+    keyed = framework().keyed(optimizer)
+    if keyed is None:
         return optimizer.state_dict()
-    with without_unowned_state(optimizer):
+    with keyed.without_unowned_state():
         return with_hidden_state(optimizer.state_dict(), optimizer)
 
 
 def with_hidden_state(state_dict: Mapping[str, Any], optimizer: Optimizer | None) -> Mapping[str, Any]:
     """WarmupOptimizer hides its position. Around a CombinedOptimizer it also hides the state that came after it."""
-    if not isinstance(optimizer, KeyedOptimizer):
+    keyed = framework().keyed(optimizer)
+    if keyed is None:
         return state_dict
     by_name = dict(state_dict["state"])
-    for parameter in _keyed_parameters(optimizer):
-        if parameter.id not in by_name and parameter.owner.state.get(parameter.weight):
-            by_name[parameter.id] = parameter.owner.state[parameter.weight]
+    for parameter in _keyed_parameters(keyed):
+        assert parameter.owner
+        state = parameter.owner.optimizer.state.get(parameter.weight)
+        if state and parameter.id not in by_name:
+            by_name[parameter.id] = state
     return {**state_dict, "state": by_name}

@@ -14,8 +14,6 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.live.values import decode, encode
-from ckpt.state.compat.keyed import inner_entries
-from ckpt.state.compat.optimizers import kernel_settings
 from ckpt.training.capture.optimizers import LiveOptimizer
 
 Settings = dict[str, dict[str, Any]]  # by the parameter's name
@@ -29,14 +27,15 @@ def settings_of(key: str, live: LiveOptimizer, allow: Globals) -> Settings:
             continue
         shared = _group_settings(key, group, allow)
         owner = parameters[0].owner
-        kernel = kernel_settings(owner)
+        assert owner
+        kernel = owner.kernel_settings()
         for parameter in parameters:
             settings[parameter.name] = dict(shared)
             if parameter.is_fused:
                 settings[parameter.name].update(kernel=kernel, column_blocks=parameter.column_blocks)
-        if id(owner) not in owners:
-            owners.add(id(owner))
-            entries = inner_entries(owner)
+        if id(owner.optimizer) not in owners:
+            owners.add(id(owner.optimizer))
+            entries = owner.inner_entries()
             if entries:
                 settings[parameters[0].name]["inner"] = _as_text(key, entries, allow)
     return settings

@@ -12,9 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.live.framework import framework
 from ckpt.live.shards import is_sharded
 from ckpt.live.tensors import is_plain_tensor
-from ckpt.state.models import tables_in
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.attributes import Attributes, is_stateful
 from ckpt.training.capture.nodes import (
@@ -184,7 +184,7 @@ def _looks_like_module(state: Mapping[Any, Any]) -> bool:
 
 
 def _module_branch(path: KeyPath, state: Mapping[str, Any], module: nn.Module | None) -> ModuleBranch:
-    tables = tables_in(module) if module is not None else {}
+    tables = framework().tables_in(module) if module is not None else {}
     by_name = {name: tables[unwrapped(name)] for name in state if tables and unwrapped(name) in tables}
     return ModuleBranch(path, state, module=module, tables=by_name)
 

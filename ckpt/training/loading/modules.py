@@ -15,8 +15,7 @@ from torch import nn
 
 from ckpt.core.tensors.records import ContainerRecord
 from ckpt.live.compat.torch_modules import EXTRA_STATE, load_module, own_parameters, prefixes_with_load_hooks
-from ckpt.state.compat.collisions import collision_modules, forget_history
-from ckpt.state.models import walk
+from ckpt.live.framework import framework
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.table import TableCatalog
 from ckpt.training.capture.nodes import ModuleBranch, Owner, TensorLeaf
@@ -181,6 +180,4 @@ def _load(restorer: Restorer, branch: ModuleBranch, state: Any, left_to_hooks: M
 def _reset_caches(branch: ModuleBranch, model: nn.Module) -> None:
     for table in branch.tables.values():
         table.purge()
-    for _, module in walk(model):
-        for _, _, id_map in collision_modules(module):
-            forget_history(id_map)
+    framework().forget_history(model)

@@ -9,9 +9,9 @@ from torch import nn
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.live.shards import LocalShard
+from ckpt.live.compat.torch_modules import walk
+from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor, torch_dtype
-from ckpt.state.models import walk
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.layout import TargetLayout

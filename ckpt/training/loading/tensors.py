@@ -13,7 +13,6 @@ from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import MiB
 from ckpt.live.shards import is_sharded
 from ckpt.live.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
-from ckpt.state.compat.optimizers import is_from_torch
 from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
@@ -120,7 +119,7 @@ def _follows_cast(restorer: Restorer, key: str, source: LazyTensor, parameter: L
     if parameter.key:
         return parameter.key in restorer.cast_keys
     # The model is not being loaded. But torch's own optimizers keep their state in the dtype of its parameter.
-    return is_from_torch(parameter.stepped_by)
+    return parameter.is_stepped_by_torch
 
 
 def _fill_sharded(restorer: Restorer, source: LazyTensor, leaf: TensorLeaf) -> Any:

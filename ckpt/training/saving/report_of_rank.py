@@ -7,13 +7,11 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from torchrec.optim.keyed import KeyedOptimizer
-
 from ckpt.core.errors import UsageError
 from ckpt.core.tensors.catalog import Globals, key_of
 from ckpt.core.tensors.records import RANK_COPIES, ContainerRecord
+from ckpt.live.framework import framework
 from ckpt.live.values import encode
-from ckpt.state.layouts import layout_name
 from ckpt.training.capture.job_layout import Held, RankState
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import (
@@ -92,8 +90,8 @@ def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveRepo
             report.settings[branch.key] = settings_of(branch.key, optimizer, allow)
         if optimizer.groups:
             report.positions[branch.key] = _positions(branch)
-    for table in live.tables.values():
-        report.layout = layout_name(None, table)
+    if live.tables:
+        report.layout = framework().sharding_of(next(reversed(live.tables.values()))).layout
     return report, values
 
 
@@ -111,7 +109,7 @@ def _rules(branch: Branch) -> dict[str, WhenDifferent]:
 
 
 def _schedules_keyed_optimizer(branch: SchedulerBranch) -> bool:
-    return isinstance(getattr(branch.scheduler, "optimizer", None), KeyedOptimizer)
+    return framework().keyed(getattr(branch.scheduler, "optimizer", None)) is not None
 
 
 def _positions(branch: OptimizerBranch) -> dict[str, int | str]:

@@ -6,7 +6,7 @@ import torch
 
 from ckpt.core.boxes import Box
 from ckpt.live.devices import device_of, wait_for
-from ckpt.live.shards import LocalShard
+from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor, torch_dtype
 from ckpt.live.transfers import devices_of
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from ckpt.state.compat.keyed import drop_state, load_inner_entries, names_with_state, without_unowned_state
-from ckpt.state.compat.optimizers import restore_kernel
+from ckpt.live.keyed import Keyed
 from ckpt.training.capture.attributes import is_stateful
 from ckpt.training.capture.optimizers import LiveOptimizer
 
@@ -29,7 +28,7 @@ class KeyedGroup:
     """
 
     group: dict[str, Any]
-    owner: Any
+    owner: Keyed
     settings: dict[str, Any]
     kernel: dict[str, Any] = field(default_factory=dict)
     inner_entries: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +38,9 @@ class KeyedState:
     """All that was restored for a keyed optimizer: its state dict, and its groups."""
 
     def __init__(self, live: LiveOptimizer, state_dict: dict[str, Any], groups: list[KeyedGroup]) -> None:
+        assert live.keyed
         self._live = live
+        self._keyed = live.keyed
         self._state_dict = state_dict
         self._groups = groups
         self._by_name = dict(state_dict["state"])
@@ -56,11 +57,11 @@ class KeyedState:
         """Gives the optimizer and the state dict the same entries."""
         for keyed in self._groups:
             if keyed.inner_entries:
-                load_inner_entries(keyed.owner, keyed.inner_entries)
+                keyed.owner.load_inner_entries(keyed.inner_entries)
         self._install()
         self._set_groups()
-        self._while_loading.enter_context(without_unowned_state(self._live.optimizer))
-        visible = names_with_state(self._live.optimizer)
+        self._while_loading.enter_context(self._keyed.without_unowned_state())
+        visible = self._keyed.names_with_state()
         self._state_dict["state"] = {name: self._by_name.get(name, own) for name, own in visible.items()}
         for saved, (group, _) in zip(self._state_dict.get("param_groups", ()), self._live.keyed_groups()):
             saved.update({name: value for name, value in group.items() if name != "params"})
@@ -77,9 +78,11 @@ class KeyedState:
             if parameter.is_fused or parameter.has_no_shard:
                 continue
             if parameter.id not in self._by_name:
-                drop_state(self._live.optimizer, parameter.weight)
+                self._keyed.drop_state(parameter.weight)
             else:
-                _make_equal(parameter.owner.state.setdefault(parameter.weight, {}), self._by_name[parameter.id])
+                assert parameter.owner
+                state = parameter.owner.optimizer.state.setdefault(parameter.weight, {})
+                _make_equal(state, self._by_name[parameter.id])
 
     def _set_groups(self) -> None:
         for keyed in self._groups:
@@ -89,7 +92,7 @@ class KeyedState:
                     own.copy_(value)  # a captured graph may hold it
                 else:
                     keyed.group[name] = value
-            restore_kernel(keyed.owner, keyed.kernel)
+            keyed.owner.restore_kernel(keyed.kernel)
 
 
 def _make_equal(state: dict[str, Any], restored: Mapping[str, Any]) -> None:

@@ -45,6 +45,7 @@ def keyed_groups(restorer: Restorer, live: LiveOptimizer, saved: SavedOptimizer)
             continue
         restorer.restored += 1
         restorer.restored_groups.add(id(group))
+        assert parameters[0].owner
         keyed = KeyedGroup(group, parameters[0].owner, saved_group.settings)
         for parameter in parameters:
             recorded = saved.settings.get(parameter.name, {})

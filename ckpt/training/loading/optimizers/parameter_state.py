@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ckpt.core.notes import Note
-from ckpt.state.compat.optimizers import is_from_torch
 from ckpt.tables.classify import is_fused_state
 from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch, TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
@@ -167,7 +166,7 @@ class ParameterStates:
             leaf = _children(live).get(str(step))
             if isinstance(leaf, TensorLeaf):
                 wanted = leaf.tensor.shape
-            elif parameter.shape is not None and is_from_torch(parameter.stepped_by):
+            elif parameter.shape is not None and parameter.is_stepped_by_torch:
                 wanted = parameter.shape
             else:
                 continue

@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torchrec.optim.fused import FusedOptimizer
 
 from ckpt.core.notes import Note
 from ckpt.live.compat import zero
 from ckpt.live.compat.exact_state import ExactState
-from ckpt.state.compat.keyed import hides_inner_entries, hides_position
 from ckpt.training.capture.nodes import OptimizerBranch, Owner
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.loading.optimizers.keyed import KeyedState
@@ -90,7 +88,7 @@ def _keeps_no_state(parameter: LiveParameter) -> bool:
     optimizer = parameter.stepped_by
     if isinstance(optimizer, torch.optim.SGD):
         return not optimizer.defaults.get("momentum")
-    return optimizer is None or isinstance(optimizer, FusedOptimizer)
+    return optimizer is None or (parameter.owner is not None and parameter.owner.is_fused)
 
 
 def _other_entries(
@@ -114,11 +112,12 @@ def _note_hidden_state(restorer: Restorer, branch: OptimizerBranch, saved: Saved
     """What a keyed optimizer's state dict leaves out is saved only if the optimizer itself was handed over."""
     if saved.settings:
         return
-    optimizer = branch.optimizer.optimizer
-    if hides_position(optimizer):
+    keyed = branch.optimizer.keyed
+    assert keyed
+    if keyed.hides_position():
         message = "it was saved as a state dict, which lacks the position of its warm-up; that starts again"
         restorer.notes.append(Note("unchecked", branch.key, message))
-    if hides_inner_entries(optimizer):
+    if keyed.hides_inner_entries():
         message = "it was saved as a state dict, which lacks the wrapped optimizer's own entries; they stay as they are"
         restorer.notes.append(Note("unchecked", branch.key, message))
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchrec.optim.keyed import KeyedOptimizer
-
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
+from ckpt.live.framework import framework
 from ckpt.training.capture.nodes import Owner, SchedulerBranch
 from ckpt.training.loading.own_containers import replace_contents
 from ckpt.training.loading.phases import Phase
@@ -35,7 +34,7 @@ def restore_scheduler(restorer: Restorer, node: Owner | SchedulerBranch, saved: 
     state = restorer.rebuild(branch, saved, Place(is_flexible=True, is_owned=is_owned, reads_now=True))
     optimizer = getattr(branch.scheduler, "optimizer", None)
     restorer.later(Phase.SCHEDULERS, node.key, _fit, restorer, state, branch.value, optimizer)
-    if isinstance(optimizer, KeyedOptimizer):
+    if framework().keyed(optimizer):
         restorer.later(Phase.RATES, node.key, _set_unsaved_rates, restorer, state, optimizer)
         if state.get("cycle_momentum") and not restorer.saved.catalog.settings:
             message = "its optimizer was saved without its groups, so the momentum is right only from the next step on"
@@ -50,7 +49,7 @@ def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], opti
     """Makes a saved state's lists suit this rank's groups."""
     groups = list(optimizer.param_groups) if optimizer else []
     order = restorer.group_orders.get(id(optimizer))
-    is_keyed = isinstance(optimizer, KeyedOptimizer)
+    is_keyed = framework().keyed(optimizer) is not None
     are_restored = order is not None or _has_restored_groups(restorer, optimizer)
     for name, setting in _RATES.items():
         saved = state.get(name)
@@ -77,7 +76,7 @@ def _has_restored_groups(restorer: Restorer, optimizer: Any) -> bool:
     return any(id(group) in restorer.restored_groups for group in getattr(optimizer, "param_groups", ()))
 
 
-def _set_unsaved_rates(restorer: Restorer, state: Mapping[str, Any], optimizer: KeyedOptimizer) -> None:
+def _set_unsaved_rates(restorer: Restorer, state: Mapping[str, Any], optimizer: Any) -> None:
     """A keyed optimizer's state dict has no rates. If only that was saved, they come from its scheduler."""
     if _has_restored_groups(restorer, optimizer):
         return
