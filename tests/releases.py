@@ -2,13 +2,13 @@
 
 import pytest
 
-from ckpt.state.compat.releases import TORCH_OF, installed_release
+from ckpt.state.compat.releases import installed_release
 
 
 def has_torchrec(release):
     """Whether the installed TorchRec is this release or a later one."""
-    releases = list(TORCH_OF)
-    return releases.index(installed_release()) >= releases.index(release)
+    installed = installed_release()
+    return installed is None or installed >= tuple(map(int, release.split(".")))
 
 
 def needs_torchrec(release, feature):

@@ -19,6 +19,8 @@ OFFLINE = {"CheckpointError", "CheckpointWarning", "Topology", "PerRank"}
 OFFLINE |= {"open", "inspect", "verify", "diff", "stats", "ls", "prune", "sync"}
 IMPORTS = [f"from ckpt import {name}" for name in dir(ckpt) if name not in OFFLINE]
 IMPORTS += ["import ckpt.modules", "import ckpt.serving", "import ckpt.state"]
+PLAIN_TORCH = ("save", "async_save", "load", "Checkpointer", "CheckpointManager")
+NEED_TORCHREC = [statement for statement in IMPORTS if statement.split()[-1] not in PLAIN_TORCH]
 
 # Runs each statement, and prints how it has ended. A module that is None in `sys.modules` counts as not installed.
 PROGRAM = """
@@ -67,60 +69,65 @@ def versions(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("installed", "release"),
+    ("version", "release"),
     [
-        ({"torchrec": "1.3.0"}, "1.3"),
-        ({"torchrec": "1.9.2+cu130"}, "1.9"),
-        ({"torchrec": "1.5.0a0+44b363f", "torch": "2.11.0a0+eb65b36914.nv26.2"}, "1.5"),
-        ({"torchrec": "1.7.0.dev20260501+cpu"}, "1.7"),
-        ({"torchrec": "2026.8.1+cu130", "torch": "2.14.0.dev20260801+cu130"}, "1.9"),
-        ({"torchrec-nightly": "2025.7.1", "torch": "2.8.0"}, "1.3"),
-        ({"torch": "2.10.0"}, "1.5"),
+        ("1.3.0", (1, 3)),
+        ("1.9.2+cu130", (1, 9)),
+        ("1.5.0a0+44b363f", (1, 5)),
+        ("1.7.0.dev20260501+cpu", (1, 7)),
+        ("1.10.0", (1, 10)),
+        ("2026.8.1+cu130", None),
     ],
 )
-def test_the_release_of_a_version(versions, installed, release):
-    versions.update(installed)
+def test_the_release_of_a_version(versions, version, release):
+    versions.update(torchrec=version)
     assert releases.installed_release() == release
 
 
-@pytest.mark.parametrize("version", ["0.8.0", "1.2.0+cu128", "1.10.0a0", "1.30.0", "2.3.0", "2024.6.1+cpu"])
-def test_a_version_outside_the_range_is_named(versions, version):
-    versions.update(torchrec=version, torch="2.4.0")
-    with pytest.raises(ckpt.CheckpointError, match=f"TorchRec {re.escape(version)} .*not supported.*1.3 to 1.9"):
-        releases.installed_release()
+@pytest.mark.parametrize("version", ["0.8.0", "1.2.0+cu128"])
+def test_a_release_that_is_too_old_is_named(versions, version):
+    versions.update(torchrec=version)
+    message = f"TorchRec {re.escape(version)} is not supported.*1.3 or later"
+    with pytest.raises(ckpt.CheckpointError, match=message), releases.importing_torchrec():
+        pytest.fail("it was let through")
 
 
-def test_the_extra_and_the_installer_have_the_same_releases():
+@pytest.mark.parametrize("version", ["1.10.0a0", "1.30.0", "2.3.0", "2027.6.1+cpu"])
+def test_a_newer_release_is_judged_by_what_it_has(versions, version):
+    versions.update(torchrec=version)
+    with releases.importing_torchrec():
+        from torchrec.optim.keyed import KeyedOptimizer  # noqa: F401
+    with pytest.raises(ckpt.CheckpointError, match="name 'Gone' from"), releases.importing_torchrec():
+        from torchrec.optim.keyed import Gone  # noqa: F401
+    with pytest.raises(ckpt.CheckpointError, match=r"torchrec\.gone"), releases.importing_torchrec():
+        import torchrec.gone  # noqa: F401
+
+
+def test_the_installer_has_the_known_releases():
     script = (ROOT / "scripts/install.sh").read_text()
     assert dict(re.findall(r"(\d\.\d+)\) torch=(\d\.\d+)", script)) == releases.TORCH_OF
-    extra = re.search(r"(?m)^torchrec = .*", (ROOT / "pyproject.toml").read_text()).group()
-    ranges = re.findall(r'"([\w-]+)>=(\d)\.(\d+),<\2\.(\d+)"', extra)
-    admitted = {name: [f"{major}.{n}" for n in range(int(low), int(high))] for name, major, low, high in ranges}
-    ours = list(releases.TORCH_OF)
-    assert admitted == {"torch": list(releases.TORCH_OF.values()), "torchrec": ours, "fbgemm-gpu": ours}
 
 
-@pytest.mark.parametrize("version", ["1.2.0", "1.10.0"])
-def test_every_live_name_gives_the_one_message_outside_the_range(tmp_path, version):
-    install(tmp_path, "torchrec", version, "torchrec", "raise SystemExit('it was imported')")
-    ((message, is_import_error),) = {tuple(end) for end in attempt(IMPORTS, folder=tmp_path)}
-    assert message.startswith(f"TorchRec {version} is not supported.")
+def test_every_name_that_needs_torchrec_gives_the_one_message_if_that_is_too_old(tmp_path):
+    install(tmp_path, "torchrec", "1.2.0", "torchrec", "raise SystemExit('it was imported')")
+    ((message, is_import_error),) = {tuple(end) for end in attempt(NEED_TORCHREC, folder=tmp_path)}
+    assert message.startswith("TorchRec 1.2.0 is not supported.")
     assert not is_import_error
 
 
 @pytest.mark.parametrize("package", ["torch", "torchrec"])
 def test_an_absent_package_is_named_and_is_still_an_import_error(package):
-    ((message, is_import_error),) = {tuple(end) for end in attempt(IMPORTS, absent=[package])}
-    assert f"{package} is not installed" in message
-    assert is_import_error
+    for message, is_import_error in attempt(IMPORTS if package == "torch" else NEED_TORCHREC, absent=[package]):
+        assert f"{package} is not installed" in message
+        assert is_import_error
 
 
 @pytest.mark.slow
 @pytest.mark.long
 def test_an_fbgemm_that_does_not_load_is_named_with_the_one_to_install(tmp_path):
     install(tmp_path, "fbgemm-gpu", "1.1.0", "fbgemm_gpu", "raise OSError('undefined symbol: _ZN3c10')")
-    ((message, _),) = attempt(["ckpt.save"], folder=tmp_path)
-    release = releases.installed_release()
+    ((message, _),) = attempt(["ckpt.state_dict"], folder=tmp_path)
+    release = ".".join(map(str, releases.installed_release()))
     for words in ("undefined symbol", "fbgemm-gpu 1.1.0", f"fbgemm-gpu-cpu=={release}.*"):
         assert words in message
 

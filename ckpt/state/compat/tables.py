@@ -80,10 +80,10 @@ def table_key(collection: nn.Module, name: str) -> str:
 
 def is_fully_sharded(table: ShardedTable) -> bool:
     """Returns whether a table is under the 2D strategy FULLY_SHARDED."""
-    if not isinstance(table.env, types.ShardingEnv2D) or not hasattr(types, "ShardingStrategy"):  # from 1.5 on
-        return False
-    _require(table.env, "sharding_strategy")
-    return table.env.sharding_strategy.name == "FULLY_SHARDED"  # type: ignore[no-any-return]
+    if isinstance(table.env, types.ShardingEnv2D) and hasattr(types, "ShardingStrategy"):  # from TorchRec 1.5 on
+        _require(table.env, "sharding_strategy")
+    strategy = getattr(table.env, "sharding_strategy", None)
+    return strategy is not None and strategy.name == "FULLY_SHARDED"
 
 
 def _require(owner: object, *names: str) -> None:
