@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions
-from ckpt.training.loading.job import LoadRequest
+from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
 from ckpt.training.report import Report
 from ckpt.training.runner import DEFAULT_TIMEOUT, Participants, Runner

@@ -18,7 +18,8 @@ from ckpt.core import background
 from ckpt.core.errors import UsageError
 from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
-from ckpt.training.loading.job import LoadJob, LoadRequest
+from ckpt.training.loading.job import run_load
+from ckpt.training.loading.request import LoadRequest
 from ckpt.training.report import Report
 from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.job import finish_save, run_save
@@ -79,7 +80,7 @@ class Runner:
         self.wait()
         with self._idle_team() as team:
             plan = plan_save(request, self._hashes, team)
-        staged = stage_save(plan, self._staging)
+            staged = stage_save(plan, self._staging)
         pending = background.start(finish_save, staged, team)  # no rank can cancel it, and the interpreter waits for it
         _unheard.add(pending)
         pending.add_done_callback(_forget_success)
@@ -89,7 +90,7 @@ class Runner:
     def load(self, request: LoadRequest) -> Report:
         """Restores a state, once the background save has ended."""
         with self._idle_team() as team:
-            return LoadJob(request, team).run()
+            return run_load(request, team)
 
     def run_on_all(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank, once the background save has ended. Each keeps its own result."""

@@ -40,9 +40,9 @@ LOAD_PHASES = {
     "torchrec.optim.keyed.KeyedOptimizer.state_dict": ANY_RANK,
     "ckpt.training.loading.job.report_for_load": ANY_RANK,
     "ckpt.training.loading.job.recognize_job": (0,),
-    "ckpt.training.loading.job.adapt": ANY_RANK,
+    "ckpt.training.loading.plan.adapt": ANY_RANK,
     "ckpt.core.tensors.stored.StoredTensor.read": ANY_RANK,
-    "ckpt.training.loading.job.settle": (0,),
+    "ckpt.training.loading.filling.settle": (0,),
     "torch.optim.lr_scheduler.LRScheduler.load_state_dict": ANY_RANK,
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,9 +14,7 @@ from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.live.shards import LocalShapes
 from ckpt.live.tables import ShardedTable
 from ckpt.live.tensors import LiveTensor
-
-if TYPE_CHECKING:
-    from ckpt.training.capture.optimizers import LiveOptimizer
+from ckpt.training.capture.optimizers import LiveOptimizer
 
 
 @dataclass(eq=False)

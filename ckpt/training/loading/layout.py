@@ -33,6 +33,7 @@ class JobTables(NamedTuple):
 
 def report_for_load(live: LiveState, team: Team) -> RankState:
     """Returns what rank 0 needs of this rank to recognize the job's tables."""
+    live.find_memory()
     entries = {}
     for leaf in live.each(TensorLeaf):
         entries[leaf.key] = Held.of(leaf)

@@ -19,12 +19,12 @@ from ckpt.live.framework import framework
 from ckpt.tables.keys import KeyIndex, unwrapped
 from ckpt.tables.table import TableCatalog
 from ckpt.training.capture.nodes import ModuleBranch, Owner, TensorLeaf
-from ckpt.training.loading.own_containers import replace_contents
-from ckpt.training.loading.phases import Phase
-from ckpt.training.loading.place import ABSENT, Place
-from ckpt.training.loading.restorer import Restorer
-from ckpt.training.loading.saved_state import SavedNode
-from ckpt.training.loading.tensors import LARGE_BYTES, fill_fixed
+from ckpt.training.loading.changes import JobChanges, Phase
+from ckpt.training.loading.findings import Findings
+from ckpt.training.loading.fitted import Fitted
+from ckpt.training.loading.place import ABSENT, Place, Tree
+from ckpt.training.loading.saved_state import SavedNode, SavedState
+from ckpt.training.loading.tensors import LARGE_BYTES, TensorRestorer
 
 _DEFAULT_VERSION = {"version": 1}
 
@@ -107,74 +107,101 @@ def _address(leaf: TensorLeaf) -> int:
     return next((shard.tensor.data_ptr() for shard in leaf.tensor.local), 0)
 
 
-def restore_module(restorer: Restorer, node: Owner | ModuleBranch, saved: SavedNode | None, place: Place) -> Any:
-    """Returns the module, which will be loaded; or the state dict for whoever will load it."""
-    branch = node.state if isinstance(node, Owner) else node
-    assert isinstance(branch, ModuleBranch)
-    if saved is None:
-        restorer.mark_missing(branch)
-        return node.value
-    rules = ModuleRules(branch, restorer.saved.catalog.containers)
-    is_owned = isinstance(node, Owner) or place.is_owned
-    state, left_to_hooks = _rebuild(restorer, branch, saved, rules, is_owned)
-    if branch.module is not None:
-        restorer.later(Phase.AFTER_STATEFULS, node.key, _reset_caches, branch, branch.module)
-    if isinstance(node, Owner):
-        restorer.later(Phase.MODULES, node.key, _load, restorer, branch, state, left_to_hooks)
-        return node.value
-    if is_owned or not isinstance(branch.value, dict):
-        return state
-    if rules.versions is not None:
-        restorer.later(Phase.CONTAINERS, node.key, setattr, branch.value, "_metadata", rules.versions)
-    return replace_contents(restorer, branch, state)
+class ModuleRestorer:
+    """Restores modules and their state dicts.
 
+    Attributes:
+        not_found: the live keys that the modules' load hooks have reported as missing, once they have run.
+        not_taken: the saved keys that were left to those hooks, and that they did not take.
+    """
 
-def _rebuild(
-    restorer: Restorer, branch: ModuleBranch, saved: SavedNode, rules: ModuleRules, is_owned: bool
-) -> tuple[Any, dict[str, str]]:
-    """Returns the state dict to load, and by name the key of each entry that only the hooks can account for."""
-    children = saved.children(branch.children)
-    by_name = {child.name: child.node for child in children if child.name is not None}
-    flexible = Place(is_flexible=True, is_owned=is_owned)
-    state: Any = collections.OrderedDict() if rules.versions is not None else {}
-    left_to_hooks = {}
-    for name, child in branch.children.items():
-        own_name = branch.names[name]
-        if rules.has_hooks(name) and name not in by_name:
-            left_to_hooks[name] = child.key
-        elif isinstance(child, TensorLeaf) and restorer.adapted_source(child.key):
-            state[own_name] = fill_fixed(restorer, child, in_place=not rules.wants_copy(name, child))
-        else:
-            state[own_name] = restorer.restore(child, by_name.get(name), flexible if name in by_name else Place())
-    for step, live_name, node in children:
-        if live_name is None and rules.has_hooks(str(step)):
-            value = restorer.restore(None, node, flexible)
-            if value is not ABSENT:
-                state[rules.live_name(str(step))] = value
-                left_to_hooks[rules.live_name(str(step))] = node.key
-        elif live_name is None and is_owned and branch.module is None and rules.versions is None:
-            # Only its names make it look like a module's. It may be an average that gains them one by one.
-            value = restorer.restore(None, node, flexible)
-            if value is not ABSENT:
-                state[step] = value
-    if rules.versions is not None:
-        state._metadata = rules.versions
-    return state, left_to_hooks
+    def __init__(
+        self,
+        *,
+        tree: Tree,
+        tensors: TensorRestorer,
+        saved_state: SavedState,
+        fitted: Fitted,
+        findings: Findings,
+        changes: JobChanges,
+    ) -> None:
+        self.not_found: list[str] = []
+        self.not_taken: list[str] = []
+        self._tree = tree
+        self._tensors = tensors
+        self._saved_state = saved_state
+        self._fitted = fitted
+        self._findings = findings
+        self._changes = changes
 
+    def restore(self, node: Owner | ModuleBranch, saved: SavedNode | None, place: Place) -> Any:
+        """Returns the module, which will be loaded; or the state dict for whoever will load it."""
+        branch = node.state if isinstance(node, Owner) else node
+        assert isinstance(branch, ModuleBranch)
+        if saved is None:
+            self._findings.mark_missing(branch)
+            return node.value
+        rules = ModuleRules(branch, self._saved_state.catalog.containers)
+        is_owned = isinstance(node, Owner) or place.is_owned
+        state, left_to_hooks = self._rebuild(branch, saved, rules, is_owned)
+        if branch.module is not None:
+            self._changes.add(Phase.AFTER_STATEFULS, node.key, _reset_caches, branch, branch.module)
+        if isinstance(node, Owner):
+            self._changes.add(Phase.MODULES, node.key, self._load, branch, state, left_to_hooks)
+            return node.value
+        if is_owned or not isinstance(branch.value, dict):
+            return state
+        if rules.versions is not None:
+            self._changes.add(Phase.CONTAINERS, node.key, setattr, branch.value, "_metadata", rules.versions)
+        return self._changes.replace_contents(branch, state)
 
-def _load(restorer: Restorer, branch: ModuleBranch, state: Any, left_to_hooks: Mapping[str, str]) -> None:
-    assert branch.module is not None
-    for name, table in branch.tables.items():
-        if not table.is_data_parallel:  # it is filled already. TorchRec's own load would copy it once more.
-            state.pop(name, None)
-    # A value that is not in the module's own memory takes effect only if the module finds it.
-    must_be_found = {name: child.key for name, child in branch.children.items() if state.get(name) is not child.value}
-    must_be_found.update(left_to_hooks)
-    missing, unexpected = load_module(branch.module, state)
-    by_plain_name = {unwrapped(name): key for name, key in left_to_hooks.items()}
-    restorer.missing += [by_plain_name[name] for name in map(unwrapped, missing) if name in by_plain_name]
-    by_plain_name = {unwrapped(name): key for name, key in must_be_found.items()}
-    restorer.unexpected += [by_plain_name[name] for name in map(unwrapped, unexpected) if name in by_plain_name]
+    def _rebuild(
+        self, branch: ModuleBranch, saved: SavedNode, rules: ModuleRules, is_owned: bool
+    ) -> tuple[Any, dict[str, str]]:
+        """Returns the state dict to load, and by name the key of each entry that only the hooks can account for."""
+        children = saved.children(branch.children)
+        by_name = {child.name: child.node for child in children if child.name is not None}
+        flexible = Place(is_flexible=True, is_owned=is_owned)
+        state: Any = collections.OrderedDict() if rules.versions is not None else {}
+        left_to_hooks = {}
+        for name, child in branch.children.items():
+            own_name = branch.names[name]
+            if rules.has_hooks(name) and name not in by_name:
+                left_to_hooks[name] = child.key
+            elif isinstance(child, TensorLeaf) and self._fitted.source(child.key):
+                state[own_name] = self._tensors.fill_fixed(child, in_place=not rules.wants_copy(name, child))
+            else:
+                state[own_name] = self._tree.restore(child, by_name.get(name), flexible if name in by_name else Place())
+        for step, live_name, node in children:
+            if live_name is None and rules.has_hooks(str(step)):
+                value = self._tree.restore(None, node, flexible)
+                if value is not ABSENT:
+                    state[rules.live_name(str(step))] = value
+                    left_to_hooks[rules.live_name(str(step))] = node.key
+            elif live_name is None and is_owned and branch.module is None and rules.versions is None:
+                # Only its names make it look like a module's. It may be an average that gains them one by one.
+                value = self._tree.restore(None, node, flexible)
+                if value is not ABSENT:
+                    state[step] = value
+        if rules.versions is not None:
+            state._metadata = rules.versions
+        return state, left_to_hooks
+
+    def _load(self, branch: ModuleBranch, state: Any, left_to_hooks: Mapping[str, str]) -> None:
+        assert branch.module is not None
+        for name, table in branch.tables.items():
+            if not table.is_data_parallel:  # it is filled already. TorchRec's own load would copy it once more.
+                state.pop(name, None)
+        # A value that is not in the module's own memory takes effect only if the module finds it.
+        must_be_found = {
+            name: child.key for name, child in branch.children.items() if state.get(name) is not child.value
+        }
+        must_be_found.update(left_to_hooks)
+        missing, unexpected = load_module(branch.module, state)
+        by_plain_name = {unwrapped(name): key for name, key in left_to_hooks.items()}
+        self.not_found += [by_plain_name[name] for name in map(unwrapped, missing) if name in by_plain_name]
+        by_plain_name = {unwrapped(name): key for name, key in must_be_found.items()}
+        self.not_taken += [by_plain_name[name] for name in map(unwrapped, unexpected) if name in by_plain_name]
 
 
 def _reset_caches(branch: ModuleBranch, model: nn.Module) -> None:

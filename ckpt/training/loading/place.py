@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from ckpt.training.capture.nodes import Node
 from ckpt.training.capture.optimizers import LiveParameter
+from ckpt.training.loading.saved_state import SavedNode
 
 ABSENT: Any = object()  # stands for an entry that the rebuilt container is not to have
 
@@ -30,3 +32,13 @@ class Place:
     or_any: bool = False
     parameter: LiveParameter | None = None
     reads_now: bool = False
+
+
+class Tree(Protocol):
+    """The walk through the live and the saved tree, to which modules and optimizers hand back what lies below them."""
+
+    def restore(self, node: Node | None, saved: SavedNode | None, place: Place) -> Any:
+        """Returns what is to stand at a place. Either side may have nothing there."""
+
+    def rebuild(self, node: Node | None, saved: SavedNode, place: Place) -> Any:
+        """Returns what was saved at a place, or ABSENT if all of it is another rank's."""

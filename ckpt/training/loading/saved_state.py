@@ -6,10 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.core.tensors.records import RANK_COPIES, rank_copy_key
+from ckpt.engine.ranks.team import Team
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.table import TableCatalog
 
@@ -108,14 +110,19 @@ class SavedState:
 
     Attributes:
         root: the top of the tree, without the copies that ranks have of their own.
+        allow: the classes that its plain values may hold.
+        records_empty_dicts: whether it tells an empty state dict from one that was never saved.
         notes: one for each key that this rank gets from another.
     """
 
-    def __init__(self, catalog: TableCatalog, rank: int, world_size: int) -> None:
+    def __init__(self, catalog: TableCatalog, checkpoint: Checkpoint, team: Team) -> None:
         self.catalog = catalog
+        self.allow = checkpoint.allow
+        manifest = checkpoint.manifest
+        self.records_empty_dicts = bool(manifest and not manifest.job and manifest.roles is not None)  # our own saves
         self.notes: list[Note] = []
-        self._rank = rank
-        self._world_size = world_size
+        self.rank = team.rank
+        self.world_size = team.size
         paths = {key: path for key, path in catalog.paths.items() if not key.startswith(f"{RANK_COPIES}.")}
         self.keys = list(paths)
         paths.update(_empty_containers(catalog))
@@ -123,7 +130,7 @@ class SavedState:
 
     def is_same_world(self, key: str) -> bool:
         record = self.catalog.ranks.get(key)
-        return record is None or record.world_size == self._world_size
+        return record is None or record.world_size == self.world_size
 
     def stored_key(self, key: str, ranks: Sequence[int] | None = None, or_any: bool = False) -> str | None:
         """Returns the key under which this rank's value of an entry is stored, or None if it had none.
@@ -136,8 +143,8 @@ class SavedState:
         record = self.catalog.ranks.get(key)
         if record is None:
             return key
-        if record.world_size == self._world_size and (ranks is None or self._rank in ranks):
-            ranks = [self._rank]
+        if record.world_size == self.world_size and (ranks is None or self.rank in ranks):
+            ranks = [self.rank]
         groups = [group for group in record.groups if ranks is None or not set(group).isdisjoint(ranks)]
         if not groups and not or_any:
             return None

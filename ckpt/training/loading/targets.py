@@ -29,9 +29,14 @@ class _Pair(NamedTuple):
 
 
 class Targets:
-    """Keys that share memory, as tied weights do, are filled once. The other saved values are then compared."""
+    """Keys that share memory, as tied weights do, are filled once. The other saved values are then compared.
+
+    Attributes:
+        shareable: the targets that a replica could fill too, once they are settled.
+    """
 
     def __init__(self) -> None:
+        self.shareable: dict[Content, LiveTensor] = {}
         self._pairs: list[_Pair] = []
         self._written: list[tuple[_Pair, Content | None]] = []
         self._comparisons: list[_Comparison] = []
@@ -51,8 +56,8 @@ class Targets:
     def devices(self) -> set[Device]:
         return devices_of(pair.target for pair in self._pairs)
 
-    def settle(self, content_of: Callable[[str, LazyTensor], Content | None]) -> dict[Content, LiveTensor]:
-        """Decides which targets are filled, once all are added. Returns those that a replica could fill too.
+    def settle(self, content_of: Callable[[str, LazyTensor], Content | None]) -> None:
+        """Decides which targets are filled, once all are added.
 
         Args:
             content_of: names the values of a key's source, or returns None if they may differ between ranks.
@@ -64,17 +69,15 @@ class Targets:
         overlapping = _overlapping(written)
         self._comparisons = [_Comparison(pair) for pair in tied]
 
-        shareable: dict[Content, LiveTensor] = {}
         for index, pair in enumerate(written):
             content = content_of(pair.key, pair.source)
             if index in overlapping:
                 self._comparisons.append(_Comparison(pair))
-            if content is None or content in shareable or index in overlapping:
+            if content is None or content in self.shareable or index in overlapping:
                 self._written.append((pair, None))
                 continue
-            shareable[content] = pair.target
+            self.shareable[content] = pair.target
             self._written.append((pair, content))
-        return shareable
 
     def fills(self, sharing: Sharing) -> Iterator[Fill]:
         """Yields what this rank reads itself."""

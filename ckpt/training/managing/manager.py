@@ -24,7 +24,7 @@ from ckpt.runs.retention import Best, Retention
 from ckpt.runs.run import Run
 from ckpt.runs.step_patterns import writable_pattern
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
-from ckpt.training.loading.job import LoadRequest
+from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
 from ckpt.training.managing.agreement import new_agreement
 from ckpt.training.managing.mirror import Mirror

@@ -12,42 +12,62 @@ from typing import Any
 from ckpt.live.compat.exact_state import ExactState
 from ckpt.training.capture.nodes import Branch, FlatOptimizerBranch, Node, OptimizerBranch, TensorLeaf
 from ckpt.training.capture.optimizers import LiveOptimizer
-from ckpt.training.loading.optimizers.restoring import restore_optimizer
+from ckpt.training.loading.changes import JobChanges, Phase
+from ckpt.training.loading.findings import Findings
+from ckpt.training.loading.fitted import Fitted
+from ckpt.training.loading.optimizers.restoring import OptimizerRestorer
 from ckpt.training.loading.optimizers.saved import without_members
-from ckpt.training.loading.own_containers import replace_contents
-from ckpt.training.loading.phases import Phase
-from ckpt.training.loading.place import Place
-from ckpt.training.loading.restorer import Restorer
+from ckpt.training.loading.place import Place, Tree
 from ckpt.training.loading.saved_state import SavedNode
+from ckpt.training.loading.warm_start import WarmStart
 
 
-def restore_flat_optimizer(restorer: Restorer, node: FlatOptimizerBranch, saved: SavedNode | None, place: Place) -> Any:
-    """Returns the flat state dict for whoever will load it. The optimizer may have been saved flat or not."""
-    if saved is None:
-        restorer.mark_missing(node)
-        return node.value
-    if _was_flat(saved) and not restorer.warm_start.edits:  # a warm start goes parameter by parameter
-        state = restorer.rebuild(node, saved, Place(is_flexible=True, is_owned=place.is_owned))
-        for name in node.children.keys() - state.keys():
-            state[name] = restorer.restore(node.children[name], None, Place())
-    else:
-        nested = _nested(node)
-        _find_resized(restorer, nested.optimizer)
-        state = dict(_flattened(restore_optimizer(restorer, nested, saved, Place(is_owned=True))))
-        state.update({name: value for name, value in node.value.items() if name.endswith(".param_names")})
-    tensors = {name: leaf.value for name, leaf in node.children.items() if isinstance(leaf, TensorLeaf)}
-    # Other dtypes mean that the parameters were cast, and then their state must be too.
-    if all(getattr(state.get(name), "dtype", own.dtype) == own.dtype for name, own in tensors.items()):
-        for exact in map(ExactState, node.optimizers):
-            restorer.later(Phase.OPTIMIZERS, node.key, exact.register)
-            restorer.later(Phase.AFTER_STATEFULS, node.key, exact.remove)
-    return state if place.is_owned else replace_contents(restorer, node, state)
+class FlatOptimizerRestorer:
+    """Restores flat state dicts."""
 
+    def __init__(
+        self,
+        *,
+        tree: Tree,
+        optimizers: OptimizerRestorer,
+        fitted: Fitted,
+        warm_start: WarmStart,
+        findings: Findings,
+        changes: JobChanges,
+    ) -> None:
+        self._tree = tree
+        self._optimizers = optimizers
+        self._fitted = fitted
+        self._warm_start = warm_start
+        self._findings = findings
+        self._changes = changes
 
-def _find_resized(restorer: Restorer, optimizer: LiveOptimizer) -> None:
-    """Gives each resized table its key, so that its state is resized with it. A flat dict has only its name."""
-    for parameter in optimizer.parameters.values():
-        parameter.key = next((key for key in restorer.heights if f".{key}".endswith(f".{parameter.name}")), "")
+    def restore(self, node: FlatOptimizerBranch, saved: SavedNode | None, place: Place) -> Any:
+        """Returns the flat state dict for whoever will load it. The optimizer may have been saved flat or not."""
+        if saved is None:
+            self._findings.mark_missing(node)
+            return node.value
+        if _was_flat(saved) and not self._warm_start.edits:  # a warm start goes parameter by parameter
+            state = self._tree.rebuild(node, saved, Place(is_flexible=True, is_owned=place.is_owned))
+            for name in node.children.keys() - state.keys():
+                state[name] = self._tree.restore(node.children[name], None, Place())
+        else:
+            nested = _nested(node)
+            self._find_resized(nested.optimizer)
+            state = dict(_flattened(self._optimizers.restore(nested, saved, Place(is_owned=True))))
+            state.update({name: value for name, value in node.value.items() if name.endswith(".param_names")})
+        tensors = {name: leaf.value for name, leaf in node.children.items() if isinstance(leaf, TensorLeaf)}
+        # Other dtypes mean that the parameters were cast, and then their state must be too.
+        if all(getattr(state.get(name), "dtype", own.dtype) == own.dtype for name, own in tensors.items()):
+            for exact in map(ExactState, node.optimizers):
+                self._changes.add(Phase.OPTIMIZERS, node.key, exact.register)
+                self._changes.add(Phase.AFTER_STATEFULS, node.key, exact.remove)
+        return state if place.is_owned else self._changes.replace_contents(node, state)
+
+    def _find_resized(self, optimizer: LiveOptimizer) -> None:
+        """Gives each resized table its key, so that its state is resized with it. A flat dict has only its name."""
+        for parameter in optimizer.parameters.values():
+            parameter.key = next((key for key in self._fitted.heights if f".{key}".endswith(f".{parameter.name}")), "")
 
 
 def _was_flat(saved: SavedNode) -> bool:

@@ -12,12 +12,14 @@ from ckpt.core.notes import Note
 from ckpt.tables.classify import is_fused_state
 from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch, TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
+from ckpt.training.loading.findings import Findings
+from ckpt.training.loading.fitted import Fitted
 from ckpt.training.loading.optimizers.saved import SavedOptimizer, SavedParameter
-from ckpt.training.loading.optimizers.stand_ins import with_stand_in
-from ckpt.training.loading.place import ABSENT, Place
-from ckpt.training.loading.restorer import Restorer
-from ckpt.training.loading.saved_state import SavedNode
-from ckpt.training.loading.tensors import fill_fixed, fill_new
+from ckpt.training.loading.optimizers.stand_ins import StandIns
+from ckpt.training.loading.place import ABSENT, Place, Tree
+from ckpt.training.loading.saved_state import SavedNode, SavedState
+from ckpt.training.loading.tensors import TensorRestorer
+from ckpt.training.loading.warm_start import WarmStart
 
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 # In torch's own optimizers these have the shape of their parameter.
@@ -40,106 +42,118 @@ def lazy_adam_keys(branch: OptimizerBranch) -> dict[str, tuple[LiveParameter, st
     return keys
 
 
-class ParameterStates:
+class StateRestorer:
     """Rebuilds each live parameter's state from that of the saved parameter that it is matched with."""
 
-    def __init__(self, restorer: Restorer, branch: OptimizerBranch, saved: SavedOptimizer, place: Place) -> None:
-        self._restorer = restorer
-        self._key = branch.key
-        self._live = branch.optimizer
-        self._saved = saved
-        self._place = place
-        self._own_state = branch.value["state"]
-        self._states = _children(branch.children["state"])
+    def __init__(
+        self,
+        *,
+        tree: Tree,
+        tensors: TensorRestorer,
+        stand_ins: StandIns,
+        saved_state: SavedState,
+        fitted: Fitted,
+        warm_start: WarmStart,
+        findings: Findings,
+    ) -> None:
+        self._tree = tree
+        self._tensors = tensors
+        self._stand_ins = stand_ins
+        self._saved_state = saved_state
+        self._fitted = fitted
+        self._warm_start = warm_start
+        self._findings = findings
 
-    def rebuild(self) -> dict[Any, Any]:
+    def rebuild(self, optimizer: SavedOptimizer, place: Place) -> dict[Any, Any]:
         """Returns the `state` of the state dict to load."""
         by_parameter = {}
-        for text, parameter in self._live.parameters.items():
+        for parameter in optimizer.live.parameters.values():
             if parameter.is_local and not parameter.has_no_shard:
-                by_parameter[parameter.id] = self._state_of(parameter, self._states.get(text))
-            elif parameter.has_no_shard and self._live.optimizer is None:  # the caller's own load will count it
-                by_parameter[parameter.id] = self._own_state[parameter.id]
-        by_parameter.update(self._unmatched_state())
+                by_parameter[parameter.id] = self._state_of(optimizer, parameter, place)
+            elif parameter.has_no_shard and optimizer.live.optimizer is None:  # the caller's own load will count it
+                by_parameter[parameter.id] = optimizer.branch.value["state"][parameter.id]
+        by_parameter.update(self._unmatched_state(optimizer, place))
         return {name: state for name, state in by_parameter.items() if state is not ABSENT}
 
-    def _unmatched_state(self) -> dict[Any, Any]:
+    def _unmatched_state(self, optimizer: SavedOptimizer, place: Place) -> dict[Any, Any]:
         """Returns what belongs to no parameter. Or, if nothing lists the parameters, to one without state so far."""
-        lists_parameters = bool(self._live.groups) or self._live.is_keyed
-        known = {match.id for match in self._saved.matches.values()}
+        lists_parameters = bool(optimizer.live.groups) or optimizer.live.is_keyed
+        known = {match.id for match in optimizer.matches.values()}
         if lists_parameters:
-            known.update(self._saved.parameter_ids())
+            known.update(optimizer.parameter_ids())
         unmatched = {}
-        for text, (step, _, node) in self._saved.states.items():
-            is_parameter = self._live.is_keyed or text.isdigit() or text in self._saved.settings
+        for text, (step, _, node) in optimizer.states.items():
+            is_parameter = optimizer.live.is_keyed or text.isdigit() or text in optimizer.settings
             if text in known or (lists_parameters and is_parameter) or _was_fused(node):
                 continue
             if _is_warmup_position(node):  # the caller's own load would fail on it
-                self._restorer.used.update(leaf.key for leaf in node.leaves)
+                self._findings.mark_used(node)
                 message = "a keyed optimizer's state dict has no place for the position of its warm-up"
-                self._restorer.notes.append(Note("dropped", self._key, f"{message}; pass the optimizer itself"))
+                self._findings.notes.append(Note("dropped", optimizer.key, f"{message}; pass the optimizer itself"))
                 continue
-            live = self._states.get(text)
-            place = self._place if live else with_stand_in(self._restorer, node, self._place)
-            unmatched[step] = self._restorer.restore(live, node, place)
+            live = optimizer.live_states.get(text)
+            own_place = place if live else self._stand_ins.place_for(node, place)
+            unmatched[step] = self._tree.restore(live, node, own_place)
         return unmatched
 
-    def _state_of(self, parameter: LiveParameter, live: Node | None) -> Any:
+    def _state_of(self, optimizer: SavedOptimizer, parameter: LiveParameter, place: Place) -> Any:
         """Returns one parameter's state, or ABSENT if it had none when it was saved."""
-        restorer = self._restorer
-        match = self._saved.matches.get(parameter)
-        saved = self._saved.states[match.id].node if match and match.id in self._saved.states else None
-        if self._stays_fresh(parameter, match, saved):
-            restorer.used.update(leaf.key for leaf in (saved.leaves if saved else ()))
-            restorer.left_out.append(f"{self._key}.state.{parameter.name or parameter.id}")
+        live = optimizer.live_states.get(str(parameter.id))
+        match = optimizer.matches.get(parameter)
+        saved = optimizer.states[match.id].node if match and match.id in optimizer.states else None
+        if self._stays_fresh(optimizer, parameter, match, saved):
+            self._findings.used.update(leaf.key for leaf in (saved.leaves if saved else ()))
+            self._findings.left_out.append(f"{optimizer.key}.state.{parameter.name or parameter.id}")
             return live.value if live else ABSENT
         # A name means the same on every rank, and so does a position unless the ranks have saved different things.
-        or_any = not match or (match.ranks is None and not self._saved.differs_by_rank)
-        place = replace(self._place, ranks=match.ranks if match else None, or_any=or_any, parameter=parameter)
-        converted = self._converted_state(parameter, live, place)
+        or_any = not match or (match.ranks is None and not optimizer.differs_by_rank)
+        place = replace(place, ranks=match.ranks if match else None, or_any=or_any, parameter=parameter)
+        converted = self._converted_state(optimizer, parameter, live, place)
         if converted:
             return self._with_the_rest(converted, live, saved, place)
         is_fused = parameter.is_fused or (live is not None and any(map(_is_fused_leaf, live.walk())))
-        if saved is None and self._saved.settings and self._live.is_keyed and parameter.shape == (0,):
+        if saved is None and optimizer.settings and optimizer.live.is_keyed and parameter.shape == (0,):
             return ABSENT  # WarmupOptimizer keeps its position under an empty parameter, from the first step on
         if saved is None:
-            if live and (not match or is_fused or restorer.has_no_source(parameter.key)):
-                restorer.mark_missing(live)
+            if live and (not match or is_fused or self._fitted.has_no_source(parameter.key)):
+                self._findings.mark_missing(live)
                 return live.value
-            if not match and self._live.groups:
-                restorer.missing.append(f"{self._key}.state.{parameter.name or parameter.id}")
+            if not match and optimizer.live.groups:
+                self._findings.missing.append(f"{optimizer.key}.state.{parameter.name or parameter.id}")
             return ABSENT
         if is_fused:
             return self._with_the_rest({}, live, saved, place)
         if parameter.weight is None and live is None:
-            place = with_stand_in(restorer, saved, place)
+            place = self._stand_ins.place_for(saved, place)
         self._check_shapes(parameter, live, saved, place)
-        return restorer.rebuild(live, saved, place)
+        return self._tree.rebuild(live, saved, place)
 
-    def _stays_fresh(self, parameter: LiveParameter, match: SavedParameter | None, saved: SavedNode | None) -> bool:
+    def _stays_fresh(
+        self, optimizer: SavedOptimizer, parameter: LiveParameter, match: SavedParameter | None, saved: SavedNode | None
+    ) -> bool:
         """Whether a warm start leaves out the parameter, or all the state that was saved for it."""
-        warm_start = self._restorer.warm_start
-        if warm_start.leaves_out_state_of(parameter):
+        if self._warm_start.leaves_out_state_of(parameter):
             return True
         saved_id = match.id if match else parameter.name or parameter.id
-        return saved is None and warm_start.leaves_out(f"{self._key}.state.{saved_id}")
+        return saved is None and self._warm_start.leaves_out(f"{optimizer.key}.state.{saved_id}")
 
-    def _converted_state(self, parameter: LiveParameter, live: Node | None, place: Place) -> dict[str, Any]:
+    def _converted_state(
+        self, optimizer: SavedOptimizer, parameter: LiveParameter, live: Node | None, place: Place
+    ) -> dict[str, Any]:
         """Returns what `adapt` has made of a table's state, by name."""
-        restorer = self._restorer
         state = {}
         children = _children(live)
         for name, leaf in children.items():
-            if isinstance(leaf, TensorLeaf) and restorer.adapted_source(leaf.key):
-                state[name] = fill_fixed(restorer, leaf)
+            if isinstance(leaf, TensorLeaf) and self._fitted.source(leaf.key):
+                state[name] = self._tensors.fill_fixed(leaf)
         if children:
             return state
         for name in _ADAM_STATE:
-            key = f"{self._key}.state.{parameter.id}.{name}"
-            source = restorer.adapted_source(key)
+            key = f"{optimizer.key}.state.{parameter.id}.{name}"
+            source = self._fitted.source(key)
             if source:
-                restorer.restored += 1
-                state[name] = fill_new(restorer, key, source, None, place)
+                self._findings.restored += 1
+                state[name] = self._tensors.fill_new(key, source, None, place)
         return state
 
     def _with_the_rest(self, state: dict[str, Any], live: Node | None, saved: SavedNode | None, place: Place) -> Any:
@@ -150,18 +164,17 @@ class ParameterStates:
         for step, name, node in saved.children(children) if saved else ():
             takes_it = name is not None or (takes_new_names and not _was_fused(node))
             if takes_it and str(step) not in state:
-                value = self._restorer.rebuild(children.get(name or ""), node, place)
+                value = self._tree.rebuild(children.get(name or ""), node, place)
                 if value is not ABSENT:
                     state[str(step)] = value
         for name, leaf in children.items():
             if name not in state:
-                self._restorer.mark_missing(leaf)
+                self._findings.mark_missing(leaf)
                 state[name] = leaf.value
         return state if state or live else ABSENT
 
     def _check_shapes(self, parameter: LiveParameter, live: Node | None, saved: SavedNode, place: Place) -> None:
         """State may have any shape, but torch's own optimizers would fail at their next step."""
-        saved_state = self._restorer.saved
         for step, name, node in saved.children(_ELEMENT_WISE):
             leaf = _children(live).get(str(step))
             if isinstance(leaf, TensorLeaf):
@@ -173,13 +186,13 @@ class ParameterStates:
             key = node.own_leaf
             if name is None or key is None:
                 continue
-            stored = saved_state.stored_key(key, place.ranks, place.or_any)
-            shape = getattr(saved_state.catalog.entries.get(stored or ""), "shape", wanted)
-            heights = self._restorer.heights.get(parameter.key)
+            stored = self._saved_state.stored_key(key, place.ranks, place.or_any)
+            shape = getattr(self._saved_state.catalog.entries.get(stored or ""), "shape", wanted)
+            heights = self._fitted.heights.get(parameter.key)
             if heights and shape[:1] == (heights.saved,):
                 shape = (heights.live, *shape[1:])
             if shape != wanted:
-                self._restorer.wrong_shape(key, shape, wanted)
+                self._findings.wrong_shape(key, shape, wanted)
 
 
 def _children(node: Node | None) -> Mapping[str, Node]:

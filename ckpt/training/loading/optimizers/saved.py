@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from ckpt.core.notes import Note
 from ckpt.tables.keys import unwrapped
-from ckpt.training.capture.optimizers import LiveOptimizer, LiveParameter
+from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch
+from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.capture.settings import saved_group
-from ckpt.training.loading.place import ABSENT, Place
-from ckpt.training.loading.restorer import Restorer
-from ckpt.training.loading.saved_state import SavedNode
+from ckpt.training.loading.findings import Findings
+from ckpt.training.loading.place import ABSENT, Place, Tree
+from ckpt.training.loading.saved_state import SavedNode, SavedState
 from ckpt.training.loading.warm_start import WarmStart
 
 PARTS = ("state", "param_groups")  # the entries of a state dict that every optimizer has
@@ -43,17 +44,35 @@ class SavedOptimizer:
     """What a checkpoint has for one live optimizer.
 
     Attributes:
+        key, branch, live: those of the live optimizer.
+        live_states: each parameter's live state, by the text of its id.
         exists: whether it has anything.
         settings: what the manifest records, by the parameter's name.
         states: each parameter's saved state, by the text of its id.
     """
 
-    def __init__(self, restorer: Restorer, key: str, saved: SavedNode | None, live: LiveOptimizer) -> None:
-        self._restorer = restorer
-        self._key = key
-        self._live = live
-        self._rank = restorer.rank
-        recorded = restorer.saved.catalog.settings
+    def __init__(
+        self,
+        branch: OptimizerBranch,
+        saved: SavedNode | None,
+        *,
+        tree: Tree,
+        saved_state: SavedState,
+        warm_start: WarmStart,
+        findings: Findings,
+    ) -> None:
+        key = branch.key
+        self.key = key
+        self.branch = branch
+        self.live = branch.optimizer
+        by_id = branch.children["state"]
+        self.live_states: Mapping[str, Node] = by_id.children if isinstance(by_id, Branch) else {}
+        self._rank = saved_state.rank
+        self._tree = tree
+        self._saved_state = saved_state
+        self._warm_start = warm_start
+        self._findings = findings
+        recorded = self._saved_state.catalog.settings
         own_keys = [name for name in (key, *recorded) if name in recorded and unwrapped(name) == unwrapped(key)]
         self.settings: Mapping[str, dict[str, Any]] = recorded[own_keys[0]] if own_keys else {}
         self.exists = saved is not None or bool(own_keys)
@@ -67,10 +86,10 @@ class SavedOptimizer:
 
     def _possible_ids(self) -> set[str]:
         """Returns the ids at which a key is cut. A live position is none, since a saved name may start with digits."""
-        names = {text for text in self._live.parameters if not text.isdigit()}
+        names = {text for text in self.live.parameters if not text.isdigit()}
         if self.has_groups:
             return names.union(self.parameter_ids())
-        return names if self.settings else set(self._live.parameters)
+        return names if self.settings else set(self.live.parameters)
 
     def parameter_ids(self) -> list[str]:
         """Returns the ids that the saved groups list, in order."""
@@ -84,8 +103,8 @@ class SavedOptimizer:
         """Returns the parameter groups as these ranks have saved them."""
         if ranks not in self._groups:
             place = Place(is_flexible=True, ranks=ranks, reads_now=True)
-            groups = self._restorer.restore(None, self._groups_node, place) if self._groups_node else ABSENT
-            self._groups[ranks] = [] if groups is ABSENT else _as_groups(groups, self._restorer.warm_start)
+            groups = self._tree.restore(None, self._groups_node, place) if self._groups_node else ABSENT
+            self._groups[ranks] = [] if groups is ABSENT else _as_groups(groups, self._warm_start)
             members = enumerate(group["params"] for group in self._groups[ranks])
             self._group_indexes[ranks] = {str(own): index for index, ids in members for own in ids}
         return self._groups[ranks]
@@ -93,18 +112,18 @@ class SavedOptimizer:
     @functools.cached_property
     def differs_by_rank(self) -> bool:
         """Whether the ranks have saved different values under the same keys."""
-        records = self._restorer.saved.catalog.ranks
+        records = self._saved_state.catalog.ranks
         return any(leaf.key in records and len(records[leaf.key].groups) > 1 for leaf in self._leaves)
 
     @functools.cached_property
     def matches(self) -> dict[LiveParameter, SavedParameter]:
         """The saved parameter of each live one that has any."""
-        live = list(self._live.parameters.values())
+        live = list(self.live.parameters.values())
         by_name = self._by_name()
         matches = {parameter: by_name[parameter.name] for parameter in live if parameter.name in by_name}
         if len(matches) == len(live):
             return matches
-        if not (self.has_groups and self._live.groups):
+        if not (self.has_groups and self.live.groups):
             for parameter in live:
                 if str(parameter.id) in self.states:
                     matches.setdefault(parameter, SavedParameter(str(parameter.id)))
@@ -135,34 +154,33 @@ class SavedOptimizer:
         self, matches: dict[LiveParameter, SavedParameter], by_name: Mapping[str, SavedParameter]
     ) -> dict[LiveParameter, SavedParameter]:
         """Pairs the parameters that no name has paired, as torch does, if the groups have the same sizes."""
-        restorer = self._restorer
-        live = list(self._live.parameters.values())
+        live = list(self.live.parameters.values())
         have_names = bool(by_name) and all(parameter.name for parameter in live)
-        sizes = [len(group["params"]) for group in self._live.groups]
+        sizes = [len(group["params"]) for group in self.live.groups]
         saved_sizes = [len(group["params"]) for group in self.groups()]
-        if self.differs_by_rank and not all(restorer.saved.is_same_world(leaf.key) for leaf in self._leaves):
+        if self.differs_by_rank and not all(self._saved_state.is_same_world(leaf.key) for leaf in self._leaves):
             if not have_names:
-                restorer.problems.append(
-                    f"the ranks that saved {self._key!r} held different state, which cannot be told apart without "
+                self._findings.problems.append(
+                    f"the ranks that saved {self.key!r} held different state, which cannot be told apart without "
                     "the names of its parameters. Load it under the same world size"
                 )
             return matches
         if sizes != saved_sizes:
             if not have_names:
-                restorer.problems.append(
-                    f"'{self._key}.param_groups' has {saved_sizes} parameters in the checkpoint, {sizes} here"
+                self._findings.problems.append(
+                    f"'{self.key}.param_groups' has {saved_sizes} parameters in the checkpoint, {sizes} here"
                 )
             return matches
-        if not have_names and self.states and any(map(restorer.warm_start.is_new, live)):
+        if not have_names and self.states and any(map(self._warm_start.is_new, live)):
             message = "it was saved without names, so its state goes by position, although the job has new parameters"
-            restorer.notes.append(Note("unchecked", self._key, f"{message}; exclude it if the others have moved"))
+            self._findings.notes.append(Note("unchecked", self.key, f"{message}; exclude it if the others have moved"))
         taken = {saved.id for saved in matches.values() if saved.ranks is None or self._rank in saved.ranks}
         for parameter, saved_id in zip(live, self.parameter_ids()):
             if parameter not in matches and saved_id not in taken:
                 matches[parameter] = SavedParameter(saved_id)
-                if have_names and not restorer.warm_start.leaves_out_state_of(parameter):
+                if have_names and not self._warm_start.leaves_out_state_of(parameter):
                     message = "the checkpoint has no parameter of this name, so it gets the state at its position"
-                    restorer.notes.append(Note("unchecked", f"{self._key}.state.{parameter.name}", message))
+                    self._findings.notes.append(Note("unchecked", f"{self.key}.state.{parameter.name}", message))
         return matches
 
     def group_of(self, parameter: LiveParameter) -> SavedGroup | None:
@@ -176,7 +194,7 @@ class SavedOptimizer:
         settings = self.settings.get(parameter.name, {})
         # A table that has changed between the fused and the dense optimizer does not bring its rate along.
         if "group" in settings and ("kernel" in settings) == parameter.is_fused:
-            return SavedGroup(None, saved_group(self._key, settings, self._restorer.allow))
+            return SavedGroup(None, saved_group(self.key, settings, self._saved_state.allow))
         return None
 
 

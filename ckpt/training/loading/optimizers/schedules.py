@@ -13,76 +13,84 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.live.framework import framework
 from ckpt.training.capture.nodes import Owner, SchedulerBranch
-from ckpt.training.loading.own_containers import replace_contents
-from ckpt.training.loading.phases import Phase
-from ckpt.training.loading.place import Place
-from ckpt.training.loading.restorer import Restorer
-from ckpt.training.loading.saved_state import SavedNode
+from ckpt.training.loading.changes import JobChanges, Phase
+from ckpt.training.loading.findings import Findings
+from ckpt.training.loading.optimizers.param_groups import GroupRestorer
+from ckpt.training.loading.place import Place, Tree
+from ckpt.training.loading.saved_state import SavedNode, SavedState
 
 _RATES = {"_last_lr": "lr", "base_lrs": "initial_lr"}  # and what a group calls each
 _CONFIGURATION = ("lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
-def restore_scheduler(restorer: Restorer, node: Owner | SchedulerBranch, saved: SavedNode | None, place: Place) -> Any:
-    """Returns the scheduler, which will be loaded; or the state dict for whoever will load it."""
-    branch = node.state if isinstance(node, Owner) else node
-    assert isinstance(branch, SchedulerBranch)
-    if saved is None:
-        restorer.mark_missing(branch)
-        return node.value
-    is_owned = isinstance(node, Owner) or place.is_owned
-    state = restorer.rebuild(branch, saved, Place(is_flexible=True, is_owned=is_owned, reads_now=True))
-    optimizer = getattr(branch.scheduler, "optimizer", None)
-    restorer.later(Phase.SCHEDULERS, node.key, _fit, restorer, state, branch.value, optimizer)
-    if framework().keyed(optimizer):
-        restorer.later(Phase.RATES, node.key, _set_unsaved_rates, restorer, state, optimizer)
-        if state.get("cycle_momentum") and not restorer.saved.catalog.settings:
-            message = "its optimizer was saved without its groups, so the momentum is right only from the next step on"
-            restorer.notes.append(Note("unchecked", node.key, message))
-    if isinstance(node, Owner):
-        restorer.later(Phase.SCHEDULERS, node.key, node.value.load_state_dict, state)
-        return node.value
-    return state if is_owned else replace_contents(restorer, branch, state)
+class SchedulerRestorer:
+    """Restores learning-rate schedulers and their state dicts."""
 
+    def __init__(
+        self, *, tree: Tree, groups: GroupRestorer, saved_state: SavedState, findings: Findings, changes: JobChanges
+    ) -> None:
+        self._tree = tree
+        self._groups = groups
+        self._saved_state = saved_state
+        self._findings = findings
+        self._changes = changes
 
-def _fit(restorer: Restorer, state: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> None:
-    """Makes a saved state's lists suit this rank's groups."""
-    groups = list(optimizer.param_groups) if optimizer else []
-    order = restorer.group_orders.get(id(optimizer))
-    is_keyed = framework().keyed(optimizer) is not None
-    are_restored = order is not None or _has_restored_groups(restorer, optimizer)
-    for name, setting in _RATES.items():
-        saved = state.get(name)
-        if not isinstance(saved, list):
-            continue
-        count = len(groups) if optimizer else len(own.get(name, saved))
-        from_groups = [group.get(setting, group["lr"]) for group in groups]
-        one_rate = _is_uniform(saved)
-        may_be_other_groups = is_keyed and not (one_rate and _is_uniform(from_groups))
-        are_other_groups = len(saved) != count and not one_rate
-        if are_restored and (may_be_other_groups or are_other_groups):
-            state[name] = from_groups
-        else:
-            state[name] = _for_each_group(_reordered(saved, None if is_keyed else order), count, name)
-    for name in _CONFIGURATION:
-        if isinstance(state.get(name), list) and name in own:
-            fits = len(state[name]) == len(own[name])
-            state[name] = _reordered(state[name], None if is_keyed else order) if fits else own[name]
-    for inner, own_inner in zip(state.get("_schedulers", ()), own.get("_schedulers", ())):
-        _fit(restorer, inner, own_inner, optimizer)
+    def restore(self, node: Owner | SchedulerBranch, saved: SavedNode | None, place: Place) -> Any:
+        """Returns the scheduler, which will be loaded; or the state dict for whoever will load it."""
+        branch = node.state if isinstance(node, Owner) else node
+        assert isinstance(branch, SchedulerBranch)
+        if saved is None:
+            self._findings.mark_missing(branch)
+            return node.value
+        is_owned = isinstance(node, Owner) or place.is_owned
+        state = self._tree.rebuild(branch, saved, Place(is_flexible=True, is_owned=is_owned, reads_now=True))
+        optimizer = getattr(branch.scheduler, "optimizer", None)
+        self._changes.add(Phase.SCHEDULERS, node.key, self._fit, state, branch.value, optimizer)
+        if framework().keyed(optimizer):
+            self._changes.add(Phase.RATES, node.key, self._set_unsaved_rates, state, optimizer)
+            if state.get("cycle_momentum") and not self._saved_state.catalog.settings:
+                message = (
+                    "its optimizer was saved without its groups, so the momentum is right only from the next step on"
+                )
+                self._findings.notes.append(Note("unchecked", node.key, message))
+        if isinstance(node, Owner):
+            self._changes.add(Phase.SCHEDULERS, node.key, node.value.load_state_dict, state)
+            return node.value
+        return state if is_owned else self._changes.replace_contents(branch, state)
 
+    def _fit(self, state: dict[str, Any], own: Mapping[str, Any], optimizer: Any) -> None:
+        """Makes a saved state's lists suit this rank's groups."""
+        groups = list(optimizer.param_groups) if optimizer else []
+        order = self._groups.saved_order(optimizer)
+        is_keyed = framework().keyed(optimizer) is not None
+        are_restored = order is not None or self._groups.has_restored_keyed_groups(optimizer)
+        for name, setting in _RATES.items():
+            saved = state.get(name)
+            if not isinstance(saved, list):
+                continue
+            count = len(groups) if optimizer else len(own.get(name, saved))
+            from_groups = [group.get(setting, group["lr"]) for group in groups]
+            one_rate = _is_uniform(saved)
+            may_be_other_groups = is_keyed and not (one_rate and _is_uniform(from_groups))
+            are_other_groups = len(saved) != count and not one_rate
+            if are_restored and (may_be_other_groups or are_other_groups):
+                state[name] = from_groups
+            else:
+                state[name] = _for_each_group(_reordered(saved, None if is_keyed else order), count, name)
+        for name in _CONFIGURATION:
+            if isinstance(state.get(name), list) and name in own:
+                fits = len(state[name]) == len(own[name])
+                state[name] = _reordered(state[name], None if is_keyed else order) if fits else own[name]
+        for inner, own_inner in zip(state.get("_schedulers", ()), own.get("_schedulers", ())):
+            self._fit(inner, own_inner, optimizer)
 
-def _has_restored_groups(restorer: Restorer, optimizer: Any) -> bool:
-    return any(id(group) in restorer.restored_groups for group in getattr(optimizer, "param_groups", ()))
-
-
-def _set_unsaved_rates(restorer: Restorer, state: Mapping[str, Any], optimizer: Any) -> None:
-    """A keyed optimizer's state dict has no rates. If only that was saved, they come from its scheduler."""
-    if _has_restored_groups(restorer, optimizer):
-        return
-    for name, setting in _RATES.items():
-        for group, value in zip(optimizer.param_groups, state.get(name, ())):
-            group[setting] = value
+    def _set_unsaved_rates(self, state: Mapping[str, Any], optimizer: Any) -> None:
+        """A keyed optimizer's state dict has no rates. If only that was saved, they come from its scheduler."""
+        if self._groups.has_restored_keyed_groups(optimizer):
+            return
+        for name, setting in _RATES.items():
+            for group, value in zip(optimizer.param_groups, state.get(name, ())):
+                group[setting] = value
 
 
 def _is_uniform(rates: Sequence[Any]) -> bool:
