@@ -28,6 +28,7 @@ from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.dumps import DUMP_FOLDERS, Dump, find_dumps
 from ckpt.tables.infer import confirmed_by_chunks
+from ckpt.tables.parameters import with_positional_states
 from ckpt.tables.recognize import recognize
 from ckpt.tables.sharding import DATA_PARALLEL, TableSharding
 from ckpt.tables.table import Table, TableCatalog
@@ -100,7 +101,7 @@ class Checkpoint:
         containers = self.source.structure.containers
         if manifest is not None and manifest.containers:
             containers = manifest.containers
-        return replace(catalog, containers=containers_of(containers, stored.entries)), notes
+        return with_positional_states(replace(catalog, containers=containers_of(containers, stored.entries))), notes
 
     def _with_tables(self, stored: Catalog) -> tuple[TableCatalog, list[Note]]:
         manifest = self.manifest
@@ -135,6 +136,7 @@ class Checkpoint:
             sharded_dense=sharded_dense,
             settings=manifest.optimizers,
             ranks=manifest.ranks,
+            parameters=manifest.parameters,
             non_finite=frozenset(manifest.non_finite or ()),
         )
         return catalog, notes

@@ -120,7 +120,7 @@ def pairs(options: Overrides, default: str = "*") -> list[tuple[str, str]]:
     found = []
     for text in texts:
         table, _, value = str(text).rpartition("=")
-        found.append((table.strip() or default, value.strip()))
+        found.append((table if table.strip() else default, value.strip()))
     return found
 
 

@@ -108,7 +108,7 @@ class OpenCheckpoint(Mapping[str, Any]):
         """Returns the key of the one table that the commands would take this name for."""
         catalog = self._checkpoint.catalog
         where = self._checkpoint.location
-        tables = catalog.find(name)
+        tables = catalog.find(name, or_embeddings=True)
         if len(tables) > 1:
             raise UnknownKeyError(f"{name!r} is several tables in {where}. Use one of {some(t.key for t in tables)}.")
         if not tables:
@@ -117,7 +117,9 @@ class OpenCheckpoint(Mapping[str, Any]):
         return tables[0].key
 
     def __contains__(self, key: object) -> bool:
-        return key in self._entries or (isinstance(key, str) and len(self._checkpoint.catalog.find(key)) == 1)
+        return key in self._entries or (
+            isinstance(key, str) and len(self._checkpoint.catalog.find(key, or_embeddings=True)) == 1
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

@@ -13,6 +13,7 @@ from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.deltas.records import DeltaRecord
+from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Role
 from ckpt.tables.sharding import TableSharding
@@ -51,6 +52,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     roles_are_complete: bool = False  # whether all other keys are known to belong to none
     sharded_dense: dict[str, int] = {}
     optimizers: dict[str, dict[str, dict[str, Any]]] = {}  # see TableCatalog.settings
+    parameters: ParameterRecord = msgspec.field(default_factory=ParameterRecord)
     int_keys: dict[str, list[int]] = {}  # key -> the steps of its path that are integers in a dict, and text in DCP
     containers: dict[str, ContainerRecord] = {}
     ranks: dict[str, RankRecord] = {}

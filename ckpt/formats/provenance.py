@@ -48,6 +48,7 @@ class Provenance:
             roles_are_complete=catalog.is_classified,
             sharded_dense=dict(catalog.sharded_dense),
             optimizers=dict(catalog.settings),
+            parameters=catalog.parameters.with_keys({key: key for key in catalog.entries}),
             int_keys={key: steps for key, steps in int_keys.items() if steps},
             containers=containers_of(catalog.containers, catalog.entries),
             ranks=dict(catalog.ranks),

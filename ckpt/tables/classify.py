@@ -294,7 +294,7 @@ def is_fused_state(key: str) -> bool:
 
 def is_numbered_state(key: str) -> bool:
     """Returns whether the key is state of a plain torch optimizer, which numbers its parameters."""
-    return bool(_NUMBERED_STATE.search(key))
+    return bool(_NUMBERED_STATE.search(key)) and not is_weight_name(key)  # a model may be called `state` too
 
 
 def split_owner(owner: str) -> tuple[str, str]:

@@ -56,6 +56,15 @@ class Dump:
         return module_of(self.folder)
 
     @property
+    def name(self) -> str:
+        return self.table
+
+    @property
+    def key(self) -> str:
+        """What tells it from a checkpoint's other tables, as the key of a weight does."""
+        return self.full_name
+
+    @property
     def full_name(self) -> str:
         return f"{self.module}.{self.table}" if self.module else self.table
 

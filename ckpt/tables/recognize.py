@@ -161,7 +161,8 @@ def with_distinct_names(tables: Mapping[str, Table]) -> dict[str, Table]:
 def _with_members(table: Table, members: _Members, catalog: Catalog) -> Table:
     shapes = {state: catalog.tensor(state.key).shape for state in members.states}
     if table.inferred:
-        table = _refined_by_state(table, shapes)
+        # A plain optimizer is one of an unsharded model too, so its state says nothing about the kernel.
+        table = _refined_by_state(table, {state: shape for state, shape in shapes.items() if not state.is_positional})
     states = []
     for state, shape in shapes.items():
         if state.form is Form.ROW_WISE and shape != (table.rows * table.blocks.count,):

@@ -6,7 +6,6 @@ import enum
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import msgspec
@@ -15,13 +14,16 @@ from msgspec import structs
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.tensors.catalog import Catalog
-from ckpt.core.tensors.records import ContainerRecord, RankRecord
+from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.core.tensors.records import ContainerRecord, RankRecord, copied_key, rank_copy_key
 from ckpt.core.topology import Topology
 from ckpt.tables.dumps import Dump
+from ckpt.tables.names import NameIndex, is_glob
+from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Form as Form
 from ckpt.tables.roles import IdMap, OptimizerState, Role, Scale, Unclaimed, Weight
-from ckpt.tables.sharding import TABLE_WISE, TableSharding
+from ckpt.tables.sharding import DATA_PARALLEL, TABLE_WISE, TableSharding
 
 COUNTERS = (Form.SCALAR, Form.PER_SHARD)
 
@@ -45,6 +47,11 @@ class State:
         """Returns the state of this key, with the owner that the key shows."""
         owner = key.rsplit(".", 2 if fused else 1)[0]
         return State(key, owner, name, fused, form)
+
+    @property
+    def is_positional(self) -> bool:
+        """Whether it lies under its parameter's number, as in a plain torch optimizer, and not under its name."""
+        return self.owner.rpartition(".")[2].isdigit()
 
 
 @dataclass(frozen=True)
@@ -287,6 +294,7 @@ class TableCatalog(Catalog):
         stray_dumps: The dumps of dynamic tables that have no key in the catalog.
         is_classified: False if keys were renamed after they were classified, so that more may now belong to a table.
         non_finite: The weights in which a save has found NaN or infinity.
+        parameters: What a save has recorded of torch's own embeddings, tied weights and the owners of state.
     """
 
     topology: Topology = field(default_factory=lambda: Topology(1))
@@ -298,6 +306,7 @@ class TableCatalog(Catalog):
     stray_dumps: tuple[Dump, ...] = ()
     is_classified: bool = True
     non_finite: frozenset[str] = frozenset()
+    parameters: ParameterRecord = field(default_factory=ParameterRecord)
 
     def plan(self, tables: Iterable[Table] | None = None) -> Plan:
         """Returns the sharding plan of these tables, by default of all."""
@@ -331,6 +340,11 @@ class TableCatalog(Catalog):
     def keys_of(self, table: Table) -> list[str]:
         return table.kind.keys(table)
 
+    def with_copies(self, key: str) -> list[str]:
+        """Returns the key, and those under which other ranks have saved their own values of it."""
+        groups = self.ranks[key].groups[1:] if key in self.ranks else ()
+        return [key, *(copy for group in groups if (copy := rank_copy_key(key, group)) in self.entries)]
+
     def table_keys(self) -> set[str]:
         """Returns all keys that belong to some table."""
         return {key for table in self.tables.values() for key in self.keys_of(table)}
@@ -347,31 +361,78 @@ class TableCatalog(Catalog):
     def bytes_of(self, table: Table) -> int:
         return sum(self.tensor(key).nbytes for key in self.keys_of(table))
 
-    def find(self, pattern: str) -> list[Table]:
-        """Returns the tables with this name, module path and name, or key. Failing that, the pattern is a glob."""
-        if pattern in self._tables_by_name:
-            return list(self._tables_by_name[pattern])
-        tables = self.tables.values()
-        return [table for table in tables if fnmatchcase(table.name, pattern) or fnmatchcase(table.full_name, pattern)]
+    def named(self, pattern: str) -> list[Table | Dump]:
+        """Returns the tables, embeddings and stray dumps that a name, a module path, a key or a glob stands for.
 
-    def match(self, pattern: str) -> list[Table]:
+        A name may contain `*` or end in a space, so the pattern is tried as it is first.
+        """
+        for name in dict.fromkeys((pattern, pattern.strip())):
+            found = self._names.exactly(name) or self._unrecorded_embeddings(name)
+            if not found and is_glob(name):
+                found = self._names.matching(name)
+            if found:
+                return found
+        return []
+
+    def find(self, pattern: str, or_embeddings: bool = False) -> list[Table]:
+        """Returns those of the `named` that are among its `tables`, and torch's own embeddings if they are wanted."""
+        tables = [table for table in self.named(pattern) if isinstance(table, Table)]
+        return [table for table in tables if or_embeddings or table.key in self.tables]
+
+    def match(self, pattern: str, or_embeddings: bool = False) -> list[Table]:
         """Returns what `find` does, but raises a UsageError if that is nothing."""
-        found = self.find(pattern)
+        found = self.find(pattern, or_embeddings)
         if found:
             return found
-        if any(dump.table == pattern for dump in self.stray_dumps):
+        others = self.named(pattern)
+        if others and isinstance(others[0], Dump):
             raise UsageError(f"Table {pattern!r} is a dynamic table, which only moves by key. Leave out that option.")
-        known = [table.name for table in self.tables.values()]
+        if others:
+            raise UsageError(
+                f"No table matches {pattern!r}: {others[0].key!r} is not in a collection of TorchRec's. "
+                "Leave out that option."
+            )
+        raise UsageError(f"No table matches {pattern!r}.{self.suggestion(pattern) or ' There are no tables.'}")
+
+    def suggestion(self, pattern: str) -> str:
+        """Returns a sentence with the tables that may have been meant, or an empty string if there are none."""
+        tables: list[Table | Dump] = [*self.tables.values(), *self.embeddings.values(), *self.stray_dumps]
+        known = [table.name for table in tables]
         if "." in pattern:
-            known += [table.full_name for table in self.tables.values()]
-        raise UsageError(f"No table matches {pattern!r}.{suggestion(pattern, known) or ' There are no tables.'}")
+            known += [table.full_name for table in tables]
+        return suggestion(pattern, known)
+
+    def shortest_name(self, key: str) -> str:
+        """Returns what to type for the table or the matrix with this key, and for no other."""
+        segments = key.removesuffix(".weight").split(".")
+        endings = (".".join(segments[start:]) for start in reversed(range(len(segments))))
+        return next((name for name in endings if [table.key for table in self.named(name)] == [key]), key)
 
     @functools.cached_property
-    def _tables_by_name(self) -> dict[str, list[Table]]:
-        index: dict[str, list[Table]] = {}
-        for table in self.tables.values():
-            segments = table.full_name.split(".")
-            names = {".".join(segments[start:]) for start in range(len(segments))}
-            for name in names | {table.key, table.key.removesuffix(".weight")}:
-                index.setdefault(name, []).append(table)
-        return index
+    def embeddings(self) -> dict[str, Table]:
+        """The recorded `nn.Embedding` and `nn.EmbeddingBag` modules that are not among its `tables`, without state."""
+        return self._as_tables(self.parameters.embeddings or ())
+
+    @functools.cached_property
+    def _names(self) -> NameIndex[Table | Dump]:
+        return NameIndex([*self.tables.values(), *self.embeddings.values(), *self.stray_dumps])
+
+    @functools.cached_property
+    def _matrices(self) -> NameIndex[Table]:
+        keys = [key for key in self.entries if f".{key}".endswith(".weight") and copied_key(key) is None]
+        return NameIndex(self._as_tables(keys).values())
+
+    def _unrecorded_embeddings(self, name: str) -> list[Table | Dump]:
+        """Where no save has told embeddings from other matrices, the user's word counts. A whole key always does."""
+        is_recorded = self.parameters.embeddings is not None
+        return [table for table in self._matrices.exactly(name) if not is_recorded or table.key == name]
+
+    def _as_tables(self, keys: Iterable[str]) -> dict[str, Table]:
+        tables = {}
+        for key in keys:
+            weight = self.entries.get(key)
+            if key not in self.tables and isinstance(weight, LazyTensor) and len(weight.shape) == 2 and weight.nbytes:
+                module, _, name = key.removesuffix(".weight").rpartition(".")
+                sharding = TableSharding(DATA_PARALLEL, weight.shape)
+                tables[key] = Table(key, TableRecord(module, name), sharding, self.topology)
+        return tables

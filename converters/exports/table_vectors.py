@@ -1,11 +1,9 @@
 """Finds a table by the name that a user gives it, and the vector of each of its ids."""
 
-from fnmatch import fnmatchcase
-
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.arrays import is_float
 from ckpt.core.boxes import Box, Shape, boundaries
-from ckpt.core.errors import UnsupportedError, UsageError, some, suggestion
+from ckpt.core.errors import UnsupportedError, UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.blobs import Payload
 from ckpt.core.reading.context import Context
@@ -26,20 +24,12 @@ from ckpt.transforms.rows.vectors import Vectors, by_raw_id
 def find_table(checkpoint: Checkpoint, name: str) -> Table | Dump:
     """Returns the one table that has this name, or its dump if it is a dynamic one."""
     catalog = checkpoint.catalog
-    found: dict[str, Table | Dump] = {table.key: dump_of(table) or table for table in catalog.find(name)}
-    found.update({dump.full_name: dump for dump in catalog.stray_dumps if _is_named(dump, name)})
+    found = {one.key: one if isinstance(one, Dump) else dump_of(one) or one for one in catalog.named(name)}
     if len(found) > 1:
         raise UsageError(f"{name!r} is several tables in {checkpoint.location}. Use one of {some(found)}.")
     if found:
         return next(iter(found.values()))
-    known = [*(table.name for table in catalog.tables.values()), *(dump.table for dump in catalog.stray_dumps)]
-    if "." in name:
-        known += [table.full_name for table in catalog.tables.values()]
-    raise UsageError(f"{checkpoint.location} has no table {name!r}.{suggestion(name, known) or ' It has no tables.'}")
-
-
-def _is_named(dump: Dump, name: str) -> bool:
-    return f".{dump.full_name}".endswith(f".{name}") or fnmatchcase(dump.table, name)
+    raise UsageError(f"{checkpoint.location} has no table {name!r}.{catalog.suggestion(name) or ' It has no tables.'}")
 
 
 def vectors_of(

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import structs
+
 from ckpt.core.arrays import dtype_named, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.errors import CheckpointError, some
@@ -14,6 +16,7 @@ from ckpt.core.tensors.records import RANK_COPIES, RankRecord, rank_copy_key
 from ckpt.core.topology import Topology
 from ckpt.tables.classify import follows_ids, is_fused_state
 from ckpt.tables.kinds.key_value import KeyValue
+from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import JobLayout, placeholder
 from ckpt.training.per_rank import rank_step
@@ -100,7 +103,11 @@ class SavePlanner:
             elif isinstance(table.kind, KeyValue):
                 raise CheckpointError(f"Table {table.full_name!r} cannot be resumed: {table.refusal}. Leave it out.")
         containers = {key: record for report in reversed(self._reports) for key, record in report.containers.items()}
-        return replace(catalog, settings=self._settings(), containers=containers), notes
+        parameters = ParameterRecord.joined(report.parameters for report in self._reports)
+        if parameters.embeddings:
+            embeddings = tuple(key for key in parameters.embeddings if key not in catalog.tables)
+            parameters = structs.replace(parameters, embeddings=embeddings)
+        return replace(catalog, settings=self._settings(), containers=containers, parameters=parameters), notes
 
     def _settings(self) -> dict[str, dict[str, dict[str, Any]]]:
         """Merges the ranks' settings, and adds where each named parameter is in the state dicts of which ranks."""

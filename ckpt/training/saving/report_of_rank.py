@@ -12,6 +12,7 @@ from ckpt.core.tensors.catalog import Globals, key_of
 from ckpt.core.tensors.records import RANK_COPIES, ContainerRecord
 from ckpt.live.framework import framework
 from ckpt.live.values import encode
+from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.training.capture.job_layout import Held, RankState
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import (
@@ -24,6 +25,7 @@ from ckpt.training.capture.nodes import (
     SchedulerBranch,
     TensorLeaf,
 )
+from ckpt.training.capture.parameters import parameter_record
 from ckpt.training.capture.settings import Settings, settings_of
 from ckpt.training.per_rank import rank_step
 from ckpt.transforms.keys.containers import describe_container
@@ -50,6 +52,7 @@ class SaveReport(RankState):
         containers: what the keys do not show of a dict or list, by its key.
         settings: by the optimizer's key.
         positions: by the optimizer's key and the parameter's name, what the state dict calls that parameter.
+        parameters: its embeddings, its tied weights and the owners of its optimizers' state.
         layout: how its tables appear in a state dict.
     """
 
@@ -57,6 +60,7 @@ class SaveReport(RankState):
     containers: dict[str, ContainerRecord] = field(default_factory=dict)
     settings: dict[str, Settings] = field(default_factory=dict)
     positions: dict[str, dict[str, int | str]] = field(default_factory=dict)
+    parameters: ParameterRecord = field(default_factory=ParameterRecord)
     layout: str = "sharded"
 
 
@@ -65,6 +69,7 @@ def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveRepo
     if RANK_COPIES in live.root.children:
         raise UsageError(f"The top-level name {RANK_COPIES!r} is reserved. Rename it.")
     report = SaveReport({}, live.described_tables(rank == 0), live.routings)
+    report.parameters = parameter_record(live)
     values = {}
     for key, leaf in live.leaves.items():
         if isinstance(leaf, TensorLeaf):

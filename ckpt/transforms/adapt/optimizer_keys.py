@@ -14,6 +14,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.tables.classify import is_numbered_state, named_dense_states, split_owner
 from ckpt.tables.layout import TargetLayout, TensorSpec
+from ckpt.tables.parameters import StateOwners
 from ckpt.tables.sharding import DENSE
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_state import counterpart, dense_name, state_shape
@@ -83,8 +84,10 @@ def unnamed_state_notes(catalog: TableCatalog, changed: Iterable[Table]) -> list
     """Returns a note for state that may be a changed table's, but whose optimizer only numbers its parameters."""
     by_shape = {table.sharding.shape: table for table in changed}
     notes = []
-    for key, tensor in catalog.tensors().items():
-        if tensor.shape in by_shape and is_numbered_state(key):
+    tensors = catalog.tensors()
+    for key in StateOwners(catalog).unnamed if any(map(is_numbered_state, tensors)) else ():
+        tensor = tensors.get(key)
+        if tensor is not None and tensor.shape in by_shape:
             message = f"it may belong to {by_shape[tensor.shape].full_name}, but its optimizer has no parameter names"
             notes.append(Note("unconverted", key, message))
     return notes
@@ -102,7 +105,9 @@ class _StatePlanner:
         """Returns the state that the table is to have under its new sharding, and where."""
         fused = new.sharding.kernel != DENSE
         was_fused = old.sharding.kernel != DENSE
-        if fused == was_fused or old.scales:
+        # A plain optimizer's state stays under its position, unless a fused optimizer is there to take it over.
+        is_plain = bool(old.states) and all(state.is_positional for state in old.states)
+        if fused == was_fused or old.scales or (is_plain and not (fused and self._fused_example)):
             return {state: self._catalog.paths[state.key] for state in old.states}
         return self._states_of_other_optimizer(old, fused)
 
@@ -113,7 +118,7 @@ class _StatePlanner:
         if pattern is None:
             return {}
         optimizer, _ = split_owner(pattern.owner)
-        if table.states:
+        if table.states and not table.states[0].is_positional:
             _, parameter = split_owner(table.states[0].owner)
         else:
             parameter = self._parameter_name(table, pattern.owner)
@@ -171,7 +176,7 @@ class _StatePlanner:
 
     def _example_among_tables(self, fused: bool) -> _Example | None:
         for table in self._catalog.tables.values():
-            states = [state for state in table.states if state.fused == fused]
+            states = [state for state in table.states if state.fused == fused and not state.is_positional]
             if states:
                 return _Example(states[0].key, states[0].owner, {state.name: state.form for state in states})
         return None

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,7 +33,13 @@ class _Rule(NamedTuple):
     new: list[str]
 
     @staticmethod
-    def parse(text: str) -> "_Rule":
+    def parse(text: str, names: Collection[str]) -> "_Rule":
+        """A name may contain `=` or end in a space, so OLD is the first start of the text that one of `names` has."""
+        for index in (index for index, character in enumerate(text) if character == "="):
+            old = text[:index].strip(".")
+            if old and any(f".{old}." in f".{name}." for name in names):
+                new = text[index + 1 :].strip(".")
+                return _Rule(old.split("."), new.split(".") if new.strip() else [])
         old, equals, new = text.partition("=")
         old = old.strip().strip(".")
         new = new.strip().strip(".")
@@ -71,7 +77,8 @@ def rename_rules(renames: Renames) -> list[str]:
 def renamed_text(names: Iterable[str], renames: Renames) -> list[str]:
     """Returns what the rules make of names that are no keys of a catalog, and so cannot collide."""
     renamed = list(names)
-    for rule in map(_Rule.parse, rename_rules(renames)):
+    for text in rename_rules(renames):
+        rule = _Rule.parse(text, renamed)
         renamed = [rule.apply_to_text(name) for name in renamed]
     return renamed
 
@@ -83,7 +90,7 @@ def rename(catalog: TableCatalog, renames: Renames) -> tuple[TableCatalog, dict[
         return catalog, {key: key for key in catalog.entries}
     renamer = _Renamer(catalog)
     for text in texts:
-        renamer.apply(_Rule.parse(text))
+        renamer.apply(_Rule.parse(text, renamer.keys.values()))
     return renamer.result()
 
 
@@ -130,7 +137,12 @@ class _Renamer:
         """Adds the new paths of the keys that are named after a weight, and its new name in each optimizer."""
         table.kind.require_rows(table)  # a dump is found by its table's name
         weight = self.keys[table.key]
+        # Only some state is named after the weight. A position, or the name of a tied key, is not.
         for state in table.states:
+            if state.is_positional and len(paths[table.key]) > 1:
+                parameters[str(self._paths[table.key][-1])] = str(paths[table.key][-1])
+            if not f".{state.owner}".endswith(".".join(["", *table.key.split(".")[-2:]])):
+                continue
             present = State.at(self.keys[state.key], state.name, state.fused, state.form)
             paths[state.key], old_name, new_name = _state_path(self._paths[state.key], present, weight, rule)
             parameters[old_name] = new_name
@@ -181,6 +193,7 @@ class _Renamer:
             containers=follow_edits(catalog.containers, self._old_paths, self._paths, self._renamed_text),
             ranks={keys[key]: record for key, record in catalog.ranks.items() if key in keys},
             is_classified=False,
+            parameters=catalog.parameters.with_keys(keys),
             non_finite=frozenset(keys[key] for key in catalog.non_finite if key in keys),
         )
         return renamed, keys

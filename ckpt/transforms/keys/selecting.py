@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
+from ckpt.core.errors import UsageError, some, suggestion
 from ckpt.core.notes import Note
-from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.records import RANK_COPIES, copied_key
 from ckpt.core.text import listed
+from ckpt.tables.dumps import Dump
 from ckpt.tables.keys import keys_below, unwrapped
-from ckpt.tables.parameters import Names, StateOwners
+from ckpt.tables.names import is_glob
+from ckpt.tables.parameters import StateOwners, with_embeddings
 from ckpt.tables.table import Form, Table, TableCatalog
 from ckpt.transforms.keys.container_edits import empty_dicts, follow_edits
 
@@ -29,8 +29,8 @@ def select(catalog: TableCatalog, include: Iterable[str], exclude: Iterable[str]
 class Selection:
     """What patterns keep of a catalog.
 
-    A parameter that is left out takes its optimizer state along, and an excluded table its id map too. An included
-    weight brings only its scales. The ranks' own copies of a key go with it.
+    A parameter that is left out takes its optimizer state along, and an excluded table its id map and a tied head
+    too. An included weight brings only its scales. The ranks' own copies of a key go with it.
 
     Attributes:
         names: all that can be selected.
@@ -53,12 +53,12 @@ class Selection:
         if excluded:
             self.kept -= self._excluded(excluded)
         self.kept.update([key for key in catalog.entries if copied_key(key) in self.kept])
-        self._dumps = {name for pattern in included or ["*"] for name in self._finder.dumps(pattern)}
-        self._dumps -= {name for pattern in excluded for name in self._finder.dumps(pattern)}
+        self._dumps = {dump for pattern in included or ["*"] for dump in self._finder.dumps(pattern)}
+        self._dumps -= {dump for pattern in excluded for dump in self._finder.dumps(pattern)}
 
     @functools.cached_property
     def _states(self) -> StateOwners:
-        return StateOwners(self._catalog, _listed_names(self._catalog))
+        return StateOwners(self._catalog)
 
     def _included(self, patterns: list[str]) -> set[str]:
         named = {key for pattern in patterns for key in self.matches[pattern]}
@@ -66,7 +66,7 @@ class Selection:
         kept: set[str] = set()
         for pattern in patterns:
             keys = self.matches[pattern]
-            orphans = {key for key in keys if key in parameters and named.isdisjoint(parameters[key])}
+            orphans = {key for key in keys if key in parameters and named.isdisjoint(self._weights_of(key))}
             # A pattern that has only such state asks for an optimizer without its model.
             has_state_of_kept = any(key in parameters and key not in orphans for key in keys)
             kept.update(set(keys) - orphans if has_state_of_kept else keys)
@@ -78,16 +78,25 @@ class Selection:
     def _excluded(self, patterns: list[str]) -> set[str]:
         catalog = self._catalog
         keys = {key for pattern in patterns for key in self.matches[pattern]}
-        keys.update([own for key in keys if key in catalog.tables for own in catalog.keys_of(catalog.tables[key])])
-        keys.update([state for state, parameters in self._states.parameters.items() if keys.issuperset(parameters)])
+        tables = {**catalog.tables, **catalog.embeddings}
+        for key in keys & tables.keys():
+            tied = catalog.parameters.tied_to(key)
+            if keys.issuperset(other for other in tied if other in tables):
+                keys.update([*catalog.keys_of(tables[key]), *tied])  # or the head would bring the table back
+        keys.update([state for state in self._states.parameters if keys.issuperset(self._weights_of(state))])
         return keys
+
+    def _weights_of(self, state: str) -> list[str]:
+        """Returns every key of the parameters that some optimizer state is kept for."""
+        record = self._catalog.parameters
+        return [key for weight in self._states.parameters[state] for key in (weight, *record.tied_to(weight))]
 
     def refuse(self, patterns: Iterable[str]) -> None:
         """Raises for the first of these patterns, which match nothing."""
         for pattern in patterns:
             if pattern.startswith(RANK_COPIES) and self._catalog.ranks:
                 raise UsageError(f"The copies under {RANK_COPIES!r} go with the key that they are of. Name that key.")
-            tables = [table.name for table in self._catalog.tables.values()]
+            tables = [table.name for table in (*self._catalog.tables.values(), *self._catalog.embeddings.values())]
             raise UsageError(f"No key matches {pattern!r}.{suggestion(pattern, [*tables, *self.names])}")
 
     def notes(self) -> list[Note]:
@@ -123,27 +132,11 @@ class Selection:
             tables={key: _with_only(table, kept) for key, table in catalog.tables.items() if key in kept},
             sharded_dense={key: dim for key, dim in catalog.sharded_dense.items() if key in kept},
             settings=settings,
+            parameters=catalog.parameters.with_keys({key: key for key in kept}),
             containers=follow_edits(catalog.containers, self._paths, kept_paths),
             ranks={key: record for key, record in catalog.ranks.items() if key in kept},
-            stray_dumps=tuple(dump for dump in catalog.stray_dumps if dump.table in self._dumps),
+            stray_dumps=tuple(dump for dump in catalog.stray_dumps if dump in self._dumps),
         )
-
-
-def _listed_names(catalog: TableCatalog) -> Names:
-    """Returns the names in the groups of optimizers that were made from `named_parameters()`."""
-    names: dict[str, dict[str, list[str]]] = {}
-    values = catalog.values()
-    with Reader() as reader:
-        for key, value in values.items():
-            group, _, last = key.rpartition(".")
-            if last != "param_names" or f"{group}.params" not in values:
-                continue
-            optimizer = f".{group}".rpartition(".param_groups.")[0].removeprefix(".")
-            with suppress(CheckpointError, TypeError):  # such state then counts as unnamed
-                positions = values[f"{group}.params"].decode(reader, {})
-                for position, name in zip(positions, value.decode(reader, {})):
-                    names.setdefault(optimizer, {})[str(position)] = [str(name)]
-    return names
 
 
 def _with_only(table: Table, kept: set[str]) -> Table:
@@ -178,20 +171,31 @@ class _KeyFinder:
         keys = keys_below(self._sorted_keys, prefix)
         return [prefix, *keys] if prefix in self.names else keys
 
-    def dumps(self, pattern: str) -> list[str]:
-        """Returns the names of the matching dynamic tables that have no key."""
-        names = [dump.table for dump in self._catalog.stray_dumps]
-        return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    def dumps(self, pattern: str) -> list[Dump]:
+        """Returns the matching dynamic tables that have no key."""
+        named = self._catalog.named(pattern) if self._catalog.stray_dumps else ()
+        return [dump for dump in named if isinstance(dump, Dump)]
 
     def keys(self, pattern: str) -> list[str]:
         """Returns the matching keys. A key may contain `*` or `[`, so the pattern is tried as plain text first."""
         catalog = self._catalog
         keys = self.at_or_below(pattern)
-        if not keys and any(character in pattern for character in "*?["):
+        if not keys and is_glob(pattern):
             keys = [key for key in self.names if fnmatchcase(key, pattern)]
         if not keys:
-            keys = [key for table in catalog.find(pattern) for key in catalog.keys_of(table)]
-        return keys or self._without_wrappers(pattern)
+            keys = self._of_tables(catalog.find(pattern))
+        return keys or self._without_wrappers(pattern) or self._of_embeddings(pattern)
+
+    def _of_tables(self, tables: Iterable[Table]) -> list[str]:
+        catalog = self._catalog
+        return [key for table in tables for key in (*catalog.keys_of(table), *catalog.parameters.tied_to(table.key))]
+
+    def _of_embeddings(self, pattern: str) -> list[str]:
+        """Returns the keys of torch's own embeddings. A matrix that is only taken for one brings its bias."""
+        named = self._catalog.find(pattern, or_embeddings=True)
+        tables = with_embeddings(self._catalog, named).tables
+        beside = [key for table in named for key in self.at_or_below(table.full_name)]
+        return [*self._of_tables(tables[table.key] for table in named), *beside]
 
     def _without_wrappers(self, pattern: str) -> list[str]:
         """Returns the keys that match once the segments of DDP, FSDP and `torch.compile` are taken out."""
