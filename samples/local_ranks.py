@@ -50,15 +50,27 @@ def run_ranks(
         for process in ranks:
             process.kill()
             process.join()
-        errors = sorted(Path(folder).glob("error-*"), key=lambda file: file.stat().st_mtime_ns)
-        if errors:
-            raise RankError(errors[0].read_text())
-        if any(process.exitcode for process in ranks):
-            raise RankError(f"The ranks ended with exit codes {[process.exitcode for process in ranks]}.")
-        return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(world_size)]
+        return results_in(folder, [process.exitcode for process in ranks])
 
 
-def _main(rank: int, world_size: int, node_size: int, on_gpu: bool, folder: str, timeout: float, call: bytes) -> None:
+def results_in(folder: str, exit_codes: list[int]) -> list[Any]:
+    """Returns what `run_rank` has left for each rank, or raises the first error."""
+    errors = sorted(Path(folder).glob("error-*"), key=lambda file: file.stat().st_mtime_ns)
+    if errors:
+        raise RankError(errors[0].read_text())
+    if any(exit_codes):
+        raise RankError(f"The ranks ended with exit codes {exit_codes}.")
+    return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(len(exit_codes))]
+
+
+def _main(*arguments: Any) -> None:
+    os._exit(0 if run_rank(*arguments) else 1)
+
+
+def run_rank(
+    rank: int, world_size: int, node_size: int, on_gpu: bool, folder: str, timeout: float, call: bytes
+) -> bool:
+    """Makes the pickled call as one rank. Its result or error goes into the folder. Returns False on an error."""
     warnings.simplefilter("ignore")
     for noisy in ("", "torch"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
@@ -73,9 +85,9 @@ def _main(rank: int, world_size: int, node_size: int, on_gpu: bool, folder: str,
         work, args = pickle.loads(call)
         Path(folder, f"result-{rank}").write_bytes(pickle.dumps(work(*args)))
         dist.barrier()
-        code = 0
+        return True
     except BaseException:  # DCP's own exception is not an Exception
         Path(folder, f"error-{rank}").write_text(f"On rank {rank}: {traceback.format_exc()}")
-        code = 1
-    sys.stdout.flush()
-    os._exit(code)
+        return False
+    finally:
+        sys.stdout.flush()

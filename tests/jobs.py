@@ -22,6 +22,7 @@ from torchrec.optim.optimizers import LAMB, PartialRowWiseAdam, in_backward_opti
 from ckpt import modules
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device, shard_2d
+from tests.rank_pool import POOL
 
 multiprocessing.set_forkserver_preload(["samples.sharding_2d", "ckpt.modules", "tests.preload"])
 
@@ -71,6 +72,11 @@ class Spec:
         return ["--world-size", self.world, "--node-size", self.node, *group]
 
     def run(self, work, *args):
+        """Calls `work(self, *args)` on ranks that other tests use too."""
+        return POOL.run(self.world, work, self, *args, node_size=self.node)
+
+    def run_afresh(self, work, *args):
+        """Calls it in new processes, as after a restart."""
         return run_ranks(self.world, work, self, *args, node_size=self.node)
 
     def __str__(self):

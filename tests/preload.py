@@ -2,6 +2,7 @@
 
 import gc
 
+import ml_dtypes  # noqa: F401
 import pytest  # noqa: F401
 import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp  # noqa: F401

@@ -150,7 +150,7 @@ def second_half(spec, path):
     "spec", [replace(spec, module=kind) for spec in (Spec(2), Spec(4, group=2)) for kind in DRIVERS], ids=str
 )
 def test_a_resumed_run_equals_an_unbroken_one(spec, tmp_path):
-    equal(spec.run(first_half, tmp_path), spec.run(second_half, tmp_path))
+    equal(spec.run(first_half, tmp_path), spec.run_afresh(second_half, tmp_path))
 
 
 TOPOLOGIES = [Spec(1), Spec(2), Spec(3, dtensor=True), Spec(4), Spec(4, group=2), Spec(4, group=2, inter_host=True)]
@@ -298,7 +298,7 @@ def other_state(spec, path):
 
 def test_state_that_stock_dcp_loses(tmp_path, run):
     want = Spec(2).run(other_state, tmp_path)
-    equal(Spec(2).run(other_state, tmp_path), want)
+    equal(Spec(2).run_afresh(other_state, tmp_path), want)
     Spec(3).run(other_state, tmp_path)
     compared = run("diff", tmp_path / "a", tmp_path / "again-3", "--json", code=1)
     assert (compared["differences"], compared["only_in_a"], compared["only_in_b"]) == ([], [], ["position.rank_2"])
