@@ -101,7 +101,7 @@ def _new_root(request, tmp_path):
     return f"{request.getfixturevalue(request.param)}/{_ODD_NAME}"
 
 
-@pytest.fixture(params=["local", "memory", *_slow("s3")])
+@pytest.fixture(params=["local", "memory", pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.long])])
 def root(request, tmp_path):
     """A new place in each kind of store: a disk, a file system of fsspec, and a bucket."""
     return _new_root(request, tmp_path)

@@ -24,7 +24,6 @@ from ckpt.tables.table import TableRecord
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = ("large-jobs.md", "trainers.md")
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
 # Each sample has a test of its own, test_install.py installs, and these tests run inside the environment.
 RUN_ELSEWHERE = re.compile(r"(?m)^(.* -m samples\.\w+|pip install|source \.venv|cd playground).*")
@@ -99,12 +98,9 @@ def names_in_snippets():
     return {"ckpt": ckpt, "path": "path", "state": {"model": model}, **locals()}
 
 
-def case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.long] if page.name in LONG_PAGES else [])
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page)])
+@pytest.mark.long_except("README.md", "runs.md", "deltas.md")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_every_command_and_snippet_runs(page, playground, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(playground, tmp_path / "playground"))
     if any("s3://" in block.code for block in blocks(page)):

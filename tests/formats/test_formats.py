@@ -77,6 +77,7 @@ def test_formats_are_found_by_content(tmp_path, run):
     assert safe_open(tmp_path / "c.safetensors", "pt").metadata()["author"] == "x"
 
 
+@pytest.mark.long_except("a.pt")
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
 def test_one_file_is_whole_or_absent(name, tmp_path, run):
     table = rand(300000, 64)

@@ -142,6 +142,7 @@ def test_the_ranks_of_a_host_share_its_cores(monkeypatch, cores, ranks, threads,
     assert Resources(workers=7).in_background().threads == 7
 
 
+@pytest.mark.long_except("2")
 @pytest.mark.parametrize("workers", [2, 16])
 def test_a_large_tensor_takes_few_reads_and_writes(tmp_path, workers):
     def calls():

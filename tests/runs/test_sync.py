@@ -40,6 +40,7 @@ def test_a_second_sync_copies_nothing_and_nests_nothing(kind, root, tmp_path):
     assert files(root) == files(source)
 
 
+@pytest.mark.long_except("local", "memory")
 def test_one_file(any_root, tmp_path):
     for name, seed in (("a.pt", 1), ("b.pt", 2)):
         stock.torch.save({"t": rand(3, seed=seed)}, tmp_path / name)
@@ -74,6 +75,7 @@ def test_a_corrupt_source_is_not_committed_and_nothing_is_pruned(root, tmp_path,
     ]
 
 
+@pytest.mark.long_except("local", "memory")
 def test_only_what_is_missing_or_differs_is_copied(any_root, tmp_path):
     source = write_dcp(tmp_path / "a", {"t": stock.cut(rand(9), 0, [3, 3, 3])})
     (locate(any_root) / "__0_0.distcp").write_bytes((source / "__0_0.distcp").read_bytes())
@@ -85,6 +87,7 @@ def test_only_what_is_missing_or_differs_is_copied(any_root, tmp_path):
     assert ckpt.sync(source, any_root).files == 1 and files(any_root) == files(source)
 
 
+@pytest.mark.long_except("local", "memory")
 def test_another_checkpoint_is_replaced_only_when_asked(any_root, tmp_path):
     ckpt.sync(first := write_dcp(tmp_path / "a", {"t": rand(3)}), any_root)
     others = [write_dcp(tmp_path / "b", {"t": rand(3, seed=1)}), steps(tmp_path, 1) / "step-1"]
@@ -205,6 +208,7 @@ def test_watch_follows_a_job(root, tmp_path, monkeypatch):
     assert sorted(locate(root).children()) == ["step-2", "step-3"] and contents(f"{root}/step-3")["step"] == 3
 
 
+@pytest.mark.long_except("local", "memory")
 def test_a_mirror(any_root, tmp_path, monkeypatch):
     may_upload, copy = threading.Event(), syncing.Syncer.copy
     monkeypatch.setattr(syncing.Syncer, "copy", lambda *args: may_upload.wait() and copy(*args))

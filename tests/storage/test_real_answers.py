@@ -92,6 +92,7 @@ def test_every_part_of_a_file_is_retried(bucket, proxy, pauses):
     assert len(pauses) >= 3
 
 
+@pytest.mark.long_except("s3-*")
 @pytest.mark.parametrize("fails", [lambda request: True, lambda request: request.method not in ("GET", "HEAD")])
 def test_an_outage_ends_a_command_after_one_deadline(bucket, proxy, pauses, run, caplog, fails):
     proxy.rule = lambda request: error(503, "ServerBusy") if fails(request) else None
@@ -133,6 +134,7 @@ def test_what_s3_asks_to_be_sent_again_is(bucket, proxy, pauses, answer):
     assert (len(met), (locate(bucket) / "f").read_bytes(3)) == (2, b"abc")
 
 
+@pytest.mark.long_except("*-False-False")
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_write_whose_answer_is_lost_is_recognized(bucket, proxy, pauses, large, is_large, overwrite):
@@ -164,6 +166,7 @@ def test_google_refuses_a_name_that_is_taken_unless_by_us(bucket, proxy):
     assert file.read_bytes(4) == b"ours"
 
 
+@pytest.mark.long_except("answer0-*")
 @only_s3
 @pytest.mark.parametrize("answer", [error(501, "NotImplemented"), error(400, "NotImplemented")])
 def test_a_service_without_conditional_writes(bucket, proxy, large, answer, caplog):

@@ -93,6 +93,7 @@ def test_one_of_many_exclusive_writers_wins(root):
     assert sum(ThreadPoolExecutor(8).map(claim, range(8))) == 1
 
 
+@pytest.mark.long_except("local", "memory", "s3")
 def test_every_command_takes_a_url(root, tmp_path, run):
     table, state = rand(80000, 64), rand(80000)
     source = write_dcp(

@@ -118,7 +118,7 @@ def check(trial, path):
 
 def case(seed):
     if seed not in KNOWN_FAULTS:
-        return seed
+        return pytest.param(seed, marks=[pytest.mark.long] if seed >= 20 else [])
     return pytest.param(seed, marks=pytest.mark.xfail(reason=KNOWN_FAULTS[seed], raises=AssertionError, strict=True))
 
 

@@ -247,6 +247,7 @@ def count_calls(work):
     return events["call"] + events["c_call"]
 
 
+@pytest.mark.long_except("keyed")
 @pytest.mark.parametrize("is_keyed", [False, True], ids=["plain", "keyed"])
 def test_the_work_grows_in_step_with_the_number_of_parameters(tmp_path, is_keyed):
     def start(count):
