@@ -150,6 +150,7 @@ def world_for_sharding_group(spec):
         assert_belongs_to_the_sharding_group(model)
 
 
+@pytest.mark.long
 def test_the_group_check_fails_with_the_world_group():
     Spec(4, group=2, module="pea").run(world_for_sharding_group)
 

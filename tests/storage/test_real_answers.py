@@ -244,6 +244,7 @@ def sources(tmp_path):
     return [SMALL, step, tmp_path / "a.pt", FIXTURES / "ranks_torchrec-torch2.13"]
 
 
+@pytest.mark.long_except("gs")
 def test_a_first_sync_needs_no_copy_and_no_delete(bucket, proxy, tmp_path, caplog):
     proxy.rule = lambda request: error(403, "AccessDenied") if request.method == "DELETE" else None
     for number, source in enumerate(sources(tmp_path)):
@@ -265,6 +266,7 @@ def test_a_first_sync_needs_no_copy_and_no_delete(bucket, proxy, tmp_path, caplo
     assert sum(map(is_write, proxy.requests)) == writes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
 def test_a_bucket_that_refuses_copies(bucket, proxy, tmp_path):
     refusal = error(501, "NotImplemented") if bucket.startswith("s3") else error(400)
@@ -278,6 +280,7 @@ def test_a_bucket_that_refuses_copies(bucket, proxy, tmp_path):
     assert ckpt.verify(f"{bucket}/a").ok and ckpt.diff(step, f"{bucket}/b").equal
 
 
+@pytest.mark.long_except("s3-False")
 @pytest.mark.parametrize("hides_missing_keys", [False, True])
 @only_s3
 def test_the_rights_to_one_prefix_are_enough(bucket, proxy, hides_missing_keys, run):
