@@ -11,6 +11,8 @@ from ckpt.storage.store import Info
 class Bucket(BucketStore):
     """Its listing says that each object has four bytes."""
 
+    library = "none"
+    needs = ()
     pages = None
 
     def __init__(self, objects):
