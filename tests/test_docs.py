@@ -156,6 +156,7 @@ def test_the_chart_shows_the_results():
     assert chart.CHART.read_text() == chart.draw()
 
 
+@pytest.mark.long_except("ckpt reshard *")
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("ckpt re", "reshard"), ("ckpt reshard --wor", "--world-size --workers"), ("ckpt convert --to s", "safetensors")],

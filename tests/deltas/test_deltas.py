@@ -97,6 +97,7 @@ def test_the_third_format_version_still_opens(run):
     run("verify", folder)
 
 
+@pytest.mark.long_except("0-*", "1-*")
 @pytest.mark.parametrize("on_device", [False, True], ids=["host", "device"])
 @pytest.mark.parametrize("seed", range(6))
 def test_any_tensors_and_edits(tmp_path, monkeypatch, seed, on_device):

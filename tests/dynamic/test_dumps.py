@@ -370,6 +370,7 @@ def on_workers(source, out):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_several_workers_write_the_same_files(step, tmp_path):
     assert run_ranks(2, on_workers, step, tmp_path / "spread") == [True, True]
     converters.reshard(step, tmp_path / "threads", ckpt.Topology(6))

@@ -150,6 +150,7 @@ def check(path, want, run, out):
     stock.assert_same(stock.read_dcp(out), want)
 
 
+@pytest.mark.long_except("*-dcp", "nested_state-*")
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("make", [flat_state, nested_state, dlrm_state], ids=lambda make: make.__name__)
 def test_a_stock_checkpoint_opens_verifies_and_reshards(make, writer, tmp_path, run):

@@ -38,6 +38,7 @@ def open_uploads(location):
     )
 
 
+@pytest.mark.long_except("local-*", "memory-*", "*-parts")
 @pytest.mark.parametrize("data", [b"", b"abc", LARGE], ids=["empty", "small", "parts"])
 def test_files(root, data):
     folder = locate(root)

@@ -50,6 +50,7 @@ def test_each_trainer_resumes_on_more_ranks(saved, tmp_path, run):
             jobs.assert_follows(values, truth)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("root", ["s3"], indirect=True)
 def test_each_trainer_resumes_from_a_converted_and_synced_step(saved, tmp_path, run, root):
     source, truth, _ = saved
