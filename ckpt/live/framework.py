@@ -40,11 +40,11 @@ class Framework:
     """Answers for plain torch, which has no sharded tables and no keyed optimizers. TorchRec's is a subclass."""
 
     def tables_in(self, model: nn.Module) -> dict[str, ShardedTable]:
-        """Returns every sharded table in or below a module, by its key without wrappers. It calls no `state_dict()`."""
+        """Returns every sharded table in or below a module, by the path of its weight. It calls no `state_dict()`."""
         return {}
 
     def routings_in(self, model: nn.Module) -> dict[str, Routing]:
-        """Returns the routing of every managed-collision module in a model, by the prefix of its keys."""
+        """Returns the routing of every managed-collision module in a model, by its path with a dot at the end."""
         return {}
 
     def refuse_unsupported(self, model: nn.Module) -> None:

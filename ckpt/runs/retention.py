@@ -89,7 +89,7 @@ class Contents:
     @staticmethod
     def of(status: Committed) -> Contents:
         source = status.source
-        names = {top_level_name(key) for key in source.catalog.entries}
+        names = {top_level_name(path[0]) for path in source.catalog.paths.values() if path}
         series = Counter(re.sub("[0-9]+", "N", name) for name in status.files.side_files if _holds_state(name))
         files = {*source.arrangement, *(name.partition("/")[0] for name in series)}
         per_rank = {name for name, count in series.items() if count >= source.world_size}
@@ -109,8 +109,9 @@ class Contents:
 ContentsOf = Callable[[Location], Contents | None]  # None for a step that is not complete
 
 
-def top_level_name(key: str) -> str:
-    return unwrapped(key).partition(".")[0]
+def top_level_name(step: str | int) -> str:
+    """Returns the name in the first step of a key's path. In a flat state dict, that step is the whole key."""
+    return unwrapped(str(step)).partition(".")[0]
 
 
 def _holds_state(side_file: str) -> bool:

@@ -14,7 +14,7 @@ from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import Overrides
 from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
 from ckpt.state.compat.served_ids import is_only_for_training
-from ckpt.tables.keys import KeyIndex
+from ckpt.tables.keys import KeyPairs, top_names
 from ckpt.tables.table import Table
 from ckpt.transforms.adapt.leftovers import leftover_problems
 from ckpt.transforms.adapt.to_layout import adapt
@@ -70,10 +70,10 @@ def contents_for(
     prefix = find_prefix(checkpoint.catalog, [*configs, *dense]) if prefix is None else f"{prefix}.".lstrip(".")
     dense = {prefix + key: value for key, value in dense.items()}
     configs = {prefix + key: config for key, config in configs.items()}
-    index = KeyIndex(checkpoint.catalog.entries, [*configs, *dense])
+    index = KeyPairs(checkpoint.catalog.entries, [*configs, *dense], top_names(checkpoint.catalog.paths))
     # Without a prefix, only what lies under one of the model's own names is the model's.
     roots = [prefix.rstrip(".")] if prefix else dict.fromkeys(key.partition(".")[0] for key in (*configs, *dense))
-    own = dict.fromkeys(key for root in roots for key in index.below(root))
+    own = dict.fromkeys(key for root in roots for key in index.saved_below(root))
     catalog, table_notes = with_servable_tables(checkpoint.catalog, index, configs, own)
     built = {prefix + key: count for key, count in (built_bits or {}).items()}
     catalog, bits, notes = quantize_for_serving(catalog, index, configs, quantize, built)
@@ -87,7 +87,7 @@ def contents_for(
     for key in dense:
         if key in layout.tensors:
             continue
-        saved = index.find(key)
+        saved = index.saved_key(key)
         if saved is None:
             missing.append(key)
             continue
@@ -111,7 +111,7 @@ def contents_for(
     floats = {}
     saved_keys = {}
     for key, tensor in tensors.items():
-        saved = index.find(key) or ""
+        saved = index.saved_key(key) or ""
         if tensor is checkpoint.catalog.entries.get(saved):
             saved_keys[key.removeprefix(prefix)] = saved
         elif key in configs and tensor is catalog.entries[saved]:  # quantized here, and not adapted

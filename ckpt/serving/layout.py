@@ -12,7 +12,7 @@ from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides
 from ckpt.live.tensors import numpy_dtype
-from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.keys import KeyPairs, top_names, unwrapped
 from ckpt.tables.kinds.managed_collision import ManagedCollision, id_map_of
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.layout import TargetLayout, TensorSpec
@@ -27,7 +27,8 @@ def find_prefix(catalog: TableCatalog, model_keys: Collection[str]) -> str:
     """Returns what the checkpoint has in front of the model's keys: the prefix under which most of them are found."""
     wanted = {unwrapped(key) for key in model_keys}
     counts: Counter[str] = Counter()
-    for name in {unwrapped(key) for key in catalog.entries}:
+    own_names = top_names(catalog.paths)
+    for name in {unwrapped(key, own_names) for key in catalog.entries}:
         prefix = ""
         for segment in name.split("."):
             if name.removeprefix(prefix) in wanted:
@@ -42,7 +43,7 @@ def find_prefix(catalog: TableCatalog, model_keys: Collection[str]) -> str:
 
 
 def quantize_for_serving(
-    catalog: TableCatalog, index: KeyIndex, configs: Mapping[str, Any], choices: Overrides, built: Mapping[str, int]
+    catalog: TableCatalog, index: KeyPairs, configs: Mapping[str, Any], choices: Overrides, built: Mapping[str, int]
 ) -> tuple[TableCatalog, dict[str, int], list[Note]]:
     """Returns the catalog with the model's float tables quantized, the bits of each of the model's tables, and notes.
 
@@ -60,7 +61,7 @@ def quantize_for_serving(
     bits = dict.fromkeys(configs, _DEFAULT_BITS)
     floats = {}
     for key, config in configs.items():
-        table = catalog.tables.get(index.find(key) or "")
+        table = catalog.tables.get(index.saved_key(key) or "")
         if table is None:
             continue
         if is_float(catalog.tensor(table.key).dtype):
@@ -73,7 +74,7 @@ def quantize_for_serving(
 
 
 def with_servable_tables(
-    catalog: TableCatalog, index: KeyIndex, wanted: Collection[str], own: Collection[str]
+    catalog: TableCatalog, index: KeyPairs, wanted: Collection[str], own: Collection[str]
 ) -> tuple[TableCatalog, list[Note]]:
     """Returns the catalog with plain tables for those whose rows the model is to look up by their numbers.
 
@@ -89,11 +90,11 @@ def with_servable_tables(
     tables = dict(catalog.tables)
     notes = []
     for key in wanted:
-        table = catalog.tables.get(index.find(key) or "")
+        table = catalog.tables.get(index.saved_key(key) or "")
         if table is None:
             continue
         buffers = table.kind.buffers.values()
-        has_id_map = any(index.wanted_as(buffer) for buffer in buffers)
+        has_id_map = any(index.live_key(buffer) for buffer in buffers)
         maps_ids = isinstance(table.kind, (ManagedCollision, Pruned))
         if maps_ids and not any(buffer in own for buffer in buffers):
             # In training too, this part of the model was given the numbers of rows.

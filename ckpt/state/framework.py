@@ -47,8 +47,8 @@ class TorchRec(Framework):
         for key, table in tables_in(model).items():
             if is_fully_sharded(table):
                 raise CheckpointError(
-                    f"{key!r} uses the 2D strategy FULLY_SHARDED, which has not been run with this library and is "
-                    "refused. Use ShardingStrategy.DEFAULT."
+                    f"{unwrapped(key)!r} uses the 2D strategy FULLY_SHARDED, which has not been run with this "
+                    "library and is refused. Use ShardingStrategy.DEFAULT."
                 )
 
     def sharding_of(self, table: ShardedTable) -> PlacedSharding:

@@ -13,7 +13,7 @@ from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.collisions import collision_modules, collision_sharding
 from ckpt.state.compat.tables import is_collection, table_key, tables_of
 from ckpt.state.layouts import emit
-from ckpt.tables.keys import unwrapped
+from ckpt.tables.keys import paired
 
 
 def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]:
@@ -34,37 +34,37 @@ def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]
 
 
 def tables_in(module: nn.Module) -> dict[str, ShardedTable]:
-    """Returns every sharded table in or below a module, by its unwrapped key. It calls no `state_dict()`."""
+    """Returns every sharded table in or below a module, by the path of its weight. It calls no `state_dict()`."""
     found = {}
     for prefix, child in walk(module):
         if isinstance(child, EmbeddingStateDictBase):
             for table in child.sharded_tables():
-                found[unwrapped(prefix + child.table_key(table.name))] = table
+                found[prefix + child.table_key(table.name)] = table
         elif is_collection(child):
             for table in tables_of(child):
-                found[unwrapped(prefix + table_key(child, table.name))] = table
+                found[prefix + table_key(child, table.name)] = table
     return found
 
 
 def tables_by_key(model: nn.Module, state: Mapping[str, Any]) -> dict[str, ShardedTable]:
     """Returns the sharded tables of a model by their keys in its state dict."""
-    keys = {unwrapped(key): key for key in state}
-    return {keys[name]: table for name, table in tables_in(model).items() if name in keys}
+    tables = tables_in(model)
+    return {key: tables[path] for path, key in paired(tables, state).items()}
 
 
 def id_maps_by_key(model: nn.Module, state: Mapping[str, Any]) -> dict[str, ShardedTable]:
     """Returns the sharded buffers of managed-collision modules, which are cut by rows as their tables are."""
-    found = {}
-    sharded = {unwrapped(key): key for key, value in state.items() if isinstance(value, ShardedTensor)}
+    buffers = {}
     for prefix, module in walk(model):
         for own_prefix, name, id_map in collision_modules(module):
             placed = collision_sharding(module, name)
-            if placed is None:
-                continue
-            for buffer in id_map.state_dict():
-                key = sharded.get(unwrapped(prefix + own_prefix + buffer))
-                if key is not None:
-                    found[key] = _as_table(name, state[key], *placed)
+            if placed is not None:
+                buffers.update({prefix + own_prefix + buffer: (name, placed) for buffer in id_map.state_dict()})
+    found = {}
+    for path, key in paired(buffers, state).items():
+        name, placed = buffers[path]
+        if isinstance(state[key], ShardedTensor):
+            found[key] = _as_table(name, state[key], *placed)
     return found
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckpt.core.arrays import DType
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.tensors.catalog import KeyPath
+from ckpt.tables.keys import KeyPairs
 from ckpt.tables.table import Table
 
 
@@ -42,6 +43,7 @@ class TargetLayout:
     Attributes:
         tensors: The keys whose shape is fixed. A rank leaves out the optimizer state of which it has no shard.
         paths: Where each key sits in the nested state dict.
+        pairs: The source's key for each of the target's, if the caller has paired more than `tensors`.
         tables: The tables by the key of their weight, with their optimizer state under this layout's keys. An
             optimizer without its model has its tables under the keys below which their state lies.
         optional: The keys of `tensors` that are not missing if the source has nothing for them, such as the state
@@ -54,6 +56,7 @@ class TargetLayout:
 
     tensors: Mapping[str, TensorSpec] = field(default_factory=dict)
     paths: Mapping[str, KeyPath] = field(default_factory=dict)
+    pairs: KeyPairs | None = None
     tables: Mapping[str, Table] = field(default_factory=dict)
     optional: Collection[str] = frozenset()
     buckets: Mapping[str, int] = field(default_factory=dict)

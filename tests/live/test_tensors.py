@@ -21,7 +21,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.reading.context import Context
 from ckpt.live.shards import irregular_shape, local_shape
 from ckpt.live.tensors import LiveTensor, is_plain_tensor
-from ckpt.state.models import tables_in
+from ckpt.state.models import tables_by_key
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import shard_2d
 from tests.live.test_values import Packed
@@ -101,7 +101,7 @@ def check_plan_of_a_2d_model(folder):
     sharding = construct_module_sharding_plan(bags, {"t": row_wise()}, local_size=2, world_size=2, device_type="cpu")
     plan = ShardingPlan({"bags": sharding})
     model = shard_2d(nn.ModuleDict({"bags": bags}), plan=plan, sharding_group_size=2)
-    assert list(tables_in(model)) == ["bags.embedding_bags.t.weight"]
+    assert list(tables_by_key(model, model.state_dict())) == ["bags.embedding_bags.t.weight"]
     file = folder / f"{dist.get_rank()}.json"
     ckpt.save_plan(model, file)
     assert json.loads(file.read_text())["modules"]["bags"]["sharding_group_size"] == 2

@@ -21,11 +21,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 
 SEEDS = int(os.environ.get("CKPT_TEST_SEEDS", 60))
 STEPS = 7
-# Faults that are not yet fixed, by seed. In each, a Stateful hides the optimizer, and the load gives no note.
-KNOWN_FAULTS = {
-    40: "a KeyedOptimizer's state dict lacks the learning rate that its scheduler has set",
-    44: "the state dict of a WarmupOptimizer around a CombinedOptimizer lacks the warm-up's position",
-}
 
 
 def has_names_for_torch(recipe):
@@ -116,13 +111,7 @@ def check(trial, path):
     assert told, f"{different} differ in silence"
 
 
-def case(seed):
-    if seed not in KNOWN_FAULTS:
-        return pytest.param(seed, marks=[pytest.mark.long] if seed >= 20 else [])
-    return pytest.param(seed, marks=pytest.mark.xfail(reason=KNOWN_FAULTS[seed], raises=AssertionError, strict=True))
-
-
-@pytest.mark.parametrize("seed", [case(seed) for seed in range(SEEDS)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 20)) for seed in range(SEEDS)])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, seed):
     trial = Trial(seed)
     print(vars(trial))

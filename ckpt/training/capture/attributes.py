@@ -5,7 +5,11 @@ add what tensors cannot show: kernels, the routing of ids, the names of paramete
 """
 
 import collections
+import gc
+import logging
+import threading
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,9 +27,12 @@ from ckpt.live.shards import is_sharded, local_shards
 from ckpt.live.tensors import is_plain_tensor
 from ckpt.tables.keys import unwrapped
 
-_MAX_DEPTH = 6
-_MAX_ITEMS = 64  # a longer list is data, and no collection of models
 _MAX_OBJECTS = 10_000
+_SHORT = 64  # a longer container is probably data, and is looked into last
+_LONGEST = 100_000  # one that is longer than this is data for sure
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+_HOLD_NOTHING = (type(None), int, float, str, bytes, type, types.ModuleType, torch.Tensor, logging.Logger)
+_NOT_SEARCHED = (types.FrameType, types.GeneratorType, types.BuiltinFunctionType, threading.Thread, BaseException)
 
 
 def is_stateful(value: object) -> bool:
@@ -33,9 +40,16 @@ def is_stateful(value: object) -> bool:
 
 
 class Attributes:
-    """The objects that a Stateful holds, directly or in containers and other objects, such as a trainer."""
+    """The objects that a Stateful holds, directly or in containers and other objects, such as a trainer.
+
+    Attributes:
+        has_wrapper: False for the state dicts that the caller has put into the state, which no object is behind.
+        has_stopped_short: whether the search has ended at its limit.
+    """
 
     def __init__(self, stateful: object) -> None:
+        self.has_wrapper = stateful is not None
+        self.has_stopped_short = False
         self._modules: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
         self._schedulers: list[Any] = []
@@ -46,11 +60,12 @@ class Attributes:
         self._optimizers += [optimizer for optimizer in fused if optimizer is not None and framework().keyed(optimizer)]
 
     def _collect(self, stateful: object) -> None:
-        """Goes breadth first, so that the limits cut off only what is far away."""
-        pending = collections.deque([(stateful, 0)])
+        """Goes breadth first, so that the limit cuts off only what is far away or lies in a long container."""
+        near = collections.deque([stateful])
+        far: collections.deque[object] = collections.deque()
         seen: set[int] = set()
-        while pending and len(seen) < _MAX_OBJECTS:
-            value, depth = pending.popleft()
+        while (near or far) and len(seen) < _MAX_OBJECTS:
+            value = (near or far).popleft()
             if id(value) in seen:
                 continue
             seen.add(id(value))
@@ -60,8 +75,12 @@ class Attributes:
                 self._optimizers.append(value)
             elif isinstance(value, LRScheduler):
                 self._schedulers.append(value)
-            elif depth < _MAX_DEPTH:
-                pending.extend((item, depth + 1) for item in _held_by(value))
+            else:
+                held = _held_by(value)
+                for item in held:
+                    is_near = len(held) <= _SHORT or isinstance(item, (nn.Module, Optimizer, LRScheduler))
+                    (near if is_near else far).append(item)
+        self.has_stopped_short = bool(near or far)
 
     @contextmanager
     def asking_for_state(self) -> Iterator[None]:
@@ -151,19 +170,25 @@ def _parts(state: Mapping[str, Any]) -> list[Any]:
 
 
 def _held_by(value: object) -> list[object]:
-    if isinstance(value, (dict, list, tuple)):
-        items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(items) <= _MAX_ITEMS else []
-    if isinstance(value, (type, types.ModuleType, torch.Tensor)):
+    """Returns what an object refers to, in attributes, slots, items or closures, and what may hold others in turn."""
+    if isinstance(value, _CONTAINERS) and len(value) > _LONGEST:
         return []
-    return list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, types.FunctionType):  # its globals would lead to everything
+        held = [*(value.__closure__ or ()), value.__defaults__]
+    elif isinstance(value, weakref.ref):
+        held = [value()]
+    elif isinstance(value, _NOT_SEARCHED):
+        held = []
+    else:
+        held = gc.get_referents(value)
+    return [item for item in held if not issubclass(type(item), _HOLD_NOTHING)]
 
 
 def _memory_of(module: nn.Module) -> list[tuple[str, int]]:
     """Returns the name and address of each of a module's tensors."""
     found = [(unwrapped(name), _address(tensor)) for name, tensor in own_tensors(module)]
     for name, table in framework().tables_in(module).items():
-        found += [(name, shard.tensor.data_ptr()) for shard in table.local_shards]
+        found += [(unwrapped(name), shard.tensor.data_ptr()) for shard in table.local_shards]
     return [(name, address) for name, address in found if address]
 
 

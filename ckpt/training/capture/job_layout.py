@@ -15,7 +15,6 @@ from ckpt.core.topology import Topology
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.live.framework import Routing
 from ckpt.live.shards import mesh_start
-from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.recognize import recognize, with_distinct_names
 from ckpt.tables.table import Table, TableCatalog
@@ -97,7 +96,7 @@ class JobLayout:
         if not id_map:
             return None
         name, key = next(iter(id_map.buffers.items()))
-        prefix = unwrapped(key.removesuffix(name))
+        prefix = key.removesuffix(name)
         return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
 
     def catalog(self, known: Mapping[str, Table], topology: Topology) -> tuple[TableCatalog, list[Note]]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import UsageError
+from ckpt.core.notes import Note
 from ckpt.engine.ranks.team import Team
 from ckpt.live.compat.torch_modules import own_tensors
 from ckpt.live.framework import Routing, framework
@@ -17,7 +18,7 @@ from ckpt.live.shards import irregular_shape, is_sharded_by_boxes, local_shape, 
 from ckpt.live.tables import ShardedTable
 from ckpt.live.tensors import LiveTensor
 from ckpt.tables.classify import is_fused_state, is_table_key, record_for
-from ckpt.tables.keys import unwrapped
+from ckpt.tables.keys import shared_start, unwrapped
 from ckpt.tables.table import Table
 from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, TensorLeaf
 from ckpt.training.capture.optimizers import DenseTable, LiveParameter
@@ -32,7 +33,8 @@ def capture(state: Mapping[str, Any], team: Team, for_save: bool) -> LiveState:
     captured: list[LiveState] = []
 
     def take_apart() -> _DTensorShapes:
-        captured.append(LiveState(TreeBuilder(for_save, is_alone=team.size == 1).build(state)))
+        builder = TreeBuilder(for_save, is_alone=team.size == 1)
+        captured.append(LiveState(builder.build(state), builder.notes))
         return _DTensorShapes(captured[0])
 
     local_shapes = team.gather_and_broadcast(take_apart, _irregular_shapes)
@@ -44,13 +46,15 @@ class LiveState:
     """The tree of a state, and what its objects add to it.
 
     Attributes:
+        notes: what is lost where only a state dict is known, and not its object.
         leaves: the tensors, values and `PerRank`s, by key.
         tables: the tables that modules have described, by key.
-        routings: those of managed-collision modules, by the prefix of their keys without wrappers.
+        routings: those of managed-collision modules, by the prefix of their keys.
         local_shapes: those of the DTensors whose ranks hold unequal parts.
     """
 
-    def __init__(self, root: Branch) -> None:
+    def __init__(self, root: Branch, notes: list[Note]) -> None:
+        self.notes = notes
         self.root = root
         self.nodes = list(root.walk())
         self.leaves: dict[str, Node] = {}
@@ -58,6 +62,7 @@ class LiveState:
         self.routings: dict[str, Routing] = {}
         self.local_shapes: LocalShapes = {}
         self._names: dict[int, tuple[str, str]] = {}  # by the id of a parameter: its module's key, and its name there
+        self._planned_names: dict[str, str] = {}  # by a table's key: its name in the model that was sharded
         self._tables_by_weight: dict[int, ShardedTable] = {}
         self._sharded_weights: dict[str, list[TensorLeaf]] = {}  # those of tables, by their names without wrappers
         for branch in self.each(ModuleBranch):
@@ -81,14 +86,19 @@ class LiveState:
 
     def _add_module(self, branch: ModuleBranch, model: nn.Module) -> None:
         framework().refuse_unsupported(model)
+        names = {path: name for name, path in branch.paths.items()}
         for prefix, routing in framework().routings_in(model).items():
-            self.routings[unwrapped(f"{branch.key}.{prefix}")] = routing
-        tables = {unwrapped(name): table for name, table in branch.tables.items()}
-        for name, weight in own_tensors(model):
-            self._names.setdefault(id(weight), (branch.key, unwrapped(name)))
-            if unwrapped(name) in tables:
-                self._tables_by_weight[id(weight)] = tables[unwrapped(name)]
-        self.tables.update({branch.children[name].key: table for name, table in branch.tables.items()})
+            for path in (path for path in names if path.startswith(prefix)):
+                self.routings[branch.children[names[path]].key.removesuffix(path.removeprefix(prefix))] = routing
+        for path, weight in own_tensors(model):
+            name = names.get(path, unwrapped(path))
+            self._names.setdefault(id(weight), (branch.key, name))
+            if name in branch.tables:
+                self._tables_by_weight[id(weight)] = branch.tables[name]
+        for name, table in branch.tables.items():
+            key = branch.children[name].key
+            self.tables[key] = table
+            self._planned_names[key] = _planned_name(name, branch.paths[name])
 
     def _add_optimizer(self, branch: OptimizerBranch) -> None:
         branch.optimizer.name_parameters(self._names)
@@ -106,7 +116,7 @@ class LiveState:
                 return None
             return DenseTable(table.shape, [shard.box for shard in table.local_shards])
         # Without the objects, it shows in state that is not sharded under the name of a weight that is.
-        weights = self._sharded_weights.get(parameter.name, [])
+        weights = self._sharded_weights.get(unwrapped(parameter.name), [])
         leaves = [leaf for leaf in state.walk() if isinstance(leaf, TensorLeaf)] if state else []
         if not weights or not leaves or any(leaf.is_sharded or is_fused_state(leaf.key) for leaf in leaves):
             return None
@@ -123,11 +133,10 @@ class LiveState:
 
     def find_memory(self) -> None:
         """Gives each tensor leaf its local shards."""
-        uneven = {unwrapped(key): shapes for key, shapes in self.local_shapes.items()}
         for branch in self.each(OptimizerBranch):
             states = _states_of(branch)
             for text, parameter in branch.optimizer.parameters.items():
-                parameter.local_shapes = uneven.get(parameter.key)
+                parameter.local_shapes = self.local_shapes.get(parameter.key)
                 if parameter.dense_table and text in states:
                     _spread(states[text], parameter)
         for leaf in self.each(TensorLeaf):
@@ -145,9 +154,18 @@ class LiveState:
         for key, live in self.tables.items():
             if is_first_rank or live.env.rank == 0:
                 sharding, topology, _ = framework().sharding_of(live)
-                record = record_for(key, unwrapped(str(self.leaves[key].path[-1])))
+                record = record_for(key, self._planned_names[key])
                 tables[key] = Table(key, record, sharding, topology)
         return tables
+
+
+def _planned_name(name: str, path: str) -> str:
+    """A sharded model leaves its own wrappers out of its state dict. So from there on, `module` is a child's name."""
+    if name == path:
+        return unwrapped(name)
+    segments = name.split(".")
+    inner = ".".join(segments[shared_start(segments, path.split(".")) :])
+    return unwrapped(name.removesuffix(inner)) + inner
 
 
 def _states_of(branch: OptimizerBranch) -> dict[str, Node]:

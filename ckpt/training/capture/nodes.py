@@ -104,10 +104,15 @@ class ModuleBranch(Branch):
 
     Attributes:
         tables: the module's tables, by their names in the state dict.
+        paths: where in the module each of its tensors and tables lies, by the same names. Some wrappers leave
+            themselves out of a state dict, and others do not.
+        parameters: those of the names that are parameters.
     """
 
     module: nn.Module | None = None
     tables: dict[str, ShardedTable] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)
+    parameters: set[str] = field(default_factory=set)
 
 
 @dataclass(eq=False)

@@ -18,7 +18,6 @@ from ckpt.live.keyed import Keyed
 from ckpt.live.shards import LocalShapes
 from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor
-from ckpt.tables.keys import unwrapped
 
 
 class DenseTable(NamedTuple):
@@ -34,11 +33,11 @@ class LiveParameter:
 
     Attributes:
         id: what the optimizer's state dict calls it: a number, or a name.
-        name: its name in the model, without wrappers. Empty if nothing shows it.
+        name: its name in the model's state dict, or in the optimizer's. Empty if nothing shows it.
         weight: the parameter itself, if the optimizer is known.
         owner: the innermost KeyedOptimizer that has it.
         stepped_by: the optimizer that computes its updates, if that is known.
-        key: the key of the weight in the state, without wrappers. Empty if its model is not part of that.
+        key: the key of the weight in the state. Empty if its model is not part of that.
         is_local: False if ZeRO keeps its state on another rank.
         dense_table: the table that it is this rank's part of, if that is sharded on the dense kernel.
         local_shapes: the shape of each rank's part, if it is a DTensor whose ranks hold unequal parts.
@@ -119,7 +118,7 @@ class LiveOptimizer:
         """Takes the names that the state dict lacks from `names`: a module's key and a name in it, by `id(weight)`."""
         for parameter in self.parameters.values():
             if id(parameter.weight) in names:
-                parameter.key = unwrapped(".".join(names[id(parameter.weight)]))
+                parameter.key = ".".join(names[id(parameter.weight)])
         unnamed = [one for one in self.parameters.values() if not one.name and id(one.weight) in names]
         found = [names[id(parameter.weight)] for parameter in unnamed]
         are_distinct = len({name for _, name in found}) == len(found)
@@ -136,7 +135,7 @@ class LiveOptimizer:
 
 
 def _name_in(parameter_id: object) -> str:
-    return unwrapped(parameter_id) if isinstance(parameter_id, str) else ""
+    return parameter_id if isinstance(parameter_id, str) else ""
 
 
 def _keyed_parameters(keyed: Keyed) -> list[LiveParameter]:
@@ -144,7 +143,7 @@ def _keyed_parameters(keyed: Keyed) -> list[LiveParameter]:
     for prefix, part in keyed.parts():
         for own_name, weight in part.optimizer.params.items():
             name = (prefix + own_name).removesuffix(".")
-            by_weight.setdefault(id(weight), LiveParameter(name, unwrapped(name), weight, part, part.stepped_by))
+            by_weight.setdefault(id(weight), LiveParameter(name, name, weight, part, part.stepped_by))
     return list(by_weight.values())
 
 

@@ -11,11 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
+from ckpt.live.compat.torch_modules import own_parameters, own_tensors
 from ckpt.live.framework import framework
 from ckpt.live.shards import is_sharded
 from ckpt.live.tensors import is_plain_tensor
-from ckpt.tables.keys import unwrapped
+from ckpt.tables.classify import is_weight_name
+from ckpt.tables.keys import paired
 from ckpt.training.capture.attributes import Attributes, is_stateful
 from ckpt.training.capture.nodes import (
     Branch,
@@ -43,9 +46,13 @@ class TreeBuilder:
     Args:
         for_save: whether the values of `PerRank`s are wanted.
         is_alone: whether this rank works by itself.
+
+    Attributes:
+        notes: one for each state dict whose object would have added to it, and is not known.
     """
 
     def __init__(self, for_save: bool, is_alone: bool) -> None:
+        self.notes: list[Note] = []
         self._for_save = for_save
         self._is_alone = is_alone
         self._failure: CheckpointError | None = None
@@ -83,7 +90,9 @@ class TreeBuilder:
         if is_stateful(value):
             return Owner(path, value, self._state_of(path, value))
         if isinstance(value, Mapping) and has_storable_keys(value):
-            return self._with_children(_branch_for(path, value, attributes), attributes)
+            branch = self._with_children(_branch_for(path, value, attributes), attributes)
+            self.notes += _unowned_notes(branch, attributes)
+            return branch
         if _is_taken_apart(value):
             return self._with_children(Branch(path, value), attributes)
         return ValueLeaf(path, value)
@@ -154,6 +163,27 @@ def _branch_for(path: KeyPath, state: Mapping[Any, Any], attributes: Attributes)
     return Branch(path, state)
 
 
+def _unowned_notes(branch: Branch, attributes: Attributes) -> list[Note]:
+    """Says what is lost of an object if only its state dict is at hand."""
+    fix = "Put the object itself into the state"
+    if isinstance(branch, OptimizerBranch) and branch.optimizer.optimizer is None and _looks_keyed(branch.value):
+        message = "a keyed optimizer's state dict lacks its rates, its warm-up and its kernels' step counts"
+        # Behind a wrapper the search has failed, and that is worth a warning. A bare state dict is the caller's choice.
+        is_hidden = attributes.has_wrapper and bool(branch.value["state"])
+        return [Note("unchecked" if is_hidden else "partial", branch.key, f"{message}. {fix}")]
+    lacks_module = isinstance(branch, ModuleBranch) and branch.module is None
+    lacks_optimizer = isinstance(branch, OptimizerBranch) and branch.optimizer.optimizer is None
+    if attributes.has_stopped_short and (lacks_module or lacks_optimizer):
+        message = "its wrapper holds too many objects to find whose it is, so only the state dict counts"
+        return [Note("unchecked", branch.key, f"{message}. {fix}")]
+    return []
+
+
+def _looks_keyed(state: Mapping[str, Any]) -> bool:
+    names = [str(name) for name in state["state"]]
+    return "param_groups" not in state and (not names or any(map(is_weight_name, names)))
+
+
 def _looks_like_optimizer(state: Mapping[Any, Any]) -> bool:
     by_parameter = state.get("state")
     groups = state.get("param_groups")
@@ -184,9 +214,15 @@ def _looks_like_module(state: Mapping[Any, Any]) -> bool:
 
 
 def _module_branch(path: KeyPath, state: Mapping[str, Any], module: nn.Module | None) -> ModuleBranch:
-    tables = framework().tables_in(module) if module is not None else {}
-    by_name = {name: tables[unwrapped(name)] for name in state if tables and unwrapped(name) in tables}
-    return ModuleBranch(path, state, module=module, tables=by_name)
+    branch = ModuleBranch(path, state, module=module)
+    if module is None:
+        return branch
+    tables = framework().tables_in(module)
+    names = paired([*tables, *dict(own_tensors(module))], map(str, state))
+    branch.paths = {name: own for own, name in names.items()}
+    branch.tables = {name: tables[own] for name, own in branch.paths.items() if own in tables}
+    branch.parameters = {names[own] for own, _ in own_parameters(module) if own in names}
+    return branch
 
 
 def _optimizer_branch(path: KeyPath, state: Mapping[str, Any], optimizer: Optimizer | None) -> OptimizerBranch:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 
 from ckpt.core.tensors.catalog import Entry
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.tables.keys import unwrapped
 from ckpt.training.loading.resizing import Heights
 from ckpt.transforms.adapt.to_layout import Adapted
 
@@ -15,16 +14,16 @@ class Fitted:
     Attributes:
         fixed: the keys of the layout. All other entries of the job take whatever was saved.
         heights: as `Resizer` has them.
-        cast_keys: the keys, without wrappers, that `adapt` delivers in another dtype.
+        cast_keys: the keys that `adapt` delivers in another dtype.
     """
 
     def __init__(self, adapted: Adapted, fixed: Collection[str], heights: Mapping[str, Heights]) -> None:
         self.fixed = fixed
         self.heights = heights
-        self.cast_keys = {unwrapped(note.key) for note in adapted.notes if note.kind == "cast"}
+        self.cast_keys = {note.key for note in adapted.notes if note.kind == "cast"}
         self._entries = adapted.catalog.entries
         self._unused = set(adapted.unused)
-        self._without_source = {unwrapped(key) for key in fixed if key not in adapted.origins}
+        self._without_source = {key for key in fixed if key not in adapted.origins}
 
     def source(self, key: str) -> LazyTensor | None:
         """Returns the values for a key of the layout, with that key's shape and dtype."""
@@ -32,7 +31,7 @@ class Fitted:
         return entry if isinstance(entry, LazyTensor) and key not in self._unused else None
 
     def has_no_source(self, key: str) -> bool:
-        """Whether a tensor of the layout, given by its key without wrappers, is not restored."""
+        """Whether a tensor of the layout is not restored."""
         return key in self._without_source
 
     def unused_entry(self, saved_key: str) -> Entry | None:

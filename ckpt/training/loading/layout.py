@@ -14,7 +14,7 @@ from ckpt.core.topology import Topology
 from ckpt.engine.ranks.team import Team
 from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.classify import is_fused_state
-from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.keys import KeyPairs, unwrapped
 from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import Held, JobLayout, RankState
@@ -56,7 +56,7 @@ def _tables_without_model(branch: OptimizerBranch, names: set[str]) -> dict[str,
     entries = {}
     for parameter in branch.optimizer.parameters.values():
         shape = parameter.shape or ()
-        if parameter.owner and len(shape) == 2 and parameter.name not in names:
+        if parameter.owner and len(shape) == 2 and unwrapped(parameter.name) not in names:
             path = (*branch.path, "state", parameter.id)
             boxes = _all_boxes(parameter.weight) if parameter.is_fused else (Box.whole(shape),)
             entries[f"{branch.key}.state.{parameter.id}"] = Held(path, "float32", shape, boxes, parameter.is_fused)
@@ -82,15 +82,14 @@ def recognize_job(reports: Sequence[RankState]) -> JobTables:
     return JobTables(catalog.tables, {key: routing.buckets for key, routing in routings.items() if routing})
 
 
-def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> TargetLayout:
+def live_layout(live: LiveState, job: JobTables, source: TableCatalog, pairs: KeyPairs) -> TargetLayout:
     """Returns what `adapt` is to deliver to this rank. All other entries take whatever was saved."""
     table_keys = {key for table in job.tables.values() for key in table.kind.keys(table)}
     fixed = _fixed_leaves(live.root, is_flexible=False)
     optional = {node.key for branch in live.each(OptimizerBranch) for node in branch.walk()}
-    index = KeyIndex(source.entries, live.leaves)
     for branch in live.each(ModuleBranch):
         rules = ModuleRules(branch, source.containers)
-        for key in rules.flexible_keys(source, index) - table_keys:
+        for key in rules.flexible_keys(source, pairs) - table_keys:
             fixed.pop(key, None)
         optional.update(child.key for name, child in branch.children.items() if rules.has_hooks(name))
     for leaf in live.each(TensorLeaf):
@@ -106,7 +105,9 @@ def live_layout(live: LiveState, job: JobTables, source: TableCatalog) -> Target
         tensors[key] = TensorSpec(held.shape, dtype_named(held.dtype))
         paths[key] = held.path
         optional.add(key)
-    return TargetLayout(tensors=tensors, paths=paths, tables=job.tables, optional=optional, buckets=job.buckets)
+    return TargetLayout(
+        tensors=tensors, paths=paths, pairs=pairs, tables=job.tables, optional=optional, buckets=job.buckets
+    )
 
 
 def _lazy_state_of_fused(live: LiveState, job: JobTables, source: TableCatalog) -> dict[str, Held]:

@@ -14,9 +14,9 @@ from typing import Any
 from torch import nn
 
 from ckpt.core.tensors.records import ContainerRecord
-from ckpt.live.compat.torch_modules import EXTRA_STATE, load_module, own_parameters, prefixes_with_load_hooks
+from ckpt.live.compat.torch_modules import EXTRA_STATE, load_module, prefixes_with_load_hooks
 from ckpt.live.framework import framework
-from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.keys import KeyPairs, paired, unwrapped
 from ckpt.tables.table import TableCatalog
 from ckpt.training.capture.nodes import ModuleBranch, Owner, TensorLeaf
 from ckpt.training.loading.changes import JobChanges, Phase
@@ -45,11 +45,16 @@ class ModuleRules:
         """Returns the `_metadata` to load with. A checkpoint without versions is taken to have the module's own."""
         if self._own_versions is None or record is None or record.versions is None:
             return self._own_versions
-        saved = {unwrapped(name): version for name, version in record.versions.items()}
-        names = self._own_versions
-        return collections.OrderedDict((name, dict(saved.get(unwrapped(name), _DEFAULT_VERSION))) for name in names)
+        by_plain_name = {_plain_prefix(name): version for name, version in record.versions.items()}
+        versions = collections.OrderedDict()
+        for name in self._own_versions:
+            versions[name] = dict(record.versions.get(name) or by_plain_name.get(_plain_prefix(name), _DEFAULT_VERSION))
+        return versions
 
     def has_hooks(self, name: str) -> bool:
+        """Whether a module with load hooks gets this entry. Unless it is one of its tensors, only its name tells."""
+        if name in self._branch.paths:
+            return self._branch.paths[name].startswith(tuple(self._prefixes))
         return unwrapped(name).startswith(self._plain_prefixes)
 
     def live_name(self, saved_name: str) -> str:
@@ -64,8 +69,7 @@ class ModuleRules:
     @functools.cached_property
     def _upgraded(self) -> tuple[str, ...]:
         own = self._own_versions or {}
-        names = (unwrapped(name) for name in own if self.versions[name] != own[name])
-        return tuple(f"{name}." if name else "" for name in names)
+        return tuple(_plain_prefix(name) for name in own if self.versions[name] != own[name])
 
     def is_upgraded(self, name: str) -> bool:
         """Whether a hook may take the entry from an older version of its module to this one."""
@@ -84,23 +88,26 @@ class ModuleRules:
         is_tied = self._holders[_address(leaf)] > 1  # only in place are the saved values of tied weights compared
         return self.has_hooks(name) and leaf.tensor.nbytes < LARGE_BYTES and not is_tied
 
-    def flexible_keys(self, source: TableCatalog, index: KeyIndex) -> set[str]:
+    def flexible_keys(self, source: TableCatalog, pairs: KeyPairs) -> set[str]:
         """Returns the tensors that take the saved shape: extra state, and buffers that a hook may resize."""
         module = self._branch.module
-        parameters = {unwrapped(name) for name, _ in own_parameters(module)} if self._prefixes and module else set()
         keys: set[str] = set()
         for name, child in self._branch.children.items():
             leaves = [leaf for leaf in child.walk() if isinstance(leaf, TensorLeaf) and not leaf.is_sharded]
             if name.endswith(EXTRA_STATE):
                 keys.update(leaf.key for leaf in leaves)
             elif isinstance(child, TensorLeaf) and leaves:
-                saved_shape = getattr(source.entries.get(index.find(child.key) or ""), "shape", None)
-                is_buffer = self.has_hooks(name) and unwrapped(name) not in parameters
+                saved_shape = getattr(source.entries.get(pairs.saved_key(child.key) or ""), "shape", None)
+                is_buffer = self.has_hooks(name) and name not in self._branch.parameters
                 is_unfilled = module is None and not child.value.numel()
                 may_be_resized = is_buffer or is_unfilled or self.is_upgraded(name)
                 if may_be_resized and saved_shape not in (None, child.tensor.shape):
                     keys.add(child.key)
         return keys
+
+
+def _plain_prefix(module_path: str) -> str:
+    return unwrapped(f"{module_path}.") if module_path else ""
 
 
 def _address(leaf: TensorLeaf) -> int:
@@ -198,10 +205,10 @@ class ModuleRestorer:
         }
         must_be_found.update(left_to_hooks)
         missing, unexpected = load_module(branch.module, state)
-        by_plain_name = {unwrapped(name): key for name, key in left_to_hooks.items()}
-        self.not_found += [by_plain_name[name] for name in map(unwrapped, missing) if name in by_plain_name]
-        by_plain_name = {unwrapped(name): key for name, key in must_be_found.items()}
-        self.not_taken += [by_plain_name[name] for name in map(unwrapped, unexpected) if name in by_plain_name]
+        # Some wrappers report their keys with segments that their state dict leaves out.
+        names = paired([*missing, *unexpected], [*branch.children, *left_to_hooks])
+        self.not_found += [left_to_hooks[names[name]] for name in missing if names.get(name) in left_to_hooks]
+        self.not_taken += [must_be_found[names[name]] for name in unexpected if names.get(name) in must_be_found]
 
 
 def _reset_caches(branch: ModuleBranch, model: nn.Module) -> None:

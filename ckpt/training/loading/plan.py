@@ -6,7 +6,6 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.tables.classify import is_fused_state
-from ckpt.tables.keys import KeyIndex
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import FlatOptimizerBranch, ModuleBranch, OptimizerBranch, SchedulerBranch, TensorLeaf
 from ckpt.training.loading.changes import JobChanges
@@ -57,9 +56,8 @@ def plan_load(
     warm_start = WarmStart(checkpoint, request.edits, live, tables.tables)
     catalog = warm_start.catalog
     saved = SavedState(catalog, checkpoint, team)
-    layout = live_layout(live, tables, catalog)
-    index = KeyIndex(catalog.entries, layout.tensors)
-    source = saved.as_this_rank([key for key in catalog.ranks if index.wanted_as(key)])
+    layout = live_layout(live, tables, catalog, warm_start.pairs)
+    source = saved.as_this_rank([key for key in catalog.ranks if warm_start.pairs.live_key(key) in layout.tensors])
     resizer = Resizer(live, layout, request.drop_overflow)
     with resources.context() as context:
         source, resize_notes = resizer.resize(source, context) if request.edits.resize else (source, [])
@@ -67,7 +65,7 @@ def plan_load(
     findings = Findings(
         used=set(saved.keys) - set(adapted.unused),
         problems=list(adapted.problems),
-        notes=[*resize_notes, *adapted.notes],
+        notes=[*live.notes, *resize_notes, *adapted.notes],
     )
     plan = _restore(live, tables, saved, Fitted(adapted, layout.tensors, resizer.heights), warm_start, findings)
 

@@ -53,7 +53,7 @@ class Resizer:
     """Gives the saved tables the heights that the job has.
 
     Attributes:
-        heights: by the live key, without wrappers, of each weight and optimizer state of which only the saved rows
+        heights: by the live key of each weight and optimizer state of which only the saved rows
             are to be filled.
     """
 
@@ -80,14 +80,14 @@ class Resizer:
             shape = self._layout.tensors[key].shape
             if isinstance(saved, LazyTensor) and saved.shape != shape and saved.shape[1:] == shape[1:]:
                 heights = Heights(saved.shape[0], shape[0])
-                self.heights[unwrapped(key)] = heights
+                self.heights[key] = heights
                 entries[saved_key] = heights.fitted(saved)
                 notes.append(resize_note(saved_key, *heights, f"those that were not saved {_FILLED}"))
         return replace(source, entries=entries), notes
 
     def _by_row(self, source: TableCatalog, old: Table, new: Table, context: Context) -> TableEdit:
         for key in (new.key, *(state.key for state in new.states if state.form not in COUNTERS)):
-            self.heights[unwrapped(key)] = Heights(old.rows, new.rows)
+            self.heights[key] = Heights(old.rows, new.rows)
         # It keeps its column blocks, from which `adapt` converts its state.
         target = replace(old, sharding=structs.replace(old.sharding, shape=new.sharding.shape, row_blocks=()))
         return resized_table(source, old, target, zeros, _FILLED, IdRouting(), context)

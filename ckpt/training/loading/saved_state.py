@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.opened import Checkpoint
-from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.core.tensors.records import RANK_COPIES, rank_copy_key
 from ckpt.engine.ranks.team import Team
-from ckpt.tables.keys import unwrapped
+from ckpt.tables.keys import KeyPairs, top_names, unwrapped
 from ckpt.tables.table import TableCatalog
 
 
@@ -41,14 +41,7 @@ class SavedNode:
     @property
     def own_leaf(self) -> str | None:
         """The key of the leaf that stands here, if this is no container."""
-        here = [leaf.key for leaf in self.leaves if not leaf.path]
-        exact = [key for key in here if key == self.key]
-        if len(here) > 1 and not exact:
-            raise CheckpointError(
-                f"{here[0]!r} and {here[1]!r} collide: they differ only in wrappers such as `module.` and "
-                "`_orig_mod.`. Rename one with `ckpt convert --rename`."
-            )
-        return next(iter(exact or here), None)
+        return next((leaf.key for leaf in self.leaves if not leaf.path), None)
 
     def children(self, live_names: Collection[str] = (), whole_names: Collection[str] = ()) -> list[SavedChild]:
         """Returns the children in their saved order, each paired with the live child of the same name.
@@ -59,13 +52,21 @@ class SavedNode:
             live_names: those of the live children.
             whole_names: those among them for which no saved name is cut in two.
         """
-        saved_names = {str(leaf.path[0]) for leaf in self.leaves if leaf.path}
-        by_plain_name = {unwrapped(name): name for name in live_names if unwrapped(name) and name not in saved_names}
+        leaves = [leaf for leaf in self.leaves if leaf.path]
+        own_names: set[str] = set()
+        if not self.key:
+            own_names = top_names({leaf.key: leaf.path for leaf in leaves}, {name: (name,) for name in live_names})
+        plain_names = {unwrapped(name, own_names) for name in live_names}
+        starts = [_start(leaf.path, live_names, plain_names, own_names) for leaf in leaves]
+        names = _live_names_of([start for start in starts if start is not None], live_names, own_names)
         children: dict[tuple[bool, str], SavedChild] = {}
-        for leaf in self.leaves:
-            if not leaf.path:
-                continue
-            name, step, rest = _match(leaf.path, live_names, by_plain_name)
+        for leaf, start in zip(leaves, starts):
+            name = None if start is None else names.get(start)
+            step = leaf.path[0]
+            rest = leaf.path[1:]
+            if start is not None and name is not None and (start != str(step) or start != name):
+                step = name
+                rest = _after(leaf.path, start.count(".") + 1)
             if name in whole_names and rest and rest != leaf.path[-len(rest) :]:
                 name = None
                 step = leaf.path[0]
@@ -78,20 +79,27 @@ class SavedNode:
         return list(children.values())
 
 
-def _match(
-    path: KeyPath, live_names: Collection[str], by_plain_name: Mapping[str, str]
-) -> tuple[str | None, str | int, KeyPath]:
-    """Returns the live name that a path starts with, if any; its first step; and the rest of it."""
-    first = path[0]
-    if str(first) in live_names and (len(path) == 1 or key_of(path) not in live_names):
-        return str(first), first, path[1:]
+def _start(
+    path: KeyPath, live_names: Collection[str], plain_names: Collection[str], own_names: Collection[str]
+) -> str | None:
+    """Returns the leading segments of a path that may be one of the live names, or None. An exact match comes first."""
+    first = str(path[0])
+    if first in live_names and (len(path) == 1 or key_of(path) not in live_names):
+        return first
     segments = key_of(path).split(".") if live_names else []
-    for count in range(len(segments), 0, -1):
-        start = ".".join(segments[:count])
-        name = start if start in live_names else by_plain_name.get(unwrapped(start))
-        if name is not None:
-            return name, name, _after(path, count)
-    return None, first, path[1:]
+    starts = [".".join(segments[:count]) for count in range(len(segments), 0, -1)]
+    exact = (start for start in starts if start in live_names)
+    proposed = (start for start in starts if unwrapped(start, own_names) in plain_names)
+    return next(itertools.chain(exact, proposed), None)
+
+
+def _live_names_of(starts: Collection[str], live_names: Collection[str], own_names: Collection[str]) -> dict[str, str]:
+    """Returns the live name that each start is paired with. It raises a CheckpointError for a collision."""
+    if all(start in live_names for start in starts):
+        return {start: start for start in starts}
+    pairs = KeyPairs(starts, live_names, own_names)
+    by_name = {name: pairs.saved_key(name) for name in live_names}
+    return {start: name for name, start in by_name.items() if start is not None}
 
 
 def _after(path: KeyPath, segments: int) -> KeyPath:

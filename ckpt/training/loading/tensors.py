@@ -13,7 +13,6 @@ from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import MiB
 from ckpt.live.shards import is_sharded
 from ckpt.live.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
-from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.loading.findings import Findings
@@ -44,7 +43,7 @@ class TensorRestorer:
             self._findings.missing.append(leaf.key)
             return leaf.value
         self._findings.restored += 1
-        heights = self._fitted.heights.get(unwrapped(leaf.key))
+        heights = self._fitted.heights.get(leaf.key)
         if heights or in_place or leaf.is_sharded:
             self.targets.add(leaf.key, source, heights.saved_part(leaf.tensor) if heights else leaf.tensor)
             return leaf.value

@@ -10,7 +10,6 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import CheckpointError, sentence
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.objects import ObjectValue
-from ckpt.tables.keys import KeyIndex
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.loading.plan import LoadPlan
 from ckpt.training.loading.warm_start import WarmStart
@@ -84,8 +83,7 @@ def judge(ranks: Sequence[RankFindings], plan: LoadPlan, checkpoint: Checkpoint,
     unused = [key for key in plan.saved.keys if key not in used and not _is_empty_dict(entries[key])]
     names = _joined(rank.restored for rank in ranks)
     if strict:
-        index = KeyIndex(unused, ())
-        stray = {key for name in names for key in index.below(name)}
+        stray = {key for name in names for key in warm_start.pairs.saved_below(name)}
         problems += leftover_problems(missing, [key for key in unused if key in stray], unused)
     if problems:
         raise CheckpointError(f"Cannot load {checkpoint.location}, and nothing was changed: {sentence(problems[:10])}")

@@ -11,7 +11,7 @@ from ckpt.core.errors import some
 from ckpt.core.tensors.catalog import Entry
 from ckpt.core.text import listed
 from ckpt.formats.codecs.objects import ObjectValue
-from ckpt.tables.keys import unwrapped
+from ckpt.tables.keys import KeyPairs, top_names
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, OptimizerBranch, TensorLeaf
@@ -47,6 +47,7 @@ class WarmStart:
         edits: as they were given.
         catalog: the saved keys that are kept, under their new names.
         saved_keys: the key that each has in the checkpoint.
+        pairs: the one pairing of the load. It has the keys that are left out too, so that no other takes their place.
         selection: what the patterns have made of the checkpoint.
         unmatched: the patterns that name nothing, there or on this rank.
     """
@@ -57,27 +58,36 @@ class WarmStart:
         self.catalog, new_keys = rename(self.selection.catalog(), edits.renames)
         self.saved_keys = {new: old for old, new in new_keys.items()}
         self.unmatched = list(self.selection.unmatched)
-        self._left_out: set[str] = set()  # without wrappers
+        dropped = [key for key in self.selection.names if key not in self.selection.kept]
+        renamed = renamed_text(dropped, edits.renames)
+        live_paths = {node.key: node.path for node in live.root.children.values()}
+        own_names = top_names(checkpoint.catalog.paths, self.catalog.paths, live_paths)
+        self.pairs = KeyPairs([*self.catalog.entries, *renamed], live.leaves, own_names)
+        self._left_out: set[str] = set()  # live keys
+        self._left_out_names: set[str] = set()  # saved keys and their containers, as `pairs` names them
         self._fresh_parameters: set[LiveParameter] = set()
         self._new_keys: set[str] = set()  # left out, and not in the checkpoint either
         if edits.include or edits.exclude:
-            self._leave_out(edits, live, tables)
+            self._leave_out([*dropped, *renamed], live, tables)
 
-    def _leave_out(self, edits: Edits, live: LiveState, tables: Mapping[str, Table]) -> None:
-        dropped = [key for key in self.selection.names if key not in self.selection.kept]
+    def _leave_out(self, dropped: list[str], live: LiveState, tables: Mapping[str, Table]) -> None:
+        edits = self.edits
+        name_of = self.pairs.name_of
         # A live value may have been saved as a container, so the keys above an entry count too.
-        kept = _with_parents(self.catalog.entries)
-        self._left_out = _with_parents([*dropped, *renamed_text(dropped, edits.renames)]) - kept
+        kept = self._names_with_parents(self.catalog.entries)
+        self._left_out_names = self._names_with_parents(dropped) - kept
+        paired = (self.pairs.live_key(key) for key in dropped if key not in self.catalog.entries)
+        self._left_out.update(filter(None, paired))
 
         in_job = Selection(_catalog_of(live, tables), edits.include, edits.exclude)
-        without_source = {key for key in in_job.names if unwrapped(key) not in kept}
-        self._new_keys = set(map(unwrapped, without_source - in_job.kept)) - self._left_out
+        without_source = {key for key in in_job.names if name_of(key) not in kept}
+        self._new_keys = {key for key in without_source - in_job.kept if not self.leaves_out(key)}
         self._left_out.update(self._new_keys)
         self.unmatched = [pattern for pattern in self.unmatched if without_source.isdisjoint(in_job.matches[pattern])]
         for node in reversed(live.nodes):  # children come first
             children = node.children.values() if isinstance(node, Branch) else ()
-            if children and all(self.leaves_out(child.key) for child in children) and unwrapped(node.key) not in kept:
-                self._left_out.add(unwrapped(node.key))
+            if children and all(self.leaves_out(child.key) for child in children) and name_of(node.key) not in kept:
+                self._left_out.add(node.key)
 
         for branch in live.each(OptimizerBranch):
             parameters = branch.optimizer.parameters.values()
@@ -90,7 +100,7 @@ class WarmStart:
 
     def leaves_out(self, key: str) -> bool:
         """Whether the edits are the reason that nothing is loaded at or below a key."""
-        return unwrapped(key) in self._left_out
+        return key in self._left_out or self.pairs.name_of(key) in self._left_out_names
 
     def leaves_out_state_of(self, parameter: LiveParameter) -> bool:
         return parameter in self._fresh_parameters
@@ -103,15 +113,14 @@ class WarmStart:
         """Returns what the renames make of a parameter's name that was saved as a value. A position stays."""
         return renamed_text([saved], self.edits.renames)[0] if isinstance(saved, str) else saved
 
-
-def _with_parents(keys: Iterable[str]) -> set[str]:
-    """Returns the keys without wrappers, and the key of each container above them."""
-    found = set()
-    for key in map(unwrapped, keys):
-        while key and key not in found:
-            found.add(key)
-            key = key.rpartition(".")[0]
-    return found
+    def _names_with_parents(self, keys: Iterable[str]) -> set[str]:
+        """Returns the keys as `pairs` names them, and each container above them."""
+        found = set()
+        for name in map(self.pairs.name_of, keys):
+            while name and name not in found:
+                found.add(name)
+                name = name.rpartition(".")[0]
+        return found
 
 
 def _catalog_of(live: LiveState, tables: Mapping[str, Table]) -> TableCatalog:

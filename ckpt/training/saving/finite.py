@@ -9,11 +9,9 @@ from ckpt.core.arrays import Array, is_finite, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
-from ckpt.live.compat.torch_modules import own_parameters
 from ckpt.live.devices import device_of
 from ckpt.live.tensors import LiveTensor
 from ckpt.tables.classify import is_table_key, is_weight_name
-from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import ModuleBranch, OptimizerBranch, TensorLeaf
 
@@ -32,11 +30,10 @@ def weight_keys(live: LiveState) -> set[str]:
         if is_optimized or isinstance(leaf.value, nn.Parameter) or is_table_key(leaf.key):
             keys.add(leaf.key)
     for branch in live.each(ModuleBranch):
+        names = branch.parameters
         if branch.module is None:  # a bare state dict does not tell its parameters from its buffers
-            names = {unwrapped(name) for name in branch.children if is_weight_name(name)}
-        else:
-            names = {unwrapped(name) for name, _ in own_parameters(branch.module)}
-        keys.update(child.key for name, child in branch.children.items() if unwrapped(name) in names)
+            names = set(filter(is_weight_name, branch.children))
+        keys.update(branch.children[name].key for name in names)
     leaves = live.each(TensorLeaf)
     return {leaf.key for leaf in leaves if leaf.key in keys and is_float(leaf.tensor.dtype)}
 

@@ -25,5 +25,5 @@ def finish_save(plan: SavePlan, team: Team) -> Report:
         report = commit(plan, written, team)
     if plan.delta:
         plan.delta.hashes.mark_committed(plan.save_id)
-    warn(report.notes)
+    warn(note for note in report.notes if note.kind != "partial")
     return report

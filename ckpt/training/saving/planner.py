@@ -72,6 +72,7 @@ class SavePlanner:
         self._rules = {key: rule for report in reports for key, rule in report.rules.items()}
         self._copies = {key: copies_of(self._layout, key, self._may_differ(key)) for key in self._layout.entries}
         self.catalog, self.notes = self._recognize()
+        self.notes += dict.fromkeys(note for report in reports for note in report.notes)
         self._tables = {key: table for table in self.catalog.tables.values() for key in self.catalog.keys_of(table)}
         self._assignments = [Assignment() for _ in reports]
         self._loads = [0] * len(reports)

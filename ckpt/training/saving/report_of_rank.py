@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ckpt.core.errors import UsageError
+from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals, key_of
 from ckpt.core.tensors.records import RANK_COPIES, ContainerRecord
 from ckpt.live.framework import framework
@@ -54,6 +55,7 @@ class SaveReport(RankState):
         positions: by the optimizer's key and the parameter's name, what the state dict calls that parameter.
         parameters: its embeddings, its tied weights and the owners of its optimizers' state.
         layout: how its tables appear in a state dict.
+        notes: as `LiveState` has them.
     """
 
     rules: dict[str, WhenDifferent] = field(default_factory=dict)
@@ -62,13 +64,14 @@ class SaveReport(RankState):
     positions: dict[str, dict[str, int | str]] = field(default_factory=dict)
     parameters: ParameterRecord = field(default_factory=ParameterRecord)
     layout: str = "sharded"
+    notes: list[Note] = field(default_factory=list)
 
 
 def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveReport, dict[str, bytes]]:
     """Returns the report, and the pickle of each plain value."""
     if RANK_COPIES in live.root.children:
         raise UsageError(f"The top-level name {RANK_COPIES!r} is reserved. Rename it.")
-    report = SaveReport({}, live.described_tables(rank == 0), live.routings)
+    report = SaveReport({}, live.described_tables(rank == 0), live.routings, notes=live.notes)
     report.parameters = parameter_record(live)
     values = {}
     for key, leaf in live.leaves.items():

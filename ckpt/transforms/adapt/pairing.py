@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.tables.classify import form_for, is_fused_state, split_owner
-from ckpt.tables.keys import KeyIndex, unwrapped
+from ckpt.tables.keys import KeyPairs, top_names, unwrapped
 from ckpt.tables.layout import TargetLayout
 from ckpt.tables.sharding import COLUMN_WISE, TableSharding
 from ckpt.tables.table import Form, Plain, State, Table, TableCatalog, Unknown
@@ -41,15 +41,16 @@ class Pairing:
     def __init__(self, source: TableCatalog, target: TargetLayout) -> None:
         self._source = source
         self._target = target
+        self._pairs = target.pairs or KeyPairs(source.entries, target.tensors, top_names(source.paths, target.paths))
         self.saved_keys: dict[str, str] = {}
         self.collisions: dict[str, CheckpointError] = {}
         for key in target.tensors:
             try:
-                saved = key if key in source.entries else self._index.find(key)
+                saved = self._pairs.saved_key(key)
             except CheckpointError as error:
                 self.collisions[key] = error
                 continue
-            if saved is not None:
+            if saved is not None and saved in source.entries:  # a warm start pairs the keys that it leaves out too
                 self.saved_keys[key] = saved
         self.target_keys = {saved: key for key, saved in self.saved_keys.items()}
 
@@ -70,10 +71,6 @@ class Pairing:
     def settings_of(self, state: State) -> dict[str, Any]:
         """Returns what the source records about this state's parameter, beside the optimizer's state dict."""
         return self._settings.get(unwrapped(state.owner), {})
-
-    @functools.cached_property
-    def _index(self) -> KeyIndex:
-        return KeyIndex(self._source.entries, {**self._target.paths, **self._target.tensors})
 
     @functools.cached_property
     def _settings(self) -> dict[str, dict[str, Any]]:
@@ -103,7 +100,8 @@ class Pairing:
         other_kind = Parameter(parameter.owner, not parameter.fused)
         if other_kind in self._saved_parameters and other_kind not in self._claimed:
             return self._saved_parameters[other_kind]
-        keys = [] if self._target.is_planned else self._index.below(parameter.owner)
+        keys = [] if self._target.is_planned else self._pairs.saved_below(parameter.owner)
+        keys = [key for key in keys if key in self._source.entries]
         if keys:
             return self._state_without_table(keys, parameter, new)
         return self._state_of_other_optimizer(parameter, new)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckpt.live.compat.exact_state import ExactState
+from ckpt.tables.keys import unwrapped
 from ckpt.training.capture.nodes import Branch, FlatOptimizerBranch, Node, OptimizerBranch, TensorLeaf
 from ckpt.training.capture.optimizers import LiveOptimizer
 from ckpt.training.loading.changes import JobChanges, Phase
@@ -67,7 +68,8 @@ class FlatOptimizerRestorer:
     def _find_resized(self, optimizer: LiveOptimizer) -> None:
         """Gives each resized table its key, so that its state is resized with it. A flat dict has only its name."""
         for parameter in optimizer.parameters.values():
-            parameter.key = next((key for key in self._fitted.heights if f".{key}".endswith(f".{parameter.name}")), "")
+            ending = f".{unwrapped(parameter.name)}"
+            parameter.key = next((key for key in self._fitted.heights if f".{unwrapped(key)}".endswith(ending)), "")
 
 
 def _was_flat(saved: SavedNode) -> bool:

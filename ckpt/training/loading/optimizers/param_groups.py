@@ -61,7 +61,7 @@ class GroupRestorer:
             assert parameters[0].owner
             keyed = KeyedGroup(group, parameters[0].owner, saved_group.settings)
             for parameter in parameters:
-                recorded = saved.settings.get(parameter.name, {})
+                recorded = saved.settings_of(parameter)
                 keyed.kernel = keyed.kernel or recorded.get("kernel", {})
                 if "inner" in recorded:
                     keyed.inner_entries = from_text(parameter.name, recorded["inner"], self._saved_state.allow)

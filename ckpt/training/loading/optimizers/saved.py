@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core.notes import Note
-from ckpt.tables.keys import unwrapped
+from ckpt.tables.keys import KeyPairs, paired
 from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.capture.settings import saved_group
@@ -73,9 +73,10 @@ class SavedOptimizer:
         self._warm_start = warm_start
         self._findings = findings
         recorded = self._saved_state.catalog.settings
-        own_keys = [name for name in (key, *recorded) if name in recorded and unwrapped(name) == unwrapped(key)]
-        self.settings: Mapping[str, dict[str, Any]] = recorded[own_keys[0]] if own_keys else {}
-        self.exists = saved is not None or bool(own_keys)
+        same_names = [name for name in recorded if warm_start.pairs.name_of(name) == warm_start.pairs.name_of(key)]
+        recorded_key = paired([key], same_names).get(key)
+        self.settings: Mapping[str, dict[str, Any]] = recorded[recorded_key] if recorded_key is not None else {}
+        self.exists = saved is not None or recorded_key is not None
         self._leaves = saved.leaves if saved else []
         parts = {child.name: child.node for child in saved.children(PARTS)} if saved else {}
         self._groups_node = parts.get("param_groups")
@@ -120,7 +121,9 @@ class SavedOptimizer:
         """The saved parameter of each live one that has any."""
         live = list(self.live.parameters.values())
         by_name = self._by_name()
-        matches = {parameter: by_name[parameter.name] for parameter in live if parameter.name in by_name}
+        pairs = KeyPairs(by_name, (parameter.name for parameter in live if parameter.name))
+        saved_names = {parameter: pairs.saved_key(parameter.name) for parameter in live}
+        matches = {parameter: by_name[name] for parameter, name in saved_names.items() if name is not None}
         if len(matches) == len(live):
             return matches
         if not (self.has_groups and self.live.groups):
@@ -137,17 +140,20 @@ class SavedOptimizer:
             own = [place for place in places if place[1] is None or self._rank in place[1]]
             saved_id, ranks = (own or places)[0]
             by_name[name] = SavedParameter(str(saved_id), ranks and tuple(ranks))
+        ids = {}  # by the names that the state dict itself has
         if not any("positions" in settings for settings in self.settings.values()):
             for group in self.groups():
                 for saved_id, name in zip(group["params"], group.get("param_names") or group["params"]):
                     if isinstance(name, str):
-                        by_name[unwrapped(name)] = SavedParameter(str(saved_id))
+                        ids[name] = str(saved_id)
         # Beside positions, a name stands for state that belongs to no parameter.
-        goes_by_position = any(saved_id.isdigit() for saved_id in self.parameter_ids())
-        for saved_id in self.states:
-            if not saved_id.isdigit() and not goes_by_position:
-                known = by_name.get(unwrapped(saved_id))
-                by_name[unwrapped(saved_id)] = SavedParameter(saved_id, known.ranks if known else None)
+        if not any(saved_id.isdigit() for saved_id in self.parameter_ids()):
+            listed = set(ids.values())
+            ids.update({text: text for text in self.states if not text.isdigit() and text not in listed})
+        recorded_names = paired(ids, by_name)  # earlier releases have recorded names without their wrappers
+        recorded = {name: by_name.pop(recorded_name) for name, recorded_name in recorded_names.items()}
+        for name, saved_id in ids.items():
+            by_name[name] = SavedParameter(saved_id, recorded[name].ranks if name in recorded else None)
         return by_name
 
     def _with_positions(
@@ -183,6 +189,14 @@ class SavedOptimizer:
                     self._findings.notes.append(Note("unchecked", f"{self.key}.state.{parameter.name}", message))
         return matches
 
+    def settings_of(self, parameter: LiveParameter) -> Mapping[str, Any]:
+        """Returns what the manifest records about a live parameter."""
+        return self.settings.get(self._recorded_names.get(parameter.name, ""), {})
+
+    @functools.cached_property
+    def _recorded_names(self) -> dict[str, str]:
+        return paired((parameter.name for parameter in self.live.parameters.values()), self.settings)
+
     def group_of(self, parameter: LiveParameter) -> SavedGroup | None:
         """Returns the group that a live parameter was saved in."""
         saved = self.matches.get(parameter)
@@ -191,7 +205,7 @@ class SavedOptimizer:
             index = self._group_indexes[saved.ranks].get(saved.id)
             if index is not None:
                 return SavedGroup(index, without_members(groups[index]))
-        settings = self.settings.get(parameter.name, {})
+        settings = self.settings_of(parameter)
         # A table that has changed between the fused and the dense optimizer does not bring its rate along.
         if "group" in settings and ("kernel" in settings) == parameter.is_fused:
             return SavedGroup(None, saved_group(self.key, settings, self._saved_state.allow))
