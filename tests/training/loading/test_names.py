@@ -191,6 +191,8 @@ def test_a_keyed_optimizer_that_is_not_found_is_reported(tmp_path):
 
 
 def test_a_search_that_stops_at_its_limit_is_reported(tmp_path):
-    find = through([[n] for n in range(20_000)] + [[layers(1)]], lambda items: items[-1][0])
+    items = [[n] for n in range(30_000)]
+    items[15_000] = [layers(1)]
+    find = through(items, lambda items: items[15_000][0])
     with pytest.warns(ckpt.CheckpointWarning, match="too many objects"):
         ckpt.save(tmp_path / "a", {"app": Hiding(find)})
