@@ -9,7 +9,7 @@ from ckpt.commit.job import JobOptions
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
-from ckpt.core.text import Overrides
+from ckpt.core.text import Overrides, pairs
 from ckpt.core.topology import Topology
 from ckpt.diagnose.statistics import non_finite_dense_notes
 from ckpt.engine.pool import Progress
@@ -19,6 +19,7 @@ from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.dcp.parts import parts_after_edits
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.kinds.managed_collision import id_map_of
+from ckpt.tables.parameters import with_embeddings
 from ckpt.tables.table import TableCatalog
 from ckpt.transforms.adapt import moving
 from ckpt.transforms.cast import cast
@@ -29,9 +30,10 @@ from ckpt.transforms.rows.quantize import chosen_bits
 from ckpt.transforms.rows.quantize import quantize as quantize_tables
 from ckpt.transforms.rows.remap import remap as remap_tables
 from ckpt.transforms.rows.resize import resize as resize_tables
+from ckpt.transforms.rows.row_edits import ready_for_edits
 from ckpt.transforms.rows.set_rows import set_rows
 from converters import formats
-from converters.inputs import Inputs, TablePaths
+from converters.inputs import Inputs, TablePaths, table_paths
 from converters.options import parse_dtype, parse_routing, parse_rows, with_source_blocks
 from converters.planning.planner import choose_plan
 from converters.result import Result
@@ -72,7 +74,7 @@ def convert(
 
     DCP keeps the source's ranks and folders. The other formats are for one process. Every edit names keys and tables
     as the source does, since renaming comes last. The order is `include` and `exclude`, `remap`, `resize`, `set`,
-    `quantize`, `dtype`, `rename`.
+    `quantize`, `dtype`, `rename`. An edit of a table takes along its optimizer state and the keys that are tied to it.
 
     Args:
         src: The checkpoint, in any format.
@@ -136,18 +138,28 @@ def convert(
             catalog, move_notes = moving.record_input_hash_sizes(catalog, routing, context)
         else:
             catalog, move_notes = _for_one_process(catalog, routing, context)
+        recorded = catalog.parameters
+        patterns = [*table_paths(catalog, remap), *pairs(resize, default=""), *table_paths(catalog, set)]
+        named = [table for pattern, _ in patterns for table in catalog.find(pattern, or_embeddings=True)]
+        catalog, tie_notes = ready_for_edits(catalog, named, context)
         maps = inputs.open_maps(catalog, remap, context)
-        catalog, remap_notes = remap_tables(catalog, maps, seed, inputs.shuffles)
+        catalog, remap_notes = remap_tables(catalog, maps, seed, inputs.shuffles, context)
         rows = parse_rows(catalog, resize)
         catalog, resize_notes = resize_tables(catalog, rows, seed, routing, context)
         sources = inputs.open_sources(catalog, set)
         catalog, set_notes = set_rows(catalog, sources, inputs.shuffles, context)
+    # Ties were looked for only among the edited tables, so what was found is no record.
+    catalog = replace(catalog, parameters=recorded)
+    catalog = with_embeddings(catalog, [table for key in bits for table in catalog.find(key, or_embeddings=True)])
+    originals = {**{key: catalog.tables[key] for key in bits}, **originals}
     catalog, quantize_notes = quantize_tables(catalog, bits)
     inputs.keep_only(catalog.entries)
-    notes += [*move_notes, *remap_notes, *resize_notes, *inputs.notes, *set_notes, *quantize_notes]
+    notes += [*move_notes, *tie_notes, *remap_notes, *resize_notes, *inputs.notes, *set_notes, *quantize_notes]
     if bits:  # an export is about to be served. Its tables' rows are checked as they are quantized.
         notes += non_finite_dense_notes(checkpoint, catalog, resources.between(checkpoint.location))
     catalog = recut(catalog, only=[*maps, *rows, *sources, *bits])
+    # No plan lists torch's own embeddings, so they stay tables only if they are quantized.
+    catalog = replace(catalog, tables={key: table for key, table in catalog.tables.items() if key in originals})
     if dtype is not None:
         catalog, cast_notes = cast(catalog, parse_dtype(dtype))
         notes += cast_notes

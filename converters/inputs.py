@@ -27,6 +27,7 @@ from ckpt.transforms.rows.remap import RowMap, require_remappable
 from ckpt.transforms.rows.set_rows import RowSource
 from ckpt.transforms.rows.set_table import SavedRows
 from ckpt.transforms.rows.shuffle import Shuffles, Task
+from ckpt.transforms.rows.ties import with_tied_tables
 
 TablePaths = Mapping[str, PathLike] | Iterable[str]
 
@@ -72,11 +73,11 @@ class Inputs:
 
     def _locations(self, catalog: TableCatalog, paths: TablePaths, option: str, value: str) -> dict[str, Location]:
         locations: dict[str, Location] = {}
-        for pattern, path in _table_paths(paths):
+        for pattern, path in table_paths(catalog, paths):
             if not pattern or not path:
                 raise UsageError(f"Write {option} as TABLE={value}, as in {option} user=rows.npy.")
             location = locate(path, self._storage_options)
-            for table in catalog.match(pattern):
+            for table in with_tied_tables(catalog, catalog.match(pattern)):
                 if locations.setdefault(table.key, location) != location:
                     raise UsageError(f"{option} names table {table.full_name!r} twice. Give it one {value}.")
         return locations
@@ -158,13 +159,19 @@ class Inputs:
         return total_stats(receipts)
 
 
-def _table_paths(paths: TablePaths) -> list[tuple[str, PathLike]]:
-    """A path may have `=` in it, as Hive's folders do, so the table ends at the first one."""
+def table_paths(catalog: TableCatalog, paths: TablePaths) -> list[tuple[str, PathLike]]:
+    """Returns the pattern and the path of each `TABLE=PATH`, or of each item of a mapping."""
     if isinstance(paths, Mapping):
         return list(paths.items())
     texts = [paths] if isinstance(paths, (str, os.PathLike)) else paths
-    parts = [str(text).partition("=") for text in texts]
-    return [(table.strip(), path.strip()) for table, _, path in parts]
+    return [_split(catalog, str(text)) for text in texts]
+
+
+def _split(catalog: TableCatalog, text: str) -> tuple[str, PathLike]:
+    """Both a name and a path may have `=`, as Hive's folders do. The longest start that is a table's name counts."""
+    ends = [index for index, character in enumerate(text) if character == "="] or [len(text)]
+    end = next((end for end in reversed(ends) if catalog.exactly_named(text[:end])), ends[0])
+    return text[:end], text[end + 1 :]
 
 
 def _task_unit(task: Task) -> CallUnit:

@@ -13,6 +13,7 @@ from ckpt.tables.sharding import equal_blocks
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.adapt.moving import IdRouting
 from ckpt.transforms.blocks import state_blocks
+from ckpt.transforms.rows.ties import with_tied_tables
 
 _FLOATS = [name for name in DTYPE_NAMES if "float" in name and "e8m0" not in name]
 _ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -35,7 +36,7 @@ def parse_rows(catalog: TableCatalog, sizes: Overrides) -> dict[str, int]:
         count = parse_count(text)
         if not pattern or not count:
             raise UsageError(f"Write --resize as TABLE=ROWS with at least one row, not {pattern}={text}.")
-        for table in catalog.match(pattern):
+        for table in with_tied_tables(catalog, catalog.match(pattern)):
             if count * table.dim > MAX_TENSOR_BYTES:
                 raise UsageError(f"With {text} rows, {table.full_name!r} would be past the limit of 2**50 elements.")
             rows[table.key] = count

@@ -17,6 +17,7 @@ from ckpt.diagnose.id_maps import Fullness, fullness
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.tables.parameters import with_embeddings
 from ckpt.tables.table import Table, TableCatalog
 
 
@@ -102,7 +103,7 @@ def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOption
         storage_options: for fsspec, if the path is a URL.
     """
     checkpoint = Checkpoint(locate(path, storage_options), allow, or_dumps=True)
-    catalog = checkpoint.catalog
+    catalog = with_embeddings(checkpoint.catalog)
     manifest = checkpoint.manifest
     with Resources().between(checkpoint.location).context() as context:
         tables = [_summarize(table, catalog, context) for table in catalog.tables.values()]
@@ -170,6 +171,7 @@ def _summarize(table: Table, catalog: TableCatalog, context: Context) -> TableSu
     weight = catalog.tensor(table.key)
     sharding = table.sharding
     heights = np.array(sharding.heights(table.topology))
+    is_torchs_own = table.key in (catalog.parameters.embeddings or ())
     return TableSummary(
         table=table.full_name,
         key=table.key,
@@ -182,7 +184,7 @@ def _summarize(table: Table, catalog: TableCatalog, context: Context) -> TableSu
         column_blocks_known=table.has_known_blocks,
         shards=len(heights) * len(sharding.widths),
         empty_shards=int((heights == 0).sum()) * len(sharding.widths),
-        description=table.describe(),
+        description="torch embedding" if is_torchs_own else table.describe(),
         optimizer_state=[StateSummary(state.key, state.name, state.form.value) for state in table.states],
         id_shards=fullness(catalog, table, context),
         input_hash_size=table.record.input_hash_size,

@@ -54,7 +54,7 @@ class StateOwners:
 
     def _named(self, name: str, optimizer: str) -> list[str]:
         """The exact name counts first. The optimizer may also have seen the model through other wrappers."""
-        keys = self._by_ending.get(name) or self._by_ending.get(_plain_name(name))
+        keys = self._by_ending.get(name) or self._by_ending.get(unwrapped(name))
         return [likeliest_parameter(keys, optimizer, name)] if keys else []
 
     @functools.cached_property
@@ -105,11 +105,6 @@ def with_embeddings(catalog: TableCatalog, named: Iterable[Table] | None = None)
     chosen = catalog.embeddings.values() if named is None else named
     added = {table.key: table for table in chosen if table.key not in catalog.tables}
     return with_owned_states(replace(catalog, tables={**catalog.tables, **added}), added) if added else catalog
-
-
-def _plain_name(name: str) -> str:
-    """Returns a parameter's name without wrappers. Unlike a key, it may start with one."""
-    return unwrapped(f"model.{name}").removeprefix("model.")
 
 
 def _recorded_names(catalog: TableCatalog) -> _Names:

@@ -367,12 +367,16 @@ class TableCatalog(Catalog):
         A name may contain `*` or end in a space, so the pattern is tried as it is first.
         """
         for name in dict.fromkeys((pattern, pattern.strip())):
-            found = self._names.exactly(name) or self._unrecorded_embeddings(name)
+            found = self.exactly_named(name)
             if not found and is_glob(name):
                 found = self._names.matching(name)
             if found:
                 return found
         return []
+
+    def exactly_named(self, name: str) -> list[Table | Dump]:
+        """Returns what `named` does for a name that is no glob."""
+        return self._names.exactly(name) or self._unrecorded_embeddings(name)
 
     def find(self, pattern: str, or_embeddings: bool = False) -> list[Table]:
         """Returns those of the `named` that are among its `tables`, and torch's own embeddings if they are wanted."""

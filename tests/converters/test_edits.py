@@ -190,10 +190,11 @@ def test_weights_are_cast_whatever_they_are_called(tmp_path):
     assert {tensor.dtype for tensor in stock.read_dcp(tmp_path / "b").values()} == {torch.float16}
 
 
-def test_state_that_a_resize_cannot_follow_is_named(tmp_path):
+def test_state_that_a_resize_cannot_follow_is_refused(tmp_path):
     source = write_dcp(tmp_path / "a", stock.one_table(TABLE, optim={"state": {0: {"sum": TABLE}}}))
-    notes = converters.convert(source, tmp_path / "b", resize={"t": 20}).notes
-    assert [note.key for note in notes if note.kind == "unconverted"] == ["optim.state.0.sum"]
+    with pytest.raises(ckpt.CheckpointError, match=r"'optim\.state\.0\.sum' may belong to table .*--exclude"):
+        converters.convert(source, tmp_path / "b", resize={"t": 20})
+    converters.convert(source, tmp_path / "b", resize={"t": 20}, exclude="optim")
 
 
 @pytest.mark.parametrize("first", [0, 1])

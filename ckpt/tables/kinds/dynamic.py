@@ -93,7 +93,7 @@ def _is_in_module(table: Table, dump: Dump) -> bool:
     """Whether the table is in the dump's collection. Keys may have a prefix that the dump's path lacks."""
     if not dump.module:
         return False
-    return f".{unwrapped(table.record.module)}".endswith(f".{unwrapped(dump.module)}")
+    return unwrapped(f".{table.record.module}.").endswith(unwrapped(f".{dump.module}."))
 
 
 def _could_stand_in(table: Table, dump: Dump) -> bool:

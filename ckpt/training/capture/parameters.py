@@ -2,36 +2,38 @@
 
 from torch import nn
 
-from ckpt.live.compat.torch_modules import walk
-from ckpt.tables.keys import unwrapped
+from ckpt.live.compat.torch_modules import own_parameters, walk
+from ckpt.tables.keys import paired
 from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, ModuleBranch, OptimizerBranch, TensorLeaf
+
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 def parameter_record(live: LiveState) -> ParameterRecord:
     """Returns this rank's record. A bare state dict does not show which of its matrices are embeddings."""
     has_all_modules = all(branch.module is not None for branch in live.each(ModuleBranch))
     embeddings = tuple(embedding_keys(live)) if has_all_modules else None
-    return ParameterRecord(embeddings, _ties(live), _state_owners(live))
+    return ParameterRecord(embeddings, tied_keys(live), _state_owners(live))
 
 
 def embedding_keys(live: LiveState) -> list[str]:
     """Returns the weights of `nn.Embedding` and `nn.EmbeddingBag` modules, those in TorchRec's collections too."""
     keys = []
     for branch in live.each(ModuleBranch):
-        leaves = {name: leaf for name, leaf in branch.children.items() if isinstance(leaf, TensorLeaf)}
+        if branch.module is None:
+            continue
+        weights = {f"{prefix}weight" for prefix, module in walk(branch.module) if isinstance(module, _EMBEDDINGS)}
+        parameters = [name for name, _ in own_parameters(branch.module)]
         # A state dict leaves out some wrappers that the modules' own names have.
-        by_plain_key = {unwrapped(leaf.key): leaf for leaf in leaves.values()}
-        for prefix, module in walk(branch.module) if branch.module is not None else ():
-            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-                leaf = leaves.get(f"{prefix}weight") or by_plain_key.get(unwrapped(f"{branch.key}.{prefix}weight"))
-                if leaf:
-                    keys.append(leaf.key)
+        for name, in_state in paired([*parameters, *weights], branch.children).items():
+            if name in weights:
+                keys.append(branch.children[in_state].key)
     return keys
 
 
-def _ties(live: LiveState) -> tuple[tuple[str, ...], ...]:
+def tied_keys(live: LiveState) -> tuple[tuple[str, ...], ...]:
     """Returns the groups of matrices that have the same memory."""
     by_memory: dict[object, list[str]] = {}
     for leaf in live.each(TensorLeaf):

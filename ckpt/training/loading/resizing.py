@@ -1,28 +1,30 @@
 """`load(resize=True)`: a table of another height takes the saved rows that fit, and keeps its own others."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from msgspec import structs
-from torch import nn
 
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
+from ckpt.core.tensors.catalog import Value
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.live.compat.torch_modules import walk
 from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor, torch_dtype
-from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.layout import TargetLayout
+from ckpt.tables.parameters import StateOwners
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
 from ckpt.training.capture.live_state import LiveState
-from ckpt.training.capture.nodes import ModuleBranch, TensorLeaf
+from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.capture.parameters import embedding_keys, tied_keys
 from ckpt.transforms.adapt.moving import IdRouting
 from ckpt.transforms.adapt.pairing import Pairing
 from ckpt.transforms.edits import TableEdit, apply_edits
 from ckpt.transforms.gather import zeros
-from ckpt.transforms.rows.resize import Resized, resize_note, resized_table
+from ckpt.transforms.rows.resize import Resized, leading_rows, resize_note, resized_table
+from ckpt.transforms.rows.sparse_state import SparseState
 
 _FILLED = "keep their own values"
 
@@ -66,15 +68,18 @@ class Resizer:
     def resize(self, source: TableCatalog, context: Context) -> tuple[TableCatalog, list[Note]]:
         pairing = Pairing(source, self._layout)
         edits = []
+        by_row: dict[str, Heights] = {}  # by the saved key
         for key, new in pairing.tables.items():
             old = source.tables[key]
             if old.rows != new.rows and old.dim == new.dim:
                 edit_of = self._by_id if id_map_of(old) else self._by_row
                 edits.append(edit_of(source, old, new, context))
+                if not id_map_of(old):
+                    by_row[key] = Heights(old.rows, new.rows)
         source, notes = apply_edits(source, edits)
 
         entries = dict(source.entries)
-        for key in self._plain_embeddings():
+        for key in self._other_matrices():
             saved_key = pairing.saved_keys.get(key, "")
             saved = entries.get(saved_key)
             shape = self._layout.tensors[key].shape
@@ -83,11 +88,15 @@ class Resizer:
                 self.heights[key] = heights
                 entries[saved_key] = heights.fitted(saved)
                 notes.append(resize_note(saved_key, *heights, f"those that were not saved {_FILLED}"))
+                by_row[saved_key] = heights
+        entries.update(_sparse_states(source, by_row, context))
         return replace(source, entries=entries), notes
 
     def _by_row(self, source: TableCatalog, old: Table, new: Table, context: Context) -> TableEdit:
         for key in (new.key, *(state.key for state in new.states if state.form not in COUNTERS)):
             self.heights[key] = Heights(old.rows, new.rows)
+        if not new.states:  # a plain optimizer's state is fitted as it is filled, once its parameter is known
+            old = replace(old, states=tuple(state for state in old.states if not state.is_positional))
         # It keeps its column blocks, from which `adapt` converts its state.
         target = replace(old, sharding=structs.replace(old.sharding, shape=new.sharding.shape, row_blocks=()))
         return resized_table(source, old, target, zeros, _FILLED, IdRouting(), context)
@@ -101,11 +110,23 @@ class Resizer:
         target = replace(old, sharding=new.sharding, topology=new.topology)
         return resized_table(source, old, target, fill, _FILLED, routing, context)
 
-    def _plain_embeddings(self) -> list[str]:
-        """Returns the weights of torch's own embedding modules, whose keys do not show that they are tables."""
-        names = set()
-        for branch in self._live.each(ModuleBranch):
-            for prefix, module in walk(branch.module) if branch.module is not None else ():
-                if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-                    names.add(unwrapped(f"{branch.key}.{prefix}weight"))
-        return [key for key in self._layout.tensors if unwrapped(key) in names and key not in self._layout.tables]
+    def _other_matrices(self) -> list[str]:
+        """Returns torch's own embeddings, and the heads that are tied to a table. Their keys do not show that."""
+        tables = self._layout.tables
+        keys = dict.fromkeys(embedding_keys(self._live))
+        for group in tied_keys(self._live):
+            if any(key in keys or (key in tables and not id_map_of(tables[key])) for key in group):
+                keys.update(dict.fromkeys(group))
+        return [key for key in keys if key in self._layout.tensors and key not in tables]
+
+
+def _sparse_states(source: TableCatalog, heights: Mapping[str, Heights], context: Context) -> dict[str, Value]:
+    """Returns the sparse optimizer state of these saved weights, with the job's rows."""
+    resized = {}
+    for state, weights in StateOwners(source).parameters.items() if heights else ():
+        own = next((heights[key] for key in weights if key in heights), None)
+        for key in source.with_copies(state) if own else ():
+            sparse = SparseState.of(source.entries[key], context)
+            if own and sparse and sparse.shape[:1] == (own.saved,):
+                resized[key] = sparse.moved(key, own.live, leading_rows(own.live), context)
+    return resized

@@ -1,5 +1,6 @@
 """`adapt`: a saved catalog as a layout wants it. Loading, resharding and serving all come here."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -149,8 +150,9 @@ class _Adapter:
     def _shape_hint(self, key: str, source: LazyTensor) -> str:
         shape = self._target.tensors[key].shape
         if key.endswith(".weight") and len(shape) == 2 and source.shape[1:] == shape[1:]:
-            name = key.split(".")[-2]
-            return f" (resize=True and `ckpt convert --resize {name}={shape[0]}` change a table's rows)"
+            name = self._source.shortest_name(self._pairing.saved_keys.get(key, key))
+            size = shlex.quote(f"{name}={shape[0]}")
+            return f" (resize=True and `ckpt convert --resize {size}` change a table's rows)"
         if is_row_wise_state(key, shape) and len(source.shape) == 1:
             return " (row-wise state goes to other column blocks only if its table is saved and loaded with it)"
         return ""

@@ -10,7 +10,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.records import RANK_COPIES, copied_key
 from ckpt.core.text import listed
 from ckpt.tables.dumps import Dump
-from ckpt.tables.keys import keys_below, unwrapped
+from ckpt.tables.keys import keys_below, top_names, unwrapped
 from ckpt.tables.names import is_glob
 from ckpt.tables.parameters import StateOwners, with_embeddings
 from ckpt.tables.table import Form, Table, TableCatalog
@@ -204,5 +204,6 @@ class _KeyFinder:
 
     @functools.cached_property
     def _unwrapped_names(self) -> dict[str, str]:
-        names = {key: unwrapped(key) for key in self.names}
+        own_names = top_names(self._catalog.paths)
+        names = {key: unwrapped(key, own_names) for key in self.names}
         return {key: name for key, name in names.items() if name != key}

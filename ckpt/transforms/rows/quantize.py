@@ -15,6 +15,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import QuantizationError, Stats
 from ckpt.core.tensors.lazy import LazyTensor, Origin
 from ckpt.core.text import Overrides, format_size, normal_name, pairs
+from ckpt.tables.names import is_glob
 from ckpt.tables.sharding import TABLE_WISE, TableSharding
 from ckpt.tables.table import QBIAS, QSCALE, Table, TableCatalog
 from ckpt.transforms.edits import TableEdit, apply_edits
@@ -31,13 +32,18 @@ def chosen_bits(catalog: TableCatalog, choices: Overrides) -> dict[str, int]:
         number = normal_name(text).removeprefix("int")
         if number not in ("8", "4"):
             raise UsageError(f"Tables are quantized to int8 or int4, not to {text!r}.")
-        bits.update({table.key: int(number) for table in catalog.match(pattern)})
+        # TorchRec serves only its own tables quantized, so a glob leaves torch's embeddings alone.
+        tables = catalog.match(pattern, or_embeddings=not is_glob(pattern))
+        bits.update({table.key: int(number) for table in tables})
     return bits
 
 
 def quantize(catalog: TableCatalog, bits: Mapping[str, int]) -> tuple[TableCatalog, list[Note]]:
     """Returns the catalog with these tables quantized to this many bits, by the key of their weight."""
-    return apply_edits(catalog, [_quantize_table(catalog, catalog.tables[key], count) for key, count in bits.items()])
+    edits = [_quantize_table(catalog, catalog.tables[key], count) for key, count in bits.items()]
+    quantized, notes = apply_edits(catalog, edits)
+    floats = {key: key for key in quantized.entries if key not in bits}  # a head stays as it is, and is no longer tied
+    return replace(quantized, parameters=catalog.parameters.with_keys(floats)), notes
 
 
 def _quantize_table(catalog: TableCatalog, table: Table, bits: int) -> TableEdit:

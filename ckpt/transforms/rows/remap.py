@@ -16,11 +16,10 @@ from ckpt.core.tensors.lazy import LazyTensor, Region
 from ckpt.core.text import format_shape
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Form, Table, TableCatalog
-from ckpt.transforms.adapt.optimizer_keys import unnamed_state_notes
-from ckpt.transforms.edits import TableEdit, apply_edits
+from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.gather import Fill, zeros
 from ckpt.transforms.rows.resize import UniformRows
-from ckpt.transforms.rows.row_edits import require_float_rows
+from ckpt.transforms.rows.row_edits import apply_row_edits, require_float_rows
 from ckpt.transforms.rows.shuffle import Batch, Feed, Shuffles
 
 FRESH = -1
@@ -64,6 +63,16 @@ class RowMap:
     def fresh_rows(self) -> int:
         return self.rows - len(self._pairs)
 
+    def move(self, rows: Array) -> tuple[Array, Array]:
+        """It is a `RowMove`. An old row may have several new ones."""
+        low_bits = np.uint64((1 << int(self._shift)) - 1)
+        lowest = rows.astype(np.uint64) << self._shift
+        starts = np.searchsorted(self._pairs, lowest)
+        counts = np.searchsorted(self._pairs, lowest | low_bits, side="right") - starts
+        places = np.repeat(np.arange(len(rows)), counts)
+        repetition = np.arange(len(places)) - (np.cumsum(counts) - counts)[places]
+        return places, (self._pairs[starts[places] + repetition] & low_bits).view(np.int64)
+
     def feeds(self, source: LazyTensor, height: int) -> Iterator[Feed]:
         """Yields feeds that read the source once, from top to bottom, and give its rows their new numbers."""
         for start in range(0, len(self._pairs), height):
@@ -103,7 +112,7 @@ def _check_range(name: str, old: Array, first: int, table: Table) -> None:
 
 def require_remappable(catalog: TableCatalog, table: Table) -> None:
     """Refuses a table in which an id is not the number of its row."""
-    require_float_rows(catalog, table, "be remapped")
+    require_float_rows(catalog, table, "be remapped", or_copies=True)
     if id_map_of(table):
         raise UsageError(
             f"Table {table.full_name!r} cannot be remapped: it is a managed-collision table, whose id map decides "
@@ -112,12 +121,11 @@ def require_remappable(catalog: TableCatalog, table: Table) -> None:
 
 
 def remap(
-    catalog: TableCatalog, maps: Mapping[str, RowMap], seed: int, shuffles: Shuffles
+    catalog: TableCatalog, maps: Mapping[str, RowMap], seed: int, shuffles: Shuffles, context: Context
 ) -> tuple[TableCatalog, list[Note]]:
     """Returns the catalog after these maps, by the key of the weight. Fresh rows are drawn from `seed`."""
-    edits = [_remap_table(catalog, catalog.tables[key], row_map, seed, shuffles) for key, row_map in maps.items()]
-    remapped, notes = apply_edits(catalog, edits)
-    return remapped, [*unnamed_state_notes(catalog, [catalog.tables[key] for key in maps]), *notes]
+    edits = [(_remap_table(catalog, catalog.tables[key], own, seed, shuffles), own.move) for key, own in maps.items()]
+    return apply_row_edits(catalog, edits, context)
 
 
 def _remap_table(catalog: TableCatalog, table: Table, row_map: RowMap, seed: int, shuffles: Shuffles) -> TableEdit:
@@ -125,14 +133,16 @@ def _remap_table(catalog: TableCatalog, table: Table, row_map: RowMap, seed: int
         fresh = _Filled(source.dtype, (row_map.rows, *source.shape[1:]), fill)
         return shuffles.add(key, fresh, row_map.is_kept, functools.partial(row_map.feeds, source))
 
-    tensors = {table.key: remapped(table.key, catalog.tensor(table.key), UniformRows(table, row_map.rows, seed))}
+    fresh_rows = UniformRows(table, row_map.rows, seed)
+    tensors = {key: remapped(key, catalog.tensor(key), fresh_rows) for key in catalog.with_copies(table.key)}
     for state in table.states:
-        source = catalog.tensor(state.key)
-        if state.form is Form.ROW_WISE:
-            boxes = [Box((block * table.rows,), (table.rows,)) for block in range(table.blocks.count)]
-            tensors[state.key] = _Stacked([remapped(state.key, Region(source, box), zeros) for box in boxes])
-        elif state.form not in COUNTERS:
-            tensors[state.key] = remapped(state.key, source, zeros)
+        for key in catalog.with_copies(state.key):
+            source = catalog.tensor(key)
+            if state.form is Form.ROW_WISE:
+                boxes = [Box((block * table.rows,), (table.rows,)) for block in range(table.blocks.count)]
+                tensors[key] = _Stacked([remapped(key, Region(source, box), zeros) for box in boxes])
+            elif state.form not in COUNTERS:
+                tensors[key] = remapped(key, source, zeros)
 
     message = f"from {table.rows:,} to {row_map.rows:,} rows by {row_map.name}"
     if row_map.fresh_rows:

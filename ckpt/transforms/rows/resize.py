@@ -15,11 +15,13 @@ from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Form, Method, Table, TableCatalog
 from ckpt.transforms.adapt.moving import IdRouting, move_by_id
-from ckpt.transforms.adapt.optimizer_keys import unnamed_state_notes
-from ckpt.transforms.edits import TableEdit, apply_edits
+from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.gather import Fill, zeros
+from ckpt.transforms.rows.row_edits import apply_row_edits
+from ckpt.transforms.rows.sparse_state import RowMove, keeping
 
 _SKIP_COLUMNS = 2048  # skipping ahead in the random stream costs about as much as drawing this many values
 
@@ -28,9 +30,16 @@ def resize(
     catalog: TableCatalog, rows: Mapping[str, int], seed: int, routing: IdRouting, context: Context
 ) -> tuple[TableCatalog, list[Note]]:
     """Returns the catalog with these numbers of rows, by the key of the weight. New rows are drawn from `seed`."""
-    edits = [_resize_table(catalog, catalog.tables[key], count, seed, routing, context) for key, count in rows.items()]
-    resized, notes = apply_edits(catalog, edits)
-    return resized, [*unnamed_state_notes(catalog, [catalog.tables[key] for key in rows]), *notes]
+    edits = []
+    for key, count in rows.items():
+        table = catalog.tables[key]
+        edit = _resize_table(catalog, table, count, seed, routing, context)
+        edits.append((edit, None if id_map_of(table) else leading_rows(count)))
+    return apply_row_edits(catalog, edits, context)
+
+
+def leading_rows(count: int) -> RowMove:
+    return keeping(lambda rows: rows < count)
 
 
 def _resize_table(
@@ -70,11 +79,14 @@ def resize_note(key: str, old_rows: int, rows: int, outcome: str) -> Note:
 
 
 def _resized_tensors(catalog: TableCatalog, table: Table, rows: int, fill: Fill) -> dict[str, LazyTensor]:
-    tensors: dict[str, LazyTensor] = {table.key: Resized(catalog.tensor(table.key), table.rows, rows, fill)}
+    tensors: dict[str, LazyTensor] = {}
+    for key in catalog.with_copies(table.key):
+        tensors[key] = Resized(catalog.tensor(key), table.rows, rows, fill)
     for state in table.states:
         if state.form not in COUNTERS:
             blocks = table.blocks.count if state.form is Form.ROW_WISE else 1
-            tensors[state.key] = Resized(catalog.tensor(state.key), table.rows, rows, zeros, blocks)
+            for key in catalog.with_copies(state.key):
+                tensors[key] = Resized(catalog.tensor(key), table.rows, rows, zeros, blocks)
     return tensors
 
 

@@ -17,19 +17,29 @@ from ckpt.core.tensors.lazy import ArrayTensor, DerivedTensor, LazyTensor
 from ckpt.core.text import format_shape
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
-from ckpt.transforms.adapt.optimizer_keys import unnamed_state_notes
 from ckpt.transforms.cast import Cast
-from ckpt.transforms.edits import TableEdit, apply_edits
-from ckpt.transforms.rows.row_edits import require_float_rows
+from ckpt.transforms.edits import TableEdit
+from ckpt.transforms.rows.row_edits import apply_row_edits, require_float_rows
 from ckpt.transforms.rows.row_finder import RowFinder
 from ckpt.transforms.rows.shuffle import Batch, Feed, Shuffles
+from ckpt.transforms.rows.sparse_state import keeping
 
 
 class NewRows(NamedTuple):
-    """The edit of one table, and whether its weight is then known to hold NaN or infinity."""
+    """The edit of one table.
+
+    Attributes:
+        non_finite: Whether its weight is then known to hold NaN or infinity.
+        is_given: Which rows are replaced, unless all are.
+    """
 
     edit: TableEdit
     non_finite: bool
+    is_given: Array | None = None
+
+    def stay(self, rows: Array) -> Array:
+        """Returns for each of these rows whether it is as it was."""
+        return np.zeros(len(rows), bool) if self.is_given is None else ~self.is_given[rows]
 
 
 class RowSource(ABC):
@@ -55,9 +65,9 @@ def set_rows(
     for table in tables:
         require_float_rows(catalog, table, "take other rows")
         results[table.key] = sources[table.key].edit(catalog, table, shuffles, context)
-    edited, notes = apply_edits(catalog, [result.edit for result in results.values()])
+    edited, notes = apply_row_edits(catalog, [(own.edit, keeping(own.stay)) for own in results.values()], context)
     non_finite = catalog.non_finite.difference(results).union(key for key, own in results.items() if own.non_finite)
-    return replace(edited, non_finite=non_finite), [*unnamed_state_notes(catalog, tables), *notes]
+    return replace(edited, non_finite=non_finite), notes
 
 
 class ArrayRows(RowSource):
@@ -120,7 +130,7 @@ class ListedRows(RowSource):
         for dtype in self.dtypes:
             notes += cast_notes(table.key, self.name, dtype, old.dtype)
         edit = TableEdit(table, {table.key: weight, **states}, notes=[*notes, *state_notes])
-        return NewRows(edit, non_finite=not is_whole and table.key in catalog.non_finite)
+        return NewRows(edit, non_finite=not is_whole and table.key in catalog.non_finite, is_given=is_given)
 
 
 def _batches(

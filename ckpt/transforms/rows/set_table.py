@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from ckpt.core.errors import UsageError, some, suggestion
+from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.kinds.managed_collision import id_map_of
+from ckpt.tables.parameters import with_embeddings
 from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
 from ckpt.transforms.adapt.optimizer_state import convert_state, counterpart, dense_name
 from ckpt.transforms.adapt.pairing import by_parameter
@@ -49,27 +50,22 @@ class SavedRows(RowSource):
 
     def same_table(self, table: Table) -> Table:
         """Returns the saved table of this name whose module path ends most like the table's."""
-        if table.key in self._saved.tables:
-            return self._saved.tables[table.key]
-        namesakes = [saved for saved in self._saved.tables.values() if saved.name == table.name]
-        if not namesakes:
-            hint = suggestion(table.name, [saved.name for saved in self._saved.tables.values()])
+        segments = unwrapped(table.key).removesuffix(".weight").split(".")
+        endings = [".".join(segments[start:]) for start in range(len(segments))]
+        names = [table.key, *sorted({*endings, table.full_name, table.name}, key=len, reverse=True)]
+        found = next(filter(None, map(self._saved.exactly_named, names)), [])
+        matches = [saved for saved in found if isinstance(saved, Table)]
+        if not matches:
             raise UsageError(
-                f"{self.name} has no table {table.name!r}.{hint} Rename one there with `ckpt convert --rename`."
+                f"{self.name} has no table {table.name!r}.{self._saved.suggestion(table.name)} "
+                "Rename one there with `ckpt convert --rename`."
             )
-        path = unwrapped(table.full_name).split(".")
-        for start in range(len(path)):
-            ending = "." + ".".join(path[start:])
-            matches = [saved for saved in namesakes if f".{unwrapped(saved.full_name)}".endswith(ending)]
-            if matches:
-                namesakes = matches
-                break
-        if len(namesakes) > 1:
+        if len(matches) > 1:
             raise UsageError(
                 f"{self.name} has several tables that could be {table.full_name!r}: "
-                f"{some(saved.full_name for saved in namesakes)}. Keep one with `ckpt convert --include`."
+                f"{some(saved.full_name for saved in matches)}. Keep one with `ckpt convert --include`."
             )
-        return namesakes[0]
+        return with_embeddings(self._saved, matches).tables[matches[0].key]
 
     def _states(
         self, catalog: TableCatalog, old: Table, new: Table, context: Context
