@@ -35,11 +35,11 @@ class NameIndex(Generic[T]):
         self._by_name: dict[str, list[T]] = {}
         self._by_plain_name: dict[str, list[T]] = {}
         for table in self._tables:
-            names = {*_endings(table.full_name), table.key, table.key.removesuffix(".weight")}
+            names = {*_endings(table.full_name), *_endings(table.key.removesuffix(".weight")), table.key}
             for name in names:
                 self._by_name.setdefault(name, []).append(table)
-            plain = unwrapped(f"{table.full_name}.weight").removesuffix(".weight")
-            for name in {*_endings(plain), unwrapped(table.key)} - names:
+            plain_key = unwrapped(table.key)
+            for name in {*_endings(plain_key.removesuffix(".weight")), plain_key} - names:
                 self._by_plain_name.setdefault(name, []).append(table)
 
     def exactly(self, name: str) -> list[T]:
