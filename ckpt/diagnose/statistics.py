@@ -273,7 +273,7 @@ def _weights_among(checkpoint: Checkpoint, found: dict[str, NonFiniteValues]) ->
     manifest = checkpoint.manifest
     if manifest and not manifest.job and manifest.non_finite is not None:
         return {key for key in found if (copied_key(key) or key) in catalog.non_finite}
-    states = StateOwners(catalog, {}).parameters
+    states = StateOwners(catalog).parameters
     not_weights = {*states, *keys_that_keep_their_dtype(catalog)}
     weights = {*catalog.non_finite, *(key for parameters in states.values() for key in parameters)}
     for key in found.keys() & catalog.entries.keys() - not_weights:

@@ -44,7 +44,7 @@ class NameIndex(Generic[T]):
 
     def exactly(self, name: str) -> list[T]:
         """Returns the tables that have this name, or else those that have it once wrappers are left out."""
-        return list(self._by_name.get(name) or self._by_plain_name.get(name, ()))
+        return list(self._by_name.get(name) or self._by_plain_name.get(name, []))
 
     def matching(self, glob: str) -> list[T]:
         return [table for table in self._tables if fnmatchcase(table.name, glob) or fnmatchcase(table.full_name, glob)]

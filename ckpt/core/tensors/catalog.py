@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from ckpt.core.boxes import Shape
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.lazy import LazyTensor
 
@@ -24,6 +25,19 @@ class IntKey(str):
         return int(self)
 
 
+class SparseParts(NamedTuple):
+    """A sparse tensor in COO layout.
+
+    Attributes:
+        rebuild: Makes a value like it from other indices, values and shape.
+    """
+
+    indices: LazyTensor
+    values: LazyTensor
+    shape: Shape
+    rebuild: Callable[[LazyTensor, LazyTensor, Shape], Value]
+
+
 class Value(ABC):
     """Anything that is not a tensor."""
 
@@ -34,6 +48,10 @@ class Value(ABC):
     @abstractmethod
     def encoded(self) -> LazyTensor:
         """Returns its bytes as `torch.save` writes them."""
+
+    def sparse_parts(self, reader: Reader) -> SparseParts | None:
+        """Returns what it consists of, if it is a sparse tensor."""
+        return None
 
 
 Entry = LazyTensor | Value

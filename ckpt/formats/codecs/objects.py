@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt.core.arrays import raw_bytes
+from ckpt.core.boxes import Shape
 from ckpt.core.errors import UnsupportedError
 from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
-from ckpt.core.tensors.catalog import DICTS, Globals, Value
+from ckpt.core.tensors.catalog import DICTS, Globals, SparseParts, Value
 from ckpt.core.tensors.file_layout import FileLayout, Section
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.formats.codecs import pickling
@@ -35,6 +36,20 @@ class ObjectValue(Value):
 
     def decode(self, reader: Reader, allow: Globals) -> Any:
         return self.tree
+
+    def sparse_parts(self, reader: Reader) -> SparseParts | None:
+        call = self.tree
+        if not isinstance(call, Call) or call.name != "torch._utils._rebuild_sparse_tensor":
+            return None
+
+        def rebuild(indices: LazyTensor, values: LazyTensor, shape: Shape) -> Value:
+            is_coalesced = False
+            return ObjectValue(type(call)(call.arguments[0], (indices, values, Size(shape), is_coalesced)), self.key)
+
+        match call.arguments:
+            case (_, (LazyTensor() as indices, LazyTensor() as values, tuple() as shape, *_)):
+                return SparseParts(indices, values, tuple(shape), rebuild)
+        return None
 
     def encoded(self) -> LazyTensor:
         parts = []

@@ -5,14 +5,15 @@ from typing import Any, NoReturn
 
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.boxes import Box
-from ckpt.core.errors import parsing
+from ckpt.core.errors import CheckpointError, DamagedError, parsing
 from ckpt.core.reading.blobs import Extent, MemoryBlob, Payload
 from ckpt.core.reading.checksums import mismatch
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
-from ckpt.core.tensors.catalog import Globals, Value
+from ckpt.core.tensors.catalog import Globals, SparseParts, Value
 from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 from ckpt.formats.codecs.calls import deferred
+from ckpt.formats.codecs.objects import ObjectValue
 from ckpt.formats.codecs.standins import PARAMETER, Storage, View, check_tensor_limits, value_globals
 from ckpt.formats.codecs.streams import Decompressed
 from ckpt.formats.codecs.trees import check_tree, map_leaves
@@ -64,6 +65,15 @@ class PickledValue(Value):
         with parsing(self._description()):
             check_tree(tree, self._description())
             return map_leaves(tree, lambda leaf: self._converted(leaf, reader))
+
+    def sparse_parts(self, reader: Reader) -> SparseParts | None:
+        try:
+            tree = self.decode(reader, {})
+        except DamagedError:
+            raise
+        except CheckpointError:  # it has a class of the user's, which a sparse tensor does not need
+            return None
+        return ObjectValue(tree, self.key).sparse_parts(reader)
 
     def load(self, reader: Reader, allowed: Globals) -> Any:
         """Returns what its pickle builds out of these callables. Storages are stand-ins."""

@@ -24,7 +24,7 @@ from ckpt.transforms.adapt.pairing import Pairing
 from ckpt.transforms.edits import TableEdit, apply_edits
 from ckpt.transforms.gather import zeros
 from ckpt.transforms.rows.resize import Resized, leading_rows, resize_note, resized_table
-from ckpt.transforms.rows.sparse_state import SparseState
+from ckpt.transforms.rows.sparse_state import as_sparse, with_moved_rows
 
 _FILLED = "keep their own values"
 
@@ -126,7 +126,7 @@ def _sparse_states(source: TableCatalog, heights: Mapping[str, Heights], context
     for state, weights in StateOwners(source).parameters.items() if heights else ():
         own = next((heights[key] for key in weights if key in heights), None)
         for key in source.with_copies(state) if own else ():
-            sparse = SparseState.of(source.entries[key], context)
+            sparse = as_sparse(source.entries[key], context)
             if own and sparse and sparse.shape[:1] == (own.saved,):
-                resized[key] = sparse.moved(key, own.live, leading_rows(own.live), context)
+                resized[key] = with_moved_rows(sparse, own.live, leading_rows(own.live), context)
     return resized

@@ -13,7 +13,7 @@ from ckpt.tables.classify import follows_ids
 from ckpt.tables.parameters import StateOwners, with_embeddings, with_owned_states
 from ckpt.tables.table import Plain, Table, TableCatalog
 from ckpt.transforms.edits import TableEdit, apply_edits
-from ckpt.transforms.rows.sparse_state import RowMove, SparseState
+from ckpt.transforms.rows.sparse_state import RowMove, as_sparse, with_moved_rows
 from ckpt.transforms.rows.ties import tie_again, with_found_ties, with_tied_tables
 
 
@@ -48,9 +48,9 @@ def apply_row_edits(
         _refuse_other_shapes(catalog, table)
         for key, is_certain in _other_states(catalog, owners, table):
             entry = catalog.entries[key]
-            sparse = SparseState.of(entry, context)
+            sparse = as_sparse(entry, context)
             if sparse and move and is_certain and sparse.shape[:1] == (table.rows,):
-                entries[key] = sparse.moved(key, edit.table.rows, move, context)
+                entries[key] = with_moved_rows(sparse, edit.table.rows, move, context)
             elif sparse:
                 _refuse_if_by_row(table, key, sparse.shape, is_certain)
             elif isinstance(entry, LazyTensor):
