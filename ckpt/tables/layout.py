@@ -52,6 +52,8 @@ class TargetLayout:
         by_position: The keys that are read row by row, although they may seem to follow an id map.
         is_planned: Whether the tables and their state come from a plan, with no optimizer to hold the checkpoint
             against. State without a counterpart then starts at zero or is dropped, and is not missing or unused.
+        moved: The keys of the live tables that were saved under the other kind of optimizer, fused or dense. Their
+            state is treated as that of a planned table.
     """
 
     tensors: Mapping[str, TensorSpec] = field(default_factory=dict)
@@ -62,3 +64,4 @@ class TargetLayout:
     buckets: Mapping[str, int] = field(default_factory=dict)
     by_position: Collection[str] = frozenset()
     is_planned: bool = False
+    moved: Collection[str] = frozenset()

@@ -48,7 +48,7 @@ class Report:
 
     @property
     def skipped(self) -> list[str]:
-        """The keys of `PerRank` state that was left as it is."""
+        """The keys of `PerRank` state, and of parameters' optimizer settings, that were left as they are."""
         return self._keys("skipped")
 
     def _keys(self, *kinds: str) -> list[str]:

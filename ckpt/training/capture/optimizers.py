@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,7 @@ class LiveParameter:
         is_local: False if ZeRO keeps its state on another rank.
         dense_table: the table that it is this rank's part of, if that is sharded on the dense kernel.
         local_shapes: the shape of each rank's part, if it is a DTensor whose ranks hold unequal parts.
+        group: its live parameter group, if that is known.
     """
 
     id: int | str
@@ -52,6 +53,18 @@ class LiveParameter:
     is_local: bool = True
     dense_table: DenseTable | None = None
     local_shapes: LocalShapes | None = None
+    group: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def updated_by(self) -> Any:
+        """The optimizer whose step reads its state. ZeRO leaves that to one of its own."""
+        return self.stepped_by.optim if zero.is_zero(self.stepped_by) else self.stepped_by
+
+    @property
+    def class_name(self) -> str:
+        """That of `updated_by`. Empty if it is not known, or is a fused kernel's."""
+        is_fused = self.owner is not None and self.owner.is_fused
+        return "" if self.stepped_by is None or is_fused else type(self.updated_by).__name__
 
     @property
     def is_fused(self) -> bool:
@@ -113,6 +126,13 @@ class LiveOptimizer:
         else:
             parameters = [LiveParameter(name, _name_in(name)) for name in state_dict["state"]]
         self.parameters = {str(parameter.id): parameter for parameter in parameters}
+        for group in self.groups:
+            for member in group["params"]:
+                if str(member) in self.parameters:
+                    self.parameters[str(member)].group = group
+        for group, members in self.keyed_groups():
+            for parameter in members:
+                parameter.group = group
 
     def name_parameters(self, names: Mapping[int, tuple[str, str]]) -> None:
         """Takes the names that the state dict lacks from `names`: a module's key and a name in it, by `id(weight)`."""

@@ -20,7 +20,9 @@ Settings = dict[str, dict[str, Any]]  # by the parameter's name
 
 
 def settings_of(key: str, live: LiveOptimizer, allow: Globals) -> Settings:
-    settings: Settings = {}
+    """Returns them, and for an optimizer of any kind the name of its class, which a load compares with its own."""
+    named = [parameter for parameter in live.parameters.values() if parameter.name and parameter.class_name]
+    settings: Settings = {parameter.name: {"class": parameter.class_name} for parameter in named if parameter.is_local}
     owners = set()
     for group, parameters in live.keyed_groups():
         if not parameters:
@@ -30,7 +32,7 @@ def settings_of(key: str, live: LiveOptimizer, allow: Globals) -> Settings:
         assert owner
         kernel = owner.kernel_settings()
         for parameter in parameters:
-            settings[parameter.name] = dict(shared)
+            settings.setdefault(parameter.name, {}).update(shared)
             if parameter.is_fused:
                 settings[parameter.name].update(kernel=kernel, column_blocks=parameter.column_blocks)
         if id(owner.optimizer) not in owners:

@@ -3,8 +3,11 @@
 import enum
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
+
+import torch
 
 from ckpt.core.errors import CheckpointError
 from ckpt.training.capture.nodes import Branch
@@ -20,6 +23,14 @@ class Phase(enum.IntEnum):
     STATEFULS = enum.auto()
     AFTER_STATEFULS = enum.auto()
     RATES = enum.auto()  # the load of a WarmupOptimizer sets them too
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """A tensor that is made under `torch.inference_mode` can never be updated outside it, so training would fail."""
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        yield
 
 
 class _Change(NamedTuple):
@@ -51,12 +62,18 @@ class JobChanges:
         self.add(Phase.STATEFULS, node.key, node.value.update, state)
         return node.value
 
-    def make(self) -> None:
-        """Makes all the calls. A failure is raised at the end, since other ranks may be waiting in a later one."""
+    def make(self, inference_keys: Sequence[str]) -> None:
+        """Makes all the calls. A failure is raised at the end, since other ranks may be waiting in a later one.
+
+        Args:
+            inference_keys: the live tensors that were made under inference mode. Their owners stay in that mode.
+        """
+        owners = {key.rsplit(".", depth)[0] for key in inference_keys for depth in range(key.count(".") + 1)}
         failures = []
         for change in sorted(self._changes, key=operator.attrgetter("phase")):
             try:
-                change.make()
+                with nullcontext() if change.key in owners else outside_inference_mode():
+                    change.make()
             except Exception as error:
                 failures.append((change.key, error))
         if failures:

@@ -10,7 +10,9 @@ from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.live.devices import wait_for
 from ckpt.storage.location import locate
-from ckpt.training.capture.live_state import capture
+from ckpt.training.capture.live_state import LiveState, capture
+from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.loading.changes import outside_inference_mode
 from ckpt.training.loading.filling import fill_targets, needs_of
 from ckpt.training.loading.layout import recognize_job, report_for_load
 from ckpt.training.loading.plan import LoadPlan, plan_load
@@ -31,9 +33,10 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     checkpoint, resources = team.run_on_all(lambda: _open(request))
     require_same_save(checkpoint, team)
 
-    live = capture(request.state, team, for_save=False)
-    tables = team.gather_and_broadcast(lambda: report_for_load(live, team), recognize_job)
-    plan = team.run_on_all(lambda: plan_load(request, checkpoint, live, tables, team, resources))
+    with outside_inference_mode():  # the plan makes the optimizers' new state
+        live = capture(request.state, team, for_save=False)
+        tables = team.gather_and_broadcast(lambda: report_for_load(live, team), recognize_job)
+        plan = team.run_on_all(lambda: plan_load(request, checkpoint, live, tables, team, resources))
     report, untouched = team.gather_and_broadcast(
         lambda: RankFindings.of(plan), lambda ranks: judge(ranks, plan, checkpoint, request.strict)
     )
@@ -44,7 +47,7 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     try:
         report.notes.extend(fill_targets(plan.targets, rings, checkpoint, team, resources))
         hooks = team.gather_and_broadcast(
-            lambda: _hand_over(plan), lambda ranks: judge_hooks(ranks, checkpoint, request.strict)
+            lambda: _hand_over(plan, live), lambda ranks: judge_hooks(ranks, checkpoint, request.strict)
         )
     except CheckpointError as error:
         raise type(error)(f"{error} {_PARTLY_OVERWRITTEN}") from error
@@ -64,9 +67,11 @@ def _open(request: LoadRequest) -> tuple[Checkpoint, Resources]:
     return checkpoint, resources
 
 
-def _hand_over(plan: LoadPlan) -> HookFindings:
+def _hand_over(plan: LoadPlan, live: LiveState) -> HookFindings:
+    leaves = live.each(TensorLeaf)
+    inference_keys = [leaf.key for leaf in leaves if any(own.is_inference() for _, own in leaf.tensor.local)]
     try:
-        plan.changes.make()
+        plan.changes.make(inference_keys)
     finally:
         wait_for(plan.targets.devices)
     return HookFindings.of(plan)

@@ -8,11 +8,9 @@ from typing import NamedTuple
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
-from ckpt.core.arrays import dtype_named
 from ckpt.core.boxes import Box
 from ckpt.core.topology import Topology
 from ckpt.engine.ranks.team import Team
-from ckpt.live.tensors import numpy_dtype
 from ckpt.tables.classify import is_fused_state
 from ckpt.tables.keys import KeyPairs, unwrapped
 from ckpt.tables.layout import TargetLayout, TensorSpec
@@ -21,7 +19,6 @@ from ckpt.training.capture.job_layout import Held, JobLayout, RankState
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, SchedulerBranch, TensorLeaf
 from ckpt.training.loading.modules import ModuleRules
-from ckpt.training.loading.optimizers.parameter_state import lazy_adam_keys
 
 
 class JobTables(NamedTuple):
@@ -42,7 +39,6 @@ def report_for_load(live: LiveState, team: Team) -> RankState:
     names = {unwrapped(str(held.path[-1])) for held in entries.values()}
     for branch in live.each(OptimizerBranch):
         entries.update(_tables_without_model(branch, names))
-        entries.update(_lazy_state(branch))
     return RankState(entries, live.described_tables(team.rank == 0), live.routings)
 
 
@@ -60,17 +56,6 @@ def _tables_without_model(branch: OptimizerBranch, names: set[str]) -> dict[str,
             path = (*branch.path, "state", parameter.id)
             boxes = _all_boxes(parameter.weight) if parameter.is_fused else (Box.whole(shape),)
             entries[f"{branch.key}.state.{parameter.id}"] = Held(path, "float32", shape, boxes, parameter.is_fused)
-    return entries
-
-
-def _lazy_state(branch: OptimizerBranch) -> dict[str, Held]:
-    """Returns the state that a fresh Adam would make for its tables."""
-    entries = {}
-    for key, (parameter, name) in lazy_adam_keys(branch).items():
-        shape = () if name == "step" else parameter.shape or ()
-        dtype = torch.float32 if name == "step" else parameter.weight.dtype
-        path = (*branch.path, "state", parameter.id, name)
-        entries[key] = Held(path, numpy_dtype(dtype).name, shape, (Box.whole(shape),))
     return entries
 
 
@@ -101,23 +86,9 @@ def live_layout(live: LiveState, job: JobTables, source: TableCatalog, pairs: Ke
     for key, leaf in fixed.items():
         tensors[key] = TensorSpec(leaf.tensor.shape, leaf.tensor.dtype, tuple(leaf.tensor.boxes))
         paths[key] = leaf.path
-    for key, held in _lazy_state_of_fused(live, job, source).items():
-        tensors[key] = TensorSpec(held.shape, dtype_named(held.dtype))
-        paths[key] = held.path
-        optional.add(key)
     return TargetLayout(
         tensors=tensors, paths=paths, pairs=pairs, tables=job.tables, optional=optional, buckets=job.buckets
     )
-
-
-def _lazy_state_of_fused(live: LiveState, job: JobTables, source: TableCatalog) -> dict[str, Held]:
-    """Returns the state that a fresh Adam would make for the tables that were saved on a fused kernel."""
-    saved_fused = {table.name for table in source.tables.values() if any(state.fused for state in table.states)}
-    were_fused = {key for table in job.tables.values() if table.name in saved_fused for key in table.kind.keys(table)}
-    entries = {}
-    for branch in live.each(OptimizerBranch):
-        entries.update({key: held for key, held in _lazy_state(branch).items() if key in were_fused})
-    return entries
 
 
 def _fixed_leaves(node: Node, is_flexible: bool) -> dict[str, TensorLeaf]:

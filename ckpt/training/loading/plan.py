@@ -14,11 +14,14 @@ from ckpt.training.loading.fitted import Fitted
 from ckpt.training.loading.layout import JobTables, live_layout
 from ckpt.training.loading.modules import ModuleRestorer
 from ckpt.training.loading.optimizers.flat import FlatOptimizerRestorer
+from ckpt.training.loading.optimizers.moves import Moves
 from ckpt.training.loading.optimizers.param_groups import GroupRestorer
 from ckpt.training.loading.optimizers.parameter_state import StateRestorer
 from ckpt.training.loading.optimizers.restoring import OptimizerRestorer
 from ckpt.training.loading.optimizers.schedules import SchedulerRestorer
 from ckpt.training.loading.optimizers.stand_ins import StandIns
+from ckpt.training.loading.optimizers.suitability import Suitability
+from ckpt.training.loading.optimizers.trial import Trials
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.resizing import Resizer
 from ckpt.training.loading.restorer import Restorer
@@ -56,7 +59,9 @@ def plan_load(
     warm_start = WarmStart(checkpoint, request.edits, live, tables.tables)
     catalog = warm_start.catalog
     saved = SavedState(catalog, checkpoint, team)
-    layout = live_layout(live, tables, catalog, warm_start.pairs)
+    trials = Trials()
+    moves = Moves(live, live_layout(live, tables, catalog, warm_start.pairs), catalog, warm_start, trials)
+    layout = moves.layout
     source = saved.as_this_rank([key for key in catalog.ranks if warm_start.pairs.live_key(key) in layout.tensors])
     resizer = Resizer(live, layout, request.drop_overflow)
     with resources.context() as context:
@@ -67,7 +72,8 @@ def plan_load(
         problems=list(adapted.problems),
         notes=[*live.notes, *resize_notes, *adapted.notes],
     )
-    plan = _restore(live, tables, saved, Fitted(adapted, layout.tensors, resizer.heights), warm_start, findings)
+    fitted = Fitted(adapted, layout.tensors, resizer.heights)
+    plan = _restore(live, tables, saved, fitted, warm_start, findings, moves, trials)
 
     used = {warm_start.saved_keys.get(key, key) for key in findings.used}
     for tensor in checkpoint.source.stored_tensors():
@@ -78,7 +84,14 @@ def plan_load(
 
 
 def _restore(
-    live: LiveState, tables: JobTables, saved: SavedState, fitted: Fitted, warm_start: WarmStart, findings: Findings
+    live: LiveState,
+    tables: JobTables,
+    saved: SavedState,
+    fitted: Fitted,
+    warm_start: WarmStart,
+    findings: Findings,
+    moves: Moves,
+    trials: Trials,
 ) -> LoadPlan:
     """Gives each kind of object its restorer, and walks the state."""
     changes = JobChanges()
@@ -94,11 +107,14 @@ def _restore(
     modules = ModuleRestorer(
         tree=tree, tensors=tensors, saved_state=saved, fitted=fitted, findings=findings, changes=changes
     )
-    groups = GroupRestorer(saved, warm_start, findings)
+    groups = GroupRestorer(moves, saved, warm_start, findings)
     states = StateRestorer(
         tree=tree,
         tensors=tensors,
         stand_ins=StandIns(dense, saved, findings),
+        moves=moves,
+        groups=groups,
+        suitability=Suitability(trials, saved, warm_start, findings),
         saved_state=saved,
         fitted=fitted,
         warm_start=warm_start,
@@ -107,6 +123,7 @@ def _restore(
     optimizers = OptimizerRestorer(
         tree=tree,
         states=states,
+        moves=moves,
         groups=groups,
         saved_state=saved,
         fitted=fitted,

@@ -49,16 +49,23 @@ class TensorRestorer:
             return leaf.value
         return self.fill_new(leaf.key, source, leaf, Place())
 
+    def fill_live(self, key: str, source: LazyTensor, leaf: TensorLeaf) -> Any:
+        """Returns a live tensor, which will hold what `adapt` has made for it under another key."""
+        heights = self._fitted.heights.get(key)
+        self.targets.add(leaf.key, source, heights.saved_part(leaf.tensor) if heights else leaf.tensor)
+        return leaf.value
+
     def fill_flexible(self, key: str, source: LazyTensor, leaf: TensorLeaf | None, place: Place) -> Any:
         """Returns the tensor that will hold a saved one, in its saved shape and dtype unless `leaf` is sharded."""
         if place.reads_now:
             return _read(source).to(leaf.value.device if leaf else "cpu")
         heights = self._fitted.heights.get(place.parameter.key) if place.parameter else None
-        if heights and source.shape[:1] == (heights.saved,):  # the state of a resized table, under its position
+        if heights and source.shape[:1] == (heights.saved,):  # state that is not known to belong to the resized table
             source = heights.fitted(source)
-            if leaf and (source.shape, source.dtype) == (leaf.tensor.shape, leaf.tensor.dtype):
-                self.targets.add(leaf.key, source, heights.saved_part(leaf.tensor))
-                return leaf.value
+        fits = leaf is not None and (source.shape, source.dtype) == (leaf.tensor.shape, leaf.tensor.dtype)
+        if leaf and fits and heights and source.shape[:1] == (heights.live,):
+            self.targets.add(leaf.key, source, heights.saved_part(leaf.tensor))
+            return leaf.value
         if leaf and leaf.is_sharded:
             return self._fill_sharded(source, leaf)
         if place.parameter and self._follows_cast(key, source, place.parameter):

@@ -142,6 +142,9 @@ def summary(report: Report) -> str:
     resized = [f"{note.key} ({note.message})" for note in report.notes if note.kind == "resized"]
     if resized:
         clauses.append(f"resized: {some(resized)}")
+    skipped = [f"{note.key} ({note.message})" for note in report.notes if note.kind == "skipped"]
+    if skipped:
+        clauses.append(f"skipped: {some(skipped, 2)}")
     if not clauses:
         return ""
     return f"Not all was restored from {report.path}, and the rest keeps its values; {'; '.join(clauses)}."

@@ -94,8 +94,9 @@ def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveRepo
             report.containers[branch.key] = record
     for branch in live.each(OptimizerBranch):
         optimizer = branch.optimizer
-        if optimizer.is_keyed:
-            report.settings[branch.key] = settings_of(branch.key, optimizer, allow)
+        settings = settings_of(branch.key, optimizer, allow)
+        if settings or optimizer.is_keyed:
+            report.settings[branch.key] = settings
         if optimizer.groups:
             report.positions[branch.key] = _positions(branch)
     if live.tables:

@@ -1,6 +1,6 @@
 """Makes one optimizer tensor follow its table to another sharding."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.notes import Note
@@ -12,17 +12,27 @@ from ckpt.transforms.adapt.regroup import Blocks, Regrouped, changes
 from ckpt.transforms.blocks import require_same_count
 
 _SECOND_MOMENTS = ("exp_avg_sq", "momentum2")
+_STEP_COUNTS = ("step", "iter")
 _REGROUPINGS = {"merged": "each new value is the width-weighted mean of those it covers", "split": "values repeat"}
 
 
 def dense_name(state: State, siblings: Sequence[State]) -> str:
     """Returns a dense optimizer's name for it. A fused one calls Adagrad's sum and Adam's average both `momentum1`."""
-    if state.form in COUNTERS:
+    if state.form in COUNTERS and state.name in _STEP_COUNTS:
         return "step"
     if state.fused and state.name == "momentum1":
-        is_adam = any(other.name in _SECOND_MOMENTS for other in siblings)
-        return "exp_avg" if is_adam else "sum"
+        return "exp_avg" if is_adam(siblings) else "sum"
     return "exp_avg_sq" if state.name in _SECOND_MOMENTS else state.name
+
+
+def is_adam(states: Sequence[State]) -> bool:
+    """Whether an optimizer with this state keeps a running average of squares."""
+    return any(state.name in _SECOND_MOMENTS for state in states)
+
+
+def has_fused_counterpart(names: Collection[str]) -> bool:
+    """Whether a dense optimizer with state of these names is of Adagrad's or Adam's kind, as the fused ones are."""
+    return "sum" in names or ("exp_avg" in names and "exp_avg_sq" in names)
 
 
 def counterpart(wanted: State, old: Table, new: Table) -> State | None:
@@ -30,6 +40,8 @@ def counterpart(wanted: State, old: Table, new: Table) -> State | None:
     if any(state.fused == wanted.fused for state in old.states):
         matches = [state for state in old.states if state.name == wanted.name and state.fused == wanted.fused]
         matches.sort(key=lambda state: state.key != wanted.key)
+    elif is_adam(old.states) != is_adam(new.states):
+        return None  # an average of gradients is no use without that of their squares, nor a count without its moments
     else:
         name = dense_name(wanted, new.states)
         matches = [state for state in old.states if dense_name(state, old.states) == name]

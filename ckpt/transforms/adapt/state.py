@@ -1,18 +1,21 @@
 """The part of `adapt` that makes the optimizer state of the target's tables from the saved state."""
 
 import functools
+from collections.abc import Sequence
 
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.core.text import format_shape
-from ckpt.tables.classify import is_fused_state, named_dense_states, split_owner
+from ckpt.tables.classify import is_fused_state, is_numbered_state, named_dense_states, split_owner
 from ckpt.tables.keys import unwrapped
 from ckpt.tables.layout import TargetLayout
-from ckpt.tables.table import COUNTERS, Form, State, Table, TableCatalog
-from ckpt.transforms.adapt.optimizer_state import convert_state, counterpart
+from ckpt.tables.table import Form, State, Table, TableCatalog
+from ckpt.transforms.adapt.optimizer_state import convert_state, counterpart, dense_name, is_adam
 from ckpt.transforms.adapt.pairing import Pairing
+
+_STARTS_AT_ONE = ("mu_product",)  # NAdam's
 
 
 class StateAdapter:
@@ -40,7 +43,13 @@ class StateAdapter:
         Raises:
             CheckpointError: If the saved state cannot be converted.
         """
-        for old, new in self._pairing.states[table.key]:
+        pairs = self._pairing.states[table.key]
+        for old, new in pairs:
+            if old.states[0].fused and new.states[0].fused and is_adam(old.states) != is_adam(new.states):
+                raise CheckpointError(
+                    f"{old.states[0].owner!r} was saved by another kind of fused optimizer: only one of the two keeps "
+                    "Adam's moments. Build the optimizer as it was, or exclude it to start it afresh."
+                )
             if old.sharding.shape == new.sharding.shape:
                 self._convert_pair(old, new)
             elif new.key not in self._pairing.saved_keys:  # otherwise the weight's shape is reported
@@ -48,8 +57,13 @@ class StateAdapter:
                     f"{old.states[0].owner!r} is the state of a table that is {format_shape(old.sharding.shape)} in "
                     f"the checkpoint and {format_shape(new.sharding.shape)} here."
                 )
-        if self._target.is_planned:
-            self._complete(table)
+        moved = [pair for pair in pairs if pair.old.states[0].fused != pair.new.states[0].fused]
+        if self._target.is_planned or (table.key in self._target.moved and not moved):
+            saved = self._source.tables.get(self._pairing.saved_keys.get(table.key, ""))
+            self._complete(table, table.states, saved.states if saved else ())
+        else:
+            for old, new in moved:
+                self._complete(table, new.states, old.states)
 
     def unchecked_blocks(self, key: str, saved: str) -> Note | None:
         """Returns a note if this is row-wise state that is copied without a look at its column blocks."""
@@ -82,8 +96,6 @@ class StateAdapter:
                 self.notes += notes
                 has_converted = True
         if has_converted and not self._target.is_planned:
-            if old.states[0].fused != new.states[0].fused:
-                self._exchange_counters(old, new, wanted_here)
             self._note_lost_step_count(old, new)
 
     def _can_convert(self, state: State, old: Table, wanted: State, new: Table) -> bool:
@@ -96,32 +108,24 @@ class StateAdapter:
         # Only a table that is in the checkpoint can have its blocks stated.
         return state.form is not Form.ROW_WISE or old.key in self._source.tables
 
-    def _exchange_counters(self, old: Table, new: Table, wanted_here: list[State]) -> None:
-        """A dense optimizer counts its steps in its state and a fused one may not, so a count comes or goes."""
-        taken = {counterpart(wanted, old, new) for wanted in new.states}
-        optimizer = "fused" if new.states[0].fused else "dense"
-        for state in old.states:
-            if state.form in COUNTERS and state not in taken:
-                self._drop(state, f"the {optimizer} optimizer has no counterpart for it")
-        for wanted in wanted_here:
-            if wanted.form in COUNTERS and wanted.key not in self.tensors:
-                self._invent(wanted, has_history=True)
-
     def _note_lost_step_count(self, old: Table, new: Table) -> None:
         is_fused_adam = any(state.fused and state.name == "exp_avg_sq" for state in new.states)
         if is_fused_adam and "kernel" not in self._pairing.settings_of(old.states[0]):
             message = "stock DCP does not save fused Adam's step count; call set_optimizer_step() to restore it"
             self.notes.append(Note("invented", new.states[0].owner, message))
 
-    def _complete(self, table: Table) -> None:
-        """Invents what a planned table lacks, and drops what it has no place for."""
-        taken = {self.origins[state.key] for state in table.states if state.key in self.origins}
-        for wanted in table.states:
-            if wanted.key not in self.tensors and wanted.key not in self._pairing.saved_keys:
-                self._invent(wanted, has_history=bool(taken))
-        for state in self._source.tables[self._pairing.saved_keys[table.key]].states:
+    def _complete(self, table: Table, wanted: Sequence[State], saved: Sequence[State]) -> None:
+        """Invents what a table's new optimizer lacks, and drops what it has no place for."""
+        here = [state for state in wanted if state.key in self._target.tensors]
+        if wanted and not here:
+            return  # other ranks hold its shards
+        taken = {self.origins[state.key] for state in here if state.key in self.origins}
+        for state in here:
+            if state.key not in self.tensors and state.key not in self._pairing.saved_keys:
+                self._invent(state, has_history=bool(taken))
+        for state in saved:
             if state.key not in taken and state.key not in self._pairing.target_keys:
-                self._drop(state, f"{table.sharding.sharding_type}'s optimizer has no counterpart for it")
+                self._drop(state, f"the new optimizer of {table.name} has no counterpart for it")
 
     def _drop(self, state: State, reason: str) -> None:
         self.dropped.add(state.key)
@@ -131,15 +135,16 @@ class StateAdapter:
         """Makes zeros, as in a fresh optimizer. Moments that came along need their age, for bias correction."""
         spec = self._target.tensors[wanted.key]
         step = None
-        if has_history and wanted.form is Form.SCALAR:
+        if has_history and wanted.form is Form.SCALAR and dense_name(wanted, ()) == "step":
             optimizer, _ = split_owner(wanted.owner)
             step = self._step_keys.get(unwrapped(optimizer))
         if step is not None and self._source.tensor(step).shape == spec.shape:
             self.tensors[wanted.key] = self._source.tensor(step)
             message = f"copied from {step}"
         else:
-            self.tensors[wanted.key] = ArrayTensor.full(spec.shape, 0, spec.dtype)
-            message = "the checkpoint has no counterpart, so it starts at zero"
+            start = int(wanted.name in _STARTS_AT_ONE)
+            self.tensors[wanted.key] = ArrayTensor.full(spec.shape, start, spec.dtype)
+            message = f"the checkpoint has no counterpart, so it starts at {'one' if start else 'zero'}"
         self.notes.append(Note("invented", wanted.key, message))
 
     @functools.cached_property
@@ -149,6 +154,10 @@ class StateAdapter:
         for key, owner, _ in named_dense_states(self._source, ("step",)):
             if isinstance(self._source.entries[key], LazyTensor):
                 optimizer, _ = split_owner(owner)
+                keys.setdefault(unwrapped(optimizer), key)
+        for key, entry in self._source.entries.items():
+            if key.endswith(".step") and is_numbered_state(key) and isinstance(entry, LazyTensor):
+                optimizer, _ = split_owner(key)
                 keys.setdefault(unwrapped(optimizer), key)
         return keys
 

@@ -191,11 +191,15 @@ def test_a_stock_checkpoint_with_names_takes_all_edits(tmp_path, wrap):
     dcp.save(wrap(saved), checkpoint_id=tmp_path / "a")
     state = job("named adam", {"shop": (7, 8), "user": (45, 8), "product": (20, 8)}, steps=1, positions=9)
     fresh = values(state)
-    load(tmp_path / "a", wrap(state), exclude=["*.first.*", "shop"], rename={"item": "product"}, resize=True)
+    edits = {"exclude": ["*.first.*", "shop"], "rename": {"item": "product"}, "resize": True}
+    report, warning = load(tmp_path / "a", wrap(state), **edits)
     for name, own in values(state).items():
         old = fresh[name] if "first" in name or "shop" in name else values(saved)[name.replace("product", "item")]
         assert_same(own, {part: with_saved_rows(fresh[name][part], old[part]) for part in old})
-    assert state["optim"].param_groups[0]["lr"] == 0.03
+    assert state["optim"].param_groups[0]["lr"] == 0.1  # the group has excluded parameters, which keep their rate
+    skipped = [note.key for note in report.notes if note.kind == "skipped"]
+    assert len(skipped) == 5 and any("product" in key for key in skipped)
+    assert "its saved lr" in warning
 
 
 def test_positions_that_may_have_moved_are_reported(tmp_path):
@@ -287,7 +291,7 @@ def _resized_on_ranks(spec, path):
 def test_sharded_tables_are_resized_and_left_out(tmp_path):
     blocks = {"cw": (16, 16), "grid": (128, 128)}
     saved = jobs.Spec(2, sharding=blocks).run(jobs.stock_save, tmp_path / "a")[0]
-    for fresh, got, messages in jobs.Spec(4, group=2, sharding=blocks).run(_resized_on_ranks, tmp_path / "a"):
+    for fresh, got, messages in jobs.Spec(4, group=2, sharding=blocks).run_afresh(_resized_on_ranks, tmp_path / "a"):
         assert len(messages) == 1
         for key, tensor in got.items():
             is_left_out = "twcw" in key or key.startswith("mlp.0")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,36 +11,20 @@ import torch
 
 from ckpt.core.notes import Note
 from ckpt.tables.classify import is_fused_state
-from ckpt.training.capture.nodes import Branch, Node, OptimizerBranch, TensorLeaf
+from ckpt.tables.keys import keys_below
+from ckpt.training.capture.nodes import Branch, Node, TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
 from ckpt.training.loading.findings import Findings
 from ckpt.training.loading.fitted import Fitted
+from ckpt.training.loading.optimizers.moves import Move, Moves
+from ckpt.training.loading.optimizers.param_groups import GroupRestorer
 from ckpt.training.loading.optimizers.saved import SavedOptimizer, SavedParameter
 from ckpt.training.loading.optimizers.stand_ins import StandIns
+from ckpt.training.loading.optimizers.suitability import ELEMENT_WISE, Suitability
 from ckpt.training.loading.place import ABSENT, Place, Tree
 from ckpt.training.loading.saved_state import SavedNode, SavedState
 from ckpt.training.loading.tensors import TensorRestorer
 from ckpt.training.loading.warm_start import WarmStart
-
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-# In torch's own optimizers these have the shape of their parameter.
-_ELEMENT_WISE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum")
-
-
-def lazy_adam_keys(branch: OptimizerBranch) -> dict[str, tuple[LiveParameter, str]]:
-    """Returns the state that a fresh Adam would make for each table, with its parameter and name, by key.
-
-    A table that was saved on a fused kernel is converted to that.
-    """
-    keys = {}
-    by_parameter = branch.value["state"]
-    for parameter in branch.optimizer.parameters.values():
-        is_keyed_adam = branch.optimizer.is_keyed and isinstance(parameter.stepped_by, torch.optim.Adam)
-        is_matrix = len(parameter.shape or ()) == 2 and not parameter.has_no_shard
-        if is_keyed_adam and is_matrix and not by_parameter.get(parameter.id):
-            for name in _ADAM_STATE:
-                keys[f"{branch.key}.state.{parameter.id}.{name}"] = (parameter, name)
-    return keys
 
 
 class StateRestorer:
@@ -51,6 +36,9 @@ class StateRestorer:
         tree: Tree,
         tensors: TensorRestorer,
         stand_ins: StandIns,
+        moves: Moves,
+        groups: GroupRestorer,
+        suitability: Suitability,
         saved_state: SavedState,
         fitted: Fitted,
         warm_start: WarmStart,
@@ -59,6 +47,9 @@ class StateRestorer:
         self._tree = tree
         self._tensors = tensors
         self._stand_ins = stand_ins
+        self._moves = moves
+        self._groups = groups
+        self._suitability = suitability
         self._saved_state = saved_state
         self._fitted = fitted
         self._warm_start = warm_start
@@ -108,14 +99,21 @@ class StateRestorer:
         # A name means the same on every rank, and so does a position unless the ranks have saved different things.
         or_any = not match or (match.ranks is None and not optimizer.differs_by_rank)
         place = replace(place, ranks=match.ranks if match else None, or_any=or_any, parameter=parameter)
-        converted = self._converted_state(optimizer, parameter, live, place)
+        is_fused = parameter.is_fused or (live is not None and any(map(_is_fused_leaf, live.walk())))
+        move = self._moves.of(parameter)
+        if move:
+            return self._moved_state(optimizer, parameter, move, place)
+        if match and not is_fused:
+            settings = self._groups.settings_after_load(optimizer, parameter)
+            self._suitability.check(optimizer, parameter, settings, saved)
+        converted = self._converted_state(live)
         if converted:
             return self._with_the_rest(converted, live, saved, place)
-        is_fused = parameter.is_fused or (live is not None and any(map(_is_fused_leaf, live.walk())))
         if saved is None and optimizer.settings and optimizer.live.is_keyed and parameter.shape == (0,):
             return ABSENT  # WarmupOptimizer keeps its position under an empty parameter, from the first step on
         if saved is None:
-            if live and (not match or is_fused or self._fitted.has_no_source(parameter.key)):
+            is_needed = is_fused or self._suitability.needs_state(parameter)
+            if live and (not match or is_needed or self._fitted.has_no_source(parameter.key)):
                 self._findings.mark_missing(live)
                 return live.value
             if not match and optimizer.live.groups:
@@ -126,34 +124,73 @@ class StateRestorer:
         if parameter.weight is None and live is None:
             place = self._stand_ins.place_for(saved, place)
         self._check_shapes(parameter, live, saved, place)
-        return self._tree.rebuild(live, saved, place)
+        return self._with_sparse_state_fitted(self._tree.rebuild(live, saved, place), parameter, saved)
 
     def _stays_fresh(
         self, optimizer: SavedOptimizer, parameter: LiveParameter, match: SavedParameter | None, saved: SavedNode | None
     ) -> bool:
         """Whether a warm start leaves out the parameter, or all the state that was saved for it."""
-        if self._warm_start.leaves_out_state_of(parameter):
+        if self._moves.is_left_out(parameter):
             return True
         saved_id = match.id if match else parameter.name or parameter.id
         return saved is None and self._warm_start.leaves_out(f"{optimizer.key}.state.{saved_id}")
 
-    def _converted_state(
-        self, optimizer: SavedOptimizer, parameter: LiveParameter, live: Node | None, place: Place
-    ) -> dict[str, Any]:
-        """Returns what `adapt` has made of a table's state, by name."""
+    def _converted_state(self, live: Node | None) -> dict[str, Any]:
+        """Returns what `adapt` has made of a table's live state, by name."""
         state = {}
-        children = _children(live)
-        for name, leaf in children.items():
+        for name, leaf in _children(live).items():
             if isinstance(leaf, TensorLeaf) and self._fitted.source(leaf.key):
                 state[name] = self._tensors.fill_fixed(leaf)
-        if children:
-            return state
-        for name in _ADAM_STATE:
-            key = f"{optimizer.key}.state.{parameter.id}.{name}"
+        return state
+
+    def _moved_state(self, optimizer: SavedOptimizer, parameter: LiveParameter, move: Move, place: Place) -> Any:
+        """Returns the state of a table that has changed between a fused and a dense optimizer."""
+        live = optimizer.live_states.get(str(parameter.id))
+        self._drop_rest(move)
+        self._findings.restored += 1
+        state = {} if move.keys else self._converted_state(live)
+        for name, key in move.keys.items():
             source = self._fitted.source(key)
-            if source:
-                self._findings.restored += 1
+            leaf = _children(live).get(name)
+            if source and name == "step" and move.counts_in_number:
+                state[name] = int(self._tensors.fill_flexible(key, source, None, Place(reads_now=True)))
+            elif source and isinstance(leaf, TensorLeaf):
+                state[name] = self._tensors.fill_live(key, source, leaf)
+            elif source:
                 state[name] = self._tensors.fill_new(key, source, None, place)
+        if state:
+            return state
+        if parameter.is_fused and not _children(live):
+            return live.value if live else ABSENT
+        message = "the checkpoint has no state for its new optimizer, which starts afresh"
+        self._findings.notes.append(Note("invented", f"{optimizer.key}.state.{parameter.name}", message))
+        # An optimizer of torch's whose state has no fused counterpart makes it at its next step. Another may not.
+        return live.value if live and not parameter.is_stepped_by_torch else ABSENT
+
+    def _drop_rest(self, move: Move) -> None:
+        """Gives up the old state that is not a table's to `adapt`, such as a sparse momentum or a plain number."""
+        for owner in move.saved_owners:
+            for key in keys_below(self._saved_keys, owner):
+                if key not in self._findings.used:
+                    self._findings.used.add(key)
+                    self._findings.notes.append(Note("dropped", key, "the new optimizer has no counterpart for it"))
+
+    @functools.cached_property
+    def _saved_keys(self) -> list[str]:
+        return sorted(self._saved_state.keys)
+
+    def _with_sparse_state_fitted(self, state: Any, parameter: LiveParameter, saved: SavedNode) -> Any:
+        """A sparse tensor, such as SGD's momentum of sparse gradients, is stored as a plain value."""
+        heights = self._fitted.heights.get(parameter.key)
+        for name, value in state.items() if isinstance(state, dict) else ():
+            if not isinstance(value, torch.Tensor) or not value.is_sparse:
+                continue
+            if heights and value.shape[:1] == (heights.saved,):
+                state[name] = _with_rows(value, heights.live)
+            if name in ELEMENT_WISE and parameter.shape not in (None, state[name].shape):
+                self._findings.wrong_shape(f"{saved.key}.{name}", tuple(value.shape), parameter.shape or ())
+            elif name in ELEMENT_WISE and parameter.is_stepped_by_torch:
+                state[name] = state[name].to(parameter.weight.device, parameter.weight.dtype)
         return state
 
     def _with_the_rest(self, state: dict[str, Any], live: Node | None, saved: SavedNode | None, place: Place) -> Any:
@@ -175,7 +212,7 @@ class StateRestorer:
 
     def _check_shapes(self, parameter: LiveParameter, live: Node | None, saved: SavedNode, place: Place) -> None:
         """State may have any shape, but torch's own optimizers would fail at their next step."""
-        for step, name, node in saved.children(_ELEMENT_WISE):
+        for step, name, node in saved.children(ELEMENT_WISE):
             leaf = _children(live).get(str(step))
             if isinstance(leaf, TensorLeaf):
                 wanted = leaf.tensor.shape
@@ -193,6 +230,14 @@ class StateRestorer:
                 shape = (heights.live, *shape[1:])
             if shape != wanted:
                 self._findings.wrong_shape(key, shape, wanted)
+
+
+def _with_rows(sparse: torch.Tensor, rows: int) -> torch.Tensor:
+    """Returns a sparse tensor of another height. New rows are zero."""
+    sparse = sparse.coalesce()
+    stays = sparse.indices()[0] < rows
+    shape = (rows, *sparse.shape[1:])
+    return torch.sparse_coo_tensor(sparse.indices()[:, stays], sparse.values()[stays], shape, check_invariants=True)
 
 
 def _children(node: Node | None) -> Mapping[str, Node]:

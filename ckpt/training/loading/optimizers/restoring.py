@@ -15,8 +15,9 @@ from ckpt.training.loading.changes import JobChanges, Phase
 from ckpt.training.loading.findings import Findings
 from ckpt.training.loading.fitted import Fitted
 from ckpt.training.loading.optimizers.keyed import KeyedState
+from ckpt.training.loading.optimizers.moves import Moves
 from ckpt.training.loading.optimizers.param_groups import GroupRestorer
-from ckpt.training.loading.optimizers.parameter_state import StateRestorer, lazy_adam_keys
+from ckpt.training.loading.optimizers.parameter_state import StateRestorer
 from ckpt.training.loading.optimizers.saved import PARTS, SavedOptimizer
 from ckpt.training.loading.place import ABSENT, Place, Tree
 from ckpt.training.loading.saved_state import SavedNode, SavedState
@@ -31,6 +32,7 @@ class OptimizerRestorer:
         *,
         tree: Tree,
         states: StateRestorer,
+        moves: Moves,
         groups: GroupRestorer,
         saved_state: SavedState,
         fitted: Fitted,
@@ -40,6 +42,7 @@ class OptimizerRestorer:
     ) -> None:
         self._tree = tree
         self._states = states
+        self._moves = moves
         self._groups = groups
         self._saved_state = saved_state
         self._fitted = fitted
@@ -55,11 +58,13 @@ class OptimizerRestorer:
         saved_optimizer = SavedOptimizer(
             branch,
             saved,
+            moved=[parameter for parameter in live.parameters.values() if self._moves.of(parameter)],
             tree=self._tree,
             saved_state=self._saved_state,
             warm_start=self._warm_start,
             findings=self._findings,
         )
+        self._groups.keep_those_left_out(live)
         if not saved_optimizer.exists and not self._has_converted_state(branch):
             self._mark_never_saved(branch)
             return node.value
@@ -74,7 +79,7 @@ class OptimizerRestorer:
 
         if live.is_keyed:
             self._note_hidden_state(branch, saved_optimizer)
-            self._load_keyed(node, KeyedState(live, state_dict, self._groups.keyed_groups(live, saved_optimizer)))
+            self._load_keyed(node, KeyedState(live, state_dict, self._groups.keyed_groups(saved_optimizer)))
         elif live.optimizer is not None:
             self._load_plain(node, live.optimizer, state_dict)
         if isinstance(node, Owner):
@@ -99,9 +104,8 @@ class OptimizerRestorer:
 
     def _has_converted_state(self, branch: OptimizerBranch) -> bool:
         """Whether `adapt` has found state for one of its tables, which may have been saved under another optimizer."""
-        keys = [node.key for node in branch.walk()]
-        keys += lazy_adam_keys(branch)
-        return any(map(self._fitted.source, keys))
+        has_moved_table = any(map(self._moves.of, branch.optimizer.parameters.values()))
+        return has_moved_table or any(self._fitted.source(node.key) for node in branch.walk())
 
     def _mark_never_saved(self, branch: OptimizerBranch) -> None:
         count = len(self._findings.missing)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ckpt.core.notes import Note
@@ -43,6 +43,9 @@ class SavedGroup(NamedTuple):
 class SavedOptimizer:
     """What a checkpoint has for one live optimizer.
 
+    Args:
+        moved: the live parameters that have changed between a fused and a dense optimizer.
+
     Attributes:
         key, branch, live: those of the live optimizer.
         live_states: each parameter's live state, by the text of its id.
@@ -56,6 +59,7 @@ class SavedOptimizer:
         branch: OptimizerBranch,
         saved: SavedNode | None,
         *,
+        moved: Collection[LiveParameter],
         tree: Tree,
         saved_state: SavedState,
         warm_start: WarmStart,
@@ -68,6 +72,7 @@ class SavedOptimizer:
         by_id = branch.children["state"]
         self.live_states: Mapping[str, Node] = by_id.children if isinstance(by_id, Branch) else {}
         self._rank = saved_state.rank
+        self._moved = set(moved)
         self._tree = tree
         self._saved_state = saved_state
         self._warm_start = warm_start
@@ -161,7 +166,7 @@ class SavedOptimizer:
     ) -> dict[LiveParameter, SavedParameter]:
         """Pairs the parameters that no name has paired, as torch does, if the groups have the same sizes."""
         live = list(self.live.parameters.values())
-        have_names = bool(by_name) and all(parameter.name for parameter in live)
+        have_names = bool(by_name or self._moved) and all(parameter.name for parameter in live)
         sizes = [len(group["params"]) for group in self.live.groups]
         saved_sizes = [len(group["params"]) for group in self.groups()]
         if self.differs_by_rank and not all(self._saved_state.is_same_world(leaf.key) for leaf in self._leaves):
@@ -182,7 +187,7 @@ class SavedOptimizer:
             self._findings.notes.append(Note("unchecked", self.key, f"{message}; exclude it if the others have moved"))
         taken = {saved.id for saved in matches.values() if saved.ranks is None or self._rank in saved.ranks}
         for parameter, saved_id in zip(live, self.parameter_ids()):
-            if parameter not in matches and saved_id not in taken:
+            if parameter not in matches and saved_id not in taken and parameter not in self._moved:
                 matches[parameter] = SavedParameter(saved_id)
                 if have_names and not self._warm_start.leaves_out_state_of(parameter):
                     message = "the checkpoint has no parameter of this name, so it gets the state at its position"
@@ -198,7 +203,9 @@ class SavedOptimizer:
         return paired((parameter.name for parameter in self.live.parameters.values()), self.settings)
 
     def group_of(self, parameter: LiveParameter) -> SavedGroup | None:
-        """Returns the group that a live parameter was saved in."""
+        """Returns the group that a live parameter was saved in, unless that was of the other kind of optimizer."""
+        if parameter in self._moved:
+            return None
         saved = self.matches.get(parameter)
         if saved and self.has_groups:
             groups = self.groups(saved.ranks)
@@ -206,7 +213,7 @@ class SavedOptimizer:
             if index is not None:
                 return SavedGroup(index, without_members(groups[index]))
         settings = self.settings_of(parameter)
-        # A table that has changed between the fused and the dense optimizer does not bring its rate along.
+        # `reshard` leaves the record of a table that it moves as it was.
         if "group" in settings and ("kernel" in settings) == parameter.is_fused:
             return SavedGroup(None, saved_group(self.key, settings, self._saved_state.allow))
         return None

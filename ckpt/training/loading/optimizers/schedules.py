@@ -63,7 +63,9 @@ class SchedulerRestorer:
         groups = list(optimizer.param_groups) if optimizer else []
         order = self._groups.saved_order(optimizer)
         is_keyed = framework().keyed(optimizer) is not None
-        are_restored = order is not None or self._groups.has_restored_keyed_groups(optimizer)
+        kept = [index for index, group in enumerate(groups) if self._groups.keeps_own_settings(group)]
+        are_all_kept = bool(groups) and len(kept) == len(groups)
+        are_restored = order is not None or are_all_kept or self._groups.has_restored_keyed_groups(optimizer)
         for name, setting in _RATES.items():
             saved = state.get(name)
             if not isinstance(saved, list):
@@ -81,6 +83,9 @@ class SchedulerRestorer:
             if isinstance(state.get(name), list) and name in own:
                 fits = len(state[name]) == len(own[name])
                 state[name] = _reordered(state[name], None if is_keyed else order) if fits else own[name]
+        for name in (*_RATES, *_CONFIGURATION):
+            if isinstance(state.get(name), list) and len(state[name]) == len(own.get(name, ())) == len(groups):
+                state[name] = [own[name][index] if index in kept else one for index, one in enumerate(state[name])]
         for inner, own_inner in zip(state.get("_schedulers", ()), own.get("_schedulers", ())):
             self._fit(inner, own_inner, optimizer)
 
