@@ -103,9 +103,10 @@ def move_adagrad(folder):
             torch.testing.assert_close(got["item.weight"], want["item.weight"])
 
     ckpt.save(folder / "warm", Job(sharded).train(range(2)).state)
-    job = Job(replace(sharded, lr=0.0), seed=1)
-    ckpt.load(folder / "warm", job.state, exclude=["item"])
-    assert torch.equal(job.snapshot()["item.weight"], job.train([2]).snapshot()["item.weight"])
+    for names in (["model", "optim"], ["optim"]):
+        job = Job(replace(sharded, lr=0.0), seed=1)
+        ckpt.load(folder / "warm", {name: job.state[name] for name in names}, exclude=["item"])
+        assert torch.equal(job.snapshot()["item.weight"], job.train([2]).snapshot()["item.weight"])
 
 
 def test_adagrad_moves_between_fused_and_dense_and_an_excluded_table_stays_frozen(tmp_path):

@@ -63,6 +63,7 @@ class Moves:
         self, live: LiveState, layout: TargetLayout, source: TableCatalog, warm_start: WarmStart, trials: Trials
     ) -> None:
         self.layout = layout
+        self._live = live
         self._warm_start = warm_start
         self._trials = trials
         self._moves: dict[LiveParameter, Move] = {}
@@ -102,6 +103,9 @@ class Moves:
         """Whether a warm start leaves out the parameter. A fused optimizer and a state dict show only its name."""
         if self._warm_start.leaves_out_state_of(parameter):
             return True
+        table = self._tables.get(parameter, "")
+        if table and table not in self._live.leaves:  # the optimizer is loaded without its model
+            return self._warm_start.leaves_out(table)
         return not parameter.key and parameter.name in self._left_out_names
 
     def _find_move(self, branch: OptimizerBranch, parameter: LiveParameter, old: Table | None, is_fused: bool) -> None:

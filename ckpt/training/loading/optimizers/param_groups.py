@@ -6,6 +6,7 @@ A group with a parameter that a warm start leaves out keeps its own, or a frozen
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -180,4 +181,6 @@ def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
     one, other = (value.item() if getattr(value, "ndim", None) == 0 else value for value in (first, second))
-    return one is other or not (isinstance(one, (int, float)) and isinstance(other, (int, float))) or one == other
+    if not isinstance(one, (int, float)) or not isinstance(other, (int, float)):
+        return True
+    return math.isclose(one, other, rel_tol=1e-6)  # a fused kernel keeps its rate in float32
