@@ -10,10 +10,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import ckpt
 import converters
 from ckpt.core.errors import UsageError
+from ckpt.tables.parameter_record import ParameterRecord
 from samples.local_ranks import run_ranks
 from tests.training import grid
 
@@ -178,3 +181,78 @@ def test_plans_and_globs_for_serving_leave_torch_embeddings_alone(tmp_path):
     assert (weight.shape, weight.dtype) == ((7, 4), np.float32)
     with pytest.raises(UsageError, match="not in a collection of TorchRec's"):
         converters.reshard(tmp_path / "a", tmp_path / "c", ckpt.Topology(2), sharding={"positions": "row_wise"})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_rename_offline_and_in_a_load_gives_the_saved_job(tmp_path, seed):
+    point = drawn(200 + seed)
+    job = saved(tmp_path / "a", point)
+    new_name = random.Random(seed).choice(["c=d", " other ", "1"])
+    renamed = dataclasses.replace(point, names=dataclasses.replace(point.names, item=new_name))
+    rename = {job.name_of("item"): grid.Job(renamed).name_of("item")}
+    converters.convert(tmp_path / "a", tmp_path / "b", rename=rename)
+    assert not grid.differences(loaded(tmp_path / "b", renamed).snapshot(), job.snapshot())
+    assert not grid.differences(loaded(tmp_path / "a", renamed, rename=rename).snapshot(), job.snapshot())
+
+
+def embedding_job(rows):
+    model = nn.ModuleDict({"item": nn.Embedding(rows, 4)})
+    return {"model": model, "optim": torch.optim.Adagrad(model.parameters())}
+
+
+def weight_and_sum(state):
+    weight = state["model"].item.weight
+    return torch.stack([weight.detach(), state["optim"].state[weight]["sum"]])
+
+
+def edit_what_the_ranks_hold_differently(folder):
+    rank = torch.distributed.get_rank()
+    torch.manual_seed(rank)
+    state = embedding_job(6)
+    state["model"].item(torch.arange(6)).square().sum().backward()
+    state["optim"].step()
+    ckpt.save(folder / "a", state)
+    if rank == 0:
+        np.save(folder / "order.npy", ORDER)
+        converters.convert(folder / "a", folder / "b", remap={"item": folder / "order.npy"}, resize={"item": 4})
+    torch.distributed.barrier()
+    ckpt.load(folder / "b", fresh := embedding_job(4))
+    assert torch.equal(weight_and_sum(fresh), weight_and_sum(state)[:, ORDER[:4]])
+
+
+def test_the_ranks_own_copies_follow(tmp_path):
+    run_ranks(2, edit_what_the_ranks_hold_differently, tmp_path)
+
+
+def resize_an_embedding_under_fsdp(folder):
+    def sharded(rows):
+        model = nn.ModuleDict({"item": nn.Embedding(rows, 4)})
+        fully_shard(model.item, mesh=init_device_mesh("cpu", (2,)))
+        return {"model": model}
+
+    ckpt.save(folder / "a", state := sharded(6))
+    if torch.distributed.get_rank() == 0:
+        converters.convert(folder / "a", folder / "b", resize={"item": 4})
+        converters.reshard(folder / "b", folder / "c", ckpt.Topology(4))
+        assert ckpt.inspect(folder / "c").bytes_per_rank == [16] * 4
+    torch.distributed.barrier()
+    ckpt.load(folder / "c", fresh := sharded(4))
+    assert torch.equal(fresh["model"].item.weight.full_tensor(), state["model"].item.weight.full_tensor()[:4])
+
+
+def test_an_embedding_under_fsdp_stays_sharded(tmp_path):
+    run_ranks(2, resize_an_embedding_under_fsdp, tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["without a record", "stock"])
+def test_positions_and_param_names_tell_whose_state_it_is(tmp_path, monkeypatch, writer):
+    job = grid.Job(grid.Point(tables="embedding")).train(range(2))
+    if writer == "stock":
+        job.dense.param_groups[0]["param_names"] = [name for name, _ in job.model.named_parameters()]
+        dcp.save(job.state, checkpoint_id=tmp_path / "a", no_dist=True)
+    else:
+        monkeypatch.setattr(ParameterRecord, "joined", lambda records: ParameterRecord())
+        ckpt.save(tmp_path / "a", job.state)
+    np.save(tmp_path / "order.npy", ORDER)
+    converters.convert(tmp_path / "a", tmp_path / "b", remap={"item": tmp_path / "order.npy"})
+    assert np.array_equal(ckpt.open(tmp_path / "b")["optim.state.1.sum"][:], job.snapshot()["item.sum"][ORDER])

@@ -124,6 +124,7 @@ class _Renamer:
         for key in hits:
             if key in self._catalog.tables and paths[key]:
                 self._follow_weight(self._catalog.tables[key], rule, paths, parameters)
+        self._spare_optimizers(paths)
         self._move(paths, old)
         self._rules.append(rule)
 
@@ -132,6 +133,24 @@ class _Renamer:
             renamed = {parameters.get(name) or rule.apply_to_text(name): values for name, values in own.items()}
             settings[rule.apply_to_text(optimizer)] = renamed
         self._settings = settings
+
+    def _spare_optimizers(self, paths: dict[str, KeyPath]) -> None:
+        """A rule for a child called `state` or `0` is not meant for the steps of an optimizer that are called so."""
+        levels = {key: self._optimizer_levels(self._paths[key]) for key in paths}
+        if all(levels.values()):
+            return  # it names nothing else
+        for key, path in paths.items():
+            old = self._paths[key]
+            if len(path) == len(old):
+                paths[key] = tuple(old[level] if level in levels[key] else step for level, step in enumerate(path))
+
+    def _optimizer_levels(self, path: KeyPath) -> list[int]:
+        """Returns where a path has an optimizer's `state` or `param_groups`, and the position after that."""
+        for level in reversed(range(1, len(path) - 2)):
+            is_numbered = str(path[level + 1]).isdigit()
+            if path[level] in ("state", "param_groups") and (is_numbered or key_of(path[:level]) in self._settings):
+                return [level, level + 1] if is_numbered else [level]
+        return []
 
     def _follow_weight(self, table: Table, rule: _Rule, paths: dict[str, KeyPath], parameters: dict[str, str]) -> None:
         """Adds the new paths of the keys that are named after a weight, and its new name in each optimizer."""
