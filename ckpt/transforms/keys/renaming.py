@@ -120,11 +120,14 @@ class _Renamer:
             segments = [segment for segment, keys in self._with_segment.items() if keys]
             raise UsageError(f"No key has the whole segments {old!r}.{suggestion(old, segments)}")
         paths = {key: _path(rule.apply(_segments(self._paths[key])), self._paths[key]) for key in hits}
+        # A rule for a child called `state` or `0` is not meant for an optimizer's own steps, unless it hits only those.
+        levels = {key: self._optimizer_levels(self._paths[key]) for key in hits}
+        if not all(levels.values()):
+            paths.update({key: _around(rule, self._paths[key], own) for key, own in levels.items() if own})
         parameters: dict[str, str] = {}
         for key in hits:
             if key in self._catalog.tables and paths[key]:
                 self._follow_weight(self._catalog.tables[key], rule, paths, parameters)
-        self._spare_optimizers(paths)
         self._move(paths, old)
         self._rules.append(rule)
 
@@ -133,16 +136,6 @@ class _Renamer:
             renamed = {parameters.get(name) or rule.apply_to_text(name): values for name, values in own.items()}
             settings[rule.apply_to_text(optimizer)] = renamed
         self._settings = settings
-
-    def _spare_optimizers(self, paths: dict[str, KeyPath]) -> None:
-        """A rule for a child called `state` or `0` is not meant for the steps of an optimizer that are called so."""
-        levels = {key: self._optimizer_levels(self._paths[key]) for key in paths}
-        if all(levels.values()):
-            return  # it names nothing else
-        for key, path in paths.items():
-            old = self._paths[key]
-            if len(path) == len(old):
-                paths[key] = tuple(old[level] if level in levels[key] else step for level, step in enumerate(path))
 
     def _optimizer_levels(self, path: KeyPath) -> list[int]:
         """Returns where a path has an optimizer's `state` or `param_groups`, and the position after that."""
@@ -256,13 +249,23 @@ def _state_path(path: KeyPath, state: State, weight: str, rule: _Rule) -> tuple[
 
     segments = _segments(path)
     owner_end = len(owner_segments)
-    optimizer = rule.apply(segments[: owner_end - shared])
+    prefix = segments[: owner_end - shared]
+    has_own_step = bool(prefix) and prefix[-1].text == "state"  # the optimizer's, and no child of that name
+    optimizer = [*rule.apply(prefix[:-1]), prefix[-1]] if has_own_step else rule.apply(prefix)
     parameter = [_KeySegment(segment.text, segments[owner_end - 1].level) for segment in renamed if segment.level == 1]
     table_name = []
     if state.fused and len(renamed) > 1:
         table_name.append(_KeySegment(renamed[-2].text, segments[owner_end].level))
     new_path = _path([*optimizer, *parameter, *table_name, segments[-1]], path)
     return new_path, ".".join(weight_segments[prefix_length:]), _text(parameter)
+
+
+def _around(rule: _Rule, path: KeyPath, levels: list[int]) -> KeyPath:
+    """Applies a rule before and after some neighbouring levels of a path, and not to them."""
+    before = path[: levels[0]]
+    after = path[levels[-1] + 1 :]
+    kept = path[levels[0] : levels[-1] + 1]
+    return (*_path(rule.apply(_segments(before)), before), *kept, *_path(rule.apply(_segments(after)), after))
 
 
 def _table_name(weight: str) -> str:
