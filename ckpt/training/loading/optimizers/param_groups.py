@@ -1,6 +1,7 @@
 """Restores an optimizer's parameter groups. Each takes the settings of the group that its parameters were saved in.
 
-A group with a parameter that a warm start leaves out keeps its own, or a frozen table would start to train.
+A group whose parameters a warm start leaves out keeps its own. A group with some of either sort has only one rate for
+both. It takes the saved one, unless its own is zero: a frozen table must not start to train.
 """
 
 from __future__ import annotations
@@ -40,13 +41,20 @@ class GroupRestorer:
 
     def keep_those_left_out(self, live: LiveOptimizer) -> None:
         """Notes the groups that keep their own settings. It comes before all else for an optimizer."""
-        for parameter in filter(self._moves.is_left_out, live.parameters.values()):
-            self._left_out[id(parameter.group)] = parameter.group
-            if parameter.weight is not None:
-                self._left_out[id(parameter.weight)] = parameter.weight
+        by_group: dict[int, list[LiveParameter]] = {}
+        for parameter in live.parameters.values():
+            by_group.setdefault(id(parameter.group), []).append(parameter)
+        for parameters in filter(self._is_kept, by_group.values()):
+            self._left_out[id(parameters[0].group)] = parameters[0].group
+            self._left_out.update({id(one.weight): one.weight for one in parameters if one.weight is not None})
+
+    def _is_kept(self, parameters: list[LiveParameter]) -> bool:
+        """Whether the group of these parameters keeps its own settings."""
+        left_out = list(filter(self._moves.is_left_out, parameters))
+        return bool(left_out) and (len(left_out) == len(parameters) or bool(left_out[0].group.get("lr") == 0))
 
     def keeps_own_settings(self, group: Mapping[str, Any]) -> bool:
-        """Whether a live group has a parameter that is left out."""
+        """Whether a live group keeps its settings for the sake of a parameter that is left out."""
         return any(id(weight) in self._left_out for weight in group["params"])
 
     def settings_after_load(self, saved: SavedOptimizer, parameter: LiveParameter) -> Mapping[str, Any]:
@@ -114,7 +122,7 @@ class GroupRestorer:
         groups = list(filter(None, map(saved.group_of, parameters)))
         by_position = {group.position: group for group in groups}
         different_settings = {repr(group.settings) for group in by_position.values()}
-        is_kept = any(map(self._moves.is_left_out, parameters))
+        is_kept = self._is_kept(parameters)
         if len(different_settings) > 1 and not branch.optimizer.is_keyed and not is_kept:
             problem = f"the parameters of one group of {branch.key!r} were saved in groups with different settings"
             self._findings.problems.append(problem)
@@ -124,7 +132,7 @@ class GroupRestorer:
         self, saved: SavedOptimizer, group: SavedGroup | None, own: Mapping[str, Any], parameters: list[LiveParameter]
     ) -> dict[str, Any]:
         """Returns the settings that a live group is to have, and notes where they are not a parameter's saved ones."""
-        is_kept = any(map(self._moves.is_left_out, parameters))
+        is_kept = self._is_kept(parameters)
         if group is None or (is_kept and all(map(self._moves.is_left_out, parameters))):
             settings = without_members(own)
         elif is_kept:  # what only the saved group has, such as a count of steps, belongs to the restored state
@@ -139,6 +147,11 @@ class GroupRestorer:
                 self._findings.notes.append(Note("invented", saved.key, message))
         for parameter in itertools.filterfalse(self._moves.is_left_out, parameters):
             self._note_lost_settings(saved, parameter, settings, is_kept)
+        if "lr" in own and not _is_same(own["lr"], settings.get("lr")):
+            message = "it is left out, but shares a group or a kernel with restored parameters, and takes their rate"
+            for parameter in filter(self._moves.is_left_out, parameters):
+                key = f"{saved.key}.state.{parameter.name or parameter.id}"
+                self._findings.notes.append(Note("changed", key, message))
         return settings
 
     def _note_lost_settings(
@@ -151,7 +164,7 @@ class GroupRestorer:
             reason = "it takes the settings of its new optimizer"
         elif is_kept:
             was = group.settings if group else {}
-            reason = "its group or kernel has a parameter that is left out, and keeps the job's settings"
+            reason = "its group or kernel has a frozen parameter that is left out, and keeps the job's settings"
         else:
             was = group.settings if group else {}
             reason = "it now shares a group or a kernel with a parameter that was saved with other settings"
