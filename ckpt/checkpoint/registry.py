@@ -12,7 +12,7 @@ from ckpt.formats.base import Format, head_of
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.parts import join_parts
 from ckpt.formats.loose_files import LooseFiles, several_checkpoints
-from ckpt.formats.names import CLAIM, REMOVING, is_leftover, is_scratch_beside
+from ckpt.formats.names import CLAIM, FAILED, REMOVING, is_leftover, is_scratch_beside
 from ckpt.formats.safetensors.format import SAFETENSORS, refuse_lfs_pointer
 from ckpt.formats.safetensors.index import is_index
 from ckpt.formats.source import Source
@@ -152,7 +152,7 @@ def _is_passing(name: str) -> bool:
     A job that replaces that checkpoint has a temporary file there before `OVERWRITING`, and its claim after it.
     Other jobs write one file, or a subfolder, and keep their scratch beside that.
     """
-    return name.startswith((TEMPORARY, CLAIM)) or is_scratch_beside(name)
+    return name.startswith((TEMPORARY, CLAIM, FAILED)) or is_scratch_beside(name)
 
 
 def looks_like_checkpoint(listing: Collection[str]) -> bool:

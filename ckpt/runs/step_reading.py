@@ -1,0 +1,64 @@
+"""Reads a step's data, to find what its metadata cannot show: wrong checksums, and NaN that no save has noted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.registry import read_source
+from ckpt.core.errors import CheckpointError, DamagedError, StorageError
+from ckpt.core.tensors.catalog import Globals
+from ckpt.diagnose.statistics import stats
+from ckpt.diagnose.verification import verify
+from ckpt.storage.location import Location
+
+_STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl")
+
+
+class StepFindings(NamedTuple):
+    """`damage` is a sentence, or empty. `non_finite` names the weights that hold NaN or infinity."""
+
+    damage: str = ""
+    non_finite: Sequence[str] = ()
+
+
+def is_state_file(name: str) -> bool:
+    """Whether the name is that of a serialized object, such as `rng.pt`. No whole file of that kind is empty."""
+    return name.endswith(_STATE_SUFFIXES)
+
+
+def read_step(step: Location, allow: Globals, *, checksums: bool, values: bool) -> StepFindings:
+    """Reads a committed step for its `checksums`, for its `values`, or for both."""
+    try:
+        damage = _damage(step, allow) if checksums else ""
+        if damage or not values:
+            return StepFindings(damage)
+        damage = _damage_of_state_files(step, allow)
+        return StepFindings(damage) if damage else StepFindings(non_finite=_non_finite(step, allow))
+    except DamagedError as error:
+        return StepFindings(str(error))
+
+
+def _damage(step: Location, allow: Globals) -> str:
+    problems = verify(step, allow=allow).problems
+    return f"{problems[0].file} {problems[0].problem.rstrip('.')}." if problems else ""
+
+
+def _damage_of_state_files(step: Location, allow: Globals) -> str:
+    """A trainer that is killed leaves a side file such as `optimizer.pt` cut short, under its final name."""
+    files = StoredFiles(read_source(step, allow))
+    for name in filter(is_state_file, files.side_files):
+        try:
+            StoredFiles(read_source(files.source.folder / name, allow)).check_own()
+        except DamagedError as error:
+            return str(error)
+        except StorageError:
+            raise
+        except CheckpointError:
+            continue  # it may hold any object, and one that does not open here may well be whole
+    return ""
+
+
+def _non_finite(step: Location, allow: Globals) -> list[str]:
+    statistics = stats(step, allow=allow)
+    tables = [table.key or table.table for table in statistics.tables if table.non_finite_rows]
+    return [*tables, *(tensor.key for tensor in statistics.non_finite if tensor.is_weight)]
