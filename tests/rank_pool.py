@@ -1,6 +1,7 @@
 """Ranks that are started once and serve many tests, each with a new process group.
 
-They are replaced after a test that fails on one, kills one, or leaves a patch, a thread or a signal handler behind.
+They are replaced after a test that fails on one, kills one, or leaves behind a patch, a changed constant, a thread or
+a signal handler.
 """
 
 import gc
@@ -136,9 +137,15 @@ class _Snapshot:
         modules = [module for name, module in sys.modules.items() if name.partition(".")[0] in _WATCHED]
         classes = {value for module in modules for value in vars(module).values() if _is_class_of(module, value)}
         self._held = [(owner, dict(vars(owner))) for owner in (*modules, *classes)]
+        own = [vars(module) for module in modules if module.__name__.startswith("tests")]
+        constants = [value for names in own for name, value in names.items() if name.isupper() and type(value) is dict]
+        self._constants = [(constant, dict(constant)) for constant in constants]
         self._handlers = _handlers()
 
     def is_unchanged(self):
+        for constant, held in self._constants:
+            if constant.keys() != held.keys() or any(constant[name] is not held[name] for name in held):
+                return False
         for owner, held in self._held:
             now = dict(vars(owner))
             if getattr(now.get("step"), "hooked", False):  # torch wraps it when an optimizer's class is first used

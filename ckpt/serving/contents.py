@@ -15,7 +15,7 @@ from ckpt.core.text import Overrides
 from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
 from ckpt.state.compat.served_ids import is_only_for_training
 from ckpt.tables.keys import KeyPairs, top_names
-from ckpt.tables.table import Table
+from ckpt.tables.table import QBIAS, QSCALE, Table
 from ckpt.transforms.adapt.leftovers import leftover_problems
 from ckpt.transforms.adapt.to_layout import adapt
 
@@ -70,7 +70,8 @@ def contents_for(
     prefix = find_prefix(checkpoint.catalog, [*configs, *dense]) if prefix is None else f"{prefix}.".lstrip(".")
     dense = {prefix + key: value for key, value in dense.items()}
     configs = {prefix + key: config for key, config in configs.items()}
-    index = KeyPairs(checkpoint.catalog.entries, [*configs, *dense], top_names(checkpoint.catalog.paths))
+    scales = [key + suffix for key in configs for suffix in (QSCALE, QBIAS)]
+    index = KeyPairs(checkpoint.catalog.entries, [*configs, *scales, *dense], top_names(checkpoint.catalog.paths))
     # Without a prefix, only what lies under one of the model's own names is the model's.
     roots = [prefix.rstrip(".")] if prefix else dict.fromkeys(key.partition(".")[0] for key in (*configs, *dense))
     own = dict.fromkeys(key for root in roots for key in index.saved_below(root))

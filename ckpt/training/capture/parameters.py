@@ -2,8 +2,7 @@
 
 from torch import nn
 
-from ckpt.live.compat.torch_modules import own_parameters, walk
-from ckpt.tables.keys import paired
+from ckpt.live.compat.torch_modules import walk
 from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import Branch, ModuleBranch, OptimizerBranch, TensorLeaf
@@ -13,7 +12,9 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 def parameter_record(live: LiveState) -> ParameterRecord:
     """Returns this rank's record. A bare state dict does not show which of its matrices are embeddings."""
-    has_all_modules = all(branch.module is not None for branch in live.each(ModuleBranch))
+    known = [branch for branch in live.each(ModuleBranch) if branch.module is not None]
+    in_modules = {child.key for branch in known for child in branch.children.values()}
+    has_all_modules = all(leaf.key in in_modules for leaf in live.each(TensorLeaf) if leaf.key.endswith(".weight"))
     embeddings = tuple(embedding_keys(live)) if has_all_modules else None
     return ParameterRecord(embeddings, tied_keys(live), _state_owners(live))
 
@@ -25,11 +26,7 @@ def embedding_keys(live: LiveState) -> list[str]:
         if branch.module is None:
             continue
         weights = {f"{prefix}weight" for prefix, module in walk(branch.module) if isinstance(module, _EMBEDDINGS)}
-        parameters = [name for name, _ in own_parameters(branch.module)]
-        # A state dict leaves out some wrappers that the modules' own names have.
-        for name, in_state in paired([*parameters, *weights], branch.children).items():
-            if name in weights:
-                keys.append(branch.children[in_state].key)
+        keys += [branch.children[name].key for name, path in branch.paths.items() if path in weights]
     return keys
 
 

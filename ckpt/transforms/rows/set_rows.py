@@ -66,6 +66,10 @@ def set_rows(
         require_float_rows(catalog, table, "take other rows")
         results[table.key] = sources[table.key].edit(catalog, table, shuffles, context)
     edited, notes = apply_row_edits(catalog, [(own.edit, keeping(own.stay)) for own in results.values()], context)
+    message = "the new rows come without this sparse state, so theirs starts at zero"
+    for key, value in edited.values().items():
+        if value is not catalog.entries.get(key):
+            notes.append(Note("invented", key, message))
     non_finite = catalog.non_finite.difference(results).union(key for key, own in results.items() if own.non_finite)
     return replace(edited, non_finite=non_finite), notes
 

@@ -289,7 +289,7 @@ def _resized_on_ranks(spec, path):
 def test_sharded_tables_are_resized_and_left_out(tmp_path):
     blocks = {"cw": (16, 16), "grid": (128, 128)}
     saved = jobs.Spec(2, sharding=blocks).run(jobs.stock_save, tmp_path / "a")[0]
-    for fresh, got, messages in jobs.Spec(4, group=2, sharding=blocks).run_afresh(_resized_on_ranks, tmp_path / "a"):
+    for fresh, got, messages in jobs.Spec(4, group=2, sharding=blocks).run(_resized_on_ranks, tmp_path / "a"):
         assert len(messages) == 1
         for key, tensor in got.items():
             is_left_out = "twcw" in key or key.startswith("mlp.0")
