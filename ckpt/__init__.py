@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ckpt.training.calls import load as load
     from ckpt.training.calls import save as save
     from ckpt.training.checkpointer import Checkpointer as Checkpointer
+    from ckpt.training.data_position import DataPosition as DataPosition
     from ckpt.training.managing.manager import CheckpointManager as CheckpointManager
     from ckpt.training.per_rank import PerRank as PerRank
 
@@ -51,6 +52,7 @@ _HOMES = {
     "async_save": "training.calls",
     "load": "training.calls",
     "PerRank": "training.per_rank",
+    "DataPosition": "training.data_position",
     "Checkpointer": "training.checkpointer",
     "CheckpointManager": "training.managing.manager",
     "detached": "state.pipelines",

@@ -6,9 +6,10 @@ torchrun --standalone --nproc-per-node 2 -m samples.train runs/shops --shops 500
 """
 
 import argparse
-import itertools
+import operator
 import os
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -52,6 +53,25 @@ def make_batch(step: int, rows: dict[str, int] = ROWS) -> Any:
     return Batch(dense, KeyedJaggedTensor(list(rows), ids, lengths=torch.ones_like(ids)), (dense[:, 0] > 0).float())
 
 
+class Loader:
+    """An endless loader that knows its position, as torchdata's StatefulDataLoader does."""
+
+    def __init__(self, rows: dict[str, int]) -> None:
+        self.rows = rows
+        self.given = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            self.given += 1
+            yield make_batch(self.given, self.rows)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"given": self.given}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.given = state["given"]
+
+
 def build(rows: dict[str, int] = ROWS) -> tuple[Any, Any]:
     torch.manual_seed(0)
     model = Model(rows)
@@ -74,12 +94,16 @@ def warm_start(path: str, state: dict[str, Any], rows: dict[str, int]) -> None:
     """Takes the tables of another run. A new table makes the head wider, so that starts afresh."""
     saved = ckpt.open(path)
     new_tables = [name for name in rows if name not in saved]
-    ckpt.load(path, state, exclude=["rng", "model.head", *new_tables], resize=True)
+    ckpt.load(path, state, exclude=["data", "rng", "model.head", *new_tables], resize=True)
 
 
 def train(root: str, steps: int, rows: dict[str, int], earlier_run: str | None) -> None:
     model, optimizer = build(rows)
-    state = {"model": model, "optim": optimizer, "rng": ckpt.PerRank(torch.get_rng_state())}
+    pipeline = TrainPipelineSparseDist(model, optimizer, rank_device())
+    # All ranks are at the same batch and have the same seed, so any saved rank's state suits a new one.
+    data = ckpt.DataPosition(Loader(rows), pipeline, on_resize=operator.itemgetter(0))
+    rng = ckpt.PerRank(torch.get_rng_state(), on_resize=operator.itemgetter(0))
+    state = {"model": model, "optim": optimizer, "data": data, "rng": rng}
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
     manager = ckpt.CheckpointManager(root, max_to_keep=2, keep_best="min:loss", save_every=10, save_on=[signal.SIGTERM])
     with manager:
@@ -88,8 +112,7 @@ def train(root: str, steps: int, rows: dict[str, int], earlier_run: str | None) 
             warm_start(earlier_run, state, rows)
         torch.set_rng_state(state["rng"].value)
         say(f"starting after step {done} on {dist.get_world_size()} ranks", flush=True)
-        pipeline = TrainPipelineSparseDist(model, optimizer, rank_device())
-        batches = (make_batch(step, rows) for step in itertools.count(done + 1))
+        batches = iter(data)
         for step in range(done + 1, steps + 1):
             pipeline.progress(batches)
             if manager.should_save(step):

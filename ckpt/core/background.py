@@ -18,6 +18,12 @@ MAX_REQUESTS = 32  # that one caller has under way
 def start(call: Callable[..., T], *args: Any) -> Future[T]:
     """Starts a call on a new thread, and returns the future of its result."""
     future: Future[T] = Future()
+    start_for(future, call, *args)
+    return future
+
+
+def start_for(future: Future[T], call: Callable[..., T], *args: Any) -> None:
+    """Starts a call on a new thread, which gives its result to a future that the caller has made."""
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -27,7 +33,6 @@ def start(call: Callable[..., T], *args: Any) -> Future[T]:
             future.set_exception(error)
 
     threading.Thread(target=run, name="ckpt-background").start()
-    return future
 
 
 def overlapped(call: Callable[[T], U], items: Iterable[T], width: int = MAX_REQUESTS) -> list[U]:

@@ -3,13 +3,14 @@
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ckpt.core.errors import UsageError
 from ckpt.core.topology import Topology
 from ckpt.live.keyed import Keyed
 from ckpt.live.tables import LocalShard, ShardedTable
@@ -73,6 +74,16 @@ class Framework:
     def host_view(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a CPU tensor in the same memory as a GPU tensor if there is one, and otherwise the tensor itself."""
         return tensor
+
+    def batches_in_flight(self, pipeline: Any) -> int:
+        """Returns how many batches a train pipeline has pulled and not yet trained on."""
+        if not hasattr(pipeline, "batches"):
+            raise UsageError(f"A {type(pipeline).__name__} holds no batches. Give the pipeline itself.")
+        return len(pipeline.batches)
+
+    def pipeline_reset(self, pipeline: Any) -> Callable[[], None] | None:
+        """Returns the function that makes a train pipeline drop its batches and begin anew, if it has one."""
+        return getattr(pipeline, "reset", None)
 
 
 _PLAIN_TORCH = Framework()

@@ -1,10 +1,12 @@
 """What the steps of a run are called: the names that known trainers give them, and the patterns that users type."""
 
+import operator
 import re
 import reprlib
 import string
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from ckpt.core.errors import UsageError
 from ckpt.formats.names import is_scratch
@@ -47,9 +49,15 @@ class StepPattern:
 
     def name_of(self, step: int) -> str:
         """Returns the name for a new step. The pattern must come from `writable_pattern`."""
-        if type(step) is not int or step < 0:
-            raise UsageError(f"The step comes first, and is a whole number from 0, not {reprlib.repr(step)}.")
-        return self.text.format(step=step)
+        return self.text.format(step=step_number(step))
+
+
+def step_number(step: SupportsIndex) -> int:
+    """Returns a step as Python's own integer. It may be given as numpy's, or as a tensor."""
+    with suppress(TypeError):
+        if not isinstance(step, bool) and operator.index(step) >= 0:
+            return operator.index(step)
+    raise UsageError(f"The step comes first, and is a whole number from 0, not {reprlib.repr(step)}.")
 
 
 def _fields(text: str) -> list[tuple[str, str | None, str]]:

@@ -1,6 +1,6 @@
 """TorchRec's answers to what saving and loading ask of a job's objects."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from ckpt.live.tables import LocalShard, ShardedTable
 from ckpt.state.compat.collisions import collision_modules, forget_history, routing_of
 from ckpt.state.compat.keyed import TorchRecKeyed
 from ckpt.state.compat.loading import loader_of, without_table_hooks
+from ckpt.state.compat.pipelines import can_reset, queued_batches
 from ckpt.state.compat.tables import is_collection, is_fully_sharded, key_value_tables
 from ckpt.state.envs import topology_of
 from ckpt.state.layouts import layout_name
@@ -79,6 +80,13 @@ class TorchRec(Framework):
             if torch.ops.fbgemm.is_uvm_tensor(tensor):
                 return torch.ops.fbgemm.uvm_to_cpu(tensor)  # type: ignore[no-any-return]
         return tensor
+
+    def batches_in_flight(self, pipeline: Any) -> int:
+        count = queued_batches(pipeline)
+        return super().batches_in_flight(pipeline) if count is None else count
+
+    def pipeline_reset(self, pipeline: Any) -> Callable[[], None] | None:
+        return super().pipeline_reset(pipeline) if can_reset(pipeline) else None
 
 
 def _id_maps_in(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ckpt.core.errors import UsageError
-from ckpt.state.compat.pipelines import attachments, detach, queued_batches
+from ckpt.live.framework import framework
+from ckpt.state.compat.pipelines import attachments, detach
 
 
 @contextmanager
@@ -26,9 +27,6 @@ def detached(pipeline: Any) -> Iterator[None]:
 def batches_in_flight(pipeline: Any) -> int:
     """Returns how many batches a pipeline has pulled and not yet trained on.
 
-    The data position to save is the number of batches pulled, minus this.
+    A job that counts its batches itself saves the number pulled, minus this. `DataPosition` does that for a loader.
     """
-    count = queued_batches(pipeline)
-    if count is None:
-        raise UsageError(f"A {type(pipeline).__name__} holds no batches. Give the pipeline itself.")
-    return count
+    return framework().batches_in_flight(pipeline)

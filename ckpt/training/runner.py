@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import sys
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
@@ -14,8 +12,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from ckpt.core import background
 from ckpt.core.errors import UsageError
+from ckpt.core.unheard import start_watched
 from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
 from ckpt.training.loading.job import run_load
@@ -29,8 +27,6 @@ from ckpt.training.saving.staging import Staging
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(hours=1)
-
-_unheard: set[Future[Report]] = set()  # background saves that are running, or whose failure nobody was told
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +77,7 @@ class Runner:
         with self._idle_team() as team:
             plan = plan_save(request, self._hashes, team)
             staged = stage_save(plan, self._staging)
-        pending = background.start(finish_save, staged, team)  # no rank can cancel it, and the interpreter waits for it
-        _unheard.add(pending)
-        pending.add_done_callback(_forget_success)
+        pending = start_watched("the last async_save", finish_save, staged, team)  # no rank can cancel it
         self._pending = pending
         return pending
 
@@ -108,7 +102,6 @@ class Runner:
             futures.wait([self._pending])
             pending = self._pending
             self._pending = None
-            _unheard.discard(pending)
             pending.result()
 
     def close(self) -> None:
@@ -141,16 +134,3 @@ class Runner:
         if self._team is None or self._team.is_closed or self._team.process_group is not group:
             self._team = GlooTeam(group, self._participants.timeout)
         return self._team
-
-
-def _forget_success(pending: Future[Report]) -> None:
-    if pending.exception() is None:
-        _unheard.discard(pending)
-
-
-@atexit.register
-def _report_unheard_failures() -> None:
-    """A job's last save is followed by no other that would raise its failure."""
-    for pending in _unheard:
-        if pending.done():
-            print(f"ckpt: the last async_save has failed: {pending.exception()}", file=sys.stderr)

@@ -19,7 +19,7 @@ OFFLINE = {"CheckpointError", "CheckpointWarning", "Topology", "PerRank"}
 OFFLINE |= {"open", "inspect", "verify", "diff", "stats", "ls", "prune", "sync"}
 IMPORTS = [f"from ckpt import {name}" for name in dir(ckpt) if name not in OFFLINE]
 IMPORTS += ["import ckpt.modules", "import ckpt.serving", "import ckpt.state"]
-PLAIN_TORCH = ("save", "async_save", "load", "Checkpointer", "CheckpointManager")
+PLAIN_TORCH = ("save", "async_save", "load", "Checkpointer", "CheckpointManager", "DataPosition")
 NEED_TORCHREC = [statement for statement in IMPORTS if statement.split()[-1] not in PLAIN_TORCH]
 
 # Runs each statement, and prints how it has ended. A module that is None in `sys.modules` counts as not installed.

@@ -173,4 +173,5 @@ ckpt.async_save(sys.argv[1] + "/bad", {"t": torch.ones(3)})
 """
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert done.stderr.count("the last async_save has failed") == 1
+    assert done.returncode == 1
     assert "No space left on device" in done.stderr

@@ -7,20 +7,43 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.sharding.rw_sharding import RwSparseFeaturesDist
 from torchrec.distributed.sharding.tw_sharding import TwSparseFeaturesDist
 from torchrec.distributed.sharding.twrw_sharding import TwRwSparseFeaturesDist
-from torchrec.distributed.train_pipeline import SparseDataDistUtil, StagedTrainPipeline, TrainPipelineSparseDist
+from torchrec.distributed.train_pipeline import (
+    SparseDataDistUtil,
+    StagedTrainPipeline,
+    TrainPipelineBase,
+    TrainPipelineSparseDist,
+)
+from torchrec.distributed.train_pipeline.train_pipelines import EvalPipelineSparseDist, TrainPipelinePT2
 
+from ckpt.core.errors import UsageError
 from ckpt.core.private import require_attributes
 from ckpt.state.compat.tables import is_collection
 
 
 def queued_batches(pipeline: Any) -> int | None:
-    """Returns how many batches a train pipeline has fetched ahead, or None if it has no queue."""
+    """Returns how many batches a train pipeline has fetched ahead, or None if it is not one of TorchRec's."""
     if isinstance(pipeline, StagedTrainPipeline):
         _require(pipeline, "_stage_outputs")
         return sum(output is not None and output[0] is not None for output in pipeline._stage_outputs)
+    if isinstance(pipeline, EvalPipelineSparseDist):
+        raise UsageError(
+            f"A thread of this {type(pipeline).__name__} reads ahead, so its batches cannot be counted. "
+            "Use a TrainPipelineSparseDist."
+        )
     if isinstance(pipeline, TrainPipelineSparseDist):
         _require(pipeline, "batches")
-    return len(pipeline.batches) if hasattr(pipeline, "batches") else None
+        return len(pipeline.batches)
+    if isinstance(pipeline, TrainPipelinePT2):
+        return 0
+    if isinstance(pipeline, TrainPipelineBase):
+        _require(pipeline, "_connected", "_cur_batch")
+        return int(pipeline._connected and pipeline._cur_batch is not None)
+    return None
+
+
+def can_reset(pipeline: Any) -> bool:
+    """Whether `reset()` drops a pipeline's batches. The staged one inherits a `reset()` that does nothing."""
+    return not isinstance(pipeline, StagedTrainPipeline)
 
 
 def attachments(pipeline: Any) -> list[Any]:

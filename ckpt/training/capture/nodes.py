@@ -55,7 +55,7 @@ class TensorLeaf(Node):
 
 @dataclass(eq=False)
 class PerRankLeaf(Node):
-    """A `PerRank`. `content` is what a save stores for this rank."""
+    """A `PerRank` or a `DataPosition`. `content` is what a save stores for this rank."""
 
     content: Any = None
 

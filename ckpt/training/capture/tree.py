@@ -33,6 +33,7 @@ from ckpt.training.capture.nodes import (
     ValueLeaf,
 )
 from ckpt.training.capture.optimizers import LiveOptimizer, optimizer_state_dict, with_hidden_state
+from ckpt.training.data_position import DataPosition
 from ckpt.training.per_rank import PerRank
 from ckpt.transforms.keys.containers import has_storable_keys, step_of
 
@@ -84,6 +85,8 @@ class TreeBuilder:
             if is_sharded(value) or is_plain_tensor(value) or (value.is_meta and type(value) in _TENSOR_TYPES):
                 return TensorLeaf(path, value, is_sharded(value))
             return ValueLeaf(path, value)
+        if isinstance(value, DataPosition):
+            return PerRankLeaf(path, value, self._call(path, value.state_dict) if self._for_save else None)
         if isinstance(value, PerRank):
             has_state_dict = self._for_save and is_stateful(value.value)
             return PerRankLeaf(path, value, self._call(path, value.value.state_dict) if has_state_dict else value.value)

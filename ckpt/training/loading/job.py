@@ -11,7 +11,7 @@ from ckpt.engine.resources import Resources
 from ckpt.live.devices import wait_for
 from ckpt.storage.location import locate
 from ckpt.training.capture.live_state import LiveState, capture
-from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.capture.nodes import PerRankLeaf, TensorLeaf
 from ckpt.training.loading.changes import outside_inference_mode
 from ckpt.training.loading.filling import fill_targets, needs_of
 from ckpt.training.loading.layout import recognize_job, report_for_load
@@ -55,7 +55,7 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     report.unused.extend(hooks.unused)
     report.left_out.extend(hooks.left_out)
     untouched += untouched_by_hooks(live, set(hooks.missing))
-    _conclude(report, untouched, is_warm_start=bool(request.edits))
+    _conclude(report, live, untouched, is_warm_start=bool(request.edits))
     return report
 
 
@@ -77,7 +77,7 @@ def _hand_over(plan: LoadPlan, live: LiveState) -> HookFindings:
     return HookFindings.of(plan)
 
 
-def _conclude(report: Report, untouched: Sequence[str], is_warm_start: bool) -> None:
+def _conclude(report: Report, live: LiveState, untouched: Sequence[str], is_warm_start: bool) -> None:
     """Notes the top-level names that have got nothing, and warns. A warm start says all that it leaves in one line."""
     warned = [note for note in report.notes if note.kind in INEXACT or note.kind == "unchecked"]
     nothing_saved = [Note("unchecked", name, _NOTHING_SAVED) for name in untouched]
@@ -87,4 +87,6 @@ def _conclude(report: Report, untouched: Sequence[str], is_warm_start: bool) -> 
         warnings.warn(not_restored, CheckpointWarning, stacklevel=2)
         warn(note for note in warned if note.kind != "resized")
     else:
-        warn([*warned, *nothing_saved])
+        per_rank = {leaf.key for leaf in live.each(PerRankLeaf)}
+        skipped = [note for note in report.notes if note.kind == "skipped" and note.key in per_rank]
+        warn([*warned, *skipped, *nothing_saved])

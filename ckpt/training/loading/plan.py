@@ -7,7 +7,14 @@ from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.tables.classify import is_fused_state
 from ckpt.training.capture.live_state import LiveState
-from ckpt.training.capture.nodes import FlatOptimizerBranch, ModuleBranch, OptimizerBranch, SchedulerBranch, TensorLeaf
+from ckpt.training.capture.nodes import (
+    FlatOptimizerBranch,
+    ModuleBranch,
+    OptimizerBranch,
+    PerRankLeaf,
+    SchedulerBranch,
+    TensorLeaf,
+)
 from ckpt.training.loading.changes import JobChanges
 from ckpt.training.loading.findings import Findings
 from ckpt.training.loading.fitted import Fitted
@@ -22,6 +29,7 @@ from ckpt.training.loading.optimizers.schedules import SchedulerRestorer
 from ckpt.training.loading.optimizers.stand_ins import StandIns
 from ckpt.training.loading.optimizers.suitability import Suitability
 from ckpt.training.loading.optimizers.trial import Trials
+from ckpt.training.loading.per_rank import PerRankRestorer
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.resizing import Resizer
 from ckpt.training.loading.restorer import Restorer
@@ -135,7 +143,9 @@ def _restore(
         tree=tree, optimizers=optimizers, fitted=fitted, warm_start=warm_start, findings=findings, changes=changes
     )
     schedulers = SchedulerRestorer(tree=tree, groups=groups, saved_state=saved, findings=findings, changes=changes)
+    per_rank = PerRankRestorer(tree=tree, saved_state=saved, findings=findings, changes=changes)
     tree.handlers = {
+        PerRankLeaf: per_rank.restore,
         ModuleBranch: modules.restore,
         OptimizerBranch: optimizers.restore,
         FlatOptimizerBranch: flat_optimizers.restore,

@@ -13,7 +13,6 @@ from typing import Any
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Entry, Value
 from ckpt.live.values import decode
-from ckpt.training.capture.attributes import is_stateful
 from ckpt.training.capture.nodes import Branch, Node, Owner, PerRankLeaf, TensorLeaf, ValueLeaf
 from ckpt.training.loading.changes import JobChanges, Phase
 from ckpt.training.loading.findings import Findings
@@ -22,17 +21,16 @@ from ckpt.training.loading.place import ABSENT, Place
 from ckpt.training.loading.saved_state import SavedNode, SavedState
 from ckpt.training.loading.tensors import TensorRestorer
 from ckpt.training.loading.warm_start import WarmStart
-from ckpt.training.per_rank import rank_step
 from ckpt.transforms.keys.containers import build_container
 
-# Restores a module, an optimizer or a scheduler, given as its `Owner` or as its state dict.
+# Restores a module, an optimizer or a scheduler, given as its `Owner` or as its state dict; or a `PerRank`.
 Handler = Callable[[Any, SavedNode | None, Place], Any]
 
 
 class Restorer:
     """One rank's walk through the live and the saved tree.
 
-    It restores containers, plain values, Statefuls and `PerRank`s itself, and leaves the rest to its handlers.
+    It restores containers, plain values and Statefuls itself, and leaves the rest to its handlers.
 
     Attributes:
         handlers: by the class of the node whose state they restore.
@@ -76,9 +74,6 @@ class Restorer:
         handler = self.handlers.get(type(node.state if isinstance(node, Owner) else node))
         if handler:
             return handler(node, saved, place)
-        if isinstance(node, PerRankLeaf):
-            self._restore_per_rank(node, saved)
-            return node.value
         if isinstance(node, TensorLeaf) and node.key in self._fitted.fixed:
             # `adapt` goes by keys, and does not find a table's state that was saved under a position.
             is_paired = saved is not None and place.parameter is not None
@@ -135,25 +130,6 @@ class Restorer:
         elif len(self._findings.missing) == missing and self._saved_state.records_empty_dicts:
             self._findings.missing.append(node.key)
         return node.value
-
-    def _restore_per_rank(self, node: PerRankLeaf, saved: SavedNode | None) -> None:
-        by_rank = saved.children([rank_step(self._saved_state.rank)]) if saved else []
-        if not saved or not by_rank:
-            self._findings.missing.append(node.key)
-            return
-        self._findings.mark_used(saved)
-        self._findings.restored += 1
-        count = len({str(child.step).partition(".")[0] for child in by_rank})
-        own = [child.node for child in by_rank if child.name]
-        if count != self._saved_state.world_size or not own:
-            message = f"saved by {count} ranks, so with {self._saved_state.world_size} it is left as it is"
-            self._findings.notes.append(Note("skipped", node.key, message))
-            return
-        value = self.rebuild(None, own[0], Place(is_flexible=True))
-        if is_stateful(node.value.value):
-            self._changes.add(Phase.CONTAINERS, node.key, node.value.value.load_state_dict, value)
-        else:
-            self._changes.add(Phase.CONTAINERS, node.key, setattr, node.value, "value", value)
 
     def rebuild(self, node: Node | None, saved: SavedNode, place: Place) -> Any:
         """Returns what was saved at a place, or ABSENT if all of it is another rank's."""

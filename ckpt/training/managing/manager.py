@@ -22,7 +22,7 @@ from ckpt.runs.pruning import prune_run
 from ckpt.runs.resuming import FoundStep, abandon_non_finite, complete_steps, make_way, newest_step, parent_for
 from ckpt.runs.retention import Best, Retention
 from ckpt.runs.run import Run
-from ckpt.runs.step_patterns import writable_pattern
+from ckpt.runs.step_patterns import step_number, writable_pattern
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
@@ -47,7 +47,7 @@ class CheckpointManager:
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step that was saved with that value stays too.
         save_every: for `should_save`, a number of steps or a timedelta.
-        save_on: signals that make `should_save` true. Their handlers are replaced until the `with` block ends.
+        save_on: signals that make `should_save` true. Earlier handlers get them after the save.
         full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
         mirror: another root. Each step is uploaded there in the background, and is not pruned before that.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
@@ -218,7 +218,8 @@ class CheckpointManager:
     def _prepare_save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> SaveRequest:
         """Makes way for a step, chooses its parent, and returns the request to save it. Every rank must call it."""
         self._runner.wait()
-        folder = self._root / self._runner.run_on_all(lambda: self._pattern.name_of(step))
+        step = self._runner.run_on_all(partial(step_number, step))
+        folder = self._root / self._pattern.name_of(step)
         for message in self._set_aside_obstacles(folder):
             warnings.warn(message, CheckpointWarning, stacklevel=3)
         has_deltas = self._full_every > 1

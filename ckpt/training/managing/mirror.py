@@ -2,12 +2,11 @@
 
 import threading
 import warnings
-from concurrent.futures import Future
 
 from ckpt.commit.job import JobOptions
-from ckpt.core import background
 from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.core.tensors.catalog import Globals
+from ckpt.core.unheard import WatchedFuture, start_watched
 from ckpt.runs.pruning import prune_run
 from ckpt.runs.retention import Retention
 from ckpt.runs.run import Run
@@ -39,11 +38,13 @@ class Mirror:
         self._syncer = Syncer(root, mirror, options, allow)
         self.turn = threading.Lock()
         self._allow = allow
-        self._last: Future[None] | None = None
+        self._last: WatchedFuture[None] | None = None
 
     def update(self, saved: str) -> None:
         """Starts a round, now that the step of this name is saved."""
-        self._last = background.start(self._run, saved)
+        if self._last:
+            self._last.dismiss()  # the new round does all that it has left
+        self._last = start_watched("the last upload to the mirror", self._run, saved)
 
     def wait(self) -> None:
         """Waits for all rounds. Each does all that is left, so only the last one's failure is raised."""

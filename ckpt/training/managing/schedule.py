@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from types import FrameType
-from typing import Any
 
 from ckpt.core.errors import UsageError
+from ckpt.runs.step_patterns import step_number
 from ckpt.training.managing.agreement import Agreement
+from ckpt.training.managing.signals import Signals
 
 
 class Schedule:
@@ -23,7 +20,7 @@ class Schedule:
         agreement: makes the ranks' means to agree on a step. It is called at the first question, if at all.
 
     Attributes:
-        preempted: whether a signal has made a save due.
+        preempted: whether a signal has made a save due, or was still waiting for one at the end.
     """
 
     def __init__(
@@ -37,7 +34,7 @@ class Schedule:
         self._steps = every if isinstance(every, int) else 0
         self._seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._deadline = time.monotonic() + self._seconds
-        self._signals = _Signals([signals] if isinstance(signals, int) else list(signals))
+        self._signals = Signals([signals] if isinstance(signals, int) else list(signals))
         self._needs_agreement = is_time or self._signals.is_installed
         self._new_agreement = agreement
         self._agreement: Agreement | None = None
@@ -46,7 +43,9 @@ class Schedule:
 
     def is_due(self, step: int) -> bool:
         """Returns whether to save at this step. The answer for one step stays the same until it has been saved."""
+        step = step_number(step)
         if step != self._step:
+            self._signals.pass_on_answered()
             is_agreed = self._needs_agreement and self._is_agreed()
             self._answer = is_agreed or bool(self._steps and step and step % self._steps == 0)
             self._step = step
@@ -64,13 +63,13 @@ class Schedule:
             return False
         if decision.is_signal:
             self.preempted = True
-            self._signals.is_pending = False  # a launcher tells every rank, and one save answers them all
+            self._signals.answer()
         self._restart_clock()
         return True
 
     def note_stored(self, step: int) -> None:
         """Takes note that a step has just been saved or loaded, so that it is not due, nor the next one at once."""
-        self._step = step
+        self._step = step_number(step)
         self._answer = False
         self._restart_clock()
 
@@ -78,41 +77,11 @@ class Schedule:
         self._deadline = time.monotonic() + self._seconds
 
     def close(self) -> None:
-        """Puts the earlier signal handlers back, and ends the agreement on all ranks."""
-        self._signals.restore()
-        if self._agreement:
-            self._agreement.close()
-            self._agreement = None
-
-
-class _Signals:
-    """The handlers for `save_on`. They only set a flag, since they interrupt a job that may hold any lock."""
-
-    def __init__(self, numbers: list[int]) -> None:
-        self.is_pending = False
-        self._process = os.getpid()
-        self._previous: dict[int, Any] = {}
-        if numbers and threading.current_thread() is not threading.main_thread():
-            raise UsageError("Python handles signals only in its main thread. Make a manager with save_on there.")
-        for number in numbers:
-            try:
-                self._previous.setdefault(number, signal.signal(number, self._handle))
-            except (OSError, TypeError, ValueError) as error:
-                self.restore()
-                raise UsageError(f"save_on takes signals such as signal.SIGTERM, and not {number!r}.") from error
-
-    @property
-    def is_installed(self) -> bool:
-        return bool(self._previous)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() == self._process:
-            self.is_pending = True
-            return
-        self.restore()  # a forked worker has inherited the handler, and must still be able to end
-        signal.raise_signal(number)
-
-    def restore(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None was not set from Python
-        self._previous = {}
+        """Ends the agreement on all ranks, and gives the signals back to their earlier handlers."""
+        try:
+            if self._agreement:
+                self._agreement.close()
+                self._agreement = None
+        finally:
+            self.preempted = self.preempted or self._signals.is_pending
+            self._signals.close()

@@ -32,14 +32,11 @@ _MESSAGES = {
     "whole": "the 2D replicas differ, and managed-collision tables, pruned tables and integer state cannot be "
     "averaged, so they come whole from replica 0",
 }
-_LOWEST_RANK = (
-    "the ranks hold different values, and the lowest rank's are stored; use ckpt.PerRank for state that is meant to "
-    "differ"
-)
 _KEPT = (
     "the ranks hold different values, and each rank's are kept for a load under this world size; any other reader "
     "gets the lowest rank's"
 )
+_KEPT_PLAIN = f"{_KEPT}; use ckpt.PerRank for state that is meant to differ"
 
 
 @dataclass
@@ -79,7 +76,7 @@ class SavePlanner:
         self._checksums: Sequence[Checksums] = ()
 
     def _rule(self, key: str) -> WhenDifferent:
-        return self._rules.get(key, WhenDifferent.LOWEST_RANK)
+        return self._rules.get(key, WhenDifferent.PLAIN)
 
     def _may_differ(self, key: str) -> bool:
         return self._rule(key) in (WhenDifferent.KEEP, WhenDifferent.KEEP_AND_WARN)
@@ -173,12 +170,13 @@ class SavePlanner:
         if not others:
             return {key: first}
         is_sharded = key in self._layout.replicas
-        if is_sharded or (self._may_differ(key) and not follows_replica_0):
-            if self._rule(key) is WhenDifferent.KEEP_AND_WARN:
+        rule = self._rule(key)
+        if is_sharded or (rule is not WhenDifferent.IGNORE and not follows_replica_0):
+            if rule is WhenDifferent.KEEP_AND_WARN:
                 self.notes.append(Note("diverged", key, _KEPT))
+            elif rule is WhenDifferent.PLAIN and not is_sharded:
+                self.notes.append(Note("diverged", key, _KEPT_PLAIN))
             return {key: first, **{rank_copy_key(key, tuple(copy.ranks)): copy for copy in others}}
-        if self._rule(key) is WhenDifferent.LOWEST_RANK and not follows_replica_0:
-            self.notes.append(Note("diverged", key, _LOWEST_RANK))
         return {key: replace(first, ranks=self._layout.holders[key])}
 
     def _record(self, kept: Mapping[str, Mapping[str, Copy]]) -> None:

@@ -38,7 +38,7 @@ _BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 class WhenDifferent(enum.Enum):
     """What becomes of an entry that is not sharded, if the ranks hold different values."""
 
-    LOWEST_RANK = "lowest rank"  # with a warning; the default
+    PLAIN = "plain"  # each rank's is kept, with a warning, but a tensor must have one shape on all; the default
     KEEP_AND_WARN = "keep and warn"  # a module's entries, which are experts' or have drifted apart
     KEEP = "keep"  # an optimizer's and a scheduler's, whose positions mean other parameters on each rank
     IGNORE = "ignore"  # it is not compared
