@@ -258,8 +258,10 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
 
 @main.command("prune")
 @click.argument("root", type=PATH)
-@click.option("--keep", type=int, required=True, metavar="N", help="How many of the newest complete steps stay.")
+@click.option("--keep", type=int, metavar="N", help="How many of the newest complete steps stay.")
 @sparing
+@click.option("--abandoned", is_flag=True, help="Remove the steps that the run has left behind by going back.")
+@click.option("--verify/--no-verify", default=True, help="Read one step that stays before older ones go.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
 @options(naming, reading, as_json)
 def prune_command(root: str, as_json: bool, **args: Any) -> None:

@@ -26,6 +26,7 @@ from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.safetensors.header import METADATA
 from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
+from ckpt.runs.holds import hold_parent
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.rows.quantize import quantization_notes
@@ -118,6 +119,8 @@ def write(
         stats.quantization_errors.update(scanned.quantization_errors)
         stats.merge(prepared)
         if parent:
+            if not options.dry_run:
+                hold_parent(parent.location, target.location)
             parent.files.check_unchanged(side_files=False)
         provenance.notes += [*overflow_notes(stats), *quantization_notes(stats)]
 

@@ -32,7 +32,7 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.manifest import non_finite_notes
 from ckpt.storage.location import PathLike, StorageOptions, locate
-from ckpt.tables.classify import is_weight_name, keys_that_keep_their_dtype
+from ckpt.tables.classify import is_running_statistic, is_weight_name, keys_that_keep_their_dtype
 from ckpt.tables.dumps import OPTIMIZER_VALUES, VALUES
 from ckpt.tables.kinds.dynamic import is_placeholder
 from ckpt.tables.kinds.managed_collision import id_map_of
@@ -272,12 +272,13 @@ def _weights_among(checkpoint: Checkpoint, found: dict[str, NonFiniteValues]) ->
     catalog = checkpoint.catalog
     manifest = checkpoint.manifest
     if manifest and not manifest.job and manifest.non_finite is not None:
-        return {key for key in found if (copied_key(key) or key) in catalog.non_finite}
+        noted = {key for key in found if (copied_key(key) or key) in catalog.non_finite}
+        return noted.union(filter(is_running_statistic, found))  # earlier releases have not checked those
     states = StateOwners(catalog).parameters
     not_weights = {*states, *keys_that_keep_their_dtype(catalog)}
     weights = {*catalog.non_finite, *(key for parameters in states.values() for key in parameters)}
     for key in found.keys() & catalog.entries.keys() - not_weights:
         has_nan_in_array = found[key].nan and catalog.tensor(key).nbytes > catalog.tensor(key).dtype.itemsize
-        if is_weight_name(key) or has_nan_in_array:  # no mask has NaN
+        if is_weight_name(key) or is_running_statistic(key) or has_nan_in_array:  # no mask has NaN
             weights.add(key)
     return weights.union(*(table.scales for table in catalog.tables.values()))

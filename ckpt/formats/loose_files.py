@@ -79,6 +79,7 @@ class LooseFiles:
 
 
 def several_checkpoints(folder: Location, names: list[str]) -> NotACheckpointError:
+    names = sorted(names, key=natural_order)  # so that the last is the newest step of a run
     return NotACheckpointError(
         f"{folder} is a folder of checkpoints ({some(names)}). Name one of them, such as {folder / names[-1]}. "
         "`sync` copies them all if --pattern gives their names."

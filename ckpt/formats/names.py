@@ -8,6 +8,7 @@ SCRATCH = ".ckpt-"  # a dotfile, so that no glob such as step-* takes it for a c
 CLAIM = f"{SCRATCH}claim"  # lies in a folder while a job commits there
 REMOVING = f"{SCRATCH}removing"  # lies in a step while it is pruned
 FAILED = f"{SCRATCH}failed"  # lies in a step whose data has failed a check
+HOLDS = f"{SCRATCH}holds"  # a folder beside the steps of a run, with a file for each reader that needs one
 OVERWRITING = f"{SCRATCH}overwriting"  # says that the unfinished files here are no part of the checkpoint beside them
 
 _SCRATCH_BESIDE = re.compile(rf"{re.escape(SCRATCH)}[0-9a-f]{{8}}-")

@@ -1,28 +1,22 @@
 """Removes the old steps of a run."""
 
-import functools
-import posixpath
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from pathlib import PurePath
+from typing import NamedTuple
 
-from ckpt.checkpoint.parents import parents_below
-from ckpt.checkpoint.registry import markers_in, require_existing
-from ckpt.checkpoint.status import Committed, Incomplete, Lineage, Status, Unreadable
-from ckpt.core.background import overlapped
-from ckpt.core.errors import CheckpointError, some, suggestion
+from ckpt.checkpoint.registry import require_existing
+from ckpt.checkpoint.status import Committed, Unreadable
+from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
-from ckpt.formats.names import REMOVING, is_leftover
-from ckpt.runs.retention import Best, Contents, ContentsOf, KeptSteps, Retention
-from ckpt.runs.run import Run, SavedStep, files_of, find_run, oldest_first, probe_step
+from ckpt.runs.health import Health, HealthCheck
+from ckpt.runs.holds import Holds
+from ckpt.runs.removal import may_remove, remove_steps, without_needed
+from ckpt.runs.retention import Best, Contents, KeptSteps, Retention, metrics_of_steps
+from ckpt.runs.run import Run, SavedStep, find_run, oldest_first
 from ckpt.runs.step_patterns import parse_pattern
-from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
-
-_ABANDONED_SECONDS = 6 * 3600  # no save goes this long without finishing a file
 
 
 @dataclass(frozen=True)
@@ -37,33 +31,39 @@ class PruneResult:
 def prune(
     root: PathLike,
     *,
-    keep: int,
+    keep: int | None = None,
     keep_every: int | None = None,
     keep_best: str | None = None,
+    abandoned: bool = False,
+    verify: bool = True,
     pattern: str | None = None,
     dry_run: bool = False,
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> PruneResult:
-    """Removes each step for which `keep` newer, complete steps can stand in.
+    """Removes each step for which `keep` newer, complete steps can stand in, of which one is good.
 
     Args:
         root: the folder that holds the steps.
-        keep: how many of the newest complete steps stay.
+        keep: how many of the newest complete steps stay. Only with `abandoned` may it be left out.
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.
+        abandoned: whether the steps go too that the run has left behind by going back.
+        verify: whether one step that stays is read first, for its checksums and for NaN.
         pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         dry_run: whether only to report what would be removed.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """
+    if keep is None and (keep_every or keep_best or not abandoned):
+        raise UsageError("Say what is to stay with --keep N. Only --abandoned works without it.")
     retention = Retention(keep, keep_every, Best.parse(keep_best))
     step_pattern = None if pattern is None else parse_pattern(pattern)
     location = locate(root, storage_options)
     require_existing(location)
     allowed = resolve(allow)
     run = find_run(location, step_pattern, allowed)
-    result = prune_run(run, retention, allowed, dry_run=dry_run)
+    result = prune_run(run, retention, allowed, dry_run=dry_run, verify=verify, remove_abandoned=abandoned)
     return replace(result, notes=[*result.notes, *run.passed_over(run.others)])
 
 
@@ -74,6 +74,10 @@ def prune_run(
     *,
     own_only: bool = False,
     protected: Collection[str] = (),
+    checked: Collection[str] = (),
+    verify: bool = True,
+    abandoned: Collection[str] = (),
+    remove_abandoned: bool = False,
     also_linked_from: Location | None = None,
     dry_run: bool = False,
     arriving: Mapping[SavedStep, Contents | None] | None = None,
@@ -83,144 +87,165 @@ def prune_run(
     Args:
         own_only: whether to leave the checkpoints that have no manifest of ours.
         protected: the names of steps that stay in any case.
+        checked: the names of steps that the caller has written, loaded, or copied with checksums.
+        verify: whether a step that is not among those is read before it pushes out the last older one.
+        abandoned: the names of the steps that are not on the run's current line.
+        remove_abandoned: whether those go.
         also_linked_from: another folder, whose links must not be broken.
         arriving: for a dry run, the steps that the real one would have copied here first.
     """
-    if retention.keep is None:
+    if retention.keep is None and not remove_abandoned:
         return PruneResult([], dry_run, [])
-    if len(run.patterns) > 1 or len(run.steps) > retention.keep:
-        run.require_certain(allow)
-    notes: list[Note] = []
-    expired = _expired_steps(run, retention, allow, own_only, protected, arriving or {}, notes)
-    if expired:
-        expired = _without_needed(run, expired, also_linked_from, notes)
+    run.require_certain(allow)
+    arriving = arriving or {}
+    health = HealthCheck(allow, checked=[run.root / name for name in checked])
+    looks = _Looks(health, arriving, own_only, verify=verify, record=not dry_run)
+    left_behind = set(abandoned) - {step.name for step in arriving}
+    # A link stays, and does not count: it may be an older step under a new name.
+    steps = [step for step in oldest_first({*run.steps, *arriving}) if not _is_link(step)]
+    current = [step for step in steps if step.name not in left_behind]
+
+    expired, notes = _expired_steps(current, retention, looks, set(protected), allow)
+    if expired and retention.best:
+        _require_metric(run.root, current, retention.best, looks, allow, is_yet_to_come=own_only)
+    if remove_abandoned:
+        unprotected = left_behind.difference(protected)
+        expired += _removable_abandoned([step for step in steps if step.name in unprotected], current, looks, notes)
+    notes += looks.notes()
+
+    holds = Holds(run.root)
+    going = [step.location for step in oldest_first(expired)]
+    if going:
+        going = without_needed(run, going, holds.look(), also_linked_from, notes)
     if not dry_run:
-        for folder in reversed(expired):  # deltas go before their parents, so that a kill leaves no orphan
-            _remove_step(folder)
-    return PruneResult([str(folder) for folder in expired], dry_run, notes)
+        going = remove_steps(going, holds, notes)
+        holds.remove_ended()
+    return PruneResult([str(folder) for folder in going], dry_run, notes)
+
+
+def _is_link(step: SavedStep) -> bool:
+    return step.location.store.is_link(step.location.path)
+
+
+class _Look(NamedTuple):
+    """What a prune remembers of a step. Its metadata would be too large to keep for a whole run.
+
+    Attributes:
+        contents: None unless it is committed.
+        problem: why it stands in for no other step.
+    """
+
+    contents: Contents | None
+    problem: str = ""
+    may_remove: bool = False
+    is_unreadable: bool = False
+
+
+class _Looks:
+    """Opens each step of a prune at most once, and reads it at most once."""
+
+    def __init__(
+        self,
+        health: HealthCheck,
+        arriving: Mapping[SavedStep, Contents | None],
+        own_only: bool,
+        *,
+        verify: bool,
+        record: bool,
+    ) -> None:
+        self._health = health
+        self._own_only = own_only
+        self._verify = verify
+        self._record = record
+        self._looks = {step.location: _Look(contents) for step, contents in arriving.items()}
+        self._read = set(self._looks)
+
+    def at(self, step: Location) -> _Look:
+        if step not in self._looks:
+            self._remember(step, self._health.of(step))
+        return self._looks[step]
+
+    def contents_of(self, step: Location) -> Contents | None:
+        """Returns what the step could stand in with."""
+        look = self.at(step)
+        return None if look.problem else look.contents
+
+    def proves_good(self, step: Location) -> bool:
+        """Reads the step if it has to. What that shows is part of every later answer."""
+        contents = self.contents_of(step)
+        if contents and not contents.non_finite and self._verify and step not in self._read:
+            self._read.add(step)
+            try:
+                self._remember(step, self._health.read(step, record=self._record))
+            except CheckpointError as error:
+                message = f"Nothing is removed, since {step} could not be checked: {error} --no-verify skips the check."
+                raise CheckpointError(message) from error
+            contents = self.contents_of(step)
+        return contents is not None and not contents.non_finite
+
+    def notes(self) -> list[Note]:
+        """Returns one for each step that looks complete and is not."""
+        damaged = {step: look.problem for step, look in self._looks.items() if look.contents and look.problem}
+        return [Note("damaged", step.name, problem) for step, problem in damaged.items()]
+
+    def _remember(self, step: Location, health: Health) -> None:
+        status = health.status
+        contents = replace(Contents.of(status), non_finite=health.non_finite) if isinstance(status, Committed) else None
+        is_removable = may_remove(step, status, self._own_only)
+        self._looks[step] = _Look(contents, health.problem, is_removable, isinstance(status, Unreadable))
 
 
 def _expired_steps(
-    run: Run,
-    retention: Retention,
-    allow: Globals,
-    own_only: bool,
-    protected: Collection[str],
-    arriving: Mapping[SavedStep, Contents | None],
-    notes: list[Note],
-) -> list[Location]:
-    """Returns the steps that newer ones displace, oldest first."""
-    expected = {step.location: contents for step, contents in arriving.items()}
-    lineage = Lineage()
-
-    @functools.cache
-    def contents_of(folder: Location) -> Contents | None:
-        if folder in expected:
-            return expected[folder]
-        status = probe_step(folder, allow, lineage)
-        return Contents.of(status) if isinstance(status, Committed) else None
-
-    kept = KeptSteps(retention.keep, contents_of)
-    steps = oldest_first({*run.steps, *arriving})
-    best = retention.best.among(steps, contents_of) if retention.best else None
+    steps: list[SavedStep], retention: Retention, looks: _Looks, protected: Collection[str], allow: Globals
+) -> tuple[list[SavedStep], list[Note]]:
+    """Returns the steps that newer ones displace, and notes on those that stay although they are old."""
+    kept = KeptSteps(retention.keep, looks.contents_of, looks.proves_good)
+    best = retention.best.among(steps, looks.contents_of, allow) if retention.best else None
     expired = []
+    notes = []
     for step in reversed(steps):
-        folder = step.location
-        if folder.store.is_link(folder.path):
-            continue  # it stays, and does not count: it may be an older step under a new name
-        stays = retention.pins(step.number) or step.name in protected or folder in expected
+        stays = retention.pins(step.number) or step.name in protected
         if not stays and kept.displace(step, Contents()):
-            status = probe_step(folder, allow, lineage)
-            contents = Contents.of(status) if isinstance(status, Committed) else Contents()
+            look = looks.at(step.location)
+            contents = look.contents or Contents()
+            reason = ""
             if not kept.displace(step, contents):
-                message = f"it stays, because too few newer steps have its {some(kept.lack(contents))}"
-                notes.append(Note("skipped", folder.name, message))
+                reason = f"too few newer steps have its {some(kept.lack(contents))}"
             elif step == best:
-                notes.append(Note("skipped", folder.name, "it stays, because it is the best step"))
-            elif isinstance(status, Committed) and kept.is_last_good(step, contents):
-                notes.append(Note("skipped", folder.name, "it stays, because newer steps hold NaN or infinity"))
-            elif _may_remove(folder, status, own_only):
-                expired.append(folder)
+                reason = "it is the best step"
+            elif look.is_unreadable:
+                reason = f"it does not open: {look.problem}"
+            elif look.may_remove and kept.is_last_good(step, look.contents):
+                reason = "newer steps are damaged, or hold NaN or infinity"
+            elif look.may_remove and kept.displace(step, contents):  # reading may have shown damage
+                expired.append(step)
                 continue
-            elif isinstance(status, Unreadable):
-                notes.append(Note("skipped", folder.name, f"it stays, because it does not open: {status.error}"))
+            if reason:
+                notes.append(Note("skipped", step.name, f"it stays, because {reason}"))
         kept.add(step)
-    if expired and retention.best and best is None:
-        _require_metric(run, retention.best, contents_of, is_yet_to_come=own_only)
-    return expired[::-1]
+    return expired, notes
 
 
-def _require_metric(run: Run, best: Best, contents_of: ContentsOf, is_yet_to_come: bool) -> None:
+def _removable_abandoned(
+    abandoned: list[SavedStep], current: list[SavedStep], looks: _Looks, notes: list[Note]
+) -> list[SavedStep]:
+    """Even abandoned steps stay if the run has no good step beside them."""
+    removable = [step for step in abandoned if looks.at(step.location).may_remove]
+    if not removable or any(looks.proves_good(step.location) for step in reversed(current)):
+        return removable
+    notes += [Note("skipped", step.name, "it stays, because the run has no good step here") for step in removable]
+    return []
+
+
+def _require_metric(
+    root: Location, steps: list[SavedStep], best: Best, looks: _Looks, allow: Globals, is_yet_to_come: bool
+) -> None:
     """A mistyped name would cost the best step. A running job, though, may not have evaluated anything so far."""
-    complete = filter(None, (contents_of(step.location) for step in run.steps))
-    names = sorted({name for contents in complete for name in contents.metrics})
-    if best.metric not in names and (names or not is_yet_to_come):
-        advice = suggestion(best.metric, names) or " Save them with metrics=, or leave out --keep-best."
-        raise CheckpointError(f"Nothing is removed: no step in {run.root} has the metric {best.metric!r}.{advice}")
-
-
-def _may_remove(folder: Location, status: Status, own_only: bool) -> bool:
-    """Only a complete checkpoint that nobody is writing to may go, or abandoned work of ours."""
-    files = status.files.listing if isinstance(status, Committed) else files_of(folder)
-    if REMOVING in files:
-        return True
-    is_recent = any(time.time() - info.modified < _ABANDONED_SECONDS for info in files.values())
-    if isinstance(status, Incomplete):
-        return all(map(is_leftover, files)) and not is_recent
-    if not isinstance(status, Committed) or (own_only and status.source.manifest is None):
-        return False
-    known = {*status.files.own, *status.files.side_files}
-    # An empty one is no job's work. It may be the note of a prune that failed before the note had its name.
-    has_unfinished_files = any(name not in known and info.size for name, info in files.items())
-    return not (is_recent and has_unfinished_files)
-
-
-def _without_needed(
-    run: Run, expired: list[Location], also_linked_from: Location | None, notes: list[Note]
-) -> list[Location]:
-    """Spares each step that anything in the run needs, if that stays: as an ancestor, or by a link to or through it."""
-    candidates = {folder.resolved().path: folder for folder in expired}
-    going = set(expired)
-    holders = [step.location for step in run.steps if step.location not in going]
-    holders += [run.root / name for name in run.others]
-    linking = [also_linked_from] if also_linked_from and not run.root.is_remote else []
-
-    def spare(target: str, reason: str) -> None:
-        for path in (PurePath(target), *PurePath(target).parents):
-            folder = candidates.pop(str(path), None)
-            if folder:
-                notes.append(Note("skipped", folder.name, f"it stays, because {reason}"))
-                holders.append(folder)
-
-    seen_parents: set[Location] = set()
-    while candidates and (holders or linking):
-        looked_at = list(holders)
-        holders.clear()
-        for holder in [] if run.root.is_remote else [*looked_at, *linking]:
-            for target in link_targets(holder):
-                spare(target, f"a link at {holder} leads into it")
-        linking = []
-        for holder, links in zip(looked_at, overlapped(parents_below, looked_at, run.root.requests)):
-            for parent in {link.location for link in links} - seen_parents:
-                seen_parents.add(parent)
-                spare(parent.resolved().path, f"the delta {holder.name} builds on it")
-                if parent.parent != run.root.resolved():  # a chain may leave the run, and come back
-                    holders.append(parent)
-    return list(candidates.values())
-
-
-def _remove_step(folder: Location) -> None:
-    """The markers go first, so that no reader finds it complete with files gone. A note says that the rest follows."""
-    info = folder.info()
-    if info and not info.is_folder:
-        folder.remove()
-        return
-    (folder / REMOVING).write_bytes(b"")  # empty, so that it fits on a full disk
-    real_folder = folder.resolved()
-    for name in folder.walk():
-        subfolder, basename = posixpath.split(name)
-        if markers_in([basename]) and (folder / subfolder).resolved() == real_folder / subfolder:
-            (folder / name).remove()
-    for name in folder.children().keys() - {REMOVING}:
-        (folder / name).remove_tree()
-    folder.remove_tree()
+    names: set[str] = set()
+    for _, metrics in metrics_of_steps(steps, looks.contents_of, allow):
+        if best.metric in metrics:
+            return
+        names.update(metrics)
+    if names or not is_yet_to_come:
+        advice = suggestion(best.metric, sorted(names)) or " Save them with metrics=, or leave out --keep-best."
+        raise CheckpointError(f"Nothing is removed: no step in {root} has the metric {best.metric!r}.{advice}")

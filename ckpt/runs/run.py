@@ -1,6 +1,5 @@
 """A run: a root that holds steps, each under a name with its number."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from ckpt.formats.names import is_scratch
 from ckpt.runs.step_patterns import BARE_NUMBERS, OTHER_TRAINERS, STEP_N, Position, StepPattern
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
-
-_MOST_SAVES = 500  # bare numbers that imply more saves than this before the oldest may be years, dates or job ids
 
 
 class SavedStep(NamedTuple):
@@ -93,8 +90,8 @@ class Run:
         is_bare = self.patterns[0] is BARE_NUMBERS
         if self._has_own_save() or (is_bare and self.is_one_checkpoint(allow)):
             return f"{self.root} is a checkpoint itself, and {names} may belong to it. {fix}"
-        if is_bare and (not _could_be_steps(self.steps) or any(map(_holds_steps, self.steps))):
-            return f"The numbers in {self.root} ({names}) may be dates, ranks or the ids of jobs. {fix}"
+        if is_bare:
+            return f"The numbers in {self.root} ({names}) may be dates, seeds, widths or the ids of jobs. {fix}"
         return ""
 
     def require_certain(self, allow: Globals) -> None:
@@ -118,23 +115,6 @@ def _steps_among(children: dict[str, Info], root: Location, pattern: StepPattern
         if position is not None and (info.is_folder or pattern.takes_files):
             steps.append(SavedStep(position, root / name))
     return oldest_first(steps)
-
-
-def _could_be_steps(steps: list[SavedStep]) -> bool:
-    """Ranks and a sweep's jobs count up from 0. Steps are multiples of an interval, except perhaps for the last."""
-    numbers = [step.number for step in steps]
-    if len(numbers) > 1 and numbers == list(range(len(numbers))):
-        return False
-    interval = math.gcd(*(numbers[:-1] if len(numbers) > 2 else numbers))
-    if len(numbers) == 2 and numbers[0] % 100 == 0:  # one round number does not show the interval
-        interval = max(interval, math.gcd(numbers[0], 10_000))
-    return numbers[0] <= _MOST_SAVES * interval
-
-
-def _holds_steps(step: SavedStep) -> bool:
-    """Whether the folder is a whole run, and so not one step."""
-    children = step.location.children()
-    return any(_steps_among(children, step.location, pattern) for pattern in (STEP_N, *OTHER_TRAINERS))
 
 
 def find_run(root: Location, pattern: StepPattern | None, allow: Globals) -> Run:

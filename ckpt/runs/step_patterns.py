@@ -113,22 +113,31 @@ def _folders(text: str, run_files: tuple[str, ...] = ()) -> StepPattern:
     return StepPattern(text, _regex_of(text), run_files=run_files)
 
 
+EVAL_RESULTS = "train_eval_result_v2.txt"  # TorchEasyRec's metrics, by which its exporter chooses the best step
+
 STEP_N = _folders("step-{step}")
 BARE_NUMBERS = _folders("{step}")
-_TORCHEASYREC = _folders("model.ckpt-{step}", run_files=("pipeline.config", "version"))
+TORCHEASYREC = _folders("model.ckpt-{step}", run_files=("pipeline.config", "version", EVAL_RESULTS))
 _TORCHTNT = StepPattern(
     "torchtnt",
     re.compile(
         r"epoch_(?P<epoch>[0-9]+)(?:_train)?_step_(?P<step>[0-9]+)"
-        rf"(?:_eval_step_(?P<eval_step>[0-9]+))?(?:_predict_step_[0-9]+)?(?:_\w+={_METRIC})?"
+        rf"(?:_eval_step_(?P<eval_step>[0-9]+))?(?:_predict_step_[0-9]+)?(?P<metrics>_\w+={_METRIC})?"
     ),
 )
-_LIGHTNING = StepPattern(
+LIGHTNING = StepPattern(
     "lightning",
-    re.compile(rf"epoch=(?P<epoch>[0-9]+)-step=(?P<step>[0-9]+)(?:-\w+={_METRIC})*(?:-v[0-9]+)?\.ckpt"),
+    re.compile(rf"epoch=(?P<epoch>[0-9]+)-step=(?P<step>[0-9]+)(?P<metrics>(?:-\w+={_METRIC})*)(?:-v[0-9]+)?\.ckpt"),
     takes_files=True,
 )
-OTHER_TRAINERS = (_TORCHEASYREC, _folders("iter{step}"), _folders("checkpoint-{step}"), _TORCHTNT, _LIGHTNING)
+OTHER_TRAINERS = (TORCHEASYREC, _folders("iter{step}"), _folders("checkpoint-{step}"), _TORCHTNT, LIGHTNING)
+
+
+def metrics_in_name(name: str) -> dict[str, float]:
+    """Returns the metrics that torchtnt or Lightning has put into a step's name."""
+    match = _TORCHTNT.regex.fullmatch(name) or LIGHTNING.regex.fullmatch(name)
+    text = (match["metrics"] or "") if match else ""
+    return {metric: float(value) for metric, value in re.findall(rf"[-_](\w+)=({_METRIC})", text)}
 
 
 def parse_pattern(text: str) -> StepPattern:
@@ -136,14 +145,14 @@ def parse_pattern(text: str) -> StepPattern:
     if not isinstance(text, str):
         raise _bad_pattern(text, "is not text")
     text = text.removesuffix("/")  # as a shell completes a folder's name
-    for known in (STEP_N, _TORCHTNT, _LIGHTNING):
+    for known in (STEP_N, _TORCHTNT, LIGHTNING):
         if text == known.text:
             return known
     if "/" in text or "\0" in text:
         raise _bad_pattern(text, "is a path; the folder that holds the steps belongs in the root")
     if is_scratch(text):
         raise _bad_pattern(text, "starts as the names of scratch files do")
-    run_files = _TORCHEASYREC.run_files if text == _TORCHEASYREC.text else ()
+    run_files = TORCHEASYREC.run_files if text == TORCHEASYREC.text else ()
     return StepPattern(text, _regex_of(text), takes_files=True, run_files=run_files)
 
 

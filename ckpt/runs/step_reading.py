@@ -10,6 +10,7 @@ from ckpt.core.tensors.catalog import Globals
 from ckpt.diagnose.statistics import stats
 from ckpt.diagnose.verification import verify
 from ckpt.storage.location import Location
+from ckpt.tables.classify import is_running_statistic
 
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl")
 
@@ -30,16 +31,22 @@ def read_step(step: Location, allow: Globals, *, checksums: bool, values: bool) 
     """Reads a committed step for its `checksums`, for its `values`, or for both."""
     try:
         damage = _damage(step, allow) if checksums else ""
-        if damage or not values:
+        if values and not damage:
+            damage = _damage_of_state_files(step, allow)
+        if damage:
             return StepFindings(damage)
-        damage = _damage_of_state_files(step, allow)
-        return StepFindings(damage) if damage else StepFindings(non_finite=_non_finite(step, allow))
+        if values:
+            return StepFindings(non_finite=_non_finite(step, allow))
+        # The saves of earlier releases have checked all values but these, which are few.
+        keys = read_source(step, allow).catalog.tensors() if checksums else {}
+        statistics = list(filter(is_running_statistic, keys))
+        return StepFindings(non_finite=_non_finite(step, allow, statistics) if statistics else ())
     except DamagedError as error:
         return StepFindings(str(error))
 
 
 def _damage(step: Location, allow: Globals) -> str:
-    problems = verify(step, allow=allow).problems
+    problems = verify(step, allow=allow.values()).problems
     return f"{problems[0].file} {problems[0].problem.rstrip('.')}." if problems else ""
 
 
@@ -58,7 +65,7 @@ def _damage_of_state_files(step: Location, allow: Globals) -> str:
     return ""
 
 
-def _non_finite(step: Location, allow: Globals) -> list[str]:
-    statistics = stats(step, allow=allow)
+def _non_finite(step: Location, allow: Globals, only: Sequence[str] = ()) -> list[str]:
+    statistics = stats(step, include=only, allow=allow.values())
     tables = [table.key or table.table for table in statistics.tables if table.non_finite_rows]
     return [*tables, *(tensor.key for tensor in statistics.non_finite if tensor.is_weight)]

@@ -40,6 +40,7 @@ _COLLISION_BUFFER = re.compile(
     r"(?s)(?P<module>.*?)(?:[^.]+\.)?_managed_collision_modules\.(?P<table>[^.]+)\.(?P<name>.+)"
 )
 _PRUNING_BUFFER = re.compile(r"(?s)(?P<module>.*?)(?:[^.]+\.)?(?P<table>[^.]+)_(?P<name>itp_(address_lookup|row_util))")
+_RUNNING_STATISTIC = re.compile(r"(^|[._])(running|moving)_(mean|var|variance|std|avg|average)$")
 _PARAMETER_NAME = re.compile(r"(^|\.)(\w*weight|(in_proj_)?bias|(weight|bias)_(g|v|orig|[a-z]{2}_l\d+\w*))$")
 _DENSE_PARAMETER = re.compile(r"(^|[._])(weight|bias)(_[a-z]{2}_l\d+\w*)?$|feature_processor|position_weight")
 
@@ -274,6 +275,11 @@ def is_table_key(key: str) -> bool:
 def is_weight_name(key: str) -> bool:
     """Returns whether the key ends as those of torch's own parameters do. A mask may be called `attention_bias`."""
     return bool(_PARAMETER_NAME.search(key))
+
+
+def is_running_statistic(key: str) -> bool:
+    """Returns whether the key ends as those of a normalization's statistics do. NaN there spoils every answer."""
+    return bool(_RUNNING_STATISTIC.search(key))
 
 
 def is_id_map_key(key: str) -> bool:

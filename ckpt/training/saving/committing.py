@@ -8,6 +8,7 @@ from ckpt.formats.dcp.metadata import Item
 from ckpt.formats.dcp.output import WrittenPart, dcp_publication
 from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.provenance import Provenance
+from ckpt.runs.holds import hold_parent
 from ckpt.training.report import Report
 from ckpt.training.saving.plan import SavePlan
 from ckpt.training.saving.writing import WrittenShards
@@ -38,6 +39,7 @@ def _publish(plan: SavePlan, by_rank: list[WrittenShards]) -> Report:
     items = _without_clashes([item for written in by_rank for item in written.items])
 
     if parent:
+        hold_parent(parent.checkpoint.location, plan.destination.location)
         parent.checkpoint.files.check_unchanged(side_files=False)
     plan.destination.commit(dcp_publication([WrittenPart("", stored, items, manifest)]))
     if plan.after_commit:

@@ -11,7 +11,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.live.devices import device_of
 from ckpt.live.tensors import LiveTensor
-from ckpt.tables.classify import is_table_key, is_weight_name
+from ckpt.tables.classify import is_running_statistic, is_table_key, is_weight_name
 from ckpt.training.capture.live_state import LiveState
 from ckpt.training.capture.nodes import ModuleBranch, OptimizerBranch, TensorLeaf
 
@@ -19,7 +19,7 @@ _NARROW_BLOCK = 1 << 24  # elements of a dtype that must be widened first
 
 
 def weight_keys(live: LiveState) -> set[str]:
-    """Returns the keys of tables and parameters. A buffer, such as a mask, may well be infinite."""
+    """Returns the keys of tables, parameters and running statistics. Other buffers, such as masks, may be infinite."""
     keys = set(live.tables)
     optimized: set[int] = set()
     for optimizer in live.each(OptimizerBranch):
@@ -33,6 +33,7 @@ def weight_keys(live: LiveState) -> set[str]:
         names = branch.parameters
         if branch.module is None:  # a bare state dict does not tell its parameters from its buffers
             names = set(filter(is_weight_name, branch.children))
+        names = names.union(filter(is_running_statistic, branch.children))
         keys.update(branch.children[name].key for name in names)
     leaves = live.each(TensorLeaf)
     return {leaf.key for leaf in leaves if leaf.key in keys and is_float(leaf.tensor.dtype)}
