@@ -48,11 +48,12 @@ def test_each_family_is_listed_synced_and_pruned(family, tmp_path, run):
     listed = run("ls", source)
     assert [line.split()[0] for line in listed.stdout.splitlines()] == names
     assert "skipped: best" in listed.stderr
-    ckpt.sync(source, tmp_path / "copy", keep=2)
+    pattern = "{step}" if family == "bare" else None
+    ckpt.sync(source, tmp_path / "copy", keep=2, pattern=pattern)
     assert held(tmp_path / "copy") == set(names[1:])
-    ckpt.sync(source, tmp_path / "copy", keep=1)
+    ckpt.sync(source, tmp_path / "copy", keep=1, pattern=pattern)
     assert held(tmp_path / "copy") == {names[2]}
-    result = ckpt.prune(source, keep=1)
+    result = ckpt.prune(source, keep=1, pattern=pattern)
     assert held(source) == {names[2], "best"}
     assert [note.key for note in result.notes] == ["best"]
 

@@ -84,6 +84,7 @@ class CheckpointManager:
         self.report: Report | None = None
         self._pattern = writable_pattern(pattern)
         self._full_every = full_every or 1
+        self._written: set[str] = set()  # the steps that pruning need not read
         self._last_step: int | None = None  # that was saved or loaded; it is kept up on rank 0 only
         self._went_back_to: int | None = None  # the step that was loaded by its number, until the next save
         self._participants = Participants(process_group=process_group, timeout=timeout, collective=collective)
@@ -265,12 +266,13 @@ class CheckpointManager:
         """Runs on rank 0, in the background if the save does. It prunes, or has the mirror upload and then prune."""
         self._last_step = step
         name = self._pattern.name_of(step)
+        self._written.add(name)
         if self._mirror:
             self._mirror.update(name)
             return
         if self._retention.keep is None:
             return
         try:
-            prune_run(self._run(), self._retention, self._allow, own_only=True, protected=[name])
+            prune_run(self._run(), self._retention, self._allow, own_only=True, protected=[name], checked=self._written)
         except CheckpointError as error:
             warnings.warn(f"Step {step} is saved, but old steps are left: {error}", CheckpointWarning, stacklevel=1)
