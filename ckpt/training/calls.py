@@ -36,7 +36,7 @@ def save(
     Args:
         path: the folder to write, or its URL.
         state: modules, optimizers, schedulers and other Statefuls, their state dicts, tensors, plain values and
-            `PerRank` values, nested as you like.
+            `PerRank`s and `DataPosition`s, nested as you like.
         parent: an earlier checkpoint in the same store. The result is then a delta: it holds only the rows that
             differ, and is read together with its parent.
         metrics: numbers to store with it, such as {"auc": 0.81}. Rank 0's are taken.

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchrec.distributed.train_pipeline import train_pipelines
+from torchrec.distributed.train_pipeline import StagedTrainPipeline, train_pipelines
+from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage
 
 import ckpt
 from samples import train
@@ -74,6 +75,50 @@ def test_what_has_no_position_is_refused(tmp_path):
     step(iter(range(9)))
     with pytest.raises(ckpt.CheckpointError, match=r"Feed it iter\(data\)"):
         ckpt.save(tmp_path / "a", state)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.long)])
+def test_a_shuffled_epoch_goes_on_in_its_order(tmp_path, workers):
+    def job():
+        pipeline = ReadAhead()
+        return ckpt.DataPosition(StatefulDataLoader(range(12), shuffle=True, num_workers=workers), pipeline), pipeline
+
+    data, pipeline = job()
+    batches = iter(data)
+    for _ in range(4):
+        pipeline.progress(batches)
+    ckpt.save(tmp_path / "a", {"data": data})
+    want = [int(pipeline.progress(batches)) for _ in range(8)]
+    data, pipeline = job()
+    ckpt.load(tmp_path / "a", {"data": data})
+    batches = iter(data)
+    assert [int(pipeline.progress(batches)) for _ in range(8)] == want
+
+
+class Numbered:
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def record_stream(self, stream):
+        pass
+
+
+def test_a_staged_pipeline_is_counted_and_refuses_a_load_while_it_holds_batches(tmp_path):
+    stream = torch.cpu.Stream()
+    stream.device = torch.device("cpu")
+    stages = [PipelineStage(name, lambda batch: batch, stream) for name in "abc"]
+    pipeline = StagedTrainPipeline(stages, compute_stream=stream)
+    data = ckpt.DataPosition(StatefulDataLoader(range(6), collate_fn=Numbered), pipeline)
+    batches = iter(data)
+    for step in range(1, 7):
+        pipeline.progress(batches)
+        resumed = ckpt.DataPosition(StatefulDataLoader(range(6)))
+        resumed.load_state_dict(data.state_dict())
+        assert list(map(int, resumed)) == list(range(step, 6))
+        if step == 2:
+            ckpt.save(tmp_path / "a", {"data": data})
+            with pytest.raises(ckpt.CheckpointError, match=r"nothing was changed.*build both anew"):
+                ckpt.load(tmp_path / "a", {"data": data})
 
 
 def _go_back_in(path, kinds):

@@ -288,7 +288,9 @@ def other_state(spec, path):
         with pytest.warns(ckpt.CheckpointWarning, match=r"diverged: noise: .*PerRank"):
             ckpt.save(path / "a", state)
     else:
+        state["noise"].fill_(-1)
         report = ckpt.load(path / "a", state)
+        assert state["noise"].item() == (rank if spec.world == 2 else 0)
         assert (state["position"].value, report.skipped) == ((rank, []) if spec.world == 2 else (-1, ["position"]))
         state["noise"].zero_()
         ckpt.save(path / f"again-{spec.world}", {**state, "position": ckpt.PerRank(rank)})
@@ -301,7 +303,8 @@ def test_state_that_stock_dcp_loses(tmp_path, run):
     equal(Spec(2).run_afresh(other_state, tmp_path), want)
     Spec(3).run(other_state, tmp_path)
     compared = run("diff", tmp_path / "a", tmp_path / "again-3", "--json", code=1)
-    assert (compared["differences"], compared["only_in_a"], compared["only_in_b"]) == ([], [], ["position.rank_2"])
+    assert compared["differences"] == []
+    assert (compared["only_in_a"], compared["only_in_b"]) == (["ckpt_ranks.rank_1.noise"], ["position.rank_2"])
 
 
 def failures(spec, path):
