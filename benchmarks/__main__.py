@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import buckets, live, offline, scale, tables_in, tables_out
+from benchmarks import buckets, live, offline, runs, scale, tables_in, tables_out
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
@@ -25,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "size": scale.size,
     "shapes": scale.shapes,
     "startup": scale.startup,
+    "prune": runs.prune,
     "s3": buckets.s3,
     "azure": buckets.azure,
     "latency": buckets.latency,

@@ -1,0 +1,34 @@
+"""Runs of many steps. `python -m benchmarks.runs ROOT STEPS FULL_EVERY` writes one."""
+
+import sys
+
+from benchmarks.harness import Bench, ckpt, run, script
+
+
+def prune(bench: Bench) -> None:
+    """Half of the steps stay, so that both the old and the kept ones grow in number."""
+    for kind, full_every in (("whole steps", 1), ("chains of 50", 50)):
+        commands = {}
+        for steps in (200, 2000):
+            root = bench.folder / f"{full_every}-{steps}"
+            run(script("runs", root, steps, full_every))
+            commands[f"prune --dry-run, {kind}, {steps:,}"] = ckpt("prune", root, "--keep", steps // 2, "--dry-run")
+        tenth, whole = bench.race(commands)
+        bench.target(f"prune, {kind}, times as long for 10 times the steps", whole.seconds / tenth.seconds, at_most=12)
+
+
+def write_run(root: str, steps: int, full_every: int) -> None:
+    import torch
+
+    from ckpt import Checkpointer
+
+    table = torch.zeros(256, 16)
+    checkpointer = Checkpointer()
+    for step in range(steps):
+        table[step % len(table)] += 1
+        parent = f"{root}/step-{step - 1}" if step % full_every else None
+        checkpointer.save(f"{root}/step-{step}", {"table": table}, parent=parent)
+
+
+if __name__ == "__main__":
+    write_run(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
