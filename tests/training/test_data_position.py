@@ -150,13 +150,16 @@ def _save_and_load_own(path):
     loader = train.Loader({})
     loader.given = 10 + rank
     state = {"data": ckpt.DataPosition(loader), "seen": ckpt.PerRank(rank + 1), "n": rank, "t": torch.tensor([rank])}
-    with pytest.warns(ckpt.CheckpointWarning, match="each rank's are kept"):
+    state["norm"] = torch.nn.BatchNorm1d(1)
+    state["norm"].running_mean.fill_(rank)
+    with pytest.warns(ckpt.CheckpointWarning, match="each rank's are kept|running_mean.*lowest rank's are stored"):
         ckpt.save(path, state)
     loader.given = 0
     state.update(n=-1, t=torch.tensor([-1]))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ckpt.CheckpointWarning)
         ckpt.load(path, state)
+    assert state["norm"].running_mean.item() == 0
     return loader.given, state["n"], int(state["t"])
 
 

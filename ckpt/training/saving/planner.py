@@ -32,6 +32,7 @@ _MESSAGES = {
     "whole": "the 2D replicas differ, and managed-collision tables, pruned tables and integer state cannot be "
     "averaged, so they come whole from replica 0",
 }
+_LOWEST_RANK = "the ranks hold different values, and the lowest rank's are stored"
 _KEPT = (
     "the ranks hold different values, and each rank's are kept for a load under this world size; any other reader "
     "gets the lowest rank's"
@@ -171,12 +172,15 @@ class SavePlanner:
             return {key: first}
         is_sharded = key in self._layout.replicas
         rule = self._rule(key)
-        if is_sharded or (rule is not WhenDifferent.IGNORE and not follows_replica_0):
+        keeps_each = rule not in (WhenDifferent.IGNORE, WhenDifferent.LOWEST_RANK)
+        if is_sharded or (keeps_each and not follows_replica_0):
             if rule is WhenDifferent.KEEP_AND_WARN:
                 self.notes.append(Note("diverged", key, _KEPT))
             elif rule is WhenDifferent.PLAIN and not is_sharded:
                 self.notes.append(Note("diverged", key, _KEPT_PLAIN))
             return {key: first, **{rank_copy_key(key, tuple(copy.ranks)): copy for copy in others}}
+        if rule is WhenDifferent.LOWEST_RANK and not follows_replica_0:
+            self.notes.append(Note("diverged", key, _LOWEST_RANK))
         return {key: replace(first, ranks=self._layout.holders[key])}
 
     def _record(self, kept: Mapping[str, Mapping[str, Copy]]) -> None:

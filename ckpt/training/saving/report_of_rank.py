@@ -39,6 +39,7 @@ class WhenDifferent(enum.Enum):
     """What becomes of an entry that is not sharded, if the ranks hold different values."""
 
     PLAIN = "plain"  # each rank's is kept, with a warning, but a tensor must have one shape on all; the default
+    LOWEST_RANK = "lowest rank"  # BatchNorm's statistics, with a warning
     KEEP_AND_WARN = "keep and warn"  # a module's entries, which are experts' or have drifted apart
     KEEP = "keep"  # an optimizer's and a scheduler's, whose positions mean other parameters on each rank
     IGNORE = "ignore"  # it is not compared
@@ -114,7 +115,9 @@ def _rules(branch: Branch) -> dict[str, WhenDifferent]:
     else:
         return {}
     leaves = (node for node in branch.walk() if not isinstance(node, (Branch, Owner, PerRankLeaf)))
-    return {leaf.key: rule for leaf in leaves if not leaf.key.endswith(_BATCH_NORM_STATISTICS)}
+    return {
+        leaf.key: WhenDifferent.LOWEST_RANK if leaf.key.endswith(_BATCH_NORM_STATISTICS) else rule for leaf in leaves
+    }
 
 
 def _schedules_keyed_optimizer(branch: SchedulerBranch) -> bool:
