@@ -28,7 +28,7 @@ from ckpt.deltas.patched import Layer, Patched
 from ckpt.deltas.records import ID, DeltaRecord, FamilyRecord, ParentRecord, band_count
 from ckpt.formats.dcp.metadata import METADATA, parent_in
 from ckpt.formats.manifest import fits_json
-from ckpt.formats.names import is_scratch
+from ckpt.formats.names import MOVING, abandoned_name, is_scratch
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
@@ -91,7 +91,13 @@ def parent_location(child: Location, record: ParentRecord) -> Location:
         raise IncompleteError(
             f"{child} is a delta, and its parent {record.path!r} would lie outside the bucket. Copy the whole run."
         )
-    return Location(child.store, path)
+    named = Location(child.store, path)
+    if not record.id.isalnum():
+        return named
+    # An abandoned parent may have given its name to another save.
+    moved = Location(child.store, abandoned_name(path, record.id))
+    files = moved.children()
+    return moved if files and MOVING not in files else named
 
 
 def _bucket(path: str) -> str:

@@ -13,6 +13,7 @@ from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.core.tensors.records import ContainerRecord, RankRecord
 from ckpt.core.topology import Topology
 from ckpt.deltas.records import DeltaRecord
+from ckpt.formats.lines import Line
 from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.tables.plan import Plan
 from ckpt.tables.roles import Role
@@ -64,6 +65,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     delta: DeltaRecord | None = None
     non_finite: list[str] | None = None  # the weights that hold NaN or infinity; None if nobody has looked
     metrics: Metrics = {}
+    line: Line | None = None  # of its run, if a manager has saved it
 
     def __post_init__(self) -> None:
         # A reader of version 1 would give the first group's value to all ranks.

@@ -10,7 +10,9 @@ REMOVING = f"{SCRATCH}removing"  # lies in a step while it is pruned
 FAILED = f"{SCRATCH}failed"  # lies in a step whose data has failed a check
 HOLDS = f"{SCRATCH}holds"  # a folder beside the steps of a run, with a file for each reader that needs one
 OVERWRITING = f"{SCRATCH}overwriting"  # says that the unfinished files here are no part of the checkpoint beside them
+MOVING = f"{SCRATCH}moving"  # lies in the new folder of a step that a bucket has not finished moving there
 
+_ABANDONED = re.compile(r"(.+)\.abandoned-[0-9A-Za-z]+")
 _SCRATCH_BESIDE = re.compile(rf"{re.escape(SCRATCH)}[0-9a-f]{{8}}-")
 _OWN_DATA_FILE = re.compile(r"__\d+_[1-9]\d{17,}\.distcp|model-\d+-of-\d+-[1-9]\d{14}\.safetensors")
 
@@ -18,6 +20,17 @@ _OWN_DATA_FILE = re.compile(r"__\d+_[1-9]\d{17,}\.distcp|model-\d+-of-\d+-[1-9]\
 def new_save_id() -> str:
     """Returns fifteen random digits. They must be digits, because they become part of a number in DCP's file names."""
     return str(10**14 + secrets.randbelow(9 * 10**14))
+
+
+def abandoned_name(name: str, save_id: str) -> str:
+    """Returns the name that an abandoned step gets when another save needs its own. Its deltas find it by the id."""
+    return f"{name}.abandoned-{save_id}"
+
+
+def name_before_abandoning(name: str) -> str | None:
+    """Returns the name that such a step had, or None if this is no such name."""
+    match = _ABANDONED.fullmatch(name)
+    return match[1] if match else None
 
 
 def is_scratch(path: str) -> bool:
