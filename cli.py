@@ -38,7 +38,7 @@ _TASKS = {
     "Change the GPU count or the sharding": ("reshard", "plan"),
     "Make one file, edit, or get a table out": ("convert", "export"),
     "Find out what is in a checkpoint, or wrong with it": ("inspect", "verify", "stats", "diff"),
-    "Look after a run, on a disk or in a bucket": ("ls", "prune", "sync"),
+    "Look after a run, on a disk or in a bucket": ("ls", "rollback", "prune", "sync"),
 }
 
 
@@ -254,6 +254,24 @@ def ls_command(root: str, as_json: bool, **args: Any) -> None:
     """
     listing = ckpt.ls(root, **args)
     print_report(listing, runs.listing_lines(listing), as_json, notes=listing.notes)
+
+
+@main.command("rollback")
+@click.argument("root", type=PATH)
+@click.option("--to", type=int, required=True, metavar="STEP", help="The step that the job is to resume from.")
+@click.option("--dry-run", is_flag=True, help="Show what would be abandoned, and change nothing.")
+@options(naming, reading, as_json)
+def rollback_command(root: str, as_json: bool, **args: Any) -> None:
+    """Abandon the steps under ROOT after one.
+
+    ROOT is a stopped job's folder, or its mirror. Nothing is removed.
+
+    \b
+    Example:
+      ckpt rollback runs/dlrm --to 1000
+    """
+    result = ckpt.rollback(root, **args)
+    print_report(result, runs.rollback_lines(result), as_json, notes=result.notes)
 
 
 @main.command("prune")

@@ -95,6 +95,17 @@ class History:
         """Returns the id that a step has in every root. It is empty if the step does not open."""
         return self._records.save_id(location)
 
+    def recorded_id(self, location: Location) -> str:
+        """Returns the id of one of the steps if a manager has saved it, and otherwise nothing. It reads nothing."""
+        return self.save_id(location) if self._saved_on[location] else ""
+
+    def latest_abandoned(self, number: int) -> list[SavedStep]:
+        """Returns the copies of the abandoned step with this number. Of several such steps, the last one counts."""
+        steps = [step for step in self._by_number.get(number, []) if self.is_abandoned(step.location)]
+        ages = {step: _age(line) for step in steps if (line := self._saved_on[step.location])}
+        latest = max(ages.values(), default=None)
+        return [step for step in steps if ages.get(step) == latest]
+
     def base(self, step: SavedStep) -> Base:
         return Base(step.number, self.save_id(step.location), self._saved_on[step.location])
 
@@ -114,6 +125,7 @@ class History:
     def fork(self, after: int, *, goes_back: bool, start: Line | None) -> Line:
         """Returns a line that is later than all known ones, and follows `start` up to a step. Nothing is written."""
         known = [line for lines in self._known.values() for line in lines]
+        known += [start] if start else []
         run = start or self.line
         return Line(
             run=run.run if run else new_save_id(),
@@ -184,9 +196,10 @@ class History:
         own = self._saved_on[step.location]
         for other in self._by_number[step.number]:
             saved_on = self._saved_on[other.location]
-            if other.location.parent != step.location.parent and saved_on and line.includes(saved_on, step.number):
-                if len(saved_on.forks) > (len(own.forks) if own else 0):
-                    return bool(self.save_id(step.location))
+            if saved_on is None or other.location.parent == step.location.parent:
+                continue
+            if line.includes(saved_on, step.number) and len(saved_on.forks) > (len(own.forks) if own else 0):
+                return bool(self.save_id(step.location))
         return False
 
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field, replace
 
 from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.registry import require_existing
-from ckpt.checkpoint.status import Committed, Lineage
+from ckpt.checkpoint.status import Committed
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.manifest import Metrics
-from ckpt.runs.run import files_of, find_run, probe_step
+from ckpt.runs.health import HealthCheck
+from ckpt.runs.history import History
+from ckpt.runs.run import files_of, find_run
 from ckpt.runs.step_patterns import parse_pattern
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
@@ -18,6 +20,8 @@ class StepSummary:
     """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`.
 
     `non_finite` lists the weights in which its save has found NaN or infinity. A metric of such a value is None.
+    A committed step is not `complete` if it has lost a side file, or has failed a checksum. An `abandoned` one has
+    been left behind by a job that went back.
     """
 
     step: int
@@ -30,6 +34,7 @@ class StepSummary:
     parent: str | None = None
     non_finite: list[str] = field(default_factory=list)
     metrics: Metrics = field(default_factory=dict)
+    abandoned: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,20 +62,24 @@ def ls(
     allowed = resolve(allow)
     run = find_run(location, step_pattern, allowed)
     summaries = []
-    lineage = Lineage()
-    for step in run.steps:
-        status = probe_step(step.location, allowed, lineage)
-        problem = "" if isinstance(status, Committed) else str(status.error)
+    check = HealthCheck(allowed)
+    history = History([run], allowed)
+    for step in history.all_steps():
+        health = check.of(step.location)
+        status = health.status
+        problem = health.problem
         size = sum(info.size for info in files_of(step.location).values())
         parent = next((str(link.location) for link in parents_of(step.location)), None)
         kind = type(status).__name__.lower()
         path = str(step.location)
         summary = StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent)
+        summary = replace(summary, abandoned=history.is_abandoned(step.location))
         manifest = status.source.manifest if isinstance(status, Committed) else None
         if manifest:
             summary = replace(summary, non_finite=manifest.non_finite or [], metrics=manifest.metrics)
         summaries.append(summary)
-    notes = run.passed_over(run.others)
+    listed = {summary.name for summary in summaries}
+    notes = run.passed_over(name for name in run.others if name not in listed)
     doubt = run.doubt(allowed)
     if doubt:
         notes.append(Note("inferred", "", doubt))

@@ -4,10 +4,13 @@ import posixpath
 
 from ckpt.checkpoint.registry import markers_in
 from ckpt.core.background import overlapped
-from ckpt.core.errors import CannotCopyError, DeniedError
+from ckpt.core.errors import CannotCopyError, DamagedError, DeniedError
+from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.reader import Reader
-from ckpt.formats.names import MOVING, REMOVING, abandoned_name, new_save_id
+from ckpt.core.tensors.catalog import Globals
+from ckpt.formats.names import MOVING, REMOVING, abandoned_name, name_before_abandoning, new_save_id
 from ckpt.runs.history import History
+from ckpt.runs.leftovers import is_unfinished_work
 from ckpt.storage.location import Location
 from ckpt.storage.store import part_bytes
 
@@ -27,6 +30,28 @@ def free_name(location: Location, history: History) -> Location:
         target = location.parent / f"{location.name}.broken-{new_save_id()}"
     move_step(location, target)
     return target
+
+
+def restore_names(root: Location, history: History, allow: Globals) -> bool:
+    """Gives their names back to the moved steps that are on the current line, and returns whether there were any.
+
+    The save that needed the name may have been killed, or the run may have gone back to the abandoned line.
+    """
+    has_moved = False
+    for step in history.steps(root):
+        name = name_before_abandoning(step.name)
+        if name is None or not history.save_id(step.location) or MOVING in step.location.children():
+            continue
+        target = root / name
+        if is_unfinished_work(target, allow):
+            target.remove_tree()
+        elif history.is_abandoned(target):
+            free_name(target, history)
+        else:
+            continue
+        move_step(step.location, target)
+        has_moved = True
+    return has_moved
 
 
 def move_step(step: Location, target: Location) -> None:
@@ -66,6 +91,16 @@ def _copy_in_store(file: Location, target: Location) -> None:
     try:
         file.store.copy(file.path, target.path, size, exclusive=False)
     except CannotCopyError:
-        with Reader() as reader, target.create(size).published() as upload:
-            for start in range(0, size, part_bytes(size)):
-                upload.write(start, reader.read(file, start, min(start + part_bytes(size), size)))
+        copy_file(file, target, size)
+
+
+def copy_file(file: Location, target: Location, size: int, crc: int | None = None) -> None:
+    """Copies a file through this process. The target is replaced whole, and not at all if the bytes miss `crc`."""
+    found = 0
+    with Reader() as reader, target.create(size).published() as upload:
+        for start in range(0, size, part_bytes(size)):
+            data = reader.read(file, start, min(part_bytes(size), size - start))
+            found = crc32(data, found)
+            upload.write(start, data)
+        if crc is not None and found != crc:
+            raise DamagedError(f"{file} is corrupt: it does not match its CRC.")

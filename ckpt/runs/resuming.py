@@ -1,165 +1,227 @@
-"""Which step of a run a job resumes from, and what becomes of those that it passes over."""
+"""Which copy of which step a job resumes from."""
 
+import posixpath
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from ckpt.checkpoint.registry import markers_in
-from ckpt.checkpoint.status import Committed, Incomplete, Lineage, Unreadable, probe
-from ckpt.core.errors import DamagedError, MissingFileError, UsageError, some
+from ckpt.checkpoint.status import Committed, Unreadable
+from ckpt.core.errors import (
+    CheckpointError,
+    DamagedError,
+    IncompleteError,
+    MissingFileError,
+    SourceChangedError,
+    StorageError,
+    UsageError,
+    some,
+)
 from ckpt.core.tensors.catalog import Globals
-from ckpt.formats.names import new_save_id
+from ckpt.runs.health import Health, HealthCheck, record_failure
+from ckpt.runs.history import History
+from ckpt.runs.mending import mend
 from ckpt.runs.retention import Contents, top_level_name
-from ckpt.runs.run import Run, families_in, oldest_first, probe_step
-from ckpt.runs.step_patterns import StepPattern
+from ckpt.runs.run import Run, SavedStep, families_in, files_of
 from ckpt.storage.location import Location
+
+COPY_FAILURES = (DamagedError, StorageError, SourceChangedError)  # another copy may load; after any other, none would
 
 
 class FoundStep(NamedTuple):
-    """`root` is an index into the roots that were searched."""
+    """A copy to load, in a form that can be sent to other ranks.
+
+    Attributes:
+        root: an index into the roots that were searched.
+        names: its top-level names.
+        lacks: the keys that it does not have, and that a failed load before it may have written.
+    """
 
     step: int
     root: int
     name: str
+    names: Sequence[str]
+    lacks: Sequence[str]
 
 
-def newest_step(
-    roots: Sequence[Location], pattern: StepPattern, wanted: int | None, names: Collection[str], allow: Globals
-) -> tuple[FoundStep | None, list[str]]:
-    """Returns the step to load, and warnings: for each newer one that is passed over, and for weights with NaN.
+class StepSearch:
+    """Walks the current line from its head, and each step's copies from the nearest. It runs on rank 0.
 
-    A step is passed over if it is unfinished or damaged, or if it lacks some of the job's top-level `names` and an
-    older one has them all. One that may be sound and does not open raises, since the job would lose its progress.
+    Call `next`, load what it returns, and after a failure call `note_failure` and `next` again.
 
     Args:
-        roots: the places to look in. Of equal steps, that in the first root is taken.
-        pattern: the steps' names. Of equal steps in one root, that with the name that it gives is taken.
-        wanted: the only step to consider, or None for all.
+        wanted: the only step to consider, or None for all. It may be abandoned, or hold NaN.
+        names: the job's top-level names. A step that lacks some comes after the older ones that have them all.
+
+    Attributes:
+        found: the copy that `next` has returned last.
+        partial: the steps that were passed over for lacking such names.
     """
-    runs = [Run(root, [pattern]) for root in roots]
-    steps = [FoundStep(step.number, index, step.name) for index, run in enumerate(runs) for step in run.steps]
-    steps.sort(key=lambda found: (-found.step, found.root, found.name != pattern.name_of(found.step)))
-    if not steps and markers_in(runs[0].others):
-        raise UsageError(f"{roots[0]} is one checkpoint. Give the folder above it, or use ckpt.load.")
-    needed = Contents(frozenset(map(top_level_name, names)))
-    passed: list[str] = []
-    lineage = Lineage()
-    fallback: tuple[FoundStep, list[str]] | None = None
-    for found in steps:
-        if wanted not in (None, found.step):
-            continue
-        status = probe_step(roots[found.root] / found.name, allow, lineage)
-        if isinstance(status, Committed):
-            contents = Contents.of(status)
-            lacking = contents.lacks(needed)
-            if not lacking:
-                return found, [*passed, *_non_finite_warning(found, contents, runs, allow, needed)]
-            if fallback is None:
-                fallback = (found, [*passed, *_non_finite_warning(found, contents, runs, allow, Contents())])
-            passed.append(f"Step {found.step} is passed over: it has no {some(lacking)}.")
-        elif isinstance(status, Unreadable) and not isinstance(status.error, DamagedError) and not fallback:
-            raise status.error
-        else:
-            passed.append(f"Step {found.step} is passed over: {status.error}")
-    if fallback:
-        return fallback
-    if not steps:
-        passed = [message for run in runs for message in _other_names(run, allow)]
-    if wanted is not None:
-        raise MissingFileError(passed[0] if passed else f"{roots[0]} has no step {wanted}. `ckpt ls` lists them.")
-    return None, passed
+
+    def __init__(self, history: History, wanted: int | None, names: Collection[str], allow: Globals) -> None:
+        self.history = history
+        self.found: SavedStep | None = None
+        self.partial: list[SavedStep] = []
+        self._wanted = wanted
+        self._needed = Contents(frozenset(map(top_level_name, names)))
+        self._allow = allow
+        self._roots = [run.root for run in history.runs]
+        self._check = HealthCheck(allow)
+        self._warnings: list[str] = []
+        self._problems: list[str] = []
+        self._failure: CheckpointError | None = None
+        self._obstacle: CheckpointError | None = None
+        self._touched: set[str] = set()
+        self._candidates = self._search()
+
+    def next(self) -> tuple[FoundStep | None, list[str]]:
+        """Returns the next copy to try, or None in a new run, and warnings. Raises if steps exist and none is left."""
+        step, status = next(self._candidates, (None, None))
+        warnings = self._warnings
+        self._warnings = []
+        self.found = step
+        if step is None or status is None:
+            self._require_new_run()
+            return None, warnings
+        keys = status.source.catalog.entries
+        lacks = sorted(self._touched.difference(keys))
+        self._touched.update(keys)
+        names = sorted(Contents.of(status).names)
+        return FoundStep(step.number, self._roots.index(step.location.parent), step.name, names, lacks), warnings
+
+    def note_failure(self, error: CheckpointError) -> None:
+        """Takes note that the copy has not loaded, with one of `COPY_FAILURES`."""
+        self._failure = error
+
+    def _search(self) -> Iterator[tuple[SavedStep, Committed]]:
+        for copies in self._copies_by_step():
+            for step in copies:
+                yield from self._attempts(step, self._needed)
+            # The step may be sound. To go on from an older one would lose the progress that it holds.
+            if self._obstacle and not self.partial:
+                raise self._obstacle
+        partial = self.partial
+        self.partial = []
+        self._warnings = [message for message in self._problems if message in self._warnings]
+        for step in partial:
+            yield from self._attempts(step, Contents())
+
+    def _copies_by_step(self) -> list[list[SavedStep]]:
+        """Returns the newest step's copies first. In one root, that with the name that the pattern gives is first."""
+        pattern = self.history.runs[0].patterns[0]
+        steps = [step for step in self.history.steps() if self._wanted in (None, step.number)]
+        if self._wanted is not None and not any(self.history.save_id(step.location) for step in steps):
+            steps += self.history.latest_abandoned(self._wanted)
+
+        def order(step: SavedStep) -> tuple[int, int, bool]:
+            return -step.number, self._roots.index(step.location.parent), step.name != pattern.name_of(step.number)
+
+        return [list(copies) for _, copies in groupby(sorted(steps, key=order), key=lambda step: step.number)]
+
+    def _attempts(self, step: SavedStep, needed: Contents) -> Iterator[tuple[SavedStep, Committed]]:
+        """Yields a copy if it is worth loading, and once more if that has failed and it could be mended."""
+        health = self._health(step)
+        if health.problem and self._mend(step, health.problem, from_failed=not health.has_failed):
+            health = self._health(step)
+        if not self._is_worth_loading(step, health, needed):
+            return
+        assert isinstance(health.status, Committed)
+        yield step, health.status
+        if self._is_damage(step) and self._mend(step, str(self._failure), from_failed=True):
+            yield step, health.status
+            self._is_damage(step)
+        self._pass_over(step, str(self._failure))
+
+    def _health(self, step: SavedStep) -> Health:
+        """Reads the values of a step whose save has not looked for NaN, as another library's has not."""
+        health = self._check.of(step.location)
+        manifest = health.status.source.manifest if isinstance(health.status, Committed) else None
+        if self._wanted is not None or not health.is_good or (manifest and manifest.non_finite is not None):
+            return health
+        return HealthCheck(self._allow, checked=[step.location]).read(step.location)
+
+    def _is_worth_loading(self, step: SavedStep, health: Health, needed: Contents) -> bool:
+        status = health.status
+        if isinstance(status, Unreadable) and not isinstance(status.error, DamagedError):
+            self._obstacle = status.error
+        if not isinstance(status, Committed) or (health.problem and self._wanted is None):
+            self._pass_over(step, health.problem)
+            return False
+        non_finite = f"NaN or infinity in {some(health.non_finite, 3)}."
+        if health.non_finite and self._wanted is None:
+            self._pass_over(step, f"it holds {non_finite}")
+            return False
+        lacking = Contents.of(status).lacks(needed)
+        if lacking:
+            self.partial.append(step)
+            self._warnings.append(f"Step {step.number} is passed over: it has no {some(lacking)}.")
+            return False
+        if health.non_finite:
+            self._warnings.append(f"Step {step.number} holds {non_finite}")
+        return True
+
+    def _is_damage(self, step: SavedStep) -> bool:
+        """Whether the last failure lies in the copy's bytes. If so it is recorded, unless the metadata shows it."""
+        failure = self._failure
+        if isinstance(failure, DamagedError) and not isinstance(failure, IncompleteError):
+            record_failure(step.location, str(failure), self._allow)
+            return True
+        # A store that fails, or a rank that misses a file which is there, says nothing against the step.
+        self._check = HealthCheck(self._allow)
+        if not self._check.of(step.location).problem:
+            self._obstacle = failure
+            return False
+        return True
+
+    def _mend(self, step: SavedStep, problem: str, from_failed: bool) -> bool:
+        mended = mend(step.location, self.history, self._allow, from_failed=from_failed)
+        if mended:
+            self._check = HealthCheck(self._allow)
+            self._warnings.append(f"{some(mended, 3)} was damaged, and has been restored from another copy: {problem}")
+        return bool(mended)
+
+    def _pass_over(self, step: SavedStep, problem: str) -> None:
+        where = f" in {step.location.parent}" if len(self._roots) > 1 else ""
+        message = f"Step {step.number}{where} is passed over: {problem}"
+        self._problems.append(message)
+        self._warnings.append(message)
+
+    def _require_new_run(self) -> None:
+        """Raises unless no step has ever been finished here. A job that starts afresh would hide that work is lost."""
+        run = self.history.runs[0]
+        problems = " ".join(self._problems[:3])
+        if not run.steps and markers_in(run.others):
+            raise UsageError(f"{run.root} is one checkpoint. Give the folder above it, or use ckpt.load.")
+        if self._wanted is not None:
+            error_type = type(self._failure) if self._failure else MissingFileError
+            raise error_type(problems or f"{run.root} has no step {self._wanted}. `ckpt ls` lists them.")
+        if self.history.line or any(_was_finished(step.location) for step in self.history.all_steps()):
+            raise DamagedError(
+                f"No step of the run in {run.root} can be resumed from. {problems or 'Its current line has none.'} "
+                "Restore one from another copy, choose one with load(state, step=N), or start afresh in another folder."
+            )
+        for run in self.history.runs:
+            _refuse_other_names(run, self._allow)
 
 
-def complete_steps(runs: Sequence[Run], allow: Globals, lineage: Lineage) -> Iterator[tuple[int, Contents]]:
-    """Yields the number and the contents of each complete step, newest first. Each is opened when its turn comes."""
-    for step in oldest_first(step for run in runs for step in run.steps)[::-1]:
-        status = probe_step(step.location, allow, lineage)
-        if isinstance(status, Committed):
-            yield step.number, Contents.of(status)
+def _was_finished(step: Location) -> bool:
+    return bool(markers_in([posixpath.basename(name) for name in files_of(step)]))
 
 
-def _non_finite_warning(
-    found: FoundStep, contents: Contents, runs: Sequence[Run], allow: Globals, needed: Contents
-) -> list[str]:
-    if not contents.non_finite:
-        return []
-    steps = complete_steps(runs, allow, Lineage())
-    good = next((number for number, other in steps if not other.non_finite and not other.lacks(needed)), None)
-    advice = f"The newest step without is {good}: load(state, step={good}) resumes from it."
-    if good is None:
-        advice = "So do all other steps of the run."
-    return [f"Step {found.step} holds NaN or infinity in {some(contents.non_finite, 3)}. {advice}"]
-
-
-def _other_names(run: Run, allow: Globals) -> list[str]:
-    """Returns a message for each other family of steps in a root, since the job may be meant to resume from them."""
-    messages = []
+def _refuse_other_names(run: Run, allow: Globals) -> None:
     for family in families_in(run.root, run.others, allow):
         names = some((step.name for step in Run(run.root, [family], children=run.others).steps), 3)
-        messages.append(
-            f"{run.root} has no step by the pattern {run.patterns[0].text!r}. These are passed over: {names}. "
-            "To resume from those, give the manager their `pattern`, or use ckpt.load."
+        raise UsageError(
+            f"{run.root} has no step by the pattern {run.patterns[0].text!r}, but it has {names}. To resume from "
+            "those, give the manager their `pattern`, or use ckpt.load. To start afresh, give it another folder."
         )
-    return messages
 
 
-def make_way(folder: Location, allow: Globals) -> str:
-    """Sets a step aside that `newest_step` passes over and that a save may not replace, so that the job can go on.
-
-    Returns a message if it has done so.
-    """
-    status = probe(folder, allow)
-    is_damaged = isinstance(status, Unreadable) and isinstance(status.error, DamagedError)
-    if not is_damaged and not (isinstance(status, Incomplete) and not status.is_ours):
-        return ""
-    assert not isinstance(status, Committed)
-    return f"{folder} was in the way, and has been moved to {_set_aside(folder)}: {status.error}"
-
-
-def abandon_non_finite(run: Run, resumed: int, allow: Globals) -> list[str]:
-    """Sets aside the steps with NaN at the end of a run, now that its job has gone back to an earlier one.
-
-    They would refuse the job's saves, and a restart would resume from them. Returns a message for each.
-    """
-    messages = []
-    for step in reversed(run.steps):
-        if step.number <= resumed:
-            break
-        status = probe_step(step.location, allow)
-        if not isinstance(status, Committed) or step.location.store.is_link(step.location.path):
-            continue
-        if not Contents.of(status).non_finite:
-            break  # it may be a delta of those before it
-        aside = _set_aside(step.location)
-        messages.append(f"Step {step.number} holds NaN or infinity, and has been moved to {aside}. You may delete it.")
-    return messages
-
-
-def _set_aside(folder: Location) -> Location:
-    aside = folder.parent / f"{folder.name}.broken-{new_save_id()}"
-    if folder.is_remote:
-        for name in folder.walk():
-            (folder / name).move_to(aside / name)
-    else:
-        folder.move_to(aside)
-    return aside
-
-
-def parent_for(run: Run, step: int, last: int | None, full_every: int, allow: Globals) -> str | None:
-    """Returns the name of the step that a new one is to be a delta of, or None if it is to be whole.
-
-    Args:
-        last: the step that the job has saved or loaded last. Without it, the newest one before `step` is taken.
-        full_every: the length of a chain, with its whole checkpoint.
-    """
-    earlier = [one for one in run.steps if one.number < step and last in (None, one.number)]
-    if not earlier:
-        return None
-    parent = earlier[-1].location
-    if parent.store.is_link(parent.path):
-        return None  # the delta would name the link's target, which no copy of the run has
-    status = probe_step(parent, allow)
-    if not isinstance(status, Committed):
-        return None
-    manifest = status.source.manifest
-    depth = manifest.delta.depth if manifest and manifest.delta else 0
-    return parent.name if depth + 1 < full_every else None
+def complete_steps(history: History, allow: Globals) -> list[int]:
+    """Returns the numbers of the current line's steps that have a copy with no known damage, oldest first."""
+    check = HealthCheck(allow)
+    numbers: set[int] = set()
+    for step in history.steps():
+        if step.number not in numbers and not check.of(step.location).problem:
+            numbers.add(step.number)
+    return sorted(numbers)

@@ -8,6 +8,7 @@ from ckpt.core.errors import some
 from ckpt.core.text import format_size
 from ckpt.runs.listing import Listing
 from ckpt.runs.pruning import PruneResult
+from ckpt.runs.rolling_back import RollbackResult
 from ckpt.runs.sync.syncing import SyncResult
 
 
@@ -28,12 +29,19 @@ def prune_lines(result: PruneResult) -> list[str]:
     return _removed_lines(result.removed, result.dry_run) or ["nothing to remove"]
 
 
+def rollback_lines(result: RollbackResult) -> list[str]:
+    verb, goes_on = ("would abandon", "would go on") if result.dry_run else ("abandoned", "goes on")
+    return [*(f"{verb} {path}" for path in result.abandoned), f"the run {goes_on} from step {result.step}"]
+
+
 def listing_lines(listing: Listing) -> Iterable[str]:
     has_metrics = any(step.metrics for step in listing.steps)
     rows = []
     for step in listing.steps:
-        word = "unreadable" if step.status == "unreadable" else "incomplete"
+        word = {"unreadable": "unreadable", "committed": "damaged"}.get(step.status, "incomplete")
         state = "complete" if step.complete else f"{word}: {step.problem}"
+        if step.abandoned:
+            state = "abandoned" if step.complete else f"abandoned, {state}"
         if step.complete and step.parent:
             state += f", a delta of {posixpath.basename(step.parent)}"
         if step.non_finite:

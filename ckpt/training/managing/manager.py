@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -13,21 +13,22 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckpt.checkpoint.status import Lineage
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.runs.forking import JobHistory
 from ckpt.runs.pruning import prune_run
-from ckpt.runs.resuming import FoundStep, abandon_non_finite, complete_steps, make_way, newest_step, parent_for
+from ckpt.runs.resuming import StepSearch, complete_steps
 from ckpt.runs.retention import Best, Retention
 from ckpt.runs.run import Run
 from ckpt.runs.step_patterns import step_number, writable_pattern
-from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
 from ckpt.training.managing.agreement import new_agreement
 from ckpt.training.managing.mirror import Mirror
+from ckpt.training.managing.resume import resume
 from ckpt.training.managing.schedule import Schedule
 from ckpt.training.report import Report
 from ckpt.training.runner import DEFAULT_TIMEOUT, Participants, Runner
@@ -85,8 +86,6 @@ class CheckpointManager:
         self._pattern = writable_pattern(pattern)
         self._full_every = full_every or 1
         self._written: set[str] = set()  # the steps that pruning need not read
-        self._last_step: int | None = None  # that was saved or loaded; it is kept up on rank 0 only
-        self._went_back_to: int | None = None  # the step that was loaded by its number, until the next save
         self._participants = Participants(process_group=process_group, timeout=timeout, collective=collective)
         self._runner = Runner(self._participants)
         self._retention = Retention(max_to_keep, keep_every, Best.parse(keep_best))
@@ -106,6 +105,9 @@ class CheckpointManager:
             self._roots.append(locate(mirror, storage_options))
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             self._mirror = Mirror(self._root, self._roots[1], self._pattern, self._retention, uploading, self._allow)
+        self._job = JobHistory(
+            self._roots, self._pattern, self._allow, full_every=self._full_every, overwrite=overwrite
+        )
         # This comes last, so that a refused argument leaves no handler installed.
         self._schedule = Schedule(save_every, save_on, partial(new_agreement, self._participants))
 
@@ -144,9 +146,11 @@ class CheckpointManager:
         return pending
 
     def steps(self) -> list[int]:
-        """Returns the complete steps in the root and the mirror, oldest first. It looks afresh, on this rank alone."""
-        runs = [Run(root, [self._pattern]) for root in self._roots]
-        return sorted({number for number, _ in complete_steps(runs, self._allow, Lineage())})
+        """Returns the complete steps in the root and the mirror, oldest first, without the abandoned ones.
+
+        It looks afresh, on this rank alone.
+        """
+        return complete_steps(self._job.look(), self._allow)
 
     def wait(self) -> None:
         """Waits for background saves and uploads, and raises their failure."""
@@ -170,11 +174,13 @@ class CheckpointManager:
         workers: int | None = None,
         collective: bool | None = None,
     ) -> int | None:
-        """Loads a step from the root or the mirror, and returns its number. Returns None if there is none.
+        """Loads a step from the root or the mirror, and returns its number. Returns None only in a new run.
+
+        It passes over damaged copies and steps with NaN, and raises if steps exist and none of them loads.
 
         Args:
             state: as for `ckpt.load`.
-            step: the step to load. By default the newest complete one.
+            step: the step to load. By default the newest good one. The job's next save abandons all later steps.
             strict, include, exclude, rename, resize, drop_overflow: as for `ckpt.load`.
             allow, memory, workers, collective: in place of the manager's own.
         """
@@ -188,16 +194,12 @@ class CheckpointManager:
         edits = Edits.of(include, exclude, rename, resize)
         needed = [] if edits else [str(name) for name in state]  # a warm start may ask for other names than were saved
 
-        def find() -> tuple[FoundStep | None, list[str]]:
-            return newest_step(self._roots, self._pattern, step, needed, resolve(allow))
+        def start_search() -> StepSearch:
+            history = self._job.look(allow=None if allow is own.allow else resolve(allow))
+            return StepSearch(history, step, needed, resolve(allow))
 
-        found, passed = runner.run_on_rank0(find)
-        for message in passed:
-            warnings.warn(message, CheckpointWarning, stacklevel=2)
-        if found is None:
-            return None
         request = LoadRequest(
-            path=self._roots[found.root] / found.name,
+            path=self._root,
             state=state,
             strict=strict,
             drop_overflow=drop_overflow,
@@ -207,9 +209,10 @@ class CheckpointManager:
             storage_options=None,  # the root is open already
             edits=edits,
         )
-        self.report = runner.load(request)
-        self._last_step = found.step
-        self._went_back_to = step
+        found = resume(runner, request, self._roots, self._job, start_search)
+        if found is None:
+            return None
+        self.report = found.report
         self._schedule.note_stored(found.step)
         return found.step
 
@@ -217,54 +220,27 @@ class CheckpointManager:
         return Run(self._root, [self._pattern])
 
     def _prepare_save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> SaveRequest:
-        """Makes way for a step, chooses its parent, and returns the request to save it. Every rank must call it."""
+        """Finds a step's place in the run's history, and returns the request to save it. Every rank must call it."""
         self._runner.wait()
         step = self._runner.run_on_all(partial(step_number, step))
-        folder = self._root / self._pattern.name_of(step)
-        for message in self._set_aside_obstacles(folder):
+        turn = self._mirror.turn if self._mirror else None
+        begun = self._runner.run_on_rank0(partial(self._job.begin_save, step, turn))
+        for message in begun.warnings:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
-        has_deltas = self._full_every > 1
         return SaveRequest(
-            folder,
+            self._root / self._pattern.name_of(step),
             state,
             self._options,
-            parent=self._parent_of(step) if has_deltas else None,
+            parent=self._root / begun.parent if begun.parent else None,
             metrics=metrics,
+            line=begun.line,
             after_commit=partial(self._after_commit, step),
-            keeps_hashes=has_deltas,
+            keeps_hashes=self._full_every > 1,
         )
-
-    def _set_aside_obstacles(self, folder: Location) -> Iterator[str]:
-        """Sets aside the steps that would refuse a save to this folder, and yields a warning for each."""
-        # Every rank asks, since one may have loaded by itself.
-        yield from self._runner.run_on_rank0(self._abandon_non_finite)
-        self._went_back_to = None
-        if not self._options.overwrite:
-            message = self._runner.run_on_rank0(lambda: make_way(folder, self._allow))
-            if message:
-                yield message
-
-    def _parent_of(self, step: int) -> Location | None:
-        """Returns the save that this step is to be a delta of, or None if it is to be whole."""
-
-        def choose() -> str | None:
-            return parent_for(self._run(), step, self._last_step, self._full_every, self._allow)
-
-        name = self._runner.run_on_rank0(choose)
-        return self._root / name if name else None
-
-    def _abandon_non_finite(self) -> list[str]:
-        """Runs on rank 0. If the job has gone back, it sets aside the later steps with NaN in every root."""
-        resumed = self._went_back_to
-        if resumed is None:
-            return []
-        with self._mirror.turn if self._mirror else nullcontext():
-            runs = [Run(root, [self._pattern]) for root in self._roots]
-            return [message for run in runs for message in abandon_non_finite(run, resumed, self._allow)]
 
     def _after_commit(self, step: int) -> None:
         """Runs on rank 0, in the background if the save does. It prunes, or has the mirror upload and then prune."""
-        self._last_step = step
+        self._job.note_saved(step)
         name = self._pattern.name_of(step)
         self._written.add(name)
         if self._mirror:

@@ -34,6 +34,7 @@ def _publish(plan: SavePlan, by_rank: list[WrittenShards]) -> Report:
     provenance = Provenance(planner.layout_name, notes=planner.notes, metrics=plan.metrics, has_checked_weights=True)
     provenance.delta = parent.record if parent else None
     manifest = provenance.manifest(catalog, plan.save_id)
+    manifest.line = plan.line
     manifest.files = {name: record for written in by_rank for name, record in written.files.items()}
     stored = parent.stored_catalog(catalog) if parent else catalog
     items = _without_clashes([item for written in by_rank for item in written.items])

@@ -9,6 +9,7 @@ from ckpt.commit.destination import Destination
 from ckpt.engine.ranks.rounds import DeferredFailure, RoundResult, consult_rank0
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
+from ckpt.formats.lines import Line
 from ckpt.formats.manifest import Metrics
 from ckpt.formats.names import new_save_id
 from ckpt.live.devices import wait_for
@@ -50,6 +51,7 @@ class SavePlan:
     delta: DeltaPlan | None
     planner: SavePlanner | None
     metrics: Metrics
+    line: Line | None
     after_commit: Callable[[], None] | None
     failure: DeferredFailure
 
@@ -111,6 +113,7 @@ def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
         delta=delta,
         planner=planner,
         metrics=arguments.metrics,
+        line=request.line,
         after_commit=request.after_commit,
         failure=failure,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.lines import Line
 from ckpt.storage.location import Location, PathLike, StorageOptions
 
 
@@ -28,6 +29,7 @@ class SaveRequest:
     """One save. Nothing is checked yet: `plan_save` does that, where a refusal reaches all ranks.
 
     Attributes:
+        line: that of its run, if a manager makes it.
         after_commit: runs on rank 0 once the checkpoint exists, before any rank's save has ended.
         keeps_hashes: whether to hash the rows even without a parent, so that the next save can be a delta of this one.
     """
@@ -37,5 +39,6 @@ class SaveRequest:
     options: SaveOptions
     parent: PathLike | Location | None = None
     metrics: Mapping[str, Any] | None = None
+    line: Line | None = None
     after_commit: Callable[[], None] | None = None
     keeps_hashes: bool = False

@@ -1,0 +1,167 @@
+"""Where a job stands in its run's history, and what its next save does to that history."""
+
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+from ckpt.checkpoint.status import Committed, Incomplete, Unreadable
+from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
+from ckpt.core.tensors.catalog import Globals
+from ckpt.formats.lines import Line
+from ckpt.runs.health import HealthCheck
+from ckpt.runs.history import Base, History
+from ckpt.runs.leftovers import Leftovers
+from ckpt.runs.moving import free_name, restore_names
+from ckpt.runs.run import Run, SavedStep
+from ckpt.runs.step_patterns import StepPattern
+from ckpt.runs.step_records import StepRecords
+from ckpt.storage.location import Location
+
+_log = logging.getLogger("ckpt")
+
+
+class NextSave(NamedTuple):
+    """What all ranks need to know of a save: its line, the name of its parent if it is a delta, and warnings."""
+
+    line: Line
+    parent: str | None
+    warnings: list[str]
+
+
+class JobHistory:
+    """One job's place in its run. It lives on rank 0, and its calls never overlap.
+
+    A fork takes effect with the commit of its first step, so a save that fails or is killed abandons nothing.
+
+    Args:
+        roots: the job's own root, and then its mirror.
+        full_every: the length of a chain of deltas, with its whole checkpoint.
+        overwrite: whether a save may replace a step of the current line.
+    """
+
+    def __init__(
+        self, roots: Sequence[Location], pattern: StepPattern, allow: Globals, *, full_every: int, overwrite: bool
+    ) -> None:
+        self._roots = roots
+        self._pattern = pattern
+        self._allow = allow
+        self._full_every = full_every
+        self._overwrite = overwrite
+        self._records = StepRecords(allow)
+        self._base: Base | None = None  # the step that was loaded or saved last
+        self._line: Line | None = None  # that of the last save
+        self._at_load: History | None = None  # until the next save
+        self._partial: set[Location] = set()
+        self._begun: tuple[History, Leftovers] | None = None
+
+    def look(self, roots: Sequence[Location] | None = None, allow: Globals | None = None) -> History:
+        """Returns the history in these roots, by default in all. `allow` stands in for the job's own."""
+        runs = [Run(root, [self._pattern]) for root in roots or self._roots]
+        records = self._records if allow is None else None
+        return History(runs, self._allow if allow is None else allow, is_one_run=True, records=records)
+
+    def note_loaded(self, history: History, step: SavedStep, partial: Collection[SavedStep]) -> None:
+        """Remembers the step that the job goes on from. `partial` are later ones that hold only a part of its state."""
+        self._base = history.base(step)
+        self._at_load = history
+        self._partial = {one.location for one in partial}
+
+    def begin_save(self, step: int, turn: AbstractContextManager[object] | None) -> NextSave:
+        """Chooses a step's line and parent, and frees its name. `turn` keeps the mirror's uploads away meanwhile."""
+        history = self._look_before_save()
+        warnings: list[str] = []
+        line = self._line_for(step, history, warnings)
+        history.adopt(line)
+        is_new_line = self._line is None or line.id != self._line.id
+        root = self._roots[0]
+        folder = root / self._pattern.name_of(step)
+        history.abandoned(root)  # a step without a record is known by its content, which must be read before it moves
+        with turn if turn and is_new_line and line.forks[-1].goes_back else nullcontext():
+            if history.is_abandoned(folder):
+                _log.info("The abandoned %s has been moved to %s.", folder, free_name(folder, history))
+            elif not self._overwrite and (problem := _damage(folder, self._allow)):
+                warnings.append(
+                    f"{folder} was in the way, and has been moved to {free_name(folder, history)}: {problem}"
+                )
+            if restore_names(root, history, self._allow):
+                history = self.look([root])
+                history.adopt(line)
+        self._begun = history, Leftovers(history, root, step, self._allow, after_restart=self._line is None)
+        return NextSave(line, self._parent_for(step, history), warnings)
+
+    def note_saved(self, step: int) -> None:
+        """Takes note of the commit of the save that was begun last. It never raises, since the step is saved."""
+        assert self._begun
+        history, leftovers = self._begun
+        self._line = history.line
+        self._base = Base(step, "", history.line)
+        self._at_load = None
+        self._partial = set()
+        try:
+            history.write_forks(self._roots[0])
+            leftovers.remove()
+        except CheckpointError as error:
+            _log.warning("Step %s is saved, and %s will be tidied after the next: %s", step, self._roots[0], error)
+
+    def _look_before_save(self) -> History:
+        """Only the first save after a start or a load asks the mirror, and none fails for want of it."""
+        if self._line and self._at_load is None:
+            return self.look(self._roots[:1])
+        try:
+            return self.look()
+        except StorageError:
+            return self._at_load or self.look(self._roots[:1])
+
+    def _line_for(self, step: int, history: History, warnings: list[str]) -> Line:
+        base = self._base
+        start = history.line_through(base) if base else history.line
+        on_line = history.steps()
+        after = min(base.number, step) if base else step
+        partial = [one.number for one in on_line if one.location in self._partial and after < one.number < step]
+        later = [one for one in on_line if one.number > after and one.number not in partial]
+        numbers = sorted({one.number for one in later if history.save_id(one.location)})
+        is_off_line = history.line is not None and (start is None or start.id != history.line.id)
+        if not numbers and not is_off_line:
+            if self._line and start and start.id == self._line.id:
+                return self._line
+            return history.fork(max([after, *partial]), goes_back=False, start=start)
+
+        if numbers:
+            message = f"The run goes on with step {step}, and abandons {some(numbers, 5)}. `ckpt rollback` undoes that."
+            if self._at_load:
+                _log.warning("%s", message)
+            else:  # the job has not asked for an earlier step, so this may be a mistake
+                warnings.append(message)
+        return history.fork(min(after, step - 1), goes_back=True, start=start)
+
+    def _parent_for(self, step: int, history: History) -> str | None:
+        """Returns the name of the step that the job has loaded or saved last, if the new one is to be its delta."""
+        if self._full_every == 1:
+            return None
+        last = self._base.number if self._base else None
+        named = history.runs[0].steps
+        earlier = [one for one in named if one.number < step and last in (None, one.number)]
+        earlier = [one for one in earlier if not history.is_abandoned(one.location)]
+        if not earlier:
+            return None
+        parent = earlier[-1].location
+        if parent.store.is_link(parent.path):
+            return None  # the delta would name the link's target, which no copy of the run has
+        health = HealthCheck(self._allow).of(parent)
+        if health.problem or not isinstance(health.status, Committed):
+            return None
+        manifest = health.status.source.manifest
+        depth = manifest.delta.depth if manifest and manifest.delta else 0
+        return parent.name if depth + 1 < self._full_every else None
+
+
+def _damage(folder: Location, allow: Globals) -> str:
+    """Says why a step is one that resuming passes over, and that a save would refuse to replace. Empty if it is not."""
+    health = HealthCheck(allow).of(folder)
+    status = health.status
+    if isinstance(status, Unreadable):
+        return health.problem if isinstance(status.error, DamagedError) else ""
+    if isinstance(status, Incomplete):
+        return "" if status.is_ours else health.problem
+    return health.problem if isinstance(status, Committed) else ""

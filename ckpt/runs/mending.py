@@ -1,0 +1,90 @@
+"""Restores the damaged files of a step from a copy of the same save in another root."""
+
+import logging
+from contextlib import suppress
+
+from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.parents import parents_of
+from ckpt.checkpoint.registry import read_source
+from ckpt.core.errors import CheckpointError, DamagedError
+from ckpt.core.reading.reader import Reader
+from ckpt.core.tensors.catalog import Globals
+from ckpt.formats.names import REMOVING
+from ckpt.runs.health import HealthCheck, forget_failure
+from ckpt.runs.history import History
+from ckpt.runs.moving import copy_file
+from ckpt.runs.step_records import StepRecords
+from ckpt.storage.location import Location
+
+_log = logging.getLogger("ckpt")
+
+
+def mend(step: Location, history: History, allow: Globals, *, from_failed: bool) -> list[Location]:
+    """Mends a step and its ancestors as far as it can, and returns the files that it has written.
+
+    Each file is replaced whole, and only by one that matches the manifest's checksum. So readers may be at work, and a
+    kill does no harm. It never raises: an evaluator may have no right to write.
+
+    Args:
+        from_failed: whether to look into copies with a recorded failure too, which may lie in another file.
+    """
+    others = [other.location for other in history.all_steps() if other.location.parent != step.parent]
+    if not others:
+        return []
+    mended: list[Location] = []
+    check = HealthCheck(allow)
+    try:
+        recorded = [(other, history.recorded_id(other)) for other in others]
+        waiting = [(step, history.save_id(step) or _id_in_names(step, [save_id for _, save_id in recorded]))]
+        seen = set()
+        while waiting:
+            location, save_id = waiting.pop()
+            if location in seen or not save_id or not step.parent.contains(location):
+                continue
+            seen.add(location)
+            for twin in [other for other, other_id in recorded if other_id == save_id]:
+                if _may_hold(location, save_id, allow) and (from_failed or not check.of(twin).has_failed):
+                    mended += _mend_files(location, twin, allow)
+            waiting += parents_of(location)
+    except CheckpointError as error:
+        _log.warning("%s is not mended: %s", step, error)
+    if mended:
+        forget_failure(step)
+    return mended
+
+
+def _id_in_names(step: Location, save_ids: list[str]) -> str:
+    """Tells which save a step is that does not open. Our data files have its id in their names."""
+    names = step.children()
+    return next((save_id for save_id in save_ids if save_id and any(save_id in name for name in names)), "")
+
+
+def _may_hold(location: Location, save_id: str, allow: Globals) -> bool:
+    """Whether this save's files can go there without touching another save, or one that is being removed."""
+    names = location.children()
+    if not names:
+        return True
+    found = StepRecords(allow).save_id(location) or _id_in_names(location, [save_id])
+    return found == save_id and REMOVING not in names
+
+
+def _mend_files(location: Location, twin: Location, allow: Globals) -> list[Location]:
+    source = read_source(twin, allow)
+    assert source.manifest
+    files = StoredFiles(source)
+    present = location.walk()
+    names = [name for name in (*files.own, *files.side_files) if name in files.listing and name not in source.markers]
+    mended = []
+    with Reader() as reader:
+        for name in [*names, *source.markers]:
+            record = source.manifest.files.get(name)
+            size = record.size if record else files.listing[name].size
+            if record is None and name not in source.markers and name in present:
+                continue  # nothing says which of the two is right
+            crc = record.crc32 if record else reader.crc(twin / name, 0, size)
+            if name in present and present[name].size == size and reader.crc(location / name, 0, size) == crc:
+                continue
+            with suppress(DamagedError):  # the other copy of this file is no better
+                copy_file(twin / name, location / name, size, crc)
+                mended.append(location / name)
+    return mended
