@@ -7,9 +7,9 @@ from benchmarks.harness import Bench, ckpt, run, script
 
 def prune(bench: Bench) -> None:
     """Half of the steps stay, so that both the old and the kept ones grow in number."""
-    for kind, full_every in (("whole steps", 1), ("chains of 50", 50)):
+    for kind, full_every in (("whole steps", 1), ("chains of 10", 10)):
         commands = {}
-        for steps in (200, 2000):
+        for steps in (100, 1000):
             root = bench.folder / f"{full_every}-{steps}"
             run(script("runs", root, steps, full_every))
             commands[f"prune --dry-run, {kind}, {steps:,}"] = ckpt("prune", root, "--keep", steps // 2, "--dry-run")

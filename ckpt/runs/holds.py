@@ -28,8 +28,8 @@ class Hold(msgspec.Struct, frozen=True, tag_field="kind"):
 
     step: str
 
-    def reason(self, root: Location) -> str:
-        """Says who needs the step. Empty once the hold has ended."""
+    def held_steps(self, root: Location) -> dict[str, str]:
+        """Returns who needs the step, by the name that it has now. Empty once the hold has ended."""
         raise NotImplementedError
 
 
@@ -38,16 +38,18 @@ class DeltaHold(Hold, frozen=True, tag="delta"):
 
     delta: str
 
-    def reason(self, root: Location) -> str:
+    def held_steps(self, root: Location) -> dict[str, str]:
         root = root.resolved()
         delta = Location(root.store, posixpath.normpath(posixpath.join(root.path, self.delta)))
         try:
-            is_needed = _is_being_written(delta) or any(
-                (root / self.step).contains(link.location) for link in parents_of(delta)
-            )
+            # The delta's own link counts, since it follows a parent that has been abandoned and renamed.
+            parents = [link.location for link in parents_of(delta) if root.contains(link.location)]
+            names = [posixpath.relpath(parent.resolved().path, root.path).partition("/")[0] for parent in parents]
+            if _is_being_written(delta):
+                names.append(self.step)
         except StorageError as error:
-            return f"the delta {delta} may build on it, and cannot be looked at: {error}"
-        return f"the delta {delta} builds on it" if is_needed else ""
+            return {self.step: f"the delta {delta} may build on it, and cannot be looked at: {error}"}
+        return dict.fromkeys(names, f"the delta {delta} builds on it")
 
 
 def place_hold(root: Location, hold: Hold) -> None:
@@ -94,10 +96,9 @@ class Holds:
             hold = None if is_leftover(name) else _read_hold(file)
             if hold is None:
                 continue
-            reason = hold.reason(self._root)
-            if reason:
-                reasons[hold.step] = reason
-            else:
+            held = hold.held_steps(self._root)
+            reasons.update(held)
+            if not held:
                 self._ended.append(file)
         return reasons
 
@@ -106,7 +107,7 @@ class Holds:
         with suppress(StorageError):
             for file in self._ended:
                 hold = _read_hold(file)
-                if hold and not hold.reason(self._root):
+                if hold and not hold.held_steps(self._root):
                     file.remove()
             if self._ended and not (self._root / HOLDS).children():
                 self._root.store.remove_folder((self._root / HOLDS).path)
