@@ -81,9 +81,8 @@ class JobHistory:
             if history.is_abandoned(folder):
                 _log.info("The abandoned %s has been moved to %s.", folder, free_name(folder, history))
             elif not self._overwrite and (problem := _damage(folder, self._allow)):
-                warnings.append(
-                    f"{folder} was in the way, and has been moved to {free_name(folder, history)}: {problem}"
-                )
+                moved = free_name(folder, history)
+                warnings.append(f"{folder} was in the way, and has been moved to {moved}: {problem}")
             if restore_names(root, history, self._allow):
                 history = self.look([root])
                 history.adopt(line)

@@ -149,7 +149,7 @@ class StepSearch:
             return False
         non_finite = f"NaN or infinity in {some(health.non_finite, 3)}."
         if health.non_finite and self._wanted is None:
-            self._pass_over(step, f"it holds {non_finite}")
+            self._pass_over(step, f"it holds {non_finite}", is_of_copy=False)
             return False
         lacking = Contents.of(status).lacks(needed)
         if lacking:
@@ -180,11 +180,12 @@ class StepSearch:
             self._warnings.append(f"{some(mended, 3)} was damaged, and has been restored from another copy: {problem}")
         return bool(mended)
 
-    def _pass_over(self, step: SavedStep, problem: str) -> None:
-        where = f" in {step.location.parent}" if len(self._roots) > 1 else ""
+    def _pass_over(self, step: SavedStep, problem: str, is_of_copy: bool = True) -> None:
+        where = f" in {step.location.parent}" if is_of_copy and len(self._roots) > 1 else ""
         message = f"Step {step.number}{where} is passed over: {problem}"
-        self._problems.append(message)
-        self._warnings.append(message)
+        if message not in self._problems:
+            self._problems.append(message)
+            self._warnings.append(message)
 
     def _require_new_run(self) -> None:
         """Raises unless no step has ever been finished here. A job that starts afresh would hide that work is lost."""
@@ -198,7 +199,7 @@ class StepSearch:
         if self.history.line or any(_was_finished(step.location) for step in self.history.all_steps()):
             raise DamagedError(
                 f"No step of the run in {run.root} can be resumed from. {problems or 'Its current line has none.'} "
-                "Restore one from another copy, choose one with load(state, step=N), or start afresh in another folder."
+                "A step with NaN loads by its number, with load(state, step=N). To start afresh, use another folder."
             )
         for run in self.history.runs:
             _refuse_other_names(run, self._allow)

@@ -78,8 +78,12 @@ def test_the_manager_neither_skips_nor_replaces_what_may_be_sound(name, tmp_path
 def test_the_manager_sets_aside_what_it_has_passed_over(name, tmp_path):
     FOLDERS[name][0](tmp_path / "step-1")
     before, manager = stock.snapshot(tmp_path / "step-1"), ckpt.CheckpointManager(tmp_path)
-    with pytest.warns(ckpt.CheckpointWarning, match="passed over"):
-        assert manager.load({"w": rand(3)}) is None
+    if name == "damaged":  # it has been finished once, so this is no new run
+        with pytest.raises(ckpt.CheckpointError, match=r"can be resumed from\. Step 1 is passed over"):
+            manager.load({"w": rand(3)})
+    else:
+        with pytest.warns(ckpt.CheckpointWarning, match="passed over"):
+            assert manager.load({"w": rand(3)}) is None
     with pytest.warns(ckpt.CheckpointWarning, match="has been moved"):
         manager.save(1, {"w": rand(3)})
     assert stock.snapshot(next(tmp_path.glob("step-1.broken-*"))) == before

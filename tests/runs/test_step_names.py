@@ -262,8 +262,8 @@ def test_a_manager_without_a_pattern_leaves_other_names_alone(tmp_path):
     for name in ("model.ckpt-1", "model.ckpt-2"):
         ckpt.save(tmp_path / name, state)
     manager = ckpt.CheckpointManager(tmp_path, max_to_keep=1)
-    with pytest.warns(ckpt.CheckpointWarning, match="passed over: model.ckpt-1, model.ckpt-2"):
-        assert manager.load(state) is None
+    with pytest.raises(ckpt.CheckpointError, match=r"it has model\.ckpt-1, model\.ckpt-2"):
+        manager.load(state)
     manager.save(3, state)
     assert held(tmp_path) == {"model.ckpt-1", "model.ckpt-2", "step-3"}
 

@@ -90,8 +90,8 @@ def test_nan_does_not_cost_the_last_good_step(tmp_path, run, full_every, kept, a
         run("prune", root, "--keep", 1)
         assert steps_in(root) == steps_in(tmp_path / "copy") == after_pruning
 
-        with pytest.warns(ckpt.CheckpointWarning, match=r"Step 8 holds NaN .* step=2"):
-            assert manager.load({"model": model}) == 8
+        with pytest.warns(ckpt.CheckpointWarning, match="Step 8 holds NaN"):
+            assert manager.load({"model": model}, step=8) == 8
         model.table[5] = 0
         assert save(manager, 9, model) == []
     assert steps_in(root) == at_the_end
@@ -108,14 +108,12 @@ def test_a_job_goes_on_from_the_good_step(tmp_path, full_every):
             save(manager, step, model)
     with ckpt.CheckpointManager(tmp_path / "run", **options) as manager:
         with pytest.warns(ckpt.CheckpointWarning) as caught:
-            manager.load({"model": model, "new": 1}, strict=False)
-        assert "step=10" in str(caught[0].message)
-        manager.load({"model": model}, step=10)
+            assert manager.load({"model": model, "new": 1}, strict=False) == 10
+        assert "Step 30 is passed over: it holds NaN" in str(caught[0].message)
         assert manager.steps() == [10, 20, 30]  # to load changes nothing
-        with pytest.warns(ckpt.CheckpointWarning, match="has been moved"):
-            manager.save(20, {"model": model})
+        manager.save(20, {"model": model})
     for root in (tmp_path / "run", tmp_path / "mirror"):
-        assert len(list(root.glob("*.broken-*"))) == 2
+        assert [step.step for step in ckpt.ls(root).steps if step.abandoned] == [20, 30]
         restarted = Model()
         assert ckpt.CheckpointManager(root).load({"model": restarted}) == 20
         assert torch.equal(restarted.table, model.table)
@@ -173,7 +171,7 @@ def test_a_job_prunes_before_its_first_evaluation(tmp_path):
 def test_steps_are_listed_freshly_and_only_if_complete(tmp_path):
     evaluator = ckpt.CheckpointManager(tmp_path / "run")
     assert evaluator.steps() == []
-    for step in (10, 9):
+    for step in (9, 10):
         save(ckpt.CheckpointManager(tmp_path / "run"), step, Model())
     assert evaluator.steps() == [9, 10]
     (tmp_path / "run" / "step-10" / ".metadata").unlink()
