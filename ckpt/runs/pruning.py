@@ -10,7 +10,9 @@ from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.names import name_before_abandoning
 from ckpt.runs.health import Health, HealthCheck
+from ckpt.runs.history import History
 from ckpt.runs.holds import Holds
 from ckpt.runs.removal import may_remove, remove_steps, without_needed
 from ckpt.runs.retention import Best, Contents, KeptSteps, Retention, metrics_of_steps
@@ -64,7 +66,8 @@ def prune(
     allowed = resolve(allow)
     run = find_run(location, step_pattern, allowed)
     result = prune_run(run, retention, allowed, dry_run=dry_run, verify=verify, remove_abandoned=abandoned)
-    return replace(result, notes=[*result.notes, *run.passed_over(run.others)])
+    others = [name for name in run.others if name_before_abandoning(name) is None]
+    return replace(result, notes=[*result.notes, *run.passed_over(others)])
 
 
 def prune_run(
@@ -76,7 +79,7 @@ def prune_run(
     protected: Collection[str] = (),
     checked: Collection[str] = (),
     verify: bool = True,
-    abandoned: Collection[str] = (),
+    abandoned: Collection[str] | None = None,
     remove_abandoned: bool = False,
     also_linked_from: Location | None = None,
     dry_run: bool = False,
@@ -89,7 +92,8 @@ def prune_run(
         protected: the names of steps that stay in any case.
         checked: the names of steps that the caller has written, loaded, or copied with checksums.
         verify: whether a step that is not among those is read before it pushes out the last older one.
-        abandoned: the names of the steps that are not on the run's current line.
+        abandoned: the names of the steps that are not on the run's current line, if the caller has seen other roots
+            too. By default this root alone says which they are.
         remove_abandoned: whether those go.
         also_linked_from: another folder, whose links must not be broken.
         arriving: for a dry run, the steps that the real one would have copied here first.
@@ -100,9 +104,14 @@ def prune_run(
     arriving = arriving or {}
     health = HealthCheck(allow, checked=[run.root / name for name in checked])
     looks = _Looks(health, arriving, own_only, verify=verify, record=not dry_run)
+    saved = run.steps
+    if abandoned is None:
+        off_the_line = History([run], allow).abandoned()
+        saved = [*saved, *off_the_line]  # some have given up their names
+        abandoned = [step.name for step in off_the_line]
     left_behind = set(abandoned) - {step.name for step in arriving}
     # A link stays, and does not count: it may be an older step under a new name.
-    steps = [step for step in oldest_first({*run.steps, *arriving}) if not _is_link(step)]
+    steps = [step for step in oldest_first({*saved, *arriving}) if not _is_link(step)]
     current = [step for step in steps if step.name not in left_behind]
 
     expired, notes = _expired_steps(current, retention, looks, set(protected), allow)

@@ -39,7 +39,7 @@ def without_needed(
     candidates = {folder.resolved().path: folder for folder in expired}
     going = set(expired)
     holders = [step.location for step in run.steps if step.location not in going]
-    holders += [run.root / name for name in run.others]
+    holders += [run.root / name for name in run.others if run.root / name not in going]
     linking = [also_linked_from] if also_linked_from and not run.root.is_remote else []
 
     def spare(target: str, reason: str) -> None:

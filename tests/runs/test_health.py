@@ -167,6 +167,35 @@ def test_a_hold_that_comes_during_a_prune_is_seen(tmp_path, monkeypatch):
         holds.hold_parent(locate(root / "step-2"), locate(tmp_path / "other"))
 
 
+@pytest.mark.parametrize("full_every", [1, 3])
+def test_abandoned_steps_count_for_nothing_and_go_only_when_asked(full_every, tmp_path, run):
+    root = tmp_path / "run"
+    state = {"w": rand(256, 16)}
+    with ckpt.CheckpointManager(root, full_every=full_every) as manager:
+        for step in (1, 2, 8, 9):
+            manager.save(step, state)
+        ours(tmp_path / "tuned/final", parent=root / "step-2")
+        manager.load(state, step=1)
+        manager.save(2, state)
+    assert ckpt.prune(root, keep=2).removed == []
+    run("prune", root, "--abandoned")
+    assert [step.step for step in ckpt.ls(root).steps if step.abandoned] == [2]
+    assert ckpt.verify(tmp_path / "tuned/final").ok
+    shutil.rmtree(tmp_path / "tuned")
+    ckpt.prune(root, abandoned=True)
+    assert names(root) == ["step-1", "step-2"]
+
+
+def test_abandoned_steps_stay_while_the_run_has_no_good_one(tmp_path):
+    for step in (1, 2):
+        ours(tmp_path / f"step-{step}")
+    ckpt.rollback(tmp_path, to=1)
+    rot(tmp_path / "step-1")
+    assert ckpt.prune(tmp_path, abandoned=True).removed == []
+    with pytest.raises(ckpt.CheckpointError, match="--keep N"):
+        ckpt.prune(tmp_path)
+
+
 @pytest.mark.parametrize("numbers", [("1", "2", "3"), ("64", "128", "256"), ("500", "1000", "1500")])
 def test_bare_numbers_are_never_pruned_on_a_guess(numbers, tmp_path):
     for number in numbers:
