@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ckpt.checkpoint.folder import FolderListing
 from ckpt.checkpoint.parents import with_parent
-from ckpt.checkpoint.trainers import dlrm_v3, recsys_examples
+from ckpt.checkpoint.trainers import dlrm_v3, hugging_face, recsys_examples
 from ckpt.checkpoint.undo_log import UNDO_LOG, UndoLog
 from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError, NotACheckpointError, some, suggestion
 from ckpt.core.tensors.catalog import Globals
@@ -129,12 +129,13 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
     if recsys_examples.is_step(listing):
         return recsys_examples.read_step(listing, allow)
     parts = listing.dcp_subfolders()
-    if any(character.isdigit() for name in parts for character in name):
+    is_numbered = any(character.isdigit() for name in parts for character in name)
+    if is_numbered and not hugging_face.is_step(files):
         raise several_checkpoints(folder, parts)
     if parts:
         return join_parts(folder, {name: _read(DCP, folder / name, allow) for name in parts})
     whole_files = {name: info for name, info in files.items() if not _is_passing(name)}
-    source = None if any(map(is_leftover, whole_files)) else LooseFiles(folder, whole_files).read(allow)
+    source = None if any(map(is_leftover, whole_files)) else _read_loose(folder, whole_files, allow)
     if source:
         return source
     if any(map(is_leftover, listing.files)):
@@ -144,6 +145,13 @@ def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
         raise several_checkpoints(folder, inner)
     held = f"it holds {some(listing.children, 5)}" if listing.children else "it is empty"
     raise NotACheckpointError(f"{folder} is not a checkpoint: {held}. {_READABLE}.")
+
+
+def _read_loose(folder: Location, files: dict[str, Info], allow: Globals) -> Source | None:
+    model = hugging_face.model_file(files)
+    if model:
+        return (SAFETENSORS if ".safetensors" in model else TORCH_SAVE).read(folder / model, allow)
+    return LooseFiles(folder, files).read(allow)
 
 
 def _is_passing(name: str) -> bool:

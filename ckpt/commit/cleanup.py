@@ -23,6 +23,16 @@ def remove_files(folder: Location, names: Collection[str]) -> None:
         (folder / OVERWRITING).remove()
 
 
+def remove_empty_folders(folder: Location) -> None:
+    """Removes a local folder that holds no file, at any depth. If another job adds one meanwhile, it raises."""
+    if folder.walk() or folder.store.is_link(folder.path):
+        return
+    for name, info in folder.children().items():
+        if info.is_folder:
+            remove_empty_folders(folder / name)
+    folder.remove()
+
+
 def remove_after_commit(new: Footprint, names: Collection[str]) -> None:
     """Removes these files and the folders that they leave empty. A failure only warns: the job has succeeded."""
     folder = new.folder

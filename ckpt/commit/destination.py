@@ -20,10 +20,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from ckpt.checkpoint.registry import markers_in
-from ckpt.checkpoint.status import Committed
+from ckpt.checkpoint.status import Committed, Lineage
 from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.claim import Claim
-from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_files
+from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_empty_folders, remove_files
 from ckpt.commit.publishing import Change, publish, publish_by_adding, publish_with_neighbours, sync_folders, undo
 from ckpt.commit.refusals import refuse_obstacles, refuse_taken, refuse_wrong_type
 from ckpt.commit.replaced import is_loose
@@ -44,20 +44,23 @@ class Destination:
         footprint: where the new checkpoint will lie.
         overwrite: whether it may replace another.
         allow: the classes that the old checkpoint's metadata may use.
+        lineage: shared by the destinations of one run, so that each ancestor of its deltas is opened once.
     """
 
-    def __init__(self, footprint: Footprint, overwrite: bool, allow: Globals) -> None:
+    def __init__(self, footprint: Footprint, overwrite: bool, allow: Globals, lineage: Lineage | None = None) -> None:
         self.footprint = footprint
         self.location = footprint.location
         self.folder = footprint.folder
         self.overwrite = overwrite
         self._allow = allow
+        self._lineage = lineage
         self._claim = Claim(footprint)
         self._has_published = False
+        self._makes_folder = False
 
     def survey(self) -> Survey:
         """Takes a fresh look."""
-        return Survey(self.footprint, self._allow)
+        return Survey(self.footprint, self._allow, lineage=self._lineage)
 
     @functools.cached_property
     def at_start(self) -> Survey:
@@ -85,6 +88,7 @@ class Destination:
         """Prepares for the first write, so that the old checkpoint opens until the commit."""
         self.folder.store.check_destination(self.folder.path)
         found = self.at_start
+        self._makes_folder = not self.footprint.is_file and not self.folder.is_remote and self.folder.info() is None
         if not self.can_remove:
             if self.overwrite and found.markers and not self.footprint.is_file:
                 raise cannot_remove(self.location, "it replaces a checkpoint")
@@ -123,7 +127,7 @@ class Destination:
             self._commit_by_adding(publication)
 
     def _commit_by_adding(self, publication: Publication) -> None:
-        now = Survey(self.footprint, self._allow, earlier=self.at_start)
+        now = Survey(self.footprint, self._allow, earlier=self.at_start, lineage=self._lineage)
         self._check_unchanged(now)
         self._check_present(publication.written, now.files)
         old = self._removable(now) - publication.final_names - set(self.footprint.names)
@@ -135,7 +139,7 @@ class Destination:
     def _commit_under_claim(self, publication: Publication) -> None:
         with self._claim.held():
             # Listed before the commit, so that the files of a job that starts after it are safe.
-            now = Survey(self.footprint, self._allow, earlier=self.at_start)
+            now = Survey(self.footprint, self._allow, earlier=self.at_start, lineage=self._lineage)
             self._check_unchanged(now)
             if now.undo_log:
                 undo(self.folder)
@@ -212,6 +216,8 @@ class Destination:
             if set(now.scratch) - set(names) == {OVERWRITING}:  # no other job needs it
                 names.append(OVERWRITING)
             remove_files(self.folder, names)
+            if self._makes_folder:
+                remove_empty_folders(self.folder)
 
     def explain(self, error: BaseException) -> None:
         """A job whose files vanish has usually lost to another. Raises that cause, if it has."""

@@ -7,7 +7,7 @@ import posixpath
 
 from ckpt.checkpoint.folder import FolderListing
 from ckpt.checkpoint.registry import markers_in
-from ckpt.checkpoint.status import Committed, Incomplete, Status, probe
+from ckpt.checkpoint.status import Committed, Incomplete, Lineage, Status, probe
 from ckpt.checkpoint.undo_log import UNDO_LOG, UndoLog
 from ckpt.commit.replaced import interrupted_files, old_dump_files, replaced_files
 from ckpt.core.tensors.catalog import Globals
@@ -23,15 +23,19 @@ class Survey:
         footprint: where the new checkpoint will lie.
         allow: the classes that the old checkpoint's metadata may use.
         earlier: a survey of the same place. If its checkpoint is still there, the metadata is not read again.
+        lineage: what is known about the ancestors of deltas around it.
 
     Attributes:
         files: the files in the folder, one level below it, and wherever else the new checkpoint has some.
     """
 
-    def __init__(self, footprint: Footprint, allow: Globals, earlier: Survey | None = None) -> None:
+    def __init__(
+        self, footprint: Footprint, allow: Globals, earlier: Survey | None = None, lineage: Lineage | None = None
+    ) -> None:
         self.footprint = footprint
         self._earlier = earlier
         self._allow = allow
+        self._lineage = lineage
         self.listing = FolderListing(footprint.folder)
         self.files = self.listing.files if footprint.is_file else self.listing.all_files()
         for subfolder in {posixpath.dirname(name) for name in footprint.names if name.count("/") > 1}:
@@ -48,7 +52,7 @@ class Survey:
         was_committed = earlier and earlier.markers and isinstance(earlier.status, Committed)
         if earlier and was_committed and earlier._settled_files() == self._settled_files():
             return earlier.status
-        return probe(self.footprint.location, self._allow, self.listing)
+        return probe(self.footprint.location, self._allow, self.listing, self._lineage)
 
     def _settled_files(self) -> dict[str, Info]:
         return {name: info for name, info in self.files.items() if not is_leftover(name)}
