@@ -224,6 +224,7 @@ def stats_command(src: str, as_json: bool, **args: Any) -> None:
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
 @click.option("--keep", type=int, metavar="N", help="Then prune DST to its newest N complete steps.")
 @sparing
+@click.option("--verify/--no-verify", default=True, help="Read an unchecked copy before older steps go.")
 @click.option("--watch", is_flag=True, help="Follow a running job, until interrupted.")
 @click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="Between two looks.")
 @options(naming, writing, reading, as_json)

@@ -5,6 +5,7 @@ import logging
 from ckpt.commit.job import JobOptions
 from ckpt.core.notes import Note
 from ckpt.runs.run import Run
+from ckpt.runs.step_patterns import EVAL_RESULTS
 from ckpt.storage.location import Location
 
 _log = logging.getLogger("ckpt")
@@ -22,16 +23,20 @@ def run_files(run: Run) -> list[str]:
 def copy_run_files(run: Run, destination: Location, options: JobOptions, notes: list[Note]) -> list[int]:
     """Copies those that the destination lacks, and returns their sizes.
 
-    One that differs there stays without `overwrite`. That is no failure, since a trainer writes them at each restart.
+    A file of metrics that has only grown is brought up to date. Any other that differs there stays without
+    `overwrite`. That is no failure, since a trainer writes them at each restart.
     """
     sizes = []
     for name in run_files(run):
         content = (run.root / name).read_bytes(_MAX_BYTES)
         target = destination / name
         found = target.info()
-        if found and not found.is_folder and found.size == len(content) and target.read_bytes(_MAX_BYTES) == content:
+        may_be_its_start = found and not found.is_folder and found.size <= len(content)
+        old = target.read_bytes(_MAX_BYTES) if may_be_its_start else None
+        if old == content:
             continue
-        if found and (found.is_folder or not options.overwrite):
+        has_grown = name == EVAL_RESULTS and old is not None and content.startswith(old)
+        if found and (found.is_folder or not (options.overwrite or has_grown)):
             notes.append(Note("skipped", name, f"another one is at {destination}, and stays without --overwrite"))
             continue
         sizes.append(len(content))

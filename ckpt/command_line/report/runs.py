@@ -9,7 +9,7 @@ from ckpt.core.text import format_size
 from ckpt.runs.listing import Listing
 from ckpt.runs.pruning import PruneResult
 from ckpt.runs.rolling_back import RollbackResult
-from ckpt.runs.sync.syncing import SyncResult
+from ckpt.runs.sync.result import SyncResult
 
 
 def _removed_lines(paths: Iterable[str], dry_run: bool) -> list[str]:

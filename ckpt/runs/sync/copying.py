@@ -20,7 +20,7 @@ from ckpt.engine.writing import OutFile
 from ckpt.formats.codecs.unpickle import MAX_PICKLE_BYTES
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.manifest import READABLE_COPY
-from ckpt.formats.names import SCRATCH, has_save_id, is_leftover
+from ckpt.formats.names import FAILED, SCRATCH, has_save_id, is_leftover
 from ckpt.formats.output import Attempt, Footprint, Output, Publication
 from ckpt.runs.sync.copy_unit import CopyUnit
 from ckpt.runs.sync.equal_files import FileMatcher
@@ -62,14 +62,14 @@ def _targets(files: StoredFiles, footprint: Footprint) -> dict[str, str]:
     return dict(zip(files.own if footprint.is_file else footprint.names, footprint.names))
 
 
-def plan_copy(files: StoredFiles, destination: Destination, resources: Resources) -> CopyPlan:
-    """Compares the two sides, and refuses to replace anything unasked."""
+def plan_copy(files: StoredFiles, destination: Destination, resources: Resources, is_doubted: bool) -> CopyPlan:
+    """Compares the two sides, and refuses to replace anything unasked. `is_doubted` is as for `FileMatcher`."""
     found = destination.at_start
     targets = _targets(files, destination.footprint)
     # The commit first takes back an interrupted one, so what that has touched is not here to stay.
     unsettled = {*found.undo_log.added, *found.undo_log.set_aside} if found.undo_log else set()
     present = {name: target for name, target in targets.items() if target in found.files and target not in unsettled}
-    equal = FileMatcher(files, found, present, resources).equal_files()
+    equal = FileMatcher(files, found, present, resources, is_doubted).equal_files()
     wanted = [name for name in targets if name not in equal]
     superseded = found.replaced - set(targets)
     lost = _lost_files(files, found, [present[name] for name in wanted if name in present], superseded)
@@ -89,7 +89,8 @@ def plan_copy(files: StoredFiles, destination: Destination, resources: Resources
     can_end_by_upload = destination.footprint.is_file or not (lost or found.markers or found.undo_log)
     ends_by_upload = destination.location.is_remote and can_end_by_upload and len(others) == 1
     last = others[0] if ends_by_upload and others[0] in files.source.data_files else None
-    return CopyPlan(wanted, direct, last, found.staying(), bool(wanted or lost or found.scratch))
+    has_leftovers = any(name != FAILED for name in found.scratch)
+    return CopyPlan(wanted, direct, last, found.staying(), bool(wanted or lost or has_leftovers))
 
 
 def _other_markers(found: Survey, targets: dict[str, str]) -> list[str]:

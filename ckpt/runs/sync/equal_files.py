@@ -21,9 +21,17 @@ from ckpt.storage.store import Info
 
 
 class FileMatcher:
-    """`targets` has the name at the destination of each of the source's files that is to be looked for."""
+    """Compares a checkpoint's files with those at a destination.
 
-    def __init__(self, files: StoredFiles, found: Survey, targets: Mapping[str, str], resources: Resources) -> None:
+    Args:
+        targets: the name at the destination of each of the source's files that is to be looked for.
+        is_doubted: whether the destination's files may have rotted, so that neither times nor stored CRCs count.
+    """
+
+    def __init__(
+        self, files: StoredFiles, found: Survey, targets: Mapping[str, str], resources: Resources, is_doubted: bool
+    ) -> None:
+        self._is_doubted = is_doubted
         self._files = files
         self._source = files.source
         self._found = found
@@ -49,7 +57,7 @@ class FileMatcher:
     def _is_untouched(self, name: str) -> bool:
         """Whether both are one file of a save of ours, and the times show that neither was written to since."""
         source = self._source
-        if not source.manifest or name not in source.manifest.files:
+        if self._is_doubted or not source.manifest or name not in source.manifest.files:
             return False
         if not (self._has_equal_markers or has_save_id(name)):
             return False
@@ -65,7 +73,7 @@ class FileMatcher:
             reader = context.reader
             is_dcp_data = self._source.format == DCP.name and name in self._source.data_files
             status = self._found.status if is_dcp_data and self._has_equal_markers else None
-            if isinstance(status, Committed):
+            if isinstance(status, Committed) and not self._is_doubted:
                 crcs = _chunk_crcs(self._source, ours, reader)
                 try:
                     return crcs == _chunk_crcs(status.source, theirs, reader)

@@ -51,6 +51,7 @@ class CheckpointManager:
         save_on: signals that make `should_save` true. Earlier handlers get them after the save.
         full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
         mirror: another root. Each step is uploaded there in the background, and is not pruned before that.
+        mirror_keep: how many of the newest steps stay in the mirror. By default `max_to_keep`.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
         process_group, timeout, collective: as for `Checkpointer`.
 
@@ -70,6 +71,7 @@ class CheckpointManager:
         save_on: Iterable[int] = (),
         full_every: int | None = None,
         mirror: PathLike | None = None,
+        mirror_keep: int | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
         allow: Allow = (),
@@ -82,6 +84,8 @@ class CheckpointManager:
     ) -> None:
         if full_every is not None and (type(full_every) is not int or full_every < 1):
             raise UsageError(f"full_every is a number of saves, and at least 1, not {full_every!r}.")
+        if mirror_keep is not None and not mirror:
+            raise UsageError("mirror_keep is the number of steps that stay in the mirror. Give mirror= too.")
         self.report: Report | None = None
         self._pattern = writable_pattern(pattern)
         self._full_every = full_every or 1
@@ -104,7 +108,10 @@ class CheckpointManager:
         if mirror:
             self._roots.append(locate(mirror, storage_options))
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
-            self._mirror = Mirror(self._root, self._roots[1], self._pattern, self._retention, uploading, self._allow)
+            in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
+            self._mirror = Mirror(
+                self._root, self._roots[1], self._pattern, self._retention, in_mirror, uploading, self._allow
+            )
         self._job = JobHistory(
             self._roots, self._pattern, self._allow, full_every=self._full_every, overwrite=overwrite
         )

@@ -2,21 +2,29 @@
 
 import threading
 import warnings
+from contextlib import suppress
 
+from ckpt.checkpoint.status import Committed
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, StorageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.core.unheard import WatchedFuture, start_watched
+from ckpt.formats.names import REMOVING, is_leftover
+from ckpt.runs.history import History
 from ckpt.runs.pruning import prune_run
 from ckpt.runs.retention import Retention
-from ckpt.runs.run import Run
+from ckpt.runs.run import Run, files_of, probe_step
 from ckpt.runs.step_patterns import StepPattern
-from ckpt.runs.sync.syncing import Syncer, SyncResult
+from ckpt.runs.sync.rounds import Round, Syncer
 from ckpt.storage.location import Location
 
 
 class Mirror:
-    """Copies the steps of a root to a second root, and prunes both. Only rank 0 calls it.
+    """Keeps a second root up to date with a manager's, as `ckpt sync` would, and prunes both. Only rank 0 calls it.
+
+    Args:
+        retention: the root's.
+        mirror_retention: the mirror's. A step that this would remove is not uploaded.
 
     Attributes:
         turn: held by the one round that runs, or by whoever else changes the roots.
@@ -28,23 +36,30 @@ class Mirror:
         mirror: Location,
         pattern: StepPattern,
         retention: Retention,
+        mirror_retention: Retention,
         options: JobOptions,
         allow: Globals,
     ) -> None:
+        self.turn = threading.Lock()
         self._root = root
         self._mirror = mirror
         self._pattern = pattern
         self._retention = retention
-        self._syncer = Syncer(root, mirror, options, allow)
-        self.turn = threading.Lock()
+        self._mirror_retention = mirror_retention
         self._allow = allow
+        self._syncer = Syncer(root, mirror, options, allow, is_mirror=True)
+        self._saved: frozenset[str] = frozenset()  # by this job; it is replaced, since a round may be reading it
+        self._current = ""  # the step that the job goes on from, and that its next delta builds on
         self._last: WatchedFuture[None] | None = None
 
     def update(self, saved: str) -> None:
         """Starts a round, now that the step of this name is saved."""
-        if self._last:
-            self._last.dismiss()  # the new round does all that it has left
-        self._last = start_watched("the last upload to the mirror", self._run, saved)
+        self._saved |= {saved}
+        self._start(saved)
+
+    def catch_up(self, loaded: str) -> None:
+        """Starts a round after a resume. The last job may have died before its upload, and this one may never save."""
+        self._start(loaded)
 
     def wait(self) -> None:
         """Waits for all rounds. Each does all that is left, so only the last one's failure is raised."""
@@ -55,34 +70,80 @@ class Mirror:
         with self.turn:
             pass
 
-    def _run(self, saved: str) -> None:
+    def _start(self, current: str) -> None:
+        self._current = current
+        if self._last:
+            self._last.dismiss()  # the new round does all that it has left
+        self._last = start_watched("the last upload to the mirror", self._run)
+
+    def _run(self) -> None:
         with self.turn:
             try:
-                self._upload_and_prune(saved)
+                sent = self._upload()
             except CheckpointError as error:
-                message = f"The mirror is behind, and no step is pruned until it has caught up: {error}"
-                warnings.warn(message, CheckpointWarning, stacklevel=1)
+                _warn(f"The mirror is behind, and no step is pruned until it has caught up: {error}")
                 raise
+            # A job that has only loaded may be an evaluator. It prunes only to finish the round of one that died.
+            if self._saved or sent.result.copied:
+                self._prune(sent)
 
-    def _upload_and_prune(self, saved: str) -> None:
-        result = SyncResult(str(self._root), str(self._mirror), dry_run=False)
-        self._syncer.look_afresh()
-        steps = Run(self._root, [self._pattern]).steps
-        names = [step.name for step in reversed(steps) if self._syncer.is_complete(step.location)]
-        for name in self._syncer.in_order(names):
-            self._syncer.copy(name, result)
-        run = Run(self._root, [self._pattern])  # a step may have been saved in the meantime
-        waiting = [
-            step.name
-            for step in run.steps
-            if not self._syncer.has_copied(step.location) and self._syncer.is_complete(step.location)
+    def _upload(self) -> Round:
+        """Raises unless the mirror has all that it can get. An older step that has rotted here holds nothing up."""
+        current = self._current
+        sent = self._syncer.send(Run(self._root, [self._pattern], children={}), self._mirror_retention, self._saved)
+        for name, error in sent.failures.items():
+            if not isinstance(error, DamagedError) or (name == current and name in self._saved):
+                raise error
+        for name, error in sent.failures.items():
+            _warn(f"{name} is damaged, and is not in the mirror: {error}")
+        return sent
+
+    def _prune(self, sent: Round) -> None:
+        root = Run(self._root, [self._pattern])
+        mirror = root.at(self._mirror)
+        waiting = [step.name for step in root.steps if self._awaits_upload(step.location, sent)]
+        sides = [
+            (root, self._retention, waiting, self._saved),
+            (mirror, self._mirror_retention, sent.needed, self._syncer.checked),
         ]
-        self._prune(run, protected=[saved, *waiting])
-        self._prune(run.at(self._mirror), protected=[saved])
+        for run, retention, protected, checked in sides:
+            if retention.keep is None:
+                continue
+            try:
+                history = History([root, mirror], self._allow, is_one_run=True, records=self._syncer.records)
+                prune_run(
+                    run,
+                    retention,
+                    self._allow,
+                    own_only=True,
+                    protected=[self._current, *protected],
+                    checked=checked,
+                    abandoned=[step.name for step in history.abandoned(run.root)],
+                )
+            except CheckpointError as error:  # every step is uploaded, so this must not end the job
+                _warn(f"The mirror is up to date, but old steps are left: {error}")
+        with suppress(StorageError):
+            self._remove_dead_uploads(mirror, sent)
 
-    def _prune(self, run: Run, protected: list[str]) -> None:
-        """Prunes one root. Every step is uploaded by now, so a failure here must not end the job."""
-        try:
-            prune_run(run, self._retention, self._allow, own_only=True, protected=protected)
-        except CheckpointError as error:
-            warnings.warn(f"The mirror is up to date, but old steps are left: {error}", CheckpointWarning, stacklevel=1)
+    def _awaits_upload(self, step: Location, sent: Round) -> bool:
+        """Whether it is a step that was saved while the round ran."""
+        if step.name in sent.settled or step.name in sent.failures:
+            return False
+        return isinstance(probe_step(step, self._allow), Committed)
+
+    def _remove_dead_uploads(self, mirror: Run, sent: Round) -> None:
+        """Removes what killed jobs have begun to upload or to prune, before the newest step that has arrived."""
+        needed = set(sent.needed)
+        newest = max((step.number for step in mirror.steps if step.name in needed), default=0)
+        for step in mirror.steps:
+            folder = step.location
+            if step.number >= newest or step.name in needed or folder.store.is_link(folder.path):
+                continue
+            look = self._syncer.looks.at(folder)
+            if look.contents is None and (REMOVING in look.files or all(map(is_leftover, look.files))):
+                if files_of(folder) == look.files:
+                    folder.remove_tree()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CheckpointWarning, stacklevel=1)

@@ -1,0 +1,80 @@
+"""Which steps of a run a sync sends: those of the current line that the destination's retention would keep."""
+
+from collections.abc import Collection
+
+from ckpt.core.notes import Note
+from ckpt.core.tensors.catalog import Globals
+from ckpt.runs.history import History
+from ckpt.runs.retention import Contents, KeptSteps, Retention
+from ckpt.runs.run import SavedStep, oldest_first
+from ckpt.runs.sync.looks import Looks
+from ckpt.storage.location import Location
+
+
+def choose_steps(
+    history: History, retention: Retention, looks: Looks, failed: Collection[str], allow: Globals, notes: list[Note]
+) -> list[str]:
+    """Returns the names of the steps that the destination is to have from the source, newest first.
+
+    A finished step that does not open is among them, so that its copy fails and nobody takes it for backed up.
+
+    Args:
+        history: of the source and the destination, in this order.
+        failed: the names of steps that have turned out not to be copyable. They stand in for no older one.
+        notes: gets one for each step that is left out, unless newer ones displace it.
+    """
+    source, destination = (run.root for run in history.runs)
+    for step in history.abandoned(source):
+        notes.append(Note("skipped", step.name, "it is abandoned: the run has gone on from another step"))
+    ours = {step.name: step for step in history.steps(source)}
+    newest = next(reversed(ours.values()), None)
+    steps = dict(ours)
+    for step in history.steps(destination):
+        if _stands_for_the_step(step, ours.get(step.name), looks):
+            steps[step.name] = step
+
+    def contents_of(folder: Location) -> Contents | None:
+        look = looks.at(folder)
+        return look.contents if look.is_sound and folder.name not in failed else None
+
+    kept = KeptSteps(retention.keep, contents_of)
+    best = retention.best.among(steps.values(), contents_of, allow) if retention.best else None
+    chosen = []
+    for step in reversed(oldest_first(steps.values())):
+        if step == ours.get(step.name):
+            look = looks.at(step.location)
+            is_displaced = kept.displace(step, look.contents or Contents())
+            stays = retention.pins(step.number) or step == best
+            if is_displaced and not stays and not kept.is_last_good(step, contents_of(step.location)):
+                if step == newest:
+                    message = f"{destination} has steps with higher numbers, so --keep would remove it"
+                    notes.append(Note("skipped", step.name, message))
+                continue
+            if step == newest and look.is_being_written:
+                notes.append(Note("skipped", step.name, "its trainer has not finished it"))
+                continue
+            if look.is_finished:
+                chosen.append(step.name)
+            else:
+                notes.append(Note("skipped", step.name, look.problem))
+        elif step.name in ours:
+            message = f"{destination} keeps its sound copy. {looks.at(source / step.name).problem}"
+            notes.append(Note("skipped", step.name, message))
+        if not _is_alias(step.location):
+            kept.add(step)
+    return chosen
+
+
+def _stands_for_the_step(theirs: SavedStep, ours: SavedStep | None, looks: Looks) -> bool:
+    """Whether the destination's step counts: the source has none of that name, or only a damaged copy of it."""
+    if ours is None:
+        return not theirs.location.store.is_link(theirs.location.path)
+    look = looks.at(ours.location)
+    if look.is_sound or not looks.at(theirs.location).is_sound:
+        return False
+    return look.shares_a_save_with(looks.at(theirs.location))
+
+
+def _is_alias(step: Location) -> bool:
+    """Whether it is a link to another folder of its run, and so perhaps an older step under a new name."""
+    return step.store.is_link(step.path) and step.parent.contains(step)

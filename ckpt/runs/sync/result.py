@@ -1,0 +1,20 @@
+"""What a sync has done."""
+
+from dataclasses import dataclass, field
+
+from ckpt.core.notes import Note
+
+
+@dataclass
+class SyncResult:
+    """`copied`, `unchanged` and `removed` list checkpoints, as they are called at the destination."""
+
+    source: str
+    destination: str
+    dry_run: bool
+    copied: list[str] = field(default_factory=list)
+    unchanged: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    files: int = 0
+    bytes: int = 0
+    notes: list[Note] = field(default_factory=list)
