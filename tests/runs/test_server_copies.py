@@ -49,3 +49,17 @@ def test_a_corrupt_copy_that_cannot_be_removed_is_named(bucket, monkeypatch):
     monkeypatch.setattr(RemoteStore, "remove", deny)
     with pytest.raises(DamagedError, match=r"/b/.*\.distcp could not be removed"):
         ckpt.sync(f"{bucket}/a", f"{bucket}/b")
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_copy_that_nobody_has_checked_is_read_before_it_pushes_out_another(bucket, monkeypatch, verify):
+    monkeypatch.setattr(RemoteStore, "copy", lambda store, source, target, *_: store.fs.cp_file(source, target))
+    ckpt.save(f"{bucket}/run/step-1", {"t": rand(1000)})
+    ckpt.sync(f"{bucket}/run", f"{bucket}/backup", keep=1)
+    ckpt.sync(f"{bucket}/a", f"{bucket}/run/step-2")
+    result = ckpt.sync(f"{bucket}/run", f"{bucket}/backup", keep=1, verify=verify)
+    assert len(result.removed) == (0 if verify else 1)
+    if verify:
+        with pytest.raises(DamagedError, match="step-2"):
+            ckpt.sync(f"{bucket}/run", f"{bucket}/backup", keep=1)
+        assert ckpt.verify(f"{bucket}/backup/step-1").ok

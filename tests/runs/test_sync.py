@@ -9,7 +9,7 @@ import pytest
 
 import ckpt
 import converters
-from ckpt.runs.sync import syncing
+from ckpt.runs.sync import copier, syncing
 from ckpt.storage.location import locate
 from ckpt.storage.remote import s3 as s3_store
 from tests import stock
@@ -210,8 +210,8 @@ def test_watch_follows_a_job(root, tmp_path, monkeypatch):
 
 @pytest.mark.long_except("local", "memory")
 def test_a_mirror(any_root, tmp_path, monkeypatch):
-    may_upload, copy = threading.Event(), syncing.Syncer.copy
-    monkeypatch.setattr(syncing.Syncer, "copy", lambda *args: may_upload.wait() and copy(*args))
+    may_upload, copy = threading.Event(), copier.Copier.copy
+    monkeypatch.setattr(copier.Copier, "copy", lambda *args, **options: may_upload.wait() and copy(*args, **options))
     with ckpt.CheckpointManager(tmp_path / "fast", mirror=any_root, max_to_keep=1, keep_every=2) as manager:
         for step in (1, 2, 3):
             manager.save(step, {"t": rand(3, seed=step)})

@@ -221,6 +221,8 @@ class CheckpointManager:
             return None
         self.report = found.report
         self._schedule.note_stored(found.step)
+        if self._mirror and step is None and runner is self._runner:
+            runner.run_on_rank0(partial(self._mirror.catch_up, found.name))
         return found.step
 
     def _run(self) -> Run:
