@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "shapes": scale.shapes,
     "startup": scale.startup,
     "prune": runs.prune,
+    "sync": runs.sync,
     "s3": buckets.s3,
     "azure": buckets.azure,
     "latency": buckets.latency,

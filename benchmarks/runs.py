@@ -17,6 +17,19 @@ def prune(bench: Bench) -> None:
         bench.target(f"prune, {kind}, times as long for 10 times the steps", whole.seconds / tenth.seconds, at_most=12)
 
 
+def sync(bench: Bench) -> None:
+    """One chain of deltas that the destination has already, so that there is nothing to copy."""
+    commands = {}
+    for steps in (30, 300):
+        root = bench.folder / str(steps)
+        run(script("runs", root, steps, steps))
+        command = ckpt("sync", root, bench.folder / f"copy-{steps}")
+        run(command)
+        commands[f"sync again, a chain of {steps}"] = command
+    tenth, whole = bench.race(commands)
+    bench.target("sync, times as long for 10 times the steps", whole.seconds / tenth.seconds, at_most=12)
+
+
 def write_run(root: str, steps: int, full_every: int) -> None:
     import torch
 

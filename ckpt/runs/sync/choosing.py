@@ -72,7 +72,7 @@ def _stands_for_the_step(theirs: SavedStep, ours: SavedStep | None, looks: Looks
     look = looks.at(ours.location)
     if look.is_sound or not looks.at(theirs.location).is_sound:
         return False
-    return look.shares_a_save_with(looks.at(theirs.location))
+    return not look.is_finished or look.shares_a_save_with(looks.at(theirs.location))
 
 
 def _is_alias(step: Location) -> bool:

@@ -11,9 +11,9 @@ from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, Incompl
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.names import REMOVING, is_scratch
-from ckpt.runs.moving import free_name
 from ckpt.runs.health import HealthCheck, forget_failure, record_failure
 from ckpt.runs.history import History
+from ckpt.runs.moving import free_name
 from ckpt.runs.retention import Retention
 from ckpt.runs.run import Run, files_of, with_ancestors
 from ckpt.runs.step_records import StepRecords
@@ -121,11 +121,10 @@ class Syncer:
     def _plan(self, run: Run, retention: Retention, this: Round) -> tuple[list[str], list[Note]]:
         """Runs on rank 0. Returns the steps to send, and the notes on those that are left out."""
         refuse_overlap(self._source, self._destination)
-        self.looks.refresh()
-        runs = [run.at(self._source), run.at(self._destination)]
+        source, opened = self._look_at_source(run)
+        runs = [source, run.at(self._destination)]
         history = History(runs, self._allow, is_one_run=self._is_mirror, records=self.records)
         self._history = history
-        opened = {step.name for step in runs[0].steps if self.looks.at(step.location).contents is not None}
         notes: list[Note] = []
         this.chosen = choose_steps(history, retention, self.looks, this.failures, self._allow, notes)
         this.needed = with_ancestors(self._source, this.chosen)
@@ -138,6 +137,22 @@ class Syncer:
         if not self._options.dry_run:
             history.write_forks(self._destination)
         return this.needed, [note for note in notes if note.key not in needed]
+
+    def _look_at_source(self, run: Run) -> tuple[Run, set[str]]:
+        """Returns the source's steps, and the names of those that open.
+
+        A step that does not may just have been pruned, for a newer one that the listing has missed.
+        """
+        listed = run.at(self._source)
+        for _ in range(_MAX_PASSES):
+            source = listed
+            self.looks.refresh()
+            opened = {step.name for step in source.steps if self.looks.at(step.location).contents is not None}
+            if len(opened) < len(source.steps):
+                listed = run.at(self._source)
+            if listed.steps == source.steps:
+                break
+        return source, opened
 
     def _send_step(self, name: str, copier: Copier, this: Round, saved: Collection[str]) -> None:
         team = self._options.team
@@ -235,9 +250,9 @@ class Syncer:
         this.failures[name] = error
         if self._is_mirror and isinstance(error, StorageError) and not isinstance(error, ExistsError):
             raise error  # the other steps would each wait for the same store
-        if self._is_mirror and isinstance(error, DamagedError) and not isinstance(error, IncompleteError):
-            if not self.looks.at(self._source / name).has_failed:
-                record_failure(self._source / name, str(error), self._allow)
+        is_corrupt = isinstance(error, DamagedError) and not isinstance(error, IncompleteError)
+        if self._is_mirror and is_corrupt and not self.looks.at(self._source / name).has_failed:
+            record_failure(self._source / name, str(error), self._allow)
         return not isinstance(error, StorageError)  # an older step may have to take its place
 
     def _changes_since_look(self, name: str, error: CheckpointError) -> tuple[bool, bool]:

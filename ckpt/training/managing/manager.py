@@ -222,7 +222,7 @@ class CheckpointManager:
         self.report = found.report
         self._schedule.note_stored(found.step)
         if self._mirror and step is None and runner is self._runner:
-            runner.run_on_rank0(partial(self._mirror.catch_up, found.name))
+            runner.run_on_rank0(partial(self._mirror.catch_up, self._pattern.name_of(found.step)))
         return found.step
 
     def _run(self) -> Run:

@@ -140,9 +140,9 @@ class Mirror:
             if step.number >= newest or step.name in needed or folder.store.is_link(folder.path):
                 continue
             look = self._syncer.looks.at(folder)
-            if look.contents is None and (REMOVING in look.files or all(map(is_leftover, look.files))):
-                if files_of(folder) == look.files:
-                    folder.remove_tree()
+            is_unfinished = look.contents is None and (REMOVING in look.files or all(map(is_leftover, look.files)))
+            if is_unfinished and files_of(folder) == look.files:
+                folder.remove_tree()
 
 
 def _warn(message: str) -> None:
