@@ -1,7 +1,7 @@
 """Reads a step's data, to find what its metadata cannot show: wrong checksums, and NaN that no save has noted."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.registry import read_source
@@ -9,7 +9,7 @@ from ckpt.core.errors import CheckpointError, DamagedError, StorageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.diagnose.statistics import stats
 from ckpt.diagnose.verification import verify
-from ckpt.storage.location import Location
+from ckpt.storage.location import Location, PathLike
 from ckpt.tables.classify import is_running_statistic
 
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl")
@@ -45,8 +45,13 @@ def read_step(step: Location, allow: Globals, *, checksums: bool, values: bool) 
         return StepFindings(str(error))
 
 
+def _as_path(step: Location) -> PathLike:
+    """The public calls take an open location too, which keeps its store's credentials. Their types do not show it."""
+    return cast(PathLike, step)
+
+
 def _damage(step: Location, allow: Globals) -> str:
-    problems = verify(step, allow=allow.values()).problems
+    problems = verify(_as_path(step), allow=allow.values()).problems
     return f"{problems[0].file} {problems[0].problem.rstrip('.')}." if problems else ""
 
 
@@ -66,6 +71,6 @@ def _damage_of_state_files(step: Location, allow: Globals) -> str:
 
 
 def _non_finite(step: Location, allow: Globals, only: Sequence[str] = ()) -> list[str]:
-    statistics = stats(step, include=only, allow=allow.values())
+    statistics = stats(_as_path(step), include=only, allow=allow.values())
     tables = [table.key or table.table for table in statistics.tables if table.non_finite_rows]
     return [*tables, *(tensor.key for tensor in statistics.non_finite if tensor.is_weight)]
