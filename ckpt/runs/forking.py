@@ -9,6 +9,7 @@ from ckpt.checkpoint.status import Committed, Incomplete, Unreadable
 from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.lines import Line
+from ckpt.formats.names import name_before_abandoning
 from ckpt.runs.health import HealthCheck
 from ckpt.runs.history import Base, History
 from ckpt.runs.leftovers import Leftovers
@@ -73,19 +74,10 @@ class JobHistory:
         warnings: list[str] = []
         line = self._line_for(step, history, warnings)
         history.adopt(line)
-        is_new_line = self._line is None or line.id != self._line.id
         root = self._roots[0]
-        folder = root / self._pattern.name_of(step)
-        history.abandoned(root)  # a step without a record is known by its content, which must be read before it moves
-        with turn if turn and is_new_line and line.forks[-1].goes_back else nullcontext():
-            if history.is_abandoned(folder):
-                _log.info("The abandoned %s has been moved to %s.", folder, free_name(folder, history))
-            elif not self._overwrite and (problem := _damage(folder, self._allow)):
-                moved = free_name(folder, history)
-                warnings.append(f"{folder} was in the way, and has been moved to {moved}: {problem}")
-            if restore_names(root, history, self._allow):
-                history = self.look([root])
-                history.adopt(line)
+        if self._make_room(root / self._pattern.name_of(step), history, turn or nullcontext(), warnings):
+            history = self.look([root])
+            history.adopt(line)
         self._begun = history, Leftovers(history, root, step, self._allow, after_restart=self._line is None)
         return NextSave(line, self._parent_for(step, history), warnings)
 
@@ -102,6 +94,26 @@ class JobHistory:
             leftovers.remove()
         except CheckpointError as error:
             _log.warning("Step %s is saved, and %s will be tidied after the next: %s", step, self._roots[0], error)
+
+    def _make_room(
+        self, folder: Location, history: History, turn: AbstractContextManager[object], warnings: list[str]
+    ) -> bool:
+        """Frees the name of a new step. Returns whether other steps have got theirs back, which outdates `history`."""
+        root = folder.parent
+        # This also reads the ids of the steps without a record, which the fork's note needs once they have moved.
+        is_abandoned = any(step.location == folder for step in history.abandoned(root))
+        problem = "" if is_abandoned or self._overwrite else _damage(folder, self._allow)
+        has_moved_steps = any(name_before_abandoning(step.name) for step in history.steps(root))
+        if not (is_abandoned or problem or has_moved_steps):
+            return False
+        with turn:
+            # The round that had the turn may have pruned it.
+            if is_abandoned and folder.info():
+                _log.info("The abandoned %s has been moved to %s.", folder, free_name(folder, history))
+            elif problem and folder.info():
+                moved = free_name(folder, history)
+                warnings.append(f"{folder} was in the way, and has been moved to {moved}: {problem}")
+            return restore_names(root, history, self._allow)
 
     def _look_before_save(self) -> History:
         """Only the first save after a start or a load asks the mirror, and none fails for want of it."""

@@ -9,13 +9,14 @@ import torch
 
 import ckpt
 
+TABLE = "ebc.embedding_bags.t.weight"
 pytestmark = pytest.mark.filterwarnings("ignore::ckpt.CheckpointWarning")
 
 
 def state_of(value, rows=64):
     weight = torch.zeros(rows, 16)
     weight[0] = value
-    return {"t": {"weight": weight}}
+    return {TABLE: weight}
 
 
 def train(root, steps, load=False, **options):
@@ -30,7 +31,7 @@ def train(root, steps, load=False, **options):
 def resumed(root, step=None, **options):
     state = state_of(-1)
     with ckpt.CheckpointManager(root, **options) as manager:
-        return manager.load(state, step=step), state["t"]["weight"][0, 0].item()
+        return manager.load(state, step=step), state[TABLE][0, 0].item()
 
 
 def abandoned(root):

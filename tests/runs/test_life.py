@@ -13,6 +13,7 @@ import ckpt
 from ckpt.storage.local import LocalStore
 
 ROWS = 256
+TABLE = "ebc.embedding_bags.t.weight"
 
 
 class KilledError(Exception):
@@ -95,13 +96,13 @@ class Life:
     def resume(self, manager, step=None):
         """Returns the save that the job goes on from, after checking it."""
         expected = step or self.newest()
-        state = {"t": {"weight": torch.full((ROWS, 16), -1.0)}}
+        state = {TABLE: torch.full((ROWS, 16), -1.0)}
         loaded = manager.load(state, step=step)
         if loaded is None:
             assert not self.line
             return None
         (save,) = [save for save in self.line if save.step == loaded]
-        assert torch.equal(state["t"]["weight"], save.table)
+        assert torch.equal(state[TABLE], save.table)
         assert loaded >= expected  # a later one may have been pieced together from two damaged copies
         return save
 
@@ -127,7 +128,7 @@ class Life:
         table[row] = torch.nan if nan else row + 0.5
         folder = self.disk / f"step-{step}"
         try:
-            manager.save(step, {"t": {"weight": table}})
+            manager.save(step, {TABLE: table})
         finally:
             manifest = json.loads(_read(folder / "ckpt.json") or "{}") if (folder / ".metadata").exists() else {}
             if manifest and manifest["save_id"] not in self.saves:
@@ -202,10 +203,10 @@ class Life:
         self.resume_from_backup()
 
     def resume_from_backup(self):
-        state = {"t": {"weight": torch.zeros(ROWS, 16)}}
+        state = {TABLE: torch.zeros(ROWS, 16)}
         step = ckpt.CheckpointManager(self.backup).load(state)
         assert step == self.newest(self.backup)
-        assert torch.equal(state["t"]["weight"], self.good(self.backup)[-1].table)
+        assert torch.equal(state[TABLE], self.good(self.backup)[-1].table)
 
 
 EVENTS = ["train", "go_back", "diverge", "die", "die", "move", "move", "roll_back", "damage", "damage", "prune", "sync"]

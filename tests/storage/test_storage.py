@@ -137,6 +137,23 @@ def test_the_latest_step_is_never_stale(root):
     assert manager.load(state) == state["step"] == 2
 
 
+def test_a_run_of_deltas_goes_back(root):
+    manager, table = ckpt.CheckpointManager(root, full_every=9), torch.zeros(64, 16)
+    for step in (1, 2, 3):
+        table[step] = step
+        manager.save(step, {"t": table})
+    manager.load({"t": table}, step=1)
+    manager.save(2, {"t": table})
+    assert [(step.step, step.abandoned) for step in ckpt.ls(root).steps if step.complete][1:] == [
+        (2, False),
+        (2, True),
+        (3, True),
+    ]
+    ckpt.rollback(root, to=3)
+    assert manager.load({"t": table}) == 3
+    assert table[:4, 0].tolist() == [0, 1, 2, 3]
+
+
 def test_throttled_writes_are_retried_with_backoff(monkeypatch, tmp_path):
     class Throttled(MemoryFileSystem):
         protocol, refusals = "throttled", 2

@@ -353,6 +353,26 @@ def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path, run):
     run("verify", tmp_path / "step-1")
 
 
+def resume_past_a_flipped_bit(spec, path):
+    manager = ckpt.CheckpointManager(path)
+    for step in (1, 2):
+        manager.save(step, {"own": ckpt.PerRank(torch.full((64,), step + dist.get_rank() / 2)), "step": step})
+    if dist.get_rank() == 0:  # only rank 1 reads these bytes
+        row = torch.full((64,), 2.5).numpy().tobytes()
+        file = next(file for file in (path / "step-2").glob("*.distcp") if row in file.read_bytes())
+        file.write_bytes(file.read_bytes().replace(row, bytes(len(row))))
+    dist.barrier()
+    state = {"own": ckpt.PerRank(torch.zeros(64)), "step": 0}
+    with pytest.warns(ckpt.CheckpointWarning, match="Step 2 is passed over"):
+        assert manager.load(state) == state["step"] == 1
+    equal(state["own"].value, torch.full((64,), 1 + dist.get_rank() / 2))
+    manager.save(2, state)
+
+
+def test_all_ranks_pass_over_a_step_that_fails_on_one(tmp_path):
+    Spec(2).run(resume_past_a_flipped_bit, tmp_path)
+
+
 def _zoo_round(spec, path, saves):
     model, optimizer = zoo.build(spec, seed=saves)
     if saves:
