@@ -103,6 +103,18 @@ def test_a_restart_with_nothing_to_train_uploads_the_last_step(tmp_path):
     assert held(tmp_path / "mirror") == held(tmp_path / "run") == ["step-4", "step-5"]
 
 
+def test_sync_removes_a_killed_copy_once_it_is_idle(tmp_path):
+    steps(tmp_path / "run", 1, 2)
+    (tmp_path / "copy/step-1").mkdir(parents=True)
+    begun = shutil.copy(data_file(tmp_path / "run/step-1"), tmp_path / "copy/step-1")
+    shutil.rmtree(tmp_path / "run/step-1")
+    ckpt.sync(tmp_path / "run", tmp_path / "copy")
+    assert held(tmp_path / "copy") == ["step-1", "step-2"]
+    os.utime(begun, (1, 1))
+    ckpt.sync(tmp_path / "run", tmp_path / "copy")
+    assert held(tmp_path / "copy") == ["step-2"]
+
+
 def test_an_old_disk_sends_nothing_stale(tmp_path, monkeypatch):
     options = {"mirror": tmp_path / "mirror", "max_to_keep": 3}
     train(tmp_path / "a", [1, 2], **options)

@@ -1,6 +1,7 @@
 """Brings a second root up to date with a run. `ckpt sync` and the manager's mirror both do so in rounds."""
 
 import enum
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, IncompleteError, StorageError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
-from ckpt.formats.names import REMOVING, is_scratch
+from ckpt.formats.names import REMOVING, is_leftover, is_scratch
 from ckpt.runs.health import HealthCheck, forget_failure, record_failure
 from ckpt.runs.history import History
+from ckpt.runs.holds import IDLE_SECONDS
 from ckpt.runs.moving import free_name
 from ckpt.runs.retention import Retention
 from ckpt.runs.run import Run, files_of, with_ancestors
@@ -85,7 +87,8 @@ class Syncer:
         self.records = StepRecords(allow)
         self._equal: dict[str, tuple[Look, Look]] = {}  # the looks at both sides under which a step was found equal
         self._history: History | None = None
-        self._doubted: set[str] = set()
+        self._doubted: set[str] = set()  # the copies that are compared by all their bytes
+        self._beyond_mending: dict[str, str] = {}  # why the source of a rotten copy is no better
 
     def send(self, run: Run, retention: Retention, saved: Collection[str] = ()) -> Round:
         """Runs a round. One step's failure holds up no other, and is returned. Nothing is pruned.
@@ -113,6 +116,9 @@ class Syncer:
                     must_choose_again |= self._note_failure(name, error, this, can_retry=bool(passes_left))
             if not must_choose_again:
                 break
+        if team.rank == 0 and not self._options.dry_run:
+            with suppress(StorageError):  # the credentials need not allow it
+                self._remove_dead_copies(run.at(self._destination), this.needed)
         this.result.notes += skipped
         this.settled |= sent
         this.settled -= this.failures.keys()
@@ -130,9 +136,7 @@ class Syncer:
         this.needed = with_ancestors(self._source, this.chosen)
         needed = set(this.needed)
         this.settled = opened - needed
-        # A failure is recorded in the step that was read, and may lie in any of its ancestors.
-        rotten = [name for name in this.needed if self.looks.at(self._destination / name).has_failed]
-        self._doubted = set(with_ancestors(self._source, rotten))
+        self._find_rotten_copies(this.needed)
         self._equal = {name: looks for name, looks in self._equal.items() if name in needed}
         if not self._options.dry_run:
             history.write_forks(self._destination)
@@ -153,6 +157,23 @@ class Syncer:
             if listed.steps == source.steps:
                 break
         return source, opened
+
+    def _find_rotten_copies(self, names: list[str]) -> None:
+        """A failure is recorded in the step that was read, and may lie in any of its ancestors.
+
+        The source is read before it mends anything, since a copy that a server has made fails as its source does.
+        """
+        self._beyond_mending = {}
+        mendable = []
+        for name in names:
+            theirs = self.looks.at(self._destination / name)
+            if theirs.has_failed and not any(self.looks.at(parent).has_failed for parent in theirs.parents):
+                problem = HealthCheck(self._allow).read(self._source / name, record=False).problem
+                if problem:
+                    self._beyond_mending[name] = problem
+                else:
+                    mendable.append(name)
+        self._doubted = set(with_ancestors(self._source, mendable))
 
     def _send_step(self, name: str, copier: Copier, this: Round, saved: Collection[str]) -> None:
         team = self._options.team
@@ -200,8 +221,9 @@ class Syncer:
             return _Action.LEAVE
         if ours.has_failed and not ours.parents:  # of a delta, only an ancestor may be damaged
             raise DamagedError(ours.problem)
+        if name in self._beyond_mending:
+            raise DamagedError(self._beyond_mending[name])
         if name in self._doubted and theirs.files and history.save_id(source) == history.save_id(target):
-            self._require_sound_source(source, theirs)
             return _Action.MEND_ROTTEN
         if is_same_save:
             return _Action.MEND if ours.is_sound and not theirs.is_sound else _Action.COPY
@@ -220,14 +242,6 @@ class Syncer:
             return _Action.PRETEND
         notes.append(Note("changed", name, f"the earlier {target} is now {free_name(target, history).name}"))
         return _Action.COPY
-
-    def _require_sound_source(self, source: Location, theirs: Look) -> None:
-        """A copy that a server has made fails as its source does. Its record of that must then stay."""
-        inherits_failure = any(self.looks.at(parent).has_failed for parent in theirs.parents)
-        if theirs.has_failed and not inherits_failure:
-            problem = HealthCheck(self._allow).read(source, record=False).problem
-            if problem:
-                raise DamagedError(problem)
 
     def _set_aside_damage(self, name: str) -> bool:
         """Runs on rank 0. Returns whether it has freed the name of a mirror's step that no longer opens."""
@@ -276,3 +290,23 @@ class Syncer:
         with suppress(StorageError):
             if not Looks(self._allow).at(target).is_finished:
                 target.remove_tree()
+
+    def _remove_dead_copies(self, destination: Run, needed: list[str]) -> None:
+        """Removes what killed jobs have begun to copy, before the newest step that was sent.
+
+        Outside a mirror some other job may be writing there, so it must have been idle for long.
+        """
+        names = set(needed)
+        newest = max((step.number for step in destination.steps if step.name in names), default=0)
+        for step in destination.steps:
+            folder = step.location
+            if step.number >= newest or step.name in names or folder.store.is_link(folder.path):
+                continue
+            look = self.looks.at(folder)
+            if look.contents is not None or not all(map(is_leftover, look.files)):
+                continue
+            is_idle = bool(look.files) and all(
+                time.time() - info.modified > IDLE_SECONDS for info in look.files.values()
+            )
+            if (self._is_mirror or is_idle) and files_of(folder) == look.files:
+                folder.remove_tree()

@@ -2,18 +2,16 @@
 
 import threading
 import warnings
-from contextlib import suppress
 
 from ckpt.checkpoint.status import Committed
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, StorageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.core.unheard import WatchedFuture, start_watched
-from ckpt.formats.names import REMOVING, is_leftover
 from ckpt.runs.history import History
 from ckpt.runs.pruning import prune_run
 from ckpt.runs.retention import Retention
-from ckpt.runs.run import Run, files_of, probe_step
+from ckpt.runs.run import Run, probe_step
 from ckpt.runs.step_patterns import StepPattern
 from ckpt.runs.sync.rounds import Round, Syncer
 from ckpt.storage.location import Location
@@ -122,27 +120,12 @@ class Mirror:
                 )
             except CheckpointError as error:  # every step is uploaded, so this must not end the job
                 _warn(f"The mirror is up to date, but old steps are left: {error}")
-        with suppress(StorageError):
-            self._remove_dead_uploads(mirror, sent)
 
     def _awaits_upload(self, step: Location, sent: Round) -> bool:
         """Whether it is a step that was saved while the round ran."""
         if step.name in sent.settled or step.name in sent.failures:
             return False
         return isinstance(probe_step(step, self._allow), Committed)
-
-    def _remove_dead_uploads(self, mirror: Run, sent: Round) -> None:
-        """Removes what killed jobs have begun to upload or to prune, before the newest step that has arrived."""
-        needed = set(sent.needed)
-        newest = max((step.number for step in mirror.steps if step.name in needed), default=0)
-        for step in mirror.steps:
-            folder = step.location
-            if step.number >= newest or step.name in needed or folder.store.is_link(folder.path):
-                continue
-            look = self._syncer.looks.at(folder)
-            is_unfinished = look.contents is None and (REMOVING in look.files or all(map(is_leftover, look.files)))
-            if is_unfinished and files_of(folder) == look.files:
-                folder.remove_tree()
 
 
 def _warn(message: str) -> None:
