@@ -20,7 +20,7 @@ def prune(bench: Bench) -> None:
 def sync(bench: Bench) -> None:
     """One chain of deltas that the destination has already, so that there is nothing to copy."""
     commands = {}
-    for steps in (30, 300):
+    for steps in (20, 200):
         root = bench.folder / str(steps)
         run(script("runs", root, steps, steps))
         command = ckpt("sync", root, bench.folder / f"copy-{steps}")
