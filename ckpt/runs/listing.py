@@ -64,7 +64,10 @@ def ls(
     summaries = []
     check = HealthCheck(allowed)
     history = History([run], allowed)
-    for step in history.all_steps():
+    steps = history.all_steps()
+    if len(run.patterns) > 1:  # they are listed family by family
+        steps = [*run.steps, *(step for step in steps if step.name in run.others)]
+    for step in steps:
         health = check.of(step.location)
         status = health.status
         problem = health.problem
