@@ -3,8 +3,7 @@
 from ckpt.checkpoint.status import Empty, Incomplete, probe
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.metadata import METADATA
-from ckpt.formats.manifest import READABLE_COPY
-from ckpt.formats.names import CLAIM, is_leftover
+from ckpt.formats.names import CLAIM, REMOVING, is_leftover
 from ckpt.runs.history import HISTORY, History
 from ckpt.storage.location import Location
 from ckpt.storage.store import TEMPORARY, Info
@@ -27,7 +26,7 @@ class Leftovers:
             files = folder.children()
             if METADATA in files:
                 self._files += _scratch_files(folder, files) if after_restart else []
-            elif is_unfinished_work(folder, allow) and READABLE_COPY not in files:  # that may have lost its metadata
+            elif is_unfinished_work(folder, allow):
                 self._folders[folder] = files
         if after_restart:
             self._files += _scratch_files(root / HISTORY, (root / HISTORY).children())
@@ -45,8 +44,12 @@ def _scratch_files(folder: Location, files: dict[str, Info]) -> list[Location]:
 
 
 def is_unfinished_work(folder: Location, allow: Globals) -> bool:
-    """Whether the folder holds nothing but what a save of ours writes before its commit."""
-    if not all(is_leftover(name) or name == READABLE_COPY for name in folder.children()):
+    """Whether the folder holds nothing but what a save of ours writes before its commit, or what a removal has left.
+
+    The manifest's readable copy comes after the commit. A step that has it and does not open has lost a file.
+    """
+    names = folder.children()
+    if REMOVING not in names and not all(map(is_leftover, names)):
         return False
     status = probe(folder, allow)
     return isinstance(status, Empty) or (isinstance(status, Incomplete) and status.is_ours)

@@ -35,7 +35,9 @@ def mend(step: Location, history: History, allow: Globals, *, from_failed: bool)
     check = HealthCheck(allow)
     try:
         recorded = [(other, history.recorded_id(other)) for other in others]
-        waiting = [(step, history.save_id(step) or _id_in_names(step, [save_id for _, save_id in recorded]))]
+        # A step that does not open may be the half of an abandoned one, which must not come back to life as the head.
+        on_line = [save_id for other, save_id in recorded if not history.is_abandoned(other)]
+        waiting = [(step, history.save_id(step) or _id_in_names(step, on_line))]
         seen = set()
         while waiting:
             location, save_id = waiting.pop()

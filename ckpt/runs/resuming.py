@@ -18,6 +18,7 @@ from ckpt.core.errors import (
     some,
 )
 from ckpt.core.tensors.catalog import Globals
+from ckpt.formats.manifest import READABLE_COPY
 from ckpt.runs.health import Health, HealthCheck, record_failure
 from ckpt.runs.history import History
 from ckpt.runs.mending import mend
@@ -206,7 +207,9 @@ class StepSearch:
 
 
 def _was_finished(step: Location) -> bool:
-    return bool(markers_in([posixpath.basename(name) for name in files_of(step)]))
+    """The manifest's readable copy is written after the commit, so it shows a step that has lost its metadata."""
+    names = [posixpath.basename(name) for name in files_of(step)]
+    return bool(markers_in(names)) or READABLE_COPY in names
 
 
 def _refuse_other_names(run: Run, allow: Globals) -> None:

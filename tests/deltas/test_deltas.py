@@ -347,7 +347,7 @@ def test_the_manager_goes_on_with_its_chain(root):
     train([5, 6])
     assert parents() == {4: None, 5: 4, 6: 5}
     train([7, 8], resume_from=4)
-    assert parents() == {4: None, 7: 4, 8: 7}
+    assert parents() == {4: None, 5: 4, 6: 5, 7: 4, 8: 7}  # 5 and 6 are abandoned, and stay
 
 
 def test_sync_copies_ancestors_first_and_keeps_them(chain, root, tmp_path):

@@ -122,6 +122,21 @@ def test_a_delta_that_only_the_disk_has_is_saved_by_the_mirrors_parent(tmp_path)
     assert resumed(disk, mirror=mirror) == resumed(disk) == (2, 1)
 
 
+def test_a_half_uploaded_step_that_is_abandoned_stays_so(tmp_path):
+    disk, mirror = tmp_path / "disk", tmp_path / "mirror"
+    train(disk, {1: 1, 2: 2}, mirror=mirror)
+    (mirror / "step-2" / ".metadata").unlink()
+    ckpt.rollback(disk, to=1)
+    assert resumed(disk, mirror=mirror) == (1, 1)
+
+
+def test_a_run_that_has_lost_its_metadata_is_no_new_run(tmp_path):
+    train(tmp_path, {1: 1})
+    (tmp_path / "step-1" / ".metadata").unlink()
+    with pytest.raises(ckpt.CheckpointError, match="can be resumed from"):
+        resumed(tmp_path)
+
+
 def test_a_wrong_checksum_is_recorded_and_its_number_is_saved_again(tmp_path, run):
     train(tmp_path, {1: 1, 2: 2})
     flip(tmp_path / "step-2", 2)

@@ -67,6 +67,12 @@ def _read(file):
     return file.read_bytes() if file.exists() else None
 
 
+def _manifest(folder):
+    """A kill may come before `ckpt.json` is written, so this takes the text out of the pickle."""
+    text = (_read(folder / ".metadata") or b"").decode("latin-1")
+    return json.JSONDecoder().raw_decode(text, text.index('{"format_version"'))[0] if text else {}
+
+
 class Life:
     def __init__(self, folder, seed):
         self.random = random.Random(seed)
@@ -130,7 +136,7 @@ class Life:
         try:
             manager.save(step, {TABLE: table})
         finally:
-            manifest = json.loads(_read(folder / "ckpt.json") or "{}") if (folder / ".metadata").exists() else {}
+            manifest = _manifest(folder)
             if manifest and manifest["save_id"] not in self.saves:
                 files = {name: _read(folder / name) for name in [".metadata", *manifest["files"]]}
                 parent = self.saves[manifest["delta"]["parent"]["id"]] if manifest["delta"] else None
@@ -212,7 +218,7 @@ class Life:
 EVENTS = ["train", "go_back", "diverge", "die", "die", "move", "move", "roll_back", "damage", "damage", "prune", "sync"]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, int(__import__('os').environ.get('SEEDS', 16))))])
 def test_a_job_resumes_from_its_newest_good_save(tmp_path, seed):
     life = Life(tmp_path, seed)
     with warnings.catch_warnings():
@@ -220,4 +226,5 @@ def test_a_job_resumes_from_its_newest_good_save(tmp_path, seed):
         for event in ["train", *life.random.choices(EVENTS, k=24), "train"]:
             print(event, life.disk.name, [save.step for save in life.line], life.log[-1])
             getattr(life, event)()
-    assert life.newest(life.mirror) == life.line[-1].step
+    assert life.newest() == life.line[-1].step
+    assert life.line[-1].folders(life.mirror)
