@@ -137,6 +137,15 @@ def test_a_run_that_has_lost_its_metadata_is_no_new_run(tmp_path):
         resumed(tmp_path)
 
 
+def test_damage_that_pruning_finds_in_the_mirror_is_mended_in_the_same_job(tmp_path):
+    disk, mirror = tmp_path / "disk", tmp_path / "mirror"
+    options = {"mirror": mirror, "full_every": 2}
+    train(disk, {1: 1, 2: 2, 3: 3}, **options)
+    flip(mirror / "step-3", 3)
+    train(disk, {4: 4}, load=None, max_to_keep=2, **options)
+    assert resumed(mirror) == (4, 4)
+
+
 def test_a_wrong_checksum_is_recorded_and_its_number_is_saved_again(tmp_path, run):
     train(tmp_path, {1: 1, 2: 2})
     flip(tmp_path / "step-2", 2)

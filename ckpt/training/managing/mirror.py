@@ -82,8 +82,8 @@ class Mirror:
                 _warn(f"The mirror is behind, and no step is pruned until it has caught up: {error}")
                 raise
             # A job that has only loaded may be an evaluator. It prunes only to finish the round of one that died.
-            if self._saved or sent.result.copied:
-                self._prune(sent)
+            if (self._saved or sent.result.copied) and self._prune(sent):
+                self._upload()  # this may be the job's last round, so what pruning has found is mended now
 
     def _upload(self) -> Round:
         """Raises unless the mirror has all that it can get. An older step that has rotted here holds nothing up."""
@@ -96,7 +96,9 @@ class Mirror:
             _warn(f"{name} is damaged, and is not in the mirror: {error}")
         return sent
 
-    def _prune(self, sent: Round) -> None:
+    def _prune(self, sent: Round) -> bool:
+        """Prunes both roots, and returns whether that has shown damage in a step that the mirror needs."""
+        is_damaged = False
         root = Run(self._root, [self._pattern])
         mirror = root.at(self._mirror)
         waiting = [step.name for step in root.steps if self._awaits_upload(step.location, sent)]
@@ -109,7 +111,7 @@ class Mirror:
                 continue
             try:
                 history = History([root, mirror], self._allow, is_one_run=True, records=self._syncer.records)
-                prune_run(
+                pruned = prune_run(
                     run,
                     retention,
                     self._allow,
@@ -118,8 +120,11 @@ class Mirror:
                     checked=checked,
                     abandoned=[step.name for step in history.abandoned(run.root)],
                 )
+                damaged = {note.key for note in pruned.notes if note.kind == "damaged"}
+                is_damaged |= run is mirror and not damaged.isdisjoint(sent.needed)
             except CheckpointError as error:  # every step is uploaded, so this must not end the job
                 _warn(f"The mirror is up to date, but old steps are left: {error}")
+        return is_damaged
 
     def _awaits_upload(self, step: Location, sent: Round) -> bool:
         """Whether it is a step that was saved while the round ran."""
