@@ -224,7 +224,7 @@ def stats_command(src: str, as_json: bool, **args: Any) -> None:
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
 @click.option("--keep", type=int, metavar="N", help="Then prune DST to its newest N complete steps.")
 @sparing
-@click.option("--verify/--no-verify", default=True, help="Read an unchecked copy before older steps go.")
+@click.option("--no-verify", "verify", flag_value=False, default=True, help="Read no copy before older steps go.")
 @click.option("--watch", is_flag=True, help="Follow a running job, until interrupted.")
 @click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="Between two looks.")
 @options(naming, writing, reading, as_json)
@@ -280,7 +280,7 @@ def rollback_command(root: str, as_json: bool, **args: Any) -> None:
 @click.option("--keep", type=int, metavar="N", help="How many of the newest complete steps stay.")
 @sparing
 @click.option("--abandoned", is_flag=True, help="Remove the steps that the run has left behind by going back.")
-@click.option("--verify/--no-verify", default=True, help="Read one step that stays before older ones go.")
+@click.option("--no-verify", "verify", flag_value=False, default=True, help="Read no step before older ones go.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
 @options(naming, reading, as_json)
 def prune_command(root: str, as_json: bool, **args: Any) -> None:
