@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from ckpt.diagnose.opened import open as open
     from ckpt.diagnose.statistics import stats as stats
     from ckpt.diagnose.verification import verify as verify
+    from ckpt.runs.keeping.pruning import prune as prune
+    from ckpt.runs.lines.rolling_back import rollback as rollback
     from ckpt.runs.listing import ls as ls
-    from ckpt.runs.pruning import prune as prune
-    from ckpt.runs.rolling_back import rollback as rollback
     from ckpt.runs.sync.syncing import sync as sync
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.pipelines import batches_in_flight as batches_in_flight
@@ -44,8 +44,8 @@ _HOMES = {
     "diff": "diagnose.comparison",
     "stats": "diagnose.statistics",
     "ls": "runs.listing",
-    "prune": "runs.pruning",
-    "rollback": "runs.rolling_back",
+    "prune": "runs.keeping.pruning",
+    "rollback": "runs.lines.rolling_back",
     "sync": "runs.sync.syncing",
     "state_dict": "state.models",
     "save_plan": "state.plans",

@@ -26,7 +26,7 @@ from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.safetensors.header import METADATA
 from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
-from ckpt.runs.holds import hold_parent
+from ckpt.runs.keeping.holds import hold_parent
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.rows.quantize import quantization_notes

@@ -8,10 +8,10 @@ from ckpt.checkpoint.status import Committed
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.manifest import Metrics
-from ckpt.runs.health import HealthCheck
-from ckpt.runs.history import History
-from ckpt.runs.run import files_of, find_run
-from ckpt.runs.step_patterns import parse_pattern
+from ckpt.runs.lines.history import History
+from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.patterns import parse_pattern
+from ckpt.runs.steps.run import files_of, find_run
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
 

@@ -19,11 +19,11 @@ from ckpt.core.errors import (
 )
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.manifest import READABLE_COPY
-from ckpt.runs.health import Health, HealthCheck, record_failure
-from ckpt.runs.history import History
-from ckpt.runs.mending import mend
-from ckpt.runs.retention import Contents, top_level_name
-from ckpt.runs.run import Run, SavedStep, families_in, files_of
+from ckpt.runs.keeping.retention import Contents, top_level_name
+from ckpt.runs.lines.history import History
+from ckpt.runs.lines.mending import mend
+from ckpt.runs.steps.health import Health, HealthCheck, record_failure
+from ckpt.runs.steps.run import Run, SavedStep, families_in, files_of
 from ckpt.storage.location import Location
 
 COPY_FAILURES = (DamagedError, StorageError, SourceChangedError)  # another copy may load; after any other, none would

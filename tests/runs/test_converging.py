@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import ckpt
 from ckpt.core.errors import StorageError
-from ckpt.runs.health import record_failure
+from ckpt.runs.steps.health import record_failure
 from ckpt.runs.sync import copier
 from ckpt.storage.local import LocalStore
 from ckpt.storage.location import locate

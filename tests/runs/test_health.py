@@ -14,9 +14,10 @@ from torch import nn
 
 import ckpt
 import converters
-from ckpt.runs import health, holds, pruning, removal
-from ckpt.runs.health import HealthCheck
-from ckpt.runs.retention import Contents
+from ckpt.runs.keeping import holds, pruning, removal
+from ckpt.runs.keeping.retention import Contents
+from ckpt.runs.steps import health
+from ckpt.runs.steps.health import HealthCheck
 from ckpt.storage.location import locate
 from tests.stock import rand, write_dcp
 
@@ -122,7 +123,7 @@ def test_a_failure_belongs_to_one_copy_and_its_deltas_until_it_is_mended(tmp_pat
 
 
 def test_the_manager_does_not_read_what_it_has_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckpt.runs.step_reading.verify", None)
+    monkeypatch.setattr("ckpt.runs.steps.reading.verify", None)
     with ckpt.CheckpointManager(tmp_path, max_to_keep=1, full_every=2) as manager:
         for step in range(1, 7):
             manager.save(step, {"w": rand(256, 16)})

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from ckpt.command_line.report.render import columns
 from ckpt.core.errors import some
 from ckpt.core.text import format_size
+from ckpt.runs.keeping.pruning import PruneResult
+from ckpt.runs.lines.rolling_back import RollbackResult
 from ckpt.runs.listing import Listing
-from ckpt.runs.pruning import PruneResult
-from ckpt.runs.rolling_back import RollbackResult
 from ckpt.runs.sync.result import SyncResult
 
 

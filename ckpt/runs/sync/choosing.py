@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
-from ckpt.runs.history import History
-from ckpt.runs.retention import Contents, KeptSteps, Retention
-from ckpt.runs.run import SavedStep, oldest_first
+from ckpt.runs.keeping.retention import Contents, KeptSteps, Retention
+from ckpt.runs.lines.history import History
+from ckpt.runs.steps.run import SavedStep, oldest_first
 from ckpt.runs.sync.looks import Looks
 from ckpt.storage.location import Location
 

@@ -19,7 +19,7 @@ from ckpt.core.tensors.catalog import Catalog, Globals
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.formats.source import Parent, Source
 from ckpt.formats.torch_save.format import TORCH_SAVE
-from ckpt.runs.run import with_ancestors
+from ckpt.runs.steps.run import with_ancestors
 from ckpt.runs.sync.copying import CopyOutput, copy_footprint, plan_copy
 from ckpt.runs.sync.result import SyncResult
 from ckpt.storage.location import Location

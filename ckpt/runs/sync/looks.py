@@ -12,9 +12,9 @@ from ckpt.core.background import overlapped
 from ckpt.core.errors import DamagedError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.names import has_save_id
-from ckpt.runs.health import HealthCheck
-from ckpt.runs.retention import Contents
-from ckpt.runs.run import files_of
+from ckpt.runs.keeping.retention import Contents
+from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.run import files_of
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 

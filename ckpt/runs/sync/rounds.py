@@ -12,13 +12,13 @@ from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, Incompl
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.names import REMOVING, is_leftover, is_scratch
-from ckpt.runs.health import HealthCheck, forget_failure, record_failure
-from ckpt.runs.history import History
-from ckpt.runs.holds import IDLE_SECONDS
-from ckpt.runs.moving import free_name
-from ckpt.runs.retention import Retention
-from ckpt.runs.run import Run, files_of, with_ancestors
-from ckpt.runs.step_records import StepRecords
+from ckpt.runs.keeping.holds import IDLE_SECONDS
+from ckpt.runs.keeping.retention import Retention
+from ckpt.runs.lines.history import History
+from ckpt.runs.lines.moving import free_name
+from ckpt.runs.steps.health import HealthCheck, forget_failure, record_failure
+from ckpt.runs.steps.records import StepRecords
+from ckpt.runs.steps.run import Run, files_of, with_ancestors
 from ckpt.runs.sync.choosing import choose_steps
 from ckpt.runs.sync.copier import Copier
 from ckpt.runs.sync.looks import Look, Looks

@@ -15,16 +15,16 @@ from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import name_before_abandoning
-from ckpt.runs.history import History
-from ckpt.runs.pruning import PruneResult, prune_run
-from ckpt.runs.retention import Best, Contents, Retention
-from ckpt.runs.run import Run, SavedStep, find_run
-from ckpt.runs.run_files import copy_run_files, run_files
-from ckpt.runs.step_patterns import StepPattern, parse_pattern
+from ckpt.runs.keeping.pruning import PruneResult, prune_run
+from ckpt.runs.keeping.retention import Best, Contents, Retention
+from ckpt.runs.lines.history import History
+from ckpt.runs.steps.patterns import StepPattern, parse_pattern
+from ckpt.runs.steps.run import Run, SavedStep, find_run
+from ckpt.runs.steps.run_files import copy_run_files, run_files
+from ckpt.runs.steps.trainer_metrics import TrainerMetrics
 from ckpt.runs.sync.copier import Copier
 from ckpt.runs.sync.result import SyncResult
 from ckpt.runs.sync.rounds import Round, Syncer
-from ckpt.runs.trainer_metrics import TrainerMetrics
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 _log = logging.getLogger("ckpt")

@@ -17,12 +17,12 @@ from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
-from ckpt.runs.forking import JobHistory
-from ckpt.runs.pruning import prune_run
+from ckpt.runs.keeping.pruning import prune_run
+from ckpt.runs.keeping.retention import Best, Retention
+from ckpt.runs.lines.forking import JobHistory
 from ckpt.runs.resuming import StepSearch, complete_steps
-from ckpt.runs.retention import Best, Retention
-from ckpt.runs.run import Run
-from ckpt.runs.step_patterns import step_number, writable_pattern
+from ckpt.runs.steps.patterns import step_number, writable_pattern
+from ckpt.runs.steps.run import Run
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits

@@ -8,11 +8,11 @@ from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.core.unheard import WatchedFuture, start_watched
-from ckpt.runs.history import History
-from ckpt.runs.pruning import prune_run
-from ckpt.runs.retention import Retention
-from ckpt.runs.run import Run, probe_step
-from ckpt.runs.step_patterns import StepPattern
+from ckpt.runs.keeping.pruning import prune_run
+from ckpt.runs.keeping.retention import Retention
+from ckpt.runs.lines.history import History
+from ckpt.runs.steps.patterns import StepPattern
+from ckpt.runs.steps.run import Run, probe_step
 from ckpt.runs.sync.rounds import Round, Syncer
 from ckpt.storage.location import Location
 

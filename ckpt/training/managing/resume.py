@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, some
 from ckpt.engine.ranks.team import RankLostError
-from ckpt.runs.forking import JobHistory
+from ckpt.runs.keeping.retention import top_level_name
+from ckpt.runs.lines.forking import JobHistory
 from ckpt.runs.resuming import COPY_FAILURES, FoundStep, StepSearch
-from ckpt.runs.retention import top_level_name
 from ckpt.storage.location import Location
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.report import Report

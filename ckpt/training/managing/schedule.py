@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 
 from ckpt.core.errors import UsageError
-from ckpt.runs.step_patterns import step_number
+from ckpt.runs.steps.patterns import step_number
 from ckpt.training.managing.agreement import Agreement
 from ckpt.training.managing.signals import Signals
 

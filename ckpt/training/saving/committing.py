@@ -8,7 +8,7 @@ from ckpt.formats.dcp.metadata import Item
 from ckpt.formats.dcp.output import WrittenPart, dcp_publication
 from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.provenance import Provenance
-from ckpt.runs.holds import hold_parent
+from ckpt.runs.keeping.holds import hold_parent
 from ckpt.training.report import Report
 from ckpt.training.saving.plan import SavePlan
 from ckpt.training.saving.writing import WrittenShards

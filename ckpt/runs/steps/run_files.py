@@ -4,8 +4,8 @@ import logging
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.notes import Note
-from ckpt.runs.run import Run
-from ckpt.runs.step_patterns import EVAL_RESULTS
+from ckpt.runs.steps.patterns import EVAL_RESULTS
+from ckpt.runs.steps.run import Run
 from ckpt.storage.location import Location
 
 _log = logging.getLogger("ckpt")

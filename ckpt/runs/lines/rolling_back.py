@@ -7,11 +7,11 @@ from ckpt.core.errors import CheckpointError, MissingFileError, UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
-from ckpt.runs.health import HealthCheck
-from ckpt.runs.history import History
-from ckpt.runs.moving import restore_names
-from ckpt.runs.run import SavedStep, find_run
-from ckpt.runs.step_patterns import parse_pattern
+from ckpt.runs.lines.history import History
+from ckpt.runs.lines.moving import restore_names
+from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.patterns import parse_pattern
+from ckpt.runs.steps.run import SavedStep, find_run
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 

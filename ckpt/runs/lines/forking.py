@@ -10,13 +10,13 @@ from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.lines import Line
 from ckpt.formats.names import name_before_abandoning
-from ckpt.runs.health import HealthCheck
-from ckpt.runs.history import Base, History
-from ckpt.runs.leftovers import Leftovers
-from ckpt.runs.moving import free_name, restore_names
-from ckpt.runs.run import Run, SavedStep
-from ckpt.runs.step_patterns import StepPattern
-from ckpt.runs.step_records import StepRecords
+from ckpt.runs.lines.history import Base, History
+from ckpt.runs.lines.leftovers import Leftovers
+from ckpt.runs.lines.moving import free_name, restore_names
+from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.patterns import StepPattern
+from ckpt.runs.steps.records import StepRecords
+from ckpt.runs.steps.run import Run, SavedStep
 from ckpt.storage.location import Location
 
 _log = logging.getLogger("ckpt")

@@ -22,8 +22,8 @@ from ckpt.dynamic.opening import open_dump
 from ckpt.formats.digest import digest_of
 from ckpt.formats.names import FAILED
 from ckpt.formats.source import Source
-from ckpt.runs.run import probe_step
-from ckpt.runs.step_reading import is_state_file, read_step
+from ckpt.runs.steps.reading import is_state_file, read_step
+from ckpt.runs.steps.run import probe_step
 from ckpt.storage.location import Location
 from ckpt.tables.dumps import find_dumps
 

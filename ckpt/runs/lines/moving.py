@@ -9,8 +9,8 @@ from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.names import MOVING, REMOVING, abandoned_name, name_before_abandoning, new_save_id
-from ckpt.runs.history import History
-from ckpt.runs.leftovers import is_unfinished_work
+from ckpt.runs.lines.history import History
+from ckpt.runs.lines.leftovers import is_unfinished_work
 from ckpt.storage.location import Location
 from ckpt.storage.store import part_bytes
 

@@ -10,10 +10,10 @@ from ckpt.core.errors import CheckpointError, DamagedError
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.names import REMOVING
-from ckpt.runs.health import HealthCheck, forget_failure
-from ckpt.runs.history import History
-from ckpt.runs.moving import copy_file
-from ckpt.runs.step_records import StepRecords
+from ckpt.runs.lines.history import History
+from ckpt.runs.lines.moving import copy_file
+from ckpt.runs.steps.health import HealthCheck, forget_failure
+from ckpt.runs.steps.records import StepRecords
 from ckpt.storage.location import Location
 
 _log = logging.getLogger("ckpt")

@@ -4,7 +4,7 @@ from ckpt.checkpoint.status import Empty, Incomplete, probe
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.names import CLAIM, REMOVING, is_leftover
-from ckpt.runs.history import HISTORY, History
+from ckpt.runs.lines.history import HISTORY, History
 from ckpt.storage.location import Location
 from ckpt.storage.store import TEMPORARY, Info
 

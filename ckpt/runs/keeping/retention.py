@@ -18,9 +18,9 @@ from ckpt.checkpoint.status import Committed
 from ckpt.core.errors import UsageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.manifest import Metrics
-from ckpt.runs.run import SavedStep, oldest_first
-from ckpt.runs.step_patterns import Position
-from ckpt.runs.trainer_metrics import TrainerMetrics
+from ckpt.runs.steps.patterns import Position
+from ckpt.runs.steps.run import SavedStep, oldest_first
+from ckpt.runs.steps.trainer_metrics import TrainerMetrics
 from ckpt.storage.location import Location
 from ckpt.tables.dumps import find_dumps
 from ckpt.tables.keys import unwrapped

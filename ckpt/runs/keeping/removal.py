@@ -10,8 +10,8 @@ from ckpt.checkpoint.status import Committed, Incomplete, Status
 from ckpt.core.background import overlapped
 from ckpt.core.notes import Note
 from ckpt.formats.names import FAILED, REMOVING, is_leftover
-from ckpt.runs.holds import IDLE_SECONDS, Holds
-from ckpt.runs.run import Run, files_of
+from ckpt.runs.keeping.holds import IDLE_SECONDS, Holds
+from ckpt.runs.steps.run import Run, files_of
 from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location
 

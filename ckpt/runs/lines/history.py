@@ -17,8 +17,8 @@ from ckpt.core.errors import parsing
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.lines import Fork, Line
 from ckpt.formats.names import SCRATCH, is_scratch, name_before_abandoning, new_save_id
-from ckpt.runs.run import Run, SavedStep, oldest_first
-from ckpt.runs.step_records import StepRecords
+from ckpt.runs.steps.records import StepRecords
+from ckpt.runs.steps.run import Run, SavedStep, oldest_first
 from ckpt.storage.location import Location
 
 HISTORY = f"{SCRATCH}history"

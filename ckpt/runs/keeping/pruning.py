@@ -11,13 +11,13 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.names import name_before_abandoning
-from ckpt.runs.health import Health, HealthCheck
-from ckpt.runs.history import History
-from ckpt.runs.holds import Holds
-from ckpt.runs.removal import may_remove, remove_steps, without_needed
-from ckpt.runs.retention import Best, Contents, KeptSteps, Retention, metrics_of_steps
-from ckpt.runs.run import Run, SavedStep, find_run, oldest_first
-from ckpt.runs.step_patterns import parse_pattern
+from ckpt.runs.keeping.holds import Holds
+from ckpt.runs.keeping.removal import may_remove, remove_steps, without_needed
+from ckpt.runs.keeping.retention import Best, Contents, KeptSteps, Retention, metrics_of_steps
+from ckpt.runs.lines.history import History
+from ckpt.runs.steps.health import Health, HealthCheck
+from ckpt.runs.steps.patterns import parse_pattern
+from ckpt.runs.steps.run import Run, SavedStep, find_run, oldest_first
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 

@@ -11,7 +11,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.names import is_scratch
-from ckpt.runs.step_patterns import BARE_NUMBERS, OTHER_TRAINERS, STEP_N, Position, StepPattern
+from ckpt.runs.steps.patterns import BARE_NUMBERS, OTHER_TRAINERS, STEP_N, Position, StepPattern
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 

@@ -13,8 +13,8 @@ from ckpt.core.tensors.catalog import Globals
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import MiB
 from ckpt.formats.manifest import Metrics
-from ckpt.runs.run import SavedStep
-from ckpt.runs.step_patterns import EVAL_RESULTS, LIGHTNING, TORCHEASYREC, metrics_in_name
+from ckpt.runs.steps.patterns import EVAL_RESULTS, LIGHTNING, TORCHEASYREC, metrics_in_name
+from ckpt.runs.steps.run import SavedStep
 from ckpt.storage.location import Location
 
 _MAX_RESULTS_BYTES = 64 * MiB

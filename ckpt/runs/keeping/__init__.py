@@ -1,0 +1,1 @@
+"""Which steps stay, and the removal of the others."""
