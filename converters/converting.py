@@ -122,13 +122,13 @@ def convert(
     is_dcp = target.format == "dcp"
     if parent is not None and not is_dcp:
         raise UsageError("A delta is a DCP folder. Name a folder as the destination, or leave out --parent.")
-    checkpoint = Checkpoint(locate(src, storage_options), allow)
+    checkpoint = Checkpoint(locate(src, storage_options), allow).with_rank_copies()
     catalog, selection_notes = select(checkpoint.catalog, include, exclude)
     catalog, notes = with_source_blocks(checkpoint, catalog, source_blocks)
     notes += selection_notes
     originals = catalog.tables
     moving.require_rows(catalog, with_side_files=is_dcp)
-    notes += checkpoint.divergence(catalog.entries)
+    checkpoint.require_all_copies(catalog.entries)
 
     routing = parse_routing(catalog, input_hash_size, drop_overflow)
     bits = chosen_bits(catalog, quantize or ())

@@ -82,7 +82,7 @@ def move_dumps(
     """Reads the keys of every dump, and returns the dumps for the ranks that `catalog` has their tables on.
 
     Raises:
-        CheckpointError: If a dump is damaged, or its keys cannot be routed anew.
+        CheckpointError: If a dump is damaged, its keys cannot be routed anew, or its loader would lose some.
     """
     topologies = {dump_of(table): table.topology for table in catalog.tables.values()}
     targets = []
@@ -93,14 +93,19 @@ def move_dumps(
         topology = topologies.get(dump, catalog.topology)
         targets.append((stored, topology.group_size))
         if topology.replicas > 1:
-            message = f"its dump is for one sharding group of {_ranks(topology.group_size)}, and every group loads it"
-            notes.append(Note("inferred", dump.full_name, message))
+            raise CheckpointError(
+                f"The dynamic table {dump.full_name!r} cannot go to 2D: dynamicemb's loader keeps a key by the global "
+                "rank and world size, so every sharding group would lose keys. Leave out the sharding group size."
+            )
 
     reports = check_keys(targets, options.resources.between(checkpoint.location), options.team)
     moved = []
     for (stored, world_size), report in zip(targets, reports):
         if report.findings:
             raise DamagedDumpError.of(stored.dump, report.findings)
+        for note in report.notes:
+            if note.kind == "unloadable":
+                raise CheckpointError(f"The dynamic table {note.key!r} is not resharded, since {note.message}.")
         notes += report.notes
         moved.append(MovedDump(stored, world_size, report.bands, is_one_process=options.team.size == 1))
     return moved, notes

@@ -98,7 +98,7 @@ class Inputs:
                 raise NotACheckpointError(f"--set takes a .npy file, Parquet or a checkpoint. {error}") from None
         checkpoint = self._checkpoints[location]
         source = SavedRows(str(location), checkpoint.catalog)
-        self.notes += checkpoint.divergence(checkpoint.catalog.keys_of(source.same_table(catalog.tables[key])))
+        self.notes += checkpoint.one_copy_of(checkpoint.catalog.keys_of(source.same_table(catalog.tables[key])))
         self.settings.append(
             ("set", key, [files.digest() for files in (checkpoint.files, *checkpoint.files.ancestors)])
         )

@@ -99,11 +99,11 @@ def reshard(
     resources = Resources.of(memory, workers)
     options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
     folder = locate(dst, storage_options)
-    checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True)
+    checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True).with_rank_copies()
     catalog, tables, notes, bytes_per_rank = _plan(
         checkpoint, topology, sharding, plan, device_memory, source_blocks, storage_options
     )
-    notes += checkpoint.divergence(catalog.entries)
+    checkpoint.require_all_copies(catalog.entries)
     routing = parse_routing(catalog, input_hash_size, drop_overflow)
     dynamic = {key: table for key, table in tables.items() if table.moves_by_key}
     others = {key: table for key, table in tables.items() if key not in dynamic}

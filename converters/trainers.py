@@ -13,6 +13,11 @@ from ckpt.tables.table import Table, TableCatalog
 from ckpt.tables.trainer_plan import TRAINER_PLAN, entry_for
 from converters.formats import OutputTarget
 
+_REWRITTEN = (
+    "rewritten for the new tables; start TorchEasyRec with FORCE_LOAD_SHARDING_PLAN=1, or it plans afresh, and loads "
+    "row-wise optimizer state only in part wherever it chooses other column blocks"
+)
+
 
 def in_trainers_layout(
     target: OutputTarget, checkpoint: Checkpoint, catalog: TableCatalog
@@ -62,4 +67,4 @@ def rewritten_plan(
     if tree == plan.tree:
         return [], []
     content = json.dumps({path: tables for path, tables in tree.items() if tables}).encode()
-    return [with_content(TRAINER_PLAN, content)], [Note("changed", TRAINER_PLAN, "rewritten for the new tables")]
+    return [with_content(TRAINER_PLAN, content)], [Note("changed", TRAINER_PLAN, _REWRITTEN)]

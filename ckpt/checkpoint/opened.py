@@ -13,7 +13,7 @@ import msgspec
 from ckpt.checkpoint.dump_folder import DUMP_FOLDER
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.registry import read_source
-from ckpt.checkpoint.replicas import divergence
+from ckpt.checkpoint.replicas import divergence, is_weight, no_single_value, replicated_keys, with_rank_copies
 from ckpt.core.errors import CheckpointError, IncompleteError, StorageError
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.tensors.catalog import Catalog, Globals
@@ -54,6 +54,7 @@ class Checkpoint:
         self.source = _read_with_dumps(location, self.allow) if or_dumps else read_source(location, self.allow)
         self.manifest = self.source.manifest
         self.files = StoredFiles(self.source)
+        self._agreeing: frozenset[str] = frozenset()  # keys whose copies are known to be equal
 
     @property
     def catalog(self) -> TableCatalog:
@@ -197,7 +198,46 @@ class Checkpoint:
         It reads data, so it checks the files first. `reshard`, `convert` and `load_model` count on that check.
         """
         self.files.check()
-        return divergence(self.source, [key for key in keys if key in self.source.catalog.entries])
+        stored = self.source.catalog.entries
+        return divergence(self.source, [key for key in keys if key in stored and key not in self._agreeing])
+
+    def with_rank_copies(self) -> Checkpoint:
+        """Returns the checkpoint with an entry for each rank's own value, wherever the ranks' files differ."""
+        replicated = replicated_keys(self.source)
+        if not replicated:
+            return self
+        diverged = [note.key for note in self.divergence(replicated)]
+        whole = copy.copy(self)
+        whole._agreeing = frozenset(replicated).difference(diverged)
+        whole.source, records = with_rank_copies(self.source, diverged)
+        catalog = self.catalog
+        stored = whole.source.catalog
+        own = {key: entry for key, entry in stored.entries.items() if (copied_key(key) or key) in records}
+        catalog = replace(
+            catalog,
+            entries={**catalog.entries, **own},
+            paths={**catalog.paths, **{key: stored.paths[key] for key in own}},
+            ranks={**catalog.ranks, **records},
+        )
+        whole._recognized = (catalog, self._recognized[1])
+        return whole
+
+    def require_all_copies(self, keys: Iterable[str]) -> None:
+        """Refuses keys of which some rank has stored values that no entry holds, even after `with_rank_copies`."""
+        lost = [note.key for note in self.divergence(keys)]
+        if lost:
+            raise no_single_value(self.location, lost)
+
+    def one_copy_of(self, keys: Iterable[str]) -> list[Note]:
+        """For a reader that takes the lowest rank's values. It refuses weights that differ, and notes other keys."""
+        keys = list(keys)
+        records = self.catalog.ranks
+        differing = [note.key for note in self.divergence(keys)]
+        recorded = [key for key in keys if key in records and len(records[key].groups) > 1]
+        weights = [key for key in (*differing, *recorded) if is_weight(key)]
+        if weights:
+            raise no_single_value(self.location, weights)
+        return [Note("diverged", key, "it differs between ranks, and the lowest rank's is used") for key in differing]
 
 
 def _read_with_dumps(location: Location, allow: Globals) -> Source:

@@ -33,6 +33,8 @@ from ckpt.tables.table import Form
 from ckpt.tables.trainer_plan import TRAINER_PLAN
 from ckpt.transforms.adapt.regroup import Blocks, Regrouped
 
+_BY_ID = "it is compared by id, which leaves out its unused rows and fallback vectors"
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -92,13 +94,20 @@ def diff(
         resources = resources.between(side.location)
         side.files.check()
     patterns = listed(include)
-    left, right = only_included([left, right], patterns)
+    left, right = only_included([left.with_rank_copies(), right.with_rank_copies()], patterns)
+    for side in (left, right):
+        side.require_all_copies(side.catalog.entries)
     dumps = compare_all_dumps(left, right, resources, progress)
-    differences = _compare_shared_keys(left, right, dumps.placeholders, resources, progress)
+    with resources.context() as context:
+        by_id = compare_by_id(left.catalog, right.catalog, context)
+    differences = [Difference(key, message) for key, message in by_id.items() if message]
+    differences += _compare_shared_keys(left, right, dumps.placeholders | by_id.keys(), resources, progress)
+    differences += _compare_rank_groups(left, right)
     for name, found in dumps.shared.items():
         if found.clauses:
             differences.append(Difference(name, "; ".join(found.clauses), found.keys, found.total_keys))
     different_side_files, notes = ([], []) if patterns else _compare_side_files(left, right, resources)
+    notes += [Note("unchecked", key, _BY_ID) for key in left.catalog.tables if key in by_id]
     for side in (left, right):
         side.files.check_unchanged()
         notes += [note for note in side.source.notes if note not in notes]
@@ -118,18 +127,26 @@ def diff(
     )
 
 
+def _compare_rank_groups(left: Checkpoint, right: Checkpoint) -> list[Difference]:
+    """The same values may lie on other ranks."""
+    differences = []
+    for key, a in left.catalog.ranks.items():
+        b = right.catalog.ranks.get(key)
+        if b and len(a.groups) > 1 and len(b.groups) > 1 and a.groups != b.groups:
+            differences.append(Difference(key, f"the ranks that hold equal values are {a.groups} and {b.groups}"))
+    return differences
+
+
 def _compare_shared_keys(
-    left: Checkpoint, right: Checkpoint, placeholders: set[str], resources: Resources, progress: Progress | None
+    left: Checkpoint, right: Checkpoint, settled: set[str], resources: Resources, progress: Progress | None
 ) -> list[Difference]:
-    with resources.context() as context:
-        by_id = compare_by_id(left.catalog, right.catalog, context)
-    differences = [Difference(key, message) for key, message in by_id.items() if message]
+    differences = []
     left_blocks = _row_wise_states(left)
     right_blocks = _row_wise_states(right)
     pairs = []
     for key, a in left.catalog.entries.items():
         b = right.catalog.entries.get(key)
-        if b is None or key in by_id or key in placeholders:
+        if b is None or key in settled:
             continue
         if isinstance(a, Value) or isinstance(b, Value):
             if not _are_equal_values(a, left, b, right):

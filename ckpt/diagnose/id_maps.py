@@ -93,7 +93,7 @@ def id_problems(catalog: TableCatalog, context: Context) -> Iterator[tuple[str, 
 
 
 def compare_by_id(a: TableCatalog, b: TableCatalog, context: Context) -> dict[str, str]:
-    """Compares the managed-collision tables that the two have on different shards, where only ids line up.
+    """Compares the managed-collision tables whose shards or id maps differ, so that only ids line up.
 
     Returns each of their keys with how it differs, or with an empty string if it does not.
     """
@@ -103,10 +103,14 @@ def compare_by_id(a: TableCatalog, b: TableCatalog, context: Context) -> dict[st
         if key in tables_b:
             saved_a = SavedIds(a, table, context)
             saved_b = SavedIds(b, tables_b[key], context)
-            if saved_a.edges != saved_b.edges:
+            if not _have_one_map(saved_a, saved_b):
                 differences.update(_differences(a, b, saved_a, saved_b, context))
     context.reader.settle()
     return differences
+
+
+def _have_one_map(a: SavedIds, b: SavedIds) -> bool:
+    return a.edges == b.edges and all(np.array_equal(a.read(name), b.read(name)) for name in (IDS, MAPPING))
 
 
 def _differences(

@@ -184,7 +184,7 @@ def _loader_note(stored: StoredDump, world_size: int, count: int) -> Note:
         fix = "a world size that is a power of two avoids it"
     else:
         cause = f"lookups go by {stored.dist_type}"
-        fix = "load it on one rank, or with a release of the library whose loader follows `dist_type`"
+        fix = "only a world size of 1 avoids it"
     total = sum(records.count for records in stored.all_records)
     message = (
         f"on {world_size} ranks, dynamicemb's own loader would silently lose {count:,} of its {total:,} keys: it keeps "

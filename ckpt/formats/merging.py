@@ -28,11 +28,13 @@ class Merger:
     Attributes:
         replicas: Each rank's copy of each plain value, by key.
         notes: What `catalog` had to change.
+        uneven_keys: The tensors that `catalog` has found in different shapes.
     """
 
     def __init__(self, where: object) -> None:
         self.replicas: dict[str, list[Value]] = {}
         self.notes: list[Note] = []
+        self.uneven_keys: set[str] = set()
         self._where = where
         self._paths: dict[str, KeyPath] = {}
         self._tensors: dict[str, list[_RankPart]] = {}
@@ -87,6 +89,7 @@ class Merger:
                 f"The ranks of {self._where} disagree about the shape or dtype of {key!r}. "
                 "Their files come from different saves."
             )
+        self.uneven_keys.add(key)
         self.notes.append(Note("changed", key, "its shape differs between ranks, so each rank's is kept under rank_N"))
         return [((*path, f"rank_{part.rank}"), self._tensor(key, part, part.chunks)) for part in parts]
 

@@ -77,6 +77,7 @@ class Source:
         structure: The containers of the state dict, where the format records them.
         parents: That of a delta, or of each part that is one.
         sharded_keys: The entries of `torch.save` files that were sharded tensors.
+        uneven_keys: The tensors whose shape differs between ranks, so that each rank's is under `KEY.rank_N`.
         trainer_step: Set if the folder is laid out in one trainer's own way.
         variant: What reports add to the format's name, such as "from DCP".
     """
@@ -97,6 +98,7 @@ class Source:
     structure: Structure = field(default_factory=Structure)
     parents: list[Parent] = field(default_factory=list)
     sharded_keys: frozenset[str] = frozenset()
+    uneven_keys: frozenset[str] = frozenset()
     trainer_step: TrainerLayout | None = None
     variant: str = ""
 

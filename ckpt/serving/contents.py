@@ -122,7 +122,7 @@ def contents_for(
         tensors={key.removeprefix(prefix): tensor for key, tensor in tensors.items()},
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},
-        notes=[*table_notes, *notes, *adapted.notes, *checkpoint.divergence(catalog.entries)],
+        notes=[*table_notes, *notes, *adapted.notes, *checkpoint.one_copy_of(catalog.entries)],
         floats=floats,
         saved_keys=saved_keys,
     )

@@ -46,7 +46,7 @@ def vectors_of(
     _refuse(table.full_name, _why_ids_are_unknown(table))
     catalog = checkpoint.catalog
     keys = [table.key, *table.scales, *table.kind.buffers.values()]
-    notes = checkpoint.divergence(keys)
+    notes = checkpoint.one_copy_of(keys)
     notes += [note for note in checkpoint.non_finite_notes if note.key == table.key]
     if table.unclaimed:
         message = f"its ids are taken to be the numbers of its rows, although {some(table.unclaimed, 3)} may map them"

@@ -50,6 +50,14 @@ def file_of(step, array, rank, world_size=4):
     return step / MODULE / f"t_{array}.rank_{rank}.world_size_{world_size}"
 
 
+def lost_on(folder, table, world_size, meta):
+    """Counts what the loader loses of the library's own dump, and checks that `verify` says so."""
+    lost = lost_by_the_loader(write_step(folder, table, world_size, meta) / MODULE)
+    warnings = [note.message for note in ckpt.verify(folder).notes if note.kind == "unloadable"]
+    assert [f"lose {lost:,} of" in message for message in warnings] == ([True] if lost else [])
+    return lost
+
+
 def test_the_hash_is_the_librarys():
     keys = np.array([1, 123456789, -1])
     assert [murmur(key) for key in keys.tolist()] == [0xB456BCFC34C2CB2C, 0x8F7C29206384F886, 0x64B5720B4B825F21]
@@ -63,6 +71,8 @@ def test_the_hash_is_the_librarys():
     [
         (arrays(), ADAM, 8, 6),
         (arrays(low=-(2**63)), ADAM, 3, 5),
+        (arrays(low=-(2**63)), ADAM, 3, 4),
+        (arrays(low=-(2**63), scores=2), ADAM, 2, 8),
         (arrays(low=-(2**63), scores=2), HASHED, 4, 6),
         (arrays(), HASHED, 3, 1),
         (arrays(), ADAM, 1, 4),
@@ -79,19 +89,23 @@ def test_the_hash_is_the_librarys():
 def test_reshard_moves_every_record_to_its_rank(tmp_path, table, meta, old, new):
     source = write_step(tmp_path / "a", table, old, meta)
     out = tmp_path / "b"
+    lost = lost_on(tmp_path / "new", table, new, meta)
+    if lost:
+        with pytest.raises(ckpt.CheckpointError, match=f"lose {lost:,} of"):
+            converters.reshard(source, out, ckpt.Topology(new))
+        assert not out.exists()
+        return
     result = converters.reshard(source, out, ckpt.Topology(new))
     assert_holds(out / MODULE, table, new, meta)
     assert read_dcp(out / "model")[WEIGHT].shape == (new, 1)
     assert [chunk[:2] for chunk in chunks_of(out / "model", WEIGHT)] == [((rank, 0), (1, 1)) for rank in range(new)]
     assert result.exact and ckpt.verify(out).ok and ckpt.diff(source, out).equal
 
-    lost = lost_by_the_loader(out / MODULE)
-    for notes in (result.notes, ckpt.verify(out).notes):
-        warnings = [note.message for note in notes if note.kind == "unloadable"]
-        assert [f"lose {lost:,} of" in message for message in warnings] == ([True] if lost else [])
+    assert not lost_by_the_loader(out / MODULE)
 
-    converters.reshard(out, tmp_path / "c", ckpt.Topology(old))
-    assert_holds(tmp_path / "c" / MODULE, table, old, meta)
+    if not lost_on(tmp_path / "old", table, old, meta):
+        converters.reshard(out, tmp_path / "c", ckpt.Topology(old))
+        assert_holds(tmp_path / "c" / MODULE, table, old, meta)
 
 
 def test_a_dump_in_the_tables_own_dtype(tmp_path):
@@ -258,10 +272,10 @@ def test_tables_with_equal_and_similar_names(tmp_path):
     }
 
 
-def test_in_2d_the_dump_is_one_sharding_groups(step, tmp_path):
-    converters.reshard(step, tmp_path / "b", ckpt.Topology(6, sharding_group_size=3))
-    assert_holds(tmp_path / "b" / MODULE, arrays(), 3)
-    assert read_dcp(tmp_path / "b" / "model")[WEIGHT].shape == (3, 1) and ckpt.diff(step, tmp_path / "b").equal
+def test_2d_is_refused(step, tmp_path):
+    with pytest.raises(ckpt.CheckpointError, match="every sharding group would lose keys"):
+        converters.reshard(step, tmp_path / "b", ckpt.Topology(6, sharding_group_size=3))
+    assert not (tmp_path / "b").exists()
 
 
 def test_plans_keep_a_dynamic_table_row_wise(step, tmp_path, run):

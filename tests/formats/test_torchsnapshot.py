@@ -13,12 +13,13 @@ from tests import stock
 from tests.stock import FIXTURES, assert_same, fixture_copy
 
 
-def test_replicas_that_differ_are_named(tmp_path, run):
+def test_replicas_that_differ_are_kept(tmp_path, run):
     source, want = fixture_copy(FIXTURES / "snapshot_chunked-torch2.13", tmp_path / "in")
     (source / "1/optim/state/0/exp_avg").write_bytes(bytes(12))
     result = converters.convert(source, tmp_path / "out")
-    assert [(note.kind, note.key) for note in result.notes] == [("diverged", "optim.state.0.exp_avg")]
+    assert [(note.kind, note.key) for note in result.notes] == [("unconverted", "optim.state.0.exp_avg")]
     loaded = stock.read_dcp(tmp_path / "out")
+    assert not loaded.pop("ckpt_ranks.rank_1.optim.state.0.exp_avg").any()
     assert_same({key: value for key, value in loaded.items() if torch.is_tensor(value)}, want)
 
 

@@ -118,7 +118,8 @@ def test_all_problems_are_collected():
     collision, shape, value = result.problems
     assert "collide" in collision and "a plain value in the checkpoint" in value
     assert shape.endswith(
-        "4x16 in the checkpoint and 9x16 here (resize=True and `ckpt convert --resize t=9` change a table's rows)"
+        "4x16 in the checkpoint and 9x16 here "
+        "(`ckpt convert --resize t=9` and the option `resize` of `ckpt.load` change a table's rows)"
     )
     assert not result.missing
 

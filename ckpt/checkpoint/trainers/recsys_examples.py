@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from ckpt.checkpoint.folder import FolderListing
 from ckpt.checkpoint.trainers.base import TrainerStep
-from ckpt.core.errors import IncompleteError, UsageError
+from ckpt.core.errors import CheckpointError, IncompleteError, UsageError, some
 from ckpt.core.notes import Note
-from ckpt.core.tensors.catalog import Catalog, Globals
+from ckpt.core.tensors.catalog import Catalog, Globals, key_of
 from ckpt.core.tensors.file_layout import FileLayout
+from ckpt.core.tensors.records import copied_key, original_path, rank_copy_key
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.side_files import LaidOut, NoFiles, WithSideFiles
@@ -21,6 +22,7 @@ from ckpt.formats.torch_save.format import TORCH_SAVE, file_manifest
 from ckpt.formats.torch_save.rank_writer import RankFiles
 from ckpt.formats.torch_save.writer import torch_tree
 from ckpt.tables.classify import sharded_weights_without_state
+from ckpt.tables.table import TableCatalog
 from ckpt.transforms.recut import sharded_keys
 
 _RANK_FOLDER = "torch_module"
@@ -73,7 +75,7 @@ class RecsysExamplesStep(TrainerStep):
 
     def misfit(self, catalog: Catalog) -> str | None:
         for key, path in catalog.paths.items():
-            if path[0] not in _TOP_LEVEL_NAMES:
+            if original_path(path)[0] not in _TOP_LEVEL_NAMES:
                 return f"{key!r} is in neither {' nor '.join(_TOP_LEVEL_NAMES)}"
         return None
 
@@ -85,13 +87,49 @@ class RecsysExamplesStep(TrainerStep):
                 f"{request.origin.folder} is a step of {self.trainer}, whose files for each rank have no place for "
                 "2D sharding. Leave out --sharding-group-size, or first make it DCP with `ckpt convert --to dcp`."
             )
-        tree, notes = torch_tree(catalog, request.origin, request.allow)
-        request.provenance.notes += notes
-        files = RankFiles(tree, catalog, sharded_keys(catalog))
+        self._refuse_misplaced_copies(catalog, request.origin)
+        is_alike = all(len(record.groups) == 1 for record in catalog.ranks.values())
+        catalogs = [catalog] if is_alike else [_as_on_rank(catalog, rank) for rank in range(world_size)]
+        files = []
+        for own in catalogs:
+            tree, notes = torch_tree(own, request.origin, request.allow)
+            request.provenance.notes += [note for note in notes if note not in request.provenance.notes]
+            files.append(RankFiles(tree, own, sharded_keys(own)))
         names = [f"{_RANK_FOLDER}/model.{rank}.pth" for rank in range(world_size)]
 
         def lay_out(save_id: str) -> list[FileLayout]:
-            extra = {READABLE_COPY: file_manifest(request, save_id).to_json()}
-            return [files.layout(rank, extra) for rank in range(world_size)]
+            extra = {READABLE_COPY: file_manifest(replace(request, catalog=catalogs[0]), save_id).to_json()}
+            return [files[0 if is_alike else rank].layout(rank, extra) for rank in range(world_size)]
 
         return WithSideFiles(NoFiles(Footprint(request.location, TORCH_SAVE, markers=names)), [LaidOut(names, lay_out)])
+
+    def _refuse_misplaced_copies(self, catalog: TableCatalog, origin: Source) -> None:
+        """Values that differ between ranks have a place only on the ranks that saved them, and in their own shape."""
+        sharded = set(sharded_keys(catalog))
+        keys = []
+        for key, record in catalog.ranks.items():
+            if len(record.groups) > 1 and (record.world_size != catalog.topology.world_size or key in sharded):
+                keys.append(key)
+        if keys:
+            raise CheckpointError(
+                f"The {origin.world_size} ranks of {origin.folder} hold different values of {some(keys)}, as under "
+                "tensor parallelism, and nothing says how to cut them anew. Keep the world size and their sharding, "
+                "or leave them out with `ckpt convert --exclude`."
+            )
+        parents = {key_of(path[:-1]) for path in catalog.paths.values()}
+        uneven = sorted(origin.uneven_keys & parents)
+        if uneven:
+            raise CheckpointError(
+                f"The ranks of {origin.folder} hold {some(uneven)} in different shapes, which cannot be written as a "
+                f"step of {self.trainer}. `ckpt convert --to dcp` keeps each rank's."
+            )
+
+
+def _as_on_rank(catalog: TableCatalog, rank: int) -> TableCatalog:
+    """Returns the catalog with one rank's own value under each key, and without those of the others."""
+    entries = {key: entry for key, entry in catalog.entries.items() if copied_key(key) is None}
+    for key, record in catalog.ranks.items():
+        for group in record.groups[1:]:
+            if rank in group:
+                entries[key] = catalog.entries[rank_copy_key(key, group)]
+    return replace(catalog, entries=entries, paths={key: catalog.paths[key] for key in entries}, ranks={})

@@ -218,7 +218,7 @@ class Pickler:
         try:
             pickler.dump(node)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UnsupportedError(f"A {type(node).__name__} cannot be written: {error}. Use --exclude.") from error
+            raise UnsupportedError(f"A {type(node).__name__} cannot be written: {error}. Leave it out.") from error
         return buffer.getvalue()[len(pickling.START) : -len(pickling.STOP)]
 
 

@@ -70,6 +70,7 @@ def read_torch_files(folder: Location, files: Sequence[TorchFile]) -> Source:
         manifest=files[0].manifest,
         value_replicas=merger.replicas,
         notes=[*merger.notes, *unsupported_notes(catalog)],
+        uneven_keys=frozenset(merger.uneven_keys),
         structure=structures[in_rank_order[0]],
         sharded_keys=frozenset(key_of(path) for path, leaf in leaves[files[0]] if isinstance(leaf, LocalShards)),
     )

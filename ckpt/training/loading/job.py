@@ -62,7 +62,7 @@ def run_load(request: LoadRequest, team: Team) -> Report:
 def _open(request: LoadRequest) -> tuple[Checkpoint, Resources]:
     location = locate(request.path, request.storage_options)
     resources = Resources.of(request.memory, request.workers).between(location)
-    checkpoint = Checkpoint(location, request.allow)
+    checkpoint = Checkpoint(location, request.allow).with_rank_copies()
     checkpoint.files.check()
     return checkpoint, resources
 

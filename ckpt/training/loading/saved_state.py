@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.replicas import is_weight, no_single_value
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.core.tensors.records import RANK_COPIES, rank_copy_key
@@ -126,6 +127,7 @@ class SavedState:
     def __init__(self, catalog: TableCatalog, checkpoint: Checkpoint, team: Team) -> None:
         self.catalog = catalog
         self.allow = checkpoint.allow
+        self._location = checkpoint.location
         manifest = checkpoint.manifest
         self.records_empty_dicts = bool(manifest and not manifest.job and manifest.roles is not None)  # our own saves
         self.notes: list[Note] = []
@@ -158,6 +160,8 @@ class SavedState:
             return None
         groups = groups or list(record.groups)
         stored = key if groups[0] == record.groups[0] else rank_copy_key(key, groups[0])
+        if len(groups) > 1 and is_weight(key):
+            raise no_single_value(self._location, [key])
         if len(groups) > 1 or stored not in self.catalog.entries:
             message = f"the {record.world_size} ranks that saved it held different values, and one rank's is loaded"
             self.notes.append(Note("diverged", key, message))

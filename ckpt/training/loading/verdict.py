@@ -89,7 +89,7 @@ def judge(ranks: Sequence[RankFindings], plan: LoadPlan, checkpoint: Checkpoint,
         raise CheckpointError(f"Cannot load {checkpoint.location}, and nothing was changed: {sentence(problems[:10])}")
 
     notes = list(dict.fromkeys(note for rank in ranks for note in rank.notes))
-    notes += checkpoint.divergence(saved for key, saved in warm_start.saved_keys.items() if key in used)
+    checkpoint.require_all_copies(saved for key, saved in warm_start.saved_keys.items() if key in used)
     untouched = []
     for name in names:
         is_missing = any(key == name or key.startswith(f"{name}.") for key in missing)

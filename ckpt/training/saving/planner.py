@@ -98,8 +98,11 @@ class SavePlanner:
         for table in catalog.tables.values():
             missing = table.kind.missing_rows()
             if missing:
-                notes.append(Note("dropped", table.full_name, f"{missing}; save them with its library"))
-            elif isinstance(table.kind, KeyValue):
+                raise CheckpointError(
+                    f"Table {table.full_name!r} cannot be saved: {missing}. Dump it with dynamicemb, and save a state "
+                    f"dict without the key {table.key!r}."
+                )
+            if isinstance(table.kind, KeyValue):
                 raise CheckpointError(f"Table {table.full_name!r} cannot be resumed: {table.refusal}. Leave it out.")
         containers = {key: record for report in reversed(self._reports) for key, record in report.containers.items()}
         parameters = ParameterRecord.joined(report.parameters for report in self._reports)

@@ -89,8 +89,8 @@ def _reroute(
         fit = count * (int(rerouting.counts.max()) + 1)
         raise CheckpointError(
             f"Table {table.full_name!r} overflows: {overflow}. A size of {fit} would fit: grow it with `ckpt convert "
-            f"--resize {table.name}={fit}`, or give --drop-overflow (drop_overflow=True) to drop what it would evict "
-            "first."
+            f"--resize {table.name}={fit}`, or drop what it would evict first, with `ckpt reshard --drop-overflow` "
+            "or the option `drop_overflow` of `ckpt.load`."
         )
 
     buffers, order = rerouting.build()
@@ -114,13 +114,15 @@ def _check_target(saved: SavedIds, move: Move, input_hash_size: int | None) -> N
     if count > MAX_SHARDS or 0 in move.heights:
         raise UsageError(
             f"TorchRec cannot run the {sum(move.heights):,} slots of table {table.full_name!r} on {count} shards: it "
-            f"allows at most {MAX_SHARDS}, none of them empty. Use a smaller sharding group, or --resize."
+            f"allows at most {MAX_SHARDS}, none of them empty. Use a smaller sharding group, or "
+            "`ckpt convert --resize`."
         )
     if input_hash_size is None and count not in (1, len(saved.shards)):
         raise UsageError(
             f"Table {table.full_name!r} is a managed-collision table, and the checkpoint does not say how its ids are "
-            f"routed. Give --input-hash-size {table.name}=N, where N is the input_hash_size of its "
-            f"MCHManagedCollisionModule in the model's code; TorchRec's default is {2**63 - 1}."
+            f"routed. Give --input-hash-size {table.name}=N to `ckpt reshard` or `ckpt convert`, where N is the "
+            "input_hash_size of its MCHManagedCollisionModule "
+            f"in the model's code; TorchRec's default is {2**63 - 1}."
         )
 
 
