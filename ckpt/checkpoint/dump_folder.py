@@ -3,6 +3,7 @@
 from ckpt.checkpoint.folder import FolderListing
 from ckpt.checkpoint.registry import looks_like_checkpoint
 from ckpt.checkpoint.undo_log import UNDO_LOG
+from ckpt.core.errors import StorageError
 from ckpt.core.tensors.catalog import Catalog, Globals
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.formats.base import Format
@@ -11,6 +12,9 @@ from ckpt.formats.side_files import NoFiles
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.dumps import DUMP_FOLDERS, Dump, find_dumps
+
+# TorchEasyRec and NVIDIA's examples keep the vectors of dynamic tables in a folder beside the model's.
+_MODEL_FOLDERS = ("model", "torch_module")
 
 
 class DumpFolderFormat(Format):
@@ -52,3 +56,14 @@ def _dumps_in(listing: FolderListing) -> list[Dump]:
 
 
 DUMP_FOLDER = DumpFolderFormat()
+
+
+def neighbouring_dump_files(folder: Location) -> dict[str, int]:
+    """Returns the files of dynamic tables beside a checkpoint, with their sizes, if it is a step's model folder."""
+    if folder.name not in _MODEL_FOLDERS:
+        return {}
+    try:
+        listings = {name: (folder.parent / name).walk() for name in DUMP_FOLDERS}
+    except StorageError:
+        return {}  # the right to read a checkpoint need not reach beyond it, and placeholders still show
+    return {f"../{name}/{file}": info.size for name, files in listings.items() for file, info in files.items()}

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import msgspec
 
-from ckpt.checkpoint.dump_folder import DUMP_FOLDER
+from ckpt.checkpoint.dump_folder import DUMP_FOLDER, neighbouring_dump_files
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.registry import read_source
-from ckpt.checkpoint.replicas import divergence, is_weight, no_single_value, replicated_keys, with_rank_copies
+from ckpt.checkpoint.replicas import divergence, is_learned, no_single_value, replicated_keys, with_rank_copies
 from ckpt.core.errors import CheckpointError, IncompleteError, StorageError
 from ckpt.core.notes import INEXACT, Note
 from ckpt.core.tensors.catalog import Catalog, Globals
@@ -26,7 +26,7 @@ from ckpt.formats.codecs.unpickle import Allow, paused_gc, resolve
 from ckpt.formats.manifest import non_finite_notes
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
-from ckpt.tables.dumps import DUMP_FOLDERS, Dump, find_dumps
+from ckpt.tables.dumps import Dump, find_dumps
 from ckpt.tables.infer import confirmed_by_chunks
 from ckpt.tables.parameters import with_positional_states
 from ckpt.tables.recognize import recognize
@@ -36,9 +36,6 @@ from ckpt.tables.trainer_plan import TRAINER_PLAN, TrainerPlan
 from ckpt.transforms.keys.container_edits import containers_of
 
 _MAX_PLAN_BYTES = 256 * MiB
-
-# TorchEasyRec and NVIDIA's examples keep the vectors of dynamic tables in a folder beside the model's.
-_MODEL_FOLDERS = ("model", "torch_module")
 
 
 class Checkpoint:
@@ -179,18 +176,9 @@ class Checkpoint:
 
     @functools.cached_property
     def _files_beside(self) -> dict[str, int]:
-        return {**self.files.side_files, **self._files_of_neighbouring_dumps()}
-
-    def _files_of_neighbouring_dumps(self) -> dict[str, int]:
-        """Returns the files of dynamic tables beside this checkpoint, if it is the model's folder of a step."""
-        folder = self.source.folder
-        if folder.name not in _MODEL_FOLDERS or self.source.format == DUMP_FOLDER.name:
-            return {}
-        try:
-            listings = {name: (folder.parent / name).walk() for name in DUMP_FOLDERS}
-        except StorageError:
-            return {}  # the right to read a checkpoint need not reach beyond it, and placeholders still show
-        return {f"../{name}/{file}": info.size for name, files in listings.items() for file, info in files.items()}
+        if self.source.format == DUMP_FOLDER.name:
+            return self.files.side_files
+        return {**self.files.side_files, **neighbouring_dump_files(self.source.folder)}
 
     def divergence(self, keys: Iterable[str]) -> list[Note]:
         """Returns a note for those of the keys that several ranks have stored with different values.
@@ -234,7 +222,7 @@ class Checkpoint:
         records = self.catalog.ranks
         differing = [note.key for note in self.divergence(keys)]
         recorded = [key for key in keys if key in records and len(records[key].groups) > 1]
-        weights = [key for key in (*differing, *recorded) if is_weight(key)]
+        weights = [key for key in (*differing, *recorded) if is_learned(key, self.catalog.entries[key])]
         if weights:
             raise no_single_value(self.location, weights)
         return [Note("diverged", key, "it differs between ranks, and the lowest rank's is used") for key in differing]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckpt.core.arrays import raw_bytes
+from ckpt.core.arrays import is_float, raw_bytes
 from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.checksums import crc32
@@ -12,6 +12,7 @@ from ckpt.core.tensors.catalog import Entry, Value
 from ckpt.core.tensors.records import RANK_COPIES, RankRecord, rank_copy_key
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.formats.source import Source
+from ckpt.tables.classify import is_weight_name
 
 _MESSAGE = "it differs between ranks"
 
@@ -67,9 +68,14 @@ def with_rank_copies(source: Source, keys: Sequence[str]) -> tuple[Source, dict[
     return replace(source, catalog=catalog, value_replicas=values), records
 
 
-def is_weight(key: str) -> bool:
-    """Whether a key is named as a parameter is. One rank's copy of a running statistic or a seed is still of use."""
-    return not {"weight", "weights", "bias"}.isdisjoint(key.rpartition(".")[2].split("_"))
+def is_learned(key: str, entry: Entry) -> bool:
+    """Whether an entry is named as a parameter is, or is a matrix of floats.
+
+    One rank's copy of anything else, such as a running statistic, a loss or a seed, is still of use.
+    """
+    if isinstance(entry, Value):
+        return False
+    return is_weight_name(key) or (is_float(entry.dtype) and len(entry.shape) > 1)
 
 
 def no_single_value(where: object, keys: Sequence[str]) -> CheckpointError:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.replicas import replicated_keys
 from ckpt.checkpoint.status import Lineage
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box
@@ -96,10 +97,15 @@ class OpenCheckpoint(Mapping[str, Any]):
         self._checkpoint = checkpoint
         self._entries = checkpoint.source.catalog.entries
         self._tensors: dict[str, Tensor] = {}
+        self._uncompared = set(replicated_keys(checkpoint.source))
 
     def __getitem__(self, key: str) -> Any:
         key = key if key in self._entries else self._weight_of(str(key))
         entry = self._entries[key]
+        if key in self._uncompared:
+            for note in self._checkpoint.one_copy_of([key]):
+                _log.warning("%s: %s", key, note.message)
+            self._uncompared.discard(key)
         if isinstance(entry, Value):
             return decode_to_numpy(entry, self._checkpoint.allow)
         return self._tensors.setdefault(key, Tensor(entry, Resources().between(self._checkpoint.location)))

@@ -119,7 +119,7 @@ def stats(
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """
-    whole = Checkpoint(locate(path, storage_options), allow, or_dumps=True)
+    whole = Checkpoint(locate(path, storage_options), allow, or_dumps=True).with_rank_copies()
     resources = Resources.of(memory, workers).between(whole.location)
     whole.files.check()
     (checkpoint,) = only_included([whole], include)

@@ -101,7 +101,7 @@ def contents_for(
 
     stray = [key for key in own if key in unused and not is_only_for_training(key)]
     problems = problems[:_MAX_PROBLEMS]
-    problems += leftover_problems(missing, stray if strict else [], stray, can_skip_missing=False)
+    problems += leftover_problems(missing, stray if strict else [], stray, is_serving=True)
     if problems:
         raise CheckpointError(f"Cannot serve {checkpoint.location}: {sentence(problems)}")
     if stray:
@@ -109,6 +109,7 @@ def contents_for(
         warnings.warn(message, CheckpointWarning, stacklevel=_CALLER_OF_LOAD_MODEL)
 
     tensors = {key: tensor for key, tensor in adapted.catalog.tensors().items() if key in layout.tensors}
+    copy_notes = checkpoint.one_copy_of(key for key in catalog.entries if key not in unused)
     floats = {}
     saved_keys = {}
     for key, tensor in tensors.items():
@@ -122,7 +123,7 @@ def contents_for(
         tensors={key.removeprefix(prefix): tensor for key, tensor in tensors.items()},
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},
-        notes=[*table_notes, *notes, *adapted.notes, *checkpoint.one_copy_of(catalog.entries)],
+        notes=[*table_notes, *notes, *adapted.notes, *copy_notes],
         floats=floats,
         saved_keys=saved_keys,
     )

@@ -54,6 +54,7 @@ class TargetLayout:
             against. State without a counterpart then starts at zero or is dropped, and is not missing or unused.
         moved: The keys of the live tables that were saved under the other kind of optimizer, fused or dense. Their
             state is treated as that of a planned table.
+        can_resize: Whether the call has the option `resize`, so that an error may advise it.
     """
 
     tensors: Mapping[str, TensorSpec] = field(default_factory=dict)
@@ -65,3 +66,4 @@ class TargetLayout:
     by_position: Collection[str] = frozenset()
     is_planned: bool = False
     moved: Collection[str] = frozenset()
+    can_resize: bool = False

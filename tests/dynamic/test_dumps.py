@@ -487,3 +487,23 @@ def test_a_step_of_recsys_examples(tmp_path):
         assert ckpt.verify(out).ok and ckpt.diff(source, out).equal
     assert ckpt.diff(source / "torch_module", out / "torch_module").equal
     assert run_ranks(3, load_rank_file, out) == [True] * 3
+
+
+def save_placeholder(step):
+    try:
+        return ckpt.save(step / "model", {"model": {RANK_KEY: live_placeholder()}}).notes
+    except ckpt.CheckpointError as error:
+        return str(error)
+
+
+@pytest.mark.slow
+def test_a_placeholder_is_saved_only_beside_its_dump(tmp_path):
+    step = tmp_path / "step"
+    assert all("holds no vectors" in message for message in run_ranks(2, save_placeholder, step))
+    assert not (step / "model").exists()
+    write_dump(step / MODULE, arrays(), 2)
+    for notes in run_ranks(2, save_placeholder, step):
+        assert "dropped" not in [note.kind for note in notes]
+    assert ckpt.verify(step).ok
+    converters.reshard(step, tmp_path / "out", ckpt.Topology(4))
+    assert_holds(tmp_path / "out" / MODULE, arrays(), 4)

@@ -117,10 +117,7 @@ def test_all_problems_are_collected():
     result = adapted(source, {WEIGHT: np.zeros((9, 16), np.float32), "value": floats(0), "m.w": floats(0)})
     collision, shape, value = result.problems
     assert "collide" in collision and "a plain value in the checkpoint" in value
-    assert shape.endswith(
-        "4x16 in the checkpoint and 9x16 here "
-        "(`ckpt convert --resize t=9` and the option `resize` of `ckpt.load` change a table's rows)"
-    )
+    assert shape.endswith("4x16 in the checkpoint and 9x16 here (`ckpt convert --resize t=9` changes a table's rows)")
     assert not result.missing
 
 

@@ -185,6 +185,15 @@ def test_diff_compares_by_id(tmp_path, run):
     assert f"model.{WEIGHT}: it differs for" in message and COUNTS not in message
 
 
+def test_a_round_trip_is_equal_by_id(tmp_path, run):
+    source = write(tmp_path / "a", range(0, 100, 5))
+    run("reshard", source, tmp_path / "b", "--world-size", 3, "--input-hash-size", 100)
+    run("reshard", tmp_path / "b", tmp_path / "c", "--world-size", 2)
+    assert "compared by id" in run("diff", source, tmp_path / "c").output
+    other = write(tmp_path / "other", range(0, 100, 5), counters={"counts": lambda raw: raw % 7 + 1 + (raw == 5)})
+    assert f"{COUNTS}: it differs for 1 of 20 ids" in run("diff", other, tmp_path / "c", code=1).output
+
+
 def test_scales_move_with_their_rows(tmp_path, run):
     source = write(tmp_path / "a", range(0, 100, 5))
     run("convert", source, tmp_path / "q", "--quantize", "int8", "--input-hash-size", 100)

@@ -99,11 +99,13 @@ class JobLayout:
         prefix = key.removesuffix(name)
         return next((state.routings[prefix] for state in self.ranks if prefix in state.routings), None)
 
-    def catalog(self, known: Mapping[str, Table], topology: Topology) -> tuple[TableCatalog, list[Note]]:
+    def catalog(
+        self, known: Mapping[str, Table], topology: Topology, side_files: Sequence[str] = ()
+    ) -> tuple[TableCatalog, list[Note]]:
         """Returns a catalog without data. Tables that are not `known` are recognized by their keys and real shards."""
         entries = {key: placeholder(key, held, self._shards(key)) for key, held in self.entries.items()}
         paths = {key: held.path for key, held in self.entries.items()}
-        catalog, notes = recognize(Catalog(entries, paths), topology, known)
+        catalog, notes = recognize(Catalog(entries, paths), topology, known, side_files=side_files)
         tables = dict(catalog.tables)
         for key, table in catalog.tables.items():
             routing = self.routing_of(table)

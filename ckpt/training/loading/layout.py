@@ -87,7 +87,13 @@ def live_layout(live: LiveState, job: JobTables, source: TableCatalog, pairs: Ke
         tensors[key] = TensorSpec(leaf.tensor.shape, leaf.tensor.dtype, tuple(leaf.tensor.boxes))
         paths[key] = leaf.path
     return TargetLayout(
-        tensors=tensors, paths=paths, pairs=pairs, tables=job.tables, optional=optional, buckets=job.buckets
+        tensors=tensors,
+        paths=paths,
+        pairs=pairs,
+        tables=job.tables,
+        optional=optional,
+        buckets=job.buckets,
+        can_resize=True,
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.opened import Checkpoint
-from ckpt.checkpoint.replicas import is_weight, no_single_value
+from ckpt.checkpoint.replicas import is_learned, no_single_value
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import KeyPath, key_of
 from ckpt.core.tensors.records import RANK_COPIES, rank_copy_key
@@ -160,7 +160,7 @@ class SavedState:
             return None
         groups = groups or list(record.groups)
         stored = key if groups[0] == record.groups[0] else rank_copy_key(key, groups[0])
-        if len(groups) > 1 and is_weight(key):
+        if len(groups) > 1 and is_learned(key, self.catalog.entries[key]):
             raise no_single_value(self._location, [key])
         if len(groups) > 1 or stored not in self.catalog.entries:
             message = f"the {record.world_size} ranks that saved it held different values, and one rank's is loaded"

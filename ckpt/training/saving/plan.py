@@ -155,7 +155,7 @@ def _begin_save(
     reports: list[SaveReport], destination: Destination, on_divergence: str
 ) -> RoundResult[SavePlanner, list[_BegunSave]]:
     """Runs on rank 0. The planner comes first, so that a state that it refuses leaves nothing behind."""
-    planner = SavePlanner(reports, on_divergence)
+    planner = SavePlanner(reports, on_divergence, destination.folder)
     destination.begin()
     save_id = new_save_id()
     return RoundResult(kept=planner, sent=[_BegunSave(save_id, pieces) for pieces in planner.replicated_pieces()])

@@ -8,13 +8,16 @@ from typing import Any
 
 from msgspec import structs
 
+from ckpt.checkpoint.dump_folder import neighbouring_dump_files
 from ckpt.core.arrays import dtype_named, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.tensors.records import RANK_COPIES, RankRecord, rank_copy_key
 from ckpt.core.topology import Topology
+from ckpt.storage.location import Location
 from ckpt.tables.classify import follows_ids, is_fused_state
+from ckpt.tables.kinds.dynamic import dump_of
 from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.tables.table import Table, TableCatalog
@@ -35,7 +38,7 @@ _MESSAGES = {
 _LOWEST_RANK = "the ranks hold different values, and the lowest rank's are stored"
 _KEPT = (
     "the ranks hold different values, and each rank's are kept for a load under this world size; any other reader "
-    "gets the lowest rank's"
+    "refuses weights, and gets the lowest rank's of the rest"
 )
 _KEPT_PLAIN = f"{_KEPT}; use ckpt.PerRank for state that is meant to differ"
 
@@ -62,14 +65,14 @@ class SavePlanner:
         layout_name: how the tables appear in a state dict, for the manifest.
     """
 
-    def __init__(self, reports: Sequence[SaveReport], policy: str) -> None:
+    def __init__(self, reports: Sequence[SaveReport], policy: str, folder: Location) -> None:
         self._reports = reports
         self._policy = policy
         self.layout_name = reports[0].layout
         self._layout = JobLayout(reports)
         self._rules = {key: rule for report in reports for key, rule in report.rules.items()}
         self._copies = {key: copies_of(self._layout, key, self._may_differ(key)) for key in self._layout.entries}
-        self.catalog, self.notes = self._recognize()
+        self.catalog, self.notes = self._recognize(folder)
         self.notes += dict.fromkeys(note for report in reports for note in report.notes)
         self._tables = {key: table for table in self.catalog.tables.values() for key in self.catalog.keys_of(table)}
         self._assignments = [Assignment() for _ in reports]
@@ -85,7 +88,7 @@ class SavePlanner:
     def _is_compared(self, key: str) -> bool:
         return key in self._layout.replicas or self._rule(key) is not WhenDifferent.IGNORE
 
-    def _recognize(self) -> tuple[TableCatalog, list[Note]]:
+    def _recognize(self, folder: Location) -> tuple[TableCatalog, list[Note]]:
         layout = self._layout
         size = len(self._reports)
         known = {}
@@ -95,12 +98,16 @@ class SavePlanner:
                 known[key] = fitted
         topology = next((table.topology for table in known.values()), Topology(size))
         catalog, notes = layout.catalog(known, topology)
+        if any(table.kind.missing_rows() for table in catalog.tables.values()):
+            catalog, notes = layout.catalog(known, topology, list(neighbouring_dump_files(folder)))
         for table in catalog.tables.values():
-            missing = table.kind.missing_rows()
-            if missing:
+            if dump_of(table):
+                continue
+            if table.kind.missing_rows():
                 raise CheckpointError(
-                    f"Table {table.full_name!r} cannot be saved: {missing}. Dump it with dynamicemb, and save a state "
-                    f"dict without the key {table.key!r}."
+                    f"Table {table.full_name!r} cannot be saved: {table.kind.missing_rows()}. First dump it with "
+                    "dynamicemb to STEP/dynamicemb and then save to STEP/model, or save a state dict without the key "
+                    f"{table.key!r}."
                 )
             if isinstance(table.kind, KeyValue):
                 raise CheckpointError(f"Table {table.full_name!r} cannot be resumed: {table.refusal}. Leave it out.")

@@ -6,7 +6,7 @@ from ckpt.core.errors import some, suggestion
 
 
 def leftover_problems(
-    missing: Sequence[str], stray: Sequence[str], unused: Sequence[str], *, can_skip_missing: bool = True
+    missing: Sequence[str], stray: Sequence[str], unused: Sequence[str], *, is_serving: bool = False
 ) -> list[str]:
     """Returns the reasons to refuse a strict load, in training as in serving.
 
@@ -14,13 +14,14 @@ def leftover_problems(
         missing: the model's keys that the checkpoint lacks.
         stray: the saved keys under the model's names that nothing takes.
         unused: the saved keys among which a missing one may have another spelling.
-        can_skip_missing: whether `strict=False` would accept the missing keys.
+        is_serving: whether the model is served. It then needs all its keys, and only `load_model` takes `strict`.
     """
     problems = []
     if missing:
-        fix = " (strict=False leaves them as they are)" if can_skip_missing else ""
+        fix = "" if is_serving else " (strict=False leaves them as they are)"
         nearest = suggestion(missing[0], unused) if unused else ""
         problems.append(f"it lacks {some(missing)}{fix}.{nearest}".rstrip("."))
     if stray:
-        problems.append(f"nothing here takes {some(stray)} (strict=False skips them)")
+        option = "load_model with strict=False" if is_serving else "strict=False"
+        problems.append(f"nothing here takes {some(stray)} ({option} skips them)")
     return problems

@@ -141,7 +141,7 @@ def refuse_stray_ids(catalog: TableCatalog, *, sharded_only: bool = False) -> No
         if len(tensor.shards) > 1 or not sharded_only:
             raise CheckpointError(
                 f"{key!r} belongs to a managed-collision or pruned table, whose ids and rows are not both in the "
-                "checkpoint, so it cannot be moved. Give or --include them all, or leave it out with "
+                "checkpoint, so it cannot be moved. Use a checkpoint with them all, or leave it out with "
                 "`ckpt convert --exclude`."
             )
 

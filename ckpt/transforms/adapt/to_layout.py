@@ -152,7 +152,9 @@ class _Adapter:
         if key.endswith(".weight") and len(shape) == 2 and source.shape[1:] == shape[1:]:
             name = self._source.shortest_name(self._pairing.saved_keys.get(key, key))
             size = shlex.quote(f"{name}={shape[0]}")
-            return f" (`ckpt convert --resize {size}` and the option `resize` of `ckpt.load` change a table's rows)"
+            if self._target.can_resize:
+                return f" (resize=True and `ckpt convert --resize {size}` change a table's rows)"
+            return f" (`ckpt convert --resize {size}` changes a table's rows)"
         if is_row_wise_state(key, shape) and len(source.shape) == 1:
             return " (row-wise state goes to other column blocks only if its table is saved and loaded with it)"
         return ""

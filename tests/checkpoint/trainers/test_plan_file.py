@@ -31,7 +31,8 @@ def step(tmp_path):
 
 def test_reshard_rewrites_it(tmp_path, run):
     asked = ("--sharding", "cat_emb=data_parallel", "--sharding", "item_id_emb=column_wise:2")
-    run("reshard", STEP, tmp_path / "out", "--world-size", 3, *HASH_SIZE, *asked)
+    result = run("reshard", STEP, tmp_path / "out", "--world-size", 3, *HASH_SIZE, *asked)
+    assert "FORCE_LOAD_SHARDING_PLAN=1" in result.output
     assert plan_in(tmp_path / "out") == {
         EBC: {"cat_emb": entry("data_parallel", [0, 1, 2], "dense"), "item_id_emb": entry("column_wise", [0, 1])},
         MC_EBC: {"user_id_emb": entry("row_wise", [0, 1, 2])},

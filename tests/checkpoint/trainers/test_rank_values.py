@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import ckpt
 import converters
@@ -62,3 +63,37 @@ def test_different_shapes_are_refused(tmp_path):
     step = write_step(tmp_path / "step", [1.0, 2.0], widths=(2, 1))
     with pytest.raises(ckpt.CheckpointError, match="in different shapes"):
         converters.reshard(step, tmp_path / "out", ckpt.Topology(2))
+
+
+def test_open_refuses_weights_and_warns_of_the_rest(step, caplog):
+    opened = ckpt.open(step)
+    with pytest.raises(ckpt.CheckpointError, match=r"different values of .*dense\.weight"):
+        opened[KEY]
+    assert opened["model_state_dict.norm.weight"][:].all() and not caplog.text
+    assert opened["optimizer_state_dict.seed"] == 0 and "lowest rank's" in caplog.text
+
+
+def test_stats_sees_every_rank(step, tmp_path):
+    assert ckpt.stats(step).ok
+    assert not ckpt.stats(write_step(tmp_path / "other", [1.0, float("nan")])).ok
+
+
+def test_a_matrix_of_any_name_is_not_cut_down(tmp_path):
+    (tmp_path / "torch_module").mkdir()
+    for rank in range(2):
+        state = {"model_state_dict": {"w1": torch.full((2, 2), float(rank))}, "optimizer_state_dict": None}
+        torch.save(state, tmp_path / f"torch_module/model.{rank}.pth")
+    with pytest.raises(ckpt.CheckpointError, match=r"different values of .*w1"):
+        ckpt.load(tmp_path, {"model_state_dict": {"w1": torch.zeros(2, 2)}})
+
+
+@pytest.mark.slow
+def test_serving_refuses_the_weights_that_it_takes(step, tmp_path):
+    converters.convert(step, tmp_path / "dcp", to="dcp")
+    for source in (step, tmp_path / "dcp"):
+        model = nn.ModuleDict({"norm": nn.LayerNorm(3, bias=False)})
+        with pytest.warns(ckpt.CheckpointWarning, match="Nothing in the model takes"):
+            ckpt.serving.load_model(model, source, prefix="model_state_dict", strict=False)
+        model["dense"] = nn.Linear(3, 2, bias=False)
+        with pytest.raises(ckpt.CheckpointError, match=r"different values of .*dense\.weight"):
+            ckpt.serving.load_model(model, source, prefix="model_state_dict")
