@@ -183,7 +183,7 @@ class StateRestorer:
         """A sparse tensor, such as SGD's momentum of sparse gradients, is stored as a plain value."""
         heights = self._fitted.heights.get(parameter.key)
         for name, value in state.items() if isinstance(state, dict) else ():
-            if not isinstance(value, torch.Tensor) or not value.is_sparse:
+            if not isinstance(value, torch.Tensor) or value.layout != torch.sparse_coo:  # no is_sparse if sharded
                 continue
             if heights and value.shape[:1] == (heights.saved,):
                 state[name] = _with_rows(value, heights.live)
