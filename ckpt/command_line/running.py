@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ckpt.command_line.report.terminal import LogPrinter, show, show_json
+from ckpt.core.credentials import without_credentials
 from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note, note_lines
 from ckpt.core.text import normal_name
@@ -48,6 +49,9 @@ class Commands(click.Group):
         except CheckpointError as error:
             show([f"error: {error}"], err=True)
             sys.exit(2 if isinstance(error, UsageError) else 1)
+        except click.UsageError as error:
+            error.message = without_credentials(error.message)  # it quotes the words that it has no use for
+            raise
         except KeyboardInterrupt:
             show(["interrupted: the source is unchanged, and nothing unfinished was committed."], err=True)
             sys.exit(130)

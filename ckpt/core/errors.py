@@ -4,12 +4,18 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from ckpt.core.credentials import without_credentials
+
 _NEAR = 0.6  # difflib's ratio for a slip of the hand
 _CANDIDATES = 20
 
 
 class CheckpointError(Exception):
     """The base of every expected failure."""
+
+    def __init__(self, *args: object) -> None:
+        # A message may quote a library's words, or a URL that was typed where a name belongs.
+        super().__init__(*(without_credentials(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(CheckpointError, ValueError):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from ckpt.core.credentials import without_credentials
 from ckpt.core.errors import CheckpointError, parsing
 from ckpt.core.notes import Note
 from ckpt.core.tensors.file_layout import FileRecord
@@ -114,6 +116,8 @@ def parse_manifest(text: str | bytes, where: object) -> Manifest:
         if version > FORMAT_VERSION:
             raise CheckpointError(f"{where} has format version {version}. Upgrade torchrec-ckpt to read it.")
         manifest = msgspec.json.decode(text, type=Manifest)
+        # Earlier releases have stored the URL of `--set` or `--remap` as it was typed.
+        manifest.notes = [replace(note, message=without_credentials(note.message)) for note in manifest.notes]
         for table in manifest.known_tables().values():
             if sum(table.sharding.widths) != table.dim or min(table.sharding.widths) < 1:
                 raise ValueError(f"the column blocks of {table.name} do not add up")

@@ -4,10 +4,12 @@ import os
 import re
 from urllib.parse import unquote_to_bytes
 
+from ckpt.core.credentials import printable_url
 from ckpt.core.errors import UsageError
 
 _LOCAL_URL = re.compile(r"(file|local):(/.*)", re.IGNORECASE | re.DOTALL)
 _ANY_URL = re.compile(r"[^/]+://")
+_URL_AS_PATH = re.compile(r"(s3a?|gc?s|az|abfss?|https?|s?ftp|hdfs):/(?!/)", re.IGNORECASE)
 
 
 def local_path(text: str) -> str | None:
@@ -18,6 +20,11 @@ def local_path(text: str) -> str | None:
     if url:
         path = _path_of_url(text, scheme=url[1].lower(), rest=url[2])
         return _absolute(path, is_escaped=True)
+    if _URL_AS_PATH.match(text):  # it would make a local folder `s3:`, and the bucket would stay empty
+        raise UsageError(
+            f"The URL {printable_url(text.replace(':/', '://', 1))} has come with one slash after its colon, as "
+            "pathlib.Path leaves it. Give it as a string with two, or put ./ before a local folder of that name."
+        )
     if _ANY_URL.match(text):
         return None
     return _absolute(text, is_escaped=False)
@@ -35,6 +42,9 @@ def _path_of_url(url: str, scheme: str, rest: str) -> str:
         return rest
     if slash and host.lower() == os.uname().nodename.lower():
         return f"/{path}"
+    url = printable_url(url)
+    rest = url.partition("://")[2]
+    host = rest.partition("/")[0]
     raise UsageError(
         f"{url} names the host {host!r}, but only files of this machine can be reached. "
         f"Write file:///PATH with three slashes for an absolute path, or ./{rest} for a relative one."

@@ -16,7 +16,7 @@ class Bucket(BucketStore):
     pages = None
 
     def __init__(self, objects):
-        super().__init__(None, "bucket://", ())
+        super().__init__(object, "bucket://", ())
         self.objects = objects
 
     def head(self, path):

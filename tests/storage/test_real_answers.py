@@ -1,6 +1,7 @@
 """What real stores answer, and their emulators do not. A proxy injects it."""
 
 import errno
+import multiprocessing
 import os
 import re
 import socket
@@ -357,3 +358,31 @@ def test_mountpoint_for_s3_is_refused_before_any_data_moves(tmp_path, monkeypatc
         ckpt.save(tmp_path / "a", {"t": rand(3)})
     assert not os.listdir(tmp_path)
     run("verify", SMALL)
+
+
+@pytest.mark.long_except("s3")
+def test_a_checkpoint_that_was_opened_before_a_fork(bucket):
+    converters.convert(SMALL, f"{bucket}/a.safetensors")
+    opened = ckpt.open(f"{bucket}/a.safetensors")
+    key = next(iter(opened))
+    want = ckpt.open(SMALL)[key][...]
+
+    def read():
+        assert (opened[key][...] == want).all()
+
+    child = multiprocessing.get_context("fork").Process(target=read, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    read()
+
+
+def test_a_request_that_google_never_answers_ends(isolated, monkeypatch, pauses):
+    pytest.importorskip("gcsfs")
+    monkeypatch.setattr(retries, "SILENCE", 0.1)
+    monkeypatch.setattr(retries, "FIRST_CONTACT", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(StorageError, match="Timeout"):
+            locate("gs://bucket/a", {"token": "anon"}).info()
+    assert any(pauses)

@@ -40,8 +40,8 @@ class AzureStore(BucketStore):
     library = "adlfs"
     needs = ("service_client", "_timeout_kwargs", "loop")
 
-    def __init__(self, fs: Any, prefix: str, secrets: Collection[str], host: str = "") -> None:
-        super().__init__(fs, prefix, secrets)
+    def __init__(self, connect: Callable[[], Any], prefix: str, secrets: Collection[str], host: str = "") -> None:
+        super().__init__(connect, prefix, secrets)
         self.host = host
 
     @staticmethod

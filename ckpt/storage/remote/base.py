@@ -17,6 +17,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ckpt.core.arrays import Array
+from ckpt.core.credentials import without_credentials
 from ckpt.core.errors import CheckpointError, DeniedError, ExistsError, MissingFileError, StorageError
 from ckpt.core.reading.blobs import Handle
 from ckpt.storage.remote.retries import Health, Retries
@@ -41,17 +42,33 @@ class RemoteStore(Store):
     """A store on an fsspec file system that has real folders.
 
     Args:
-        fs: the file system.
+        connect: returns a new client of the file system.
         prefix: what makes a URL of a path, such as `s3://`.
         secrets: the texts that no message may show.
     """
 
-    def __init__(self, fs: Any, prefix: str, secrets: Collection[str]) -> None:
-        self.fs = fs
+    def __init__(self, connect: Callable[[], Any], prefix: str, secrets: Collection[str]) -> None:
+        self._connect = connect
         self._prefix = prefix
         self._secrets = secrets
         self.health = Health()
         self.has_succeeded = False
+        # By process id. A child keeps its parent's client, since closing that would close the parent's connections.
+        self._clients = {os.getpid(): self.new_client()}
+
+    @property
+    def fs(self) -> Any:
+        """This process's client. One from before a fork has lost its thread, and shares its sockets."""
+        pid = os.getpid()
+        if pid not in self._clients:
+            try:
+                self._clients.setdefault(pid, self.new_client())
+            except Exception as error:
+                raise self.failure("connect to", "", error) from None
+        return self._clients[pid]
+
+    def new_client(self) -> Any:
+        return self._connect()
 
     @staticmethod
     def client_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -227,7 +244,8 @@ class RemoteStore(Store):
 
 
 def hidden(text: str, secrets: Collection[str]) -> str:
-    """Returns the text with stars in place of each secret."""
+    """Returns the text with stars in place of each secret, and with its URLs in their printable form."""
+    text = without_credentials(text)
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -29,9 +29,10 @@ class BucketStore(RemoteStore):
     library: ClassVar[str]
     needs: ClassVar[tuple[str, ...]]
 
-    def __init__(self, fs: Any, prefix: str, secrets: Collection[str]) -> None:
-        require_attributes(fs, *self.needs, feature=f"Access to {prefix}", library=self.library)
-        super().__init__(fs, prefix, secrets)
+    def new_client(self) -> Any:
+        fs = super().new_client()
+        require_attributes(fs, *self.needs, feature=f"Access to {self._prefix}", library=self.library)
+        return fs
 
     @abstractmethod
     def head(self, path: str) -> tuple[Info, str | None]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt.core.errors import CannotCopyError, StorageError
 from ckpt.storage.remote.buckets import TOKEN, BucketStore, Page, bucket_of, key_of
-from ckpt.storage.remote.retries import Retries
+from ckpt.storage.remote.retries import Retries, silence_timeout
 from ckpt.storage.remote.streamed import Streamed
 from ckpt.storage.store import Info, Upload, part_bytes
 
@@ -21,14 +21,16 @@ class GoogleStore(BucketStore):
     library = "gcsfs"
     needs = ("_request", "call")
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._request_once = inspect.unwrap(type(self.fs)._request)  # without the retries of gcsfs
-        self.fs._request = self._request
+    def new_client(self) -> Any:
+        fs = super().new_client()
+        self._request_once = inspect.unwrap(type(fs)._request)  # without the retries of gcsfs
+        fs._request = self._request
+        return fs
 
     @staticmethod
     def client_options(options: dict[str, Any]) -> dict[str, Any]:
-        return {**options, "skip_instance_cache": True, "use_listings_cache": False}
+        timeout = options.get("session_kwargs", {}).get("timeout") or silence_timeout()  # older releases have none
+        return {"requests_timeout": timeout, **options, "skip_instance_cache": True, "use_listings_cache": False}
 
     async def _request(self, *args: Any, **options: Any) -> Any:
         retries = Retries(self.health)

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 DEADLINE = 90.0  # seconds, which outlast a minute of throttling
 FIRST_CONTACT = 5.0  # the deadline at an address that has never answered, since that is most likely a wrong one
+SILENCE = 60.0  # after which a request without an answer has failed
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
 _QUIET = 3.0  # a shorter trouble is not worth a warning
@@ -17,6 +19,13 @@ _WIND_DOWN = 10.0
 
 _log = logging.getLogger("ckpt")
 _interrupted = threading.Event()
+
+
+def silence_timeout() -> Any:
+    """Returns the timeout for a client of aiohttp. It has no total, since a large transfer may take any time."""
+    import aiohttp  # it comes with the clients that use it
+
+    return aiohttp.ClientTimeout(total=None, sock_connect=SILENCE / 2, sock_read=SILENCE)
 
 
 @contextmanager

@@ -43,8 +43,12 @@ class S3Store(BucketStore):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.fs.retries = 1
         self._takes_conditions = True
+
+    def new_client(self) -> Any:
+        fs = super().new_client()
+        fs.retries = 1
+        return fs
 
     @staticmethod
     def client_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """From a URL and its options to a store."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import fsspec
 
+from ckpt.core.credentials import passwords_in, printable_url
 from ckpt.core.errors import StorageError, UnsupportedError, UsageError
 from ckpt.storage.remote.azure import AzureStore, split_account
 from ckpt.storage.remote.base import RemoteStore, hidden
 from ckpt.storage.remote.google import GoogleStore
 from ckpt.storage.remote.s3 import S3Store
+from ckpt.storage.remote.web import WebStore
 
 
 class _Kind(NamedTuple):
@@ -35,7 +39,10 @@ _KINDS = {"s3": _S3, "s3a": _S3, "gs": _GOOGLE, "gcs": _GOOGLE, "az": _AZURE, "a
 
 _PUBLIC_OPTIONS = re.compile("endpoint|region|profile|project|account_name|host")
 _IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|sig=)([^;&]+)")
-_PASSWORD = re.compile(r"(?<=://)[^/@:]*:([^/]*)@")
+_CREDENTIALS_AS_OPTIONS = (
+    "Give them in the store's usual environment variables, or with --storage-option (storage_options=), "
+    "such as key= and secret= for S3, or sas_token= for Azure."
+)
 
 # There is one store for one place, so that its locations are equal and a copy can stay on the server.
 _stores: dict[str, RemoteStore] = {}
@@ -45,25 +52,30 @@ def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
     """Returns the store that a URL names, and the path in it."""
     protocol, _, rest = url.partition("://")
     protocol = protocol.lower()
-    shown = _PASSWORD.sub("", url)
+    shown = printable_url(url)
     if "::" in protocol:
         raise UsageError(f"{shown} is a chain of URLs, and these are not supported. Give the last URL alone.")
-    kind = _KINDS.get(protocol, _Kind(RemoteStore, protocol))
+    kind = _KINDS.get(protocol) or _Kind(WebStore if protocol in ("http", "https") else RemoteStore, protocol)
+    has_credentials = shown != url
+    if has_credentials and kind.extra:
+        raise _takes_no_credentials(shown)
+    if any(character in password for password in passwords_in(url) for character in "/?#"):
+        raise UsageError(f"The password for {shown} holds /, ? or #. Write those as %2F, %3F and %23.")
     own_options = _options_for(protocol, kind, options)
-    secrets = [*_secrets(own_options), *filter(None, _PASSWORD.findall(url))]
+    secrets = [*_secrets(own_options), *passwords_in(url)]
     url = f"{protocol}://{rest}"
     try:
         fs_type = fsspec.get_filesystem_class(kind.scheme)
-        path, prefix, host, url_options = _parse(kind, fs_type, url)
+        path, prefix, arguments, url_options = _parse(kind, fs_type, url)
+        path_as_url = f"{protocol}://{path.lstrip('/')}"
+        if has_credentials and kind.store_type is RemoteStore and printable_url(path_as_url) != path_as_url:
+            raise _takes_no_credentials(shown)  # the file system would take them for a name
         own_options = {**url_options, **own_options}
-        identity = ascii([os.getpid(), prefix, host, fs_type, sorted(own_options.items()), _environment()])
+        identity = ascii([prefix, arguments, fs_type, sorted(own_options.items()), _environment()])
         if identity not in _stores:
-            fs = fs_type(**kind.store_type.client_options(own_options))
-            if kind is _AZURE:
-                _stores[identity] = AzureStore(fs, prefix, secrets, host)
-            else:
-                _stores[identity] = kind.store_type(fs, prefix, secrets)
-    except UnsupportedError:
+            connect = functools.partial(fs_type, **kind.store_type.client_options(own_options))
+            _stores[identity] = kind.store_type(connect, prefix, secrets, **arguments)
+    except (UnsupportedError, UsageError):
         raise
     except ImportError as error:
         fix = f"Install it with `pip install 'torchrec-ckpt[{kind.extra}]'`." if kind.extra else f"{error}."
@@ -76,33 +88,40 @@ def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
     return _stores[identity], path
 
 
+def _takes_no_credentials(shown: str) -> UsageError:
+    return UsageError(f"{shown} was given with credentials in its URL, where it takes none. {_CREDENTIALS_AS_OPTIONS}")
+
+
 class _Parsed(NamedTuple):
     """The parts of a URL.
 
     Attributes:
         prefix: what makes a URL of a path again.
-        host: that of an Azure account.
+        arguments: those that only this kind of store takes.
         options: those for the file system that the URL implies.
     """
 
     path: str
     prefix: str
-    host: str
+    arguments: dict[str, str]
     options: dict[str, Any]
 
 
 def _parse(kind: _Kind, fs_type: Any, url: str) -> _Parsed:
+    if kind.store_type is WebStore:
+        shown = urlsplit(printable_url(url))
+        return _Parsed(shown.path.rstrip("/"), f"{shown.scheme}://{shown.netloc}/", {"url": url}, {})
     if not kind.extra:
         path = fs_type._strip_protocol(url).rstrip("/")
-        prefix = _PASSWORD.sub("", url).rstrip("/").removesuffix(path.lstrip("/"))
-        return _Parsed(path, prefix, "", fs_type._get_kwargs_from_urls(url))
+        prefix = printable_url(url).rstrip("/").removesuffix(path.lstrip("/"))
+        return _Parsed(path, prefix, {}, fs_type._get_kwargs_from_urls(url))
     # A key is taken as it stands. The file systems would find versions and fragments in it.
     path = url.partition("://")[2].strip("/")
     host, path = split_account(path) if kind is _AZURE else ("", path)
-    options = {}
-    if host:
-        options = {"account_name": host.partition(".")[0], "account_host": host.replace(".dfs.", ".blob.", 1)}
-    return _Parsed(path, f"{kind.scheme}://", host, options)
+    if not host:
+        return _Parsed(path, f"{kind.scheme}://", {}, {})
+    options = {"account_name": host.partition(".")[0], "account_host": host.replace(".dfs.", ".blob.", 1)}
+    return _Parsed(path, f"{kind.scheme}://", {"host": host}, options)
 
 
 def _options_for(protocol: str, kind: _Kind, options: Mapping[str, Any]) -> dict[str, Any]:
