@@ -50,8 +50,8 @@ class Commands(click.Group):
             show([f"error: {error}"], err=True)
             sys.exit(2 if isinstance(error, UsageError) else 1)
         except click.UsageError as error:
-            error.message = without_credentials(error.message)  # it quotes the words that it has no use for
-            raise
+            message = error.format_message()  # it quotes the words that it has no use for
+            raise click.UsageError(without_credentials(message), error.ctx) from None
         except KeyboardInterrupt:
             show(["interrupted: the source is unchanged, and nothing unfinished was committed."], err=True)
             sys.exit(130)

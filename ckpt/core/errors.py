@@ -13,9 +13,10 @@ _CANDIDATES = 20
 class CheckpointError(Exception):
     """The base of every expected failure."""
 
-    def __init__(self, *args: object) -> None:
+    def __init__(self, *args: object, **details: object) -> None:
         # A message may quote a library's words, or a URL that was typed where a name belongs.
-        super().__init__(*(without_credentials(arg) if isinstance(arg, str) else arg for arg in args))
+        cleaned = [without_credentials(arg) if isinstance(arg, str) else arg for arg in args]
+        super().__init__(*cleaned, **details)  # such as the `name` of an ImportError
 
 
 class UsageError(CheckpointError, ValueError):

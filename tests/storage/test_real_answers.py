@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import re
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -386,3 +388,18 @@ def test_a_request_that_google_never_answers_ends(isolated, monkeypatch, pauses)
         with pytest.raises(StorageError, match="Timeout"):
             locate("gs://bucket/a", {"token": "anon"}).info()
     assert any(pauses)
+
+
+@pytest.mark.long
+def test_a_forked_child_exits_and_leaves_the_parent_its_client(bucket):
+    program = f"""
+import os, signal, sys
+from ckpt.storage.location import locate
+file = locate("{bucket}/a")
+file.write_bytes(b"abc")
+if not os.fork():
+    signal.alarm(20)
+    sys.exit(file.read_bytes(3) != b"abc")
+assert os.wait()[1] == 0 and file.read_bytes(3) == b"abc"
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=90)

@@ -8,6 +8,7 @@ import os
 import posixpath
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -69,6 +70,14 @@ class RemoteStore(Store):
 
     def new_client(self) -> Any:
         return self._connect()
+
+    def disown_clients(self) -> None:
+        """Is called in a forked child. At its exit, their finalizers would wait for a thread that it does not have."""
+        for client in self._clients.values():
+            for reference in weakref.getweakrefs(client):
+                finalizer = getattr(reference, "__callback__", None)
+                if isinstance(finalizer, weakref.finalize):
+                    finalizer.detach()
 
     @staticmethod
     def client_options(options: dict[str, Any]) -> dict[str, Any]:

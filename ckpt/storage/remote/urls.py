@@ -48,6 +48,14 @@ _CREDENTIALS_AS_OPTIONS = (
 _stores: dict[str, RemoteStore] = {}
 
 
+def _disown_clients() -> None:
+    for store in _stores.values():
+        store.disown_clients()
+
+
+os.register_at_fork(after_in_child=_disown_clients)
+
+
 def open_url(url: str, options: Mapping[str, Any]) -> tuple[RemoteStore, str]:
     """Returns the store that a URL names, and the path in it."""
     protocol, _, rest = url.partition("://")
