@@ -99,6 +99,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @click.option("--resize", multiple=True, metavar="TABLE=ROWS", help="Keep the leading rows, and add random ones.")
 @click.option("--remap", multiple=True, metavar="TABLE=FILE", help="New row i is old row FILE[i], or fresh for -1.")
 @click.option("--set", multiple=True, metavar="TABLE=SOURCE", help="Take rows from .npy, Parquet or a checkpoint.")
+@click.option("--id-column", multiple=True, metavar="[TABLE=]NAME", help="Parquet's ids: a column, @index or @order.")
 @click.option("--seed", type=int, default=0, show_default=True, help="For the rows that --resize and --remap add.")
 @options(source_blocks, routing, writing, reading, as_json)
 def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:

@@ -11,7 +11,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.text import Overrides, pairs
 from ckpt.core.topology import Topology
-from ckpt.diagnose.statistics import non_finite_dense_notes
+from ckpt.diagnose.statistics import require_finite_dense_weights
 from ckpt.engine.pool import Progress
 from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.resources import Resources
@@ -55,6 +55,7 @@ def convert(
     resize: Overrides = (),
     remap: TablePaths = (),
     set: TablePaths = (),
+    id_column: Overrides = (),
     seed: int = 0,
     source_blocks: Overrides = (),
     input_hash_size: Overrides = (),
@@ -93,6 +94,8 @@ def convert(
             fresh one where that is -1.
         set: `TABLE=SOURCE` strings, or a mapping. The table takes its rows from a `.npy` file, from Parquet (a file or
             a folder of parts), or from the same table of another checkpoint, with its optimizer state.
+        id_column: Where the Parquet of `set` has its ids: `[TABLE=]NAME` strings, or a mapping. NAME is a column,
+            "@index" for pandas' index, or "@order" for rows in the table's order.
         seed: Decides the values of the rows that `resize` and `remap` add.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
@@ -146,7 +149,7 @@ def convert(
         catalog, remap_notes = remap_tables(catalog, maps, seed, inputs.shuffles, context)
         rows = parse_rows(catalog, resize)
         catalog, resize_notes = resize_tables(catalog, rows, seed, routing, context)
-        sources = inputs.open_sources(catalog, set)
+        sources = inputs.open_sources(catalog, set, id_column)
         catalog, set_notes = set_rows(catalog, sources, inputs.shuffles, context)
     # Ties were looked for only among the edited tables, so what was found is no record.
     catalog = replace(catalog, parameters=recorded)
@@ -156,7 +159,7 @@ def convert(
     inputs.keep_only(catalog.entries)
     notes += [*move_notes, *tie_notes, *remap_notes, *resize_notes, *inputs.notes, *set_notes, *quantize_notes]
     if bits:  # an export is about to be served. Its tables' rows are checked as they are quantized.
-        notes += non_finite_dense_notes(checkpoint, catalog, resources.between(checkpoint.location))
+        require_finite_dense_weights(checkpoint, catalog, resources.between(checkpoint.location))
     catalog = recut(catalog, only=[*maps, *rows, *sources, *bits])
     # No plan lists torch's own embeddings, so they stay tables only if they are quantized.
     catalog = replace(catalog, tables={key: table for key, table in catalog.tables.items() if key in originals})

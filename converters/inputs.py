@@ -13,7 +13,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
 from ckpt.core.tensors.stored import StoredTensor
-from ckpt.core.text import MiB
+from ckpt.core.text import MiB, Overrides, pairs
 from ckpt.engine.pool import Advance, CallUnit, run_units
 from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources, own_cores
@@ -66,10 +66,21 @@ class Inputs:
             maps[key] = RowMap(str(location), open_npy(files.location), table, context)
         return maps
 
-    def open_sources(self, catalog: TableCatalog, paths: TablePaths) -> dict[str, RowSource]:
+    def open_sources(self, catalog: TableCatalog, paths: TablePaths, id_columns: Overrides) -> dict[str, RowSource]:
         """Returns the sources from `TABLE=SOURCE`, by the key of the weight."""
         locations = self._locations(catalog, paths, "--set", "SOURCE")
-        return {key: self._open_source(catalog, key, location) for key, location in locations.items()}
+        opened = {key: self._open_source(location) for key, location in locations.items()}
+        parquet = [key for key, source in opened.items() if isinstance(source, RowFiles) and source.is_parquet]
+        columns = _id_columns(catalog, id_columns, parquet)
+        self.settings += [("id_column", key, column) for key, column in columns.items()]
+        sources: dict[str, RowSource] = {}
+        for key, source in opened.items():
+            if isinstance(source, Checkpoint):
+                sources[key] = self._saved_rows(catalog, key, source)
+            else:
+                names = [table.name for table in with_tied_tables(catalog, [catalog.tables[key]])]
+                sources[key] = self._watch("set", key, source).rows(names, columns.get(key))
+        return sources
 
     def _locations(self, catalog: TableCatalog, paths: TablePaths, option: str, value: str) -> dict[str, Location]:
         locations: dict[str, Location] = {}
@@ -82,22 +93,24 @@ class Inputs:
                     raise UsageError(f"{option} names table {table.full_name!r} twice. Give it one {value}.")
         return locations
 
-    def _open_source(self, catalog: TableCatalog, key: str, location: Location) -> RowSource:
+    def _open_source(self, location: Location) -> RowFiles | Checkpoint:
         info = location.info()
         if info is None:
             raise MissingFileError(f"{location} is missing. Check the path.")
         if not info.is_folder and is_row_file(location):
-            return self._watch("set", key, RowFiles(location)).rows()
+            return RowFiles(location)
         if location not in self._checkpoints:
             try:
                 self._checkpoints[location] = Checkpoint(location, self._allow)
             except NotACheckpointError as error:
                 files = RowFiles(location)
                 if info.is_folder and files.listing:
-                    return self._watch("set", key, files).rows()
+                    return files
                 raise NotACheckpointError(f"--set takes a .npy file, Parquet or a checkpoint. {error}") from None
-        checkpoint = self._checkpoints[location]
-        source = SavedRows(str(location), checkpoint.catalog)
+        return self._checkpoints[location]
+
+    def _saved_rows(self, catalog: TableCatalog, key: str, checkpoint: Checkpoint) -> SavedRows:
+        source = SavedRows(str(checkpoint.location), checkpoint.catalog)
         self.notes += checkpoint.one_copy_of(checkpoint.catalog.keys_of(source.same_table(catalog.tables[key])))
         self.settings.append(
             ("set", key, [files.digest() for files in (checkpoint.files, *checkpoint.files.ancestors)])
@@ -172,6 +185,17 @@ def _split(catalog: TableCatalog, text: str) -> tuple[str, PathLike]:
     ends = [index for index, character in enumerate(text) if character == "="] or [len(text)]
     end = next((end for end in reversed(ends) if catalog.exactly_named(text[:end])), ends[0])
     return text[:end], text[end + 1 :]
+
+
+def _id_columns(catalog: TableCatalog, options: Overrides, keys: Collection[str]) -> dict[str, str]:
+    """Returns the names from `[TABLE=]NAME`, for those of the tables with these keys that have one."""
+    columns: dict[str, str] = {}
+    for pattern, column in sorted(pairs(options), key=lambda pair: pair[0] != "*"):  # a table's own comes last
+        named = [table.key for table in with_tied_tables(catalog, catalog.match(pattern)) if table.key in keys]
+        if not named:
+            raise UsageError(f"The id column {column!r} is for no table that is set from Parquet. Leave it out.")
+        columns.update(dict.fromkeys(named, column))
+    return columns
 
 
 def _task_unit(task: Task) -> CallUnit:

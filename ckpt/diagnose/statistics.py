@@ -10,6 +10,7 @@ import numpy as np
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.arrays import is_float
 from ckpt.core.boxes import ceil_div
+from ckpt.core.errors import CheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.tensors.records import copied_key
@@ -30,7 +31,6 @@ from ckpt.engine.pool import Progress, run_units
 from ckpt.engine.receipts import settle
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.formats.manifest import non_finite_notes
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.tables.classify import is_running_statistic, is_weight_name, keys_that_keep_their_dtype
 from ckpt.tables.dumps import OPTIMIZER_VALUES, VALUES
@@ -149,12 +149,17 @@ def stats(
     return Statistics(str(whole.location), is_ok, summaries, non_finite, notes)
 
 
-def non_finite_dense_notes(checkpoint: Checkpoint, catalog: TableCatalog, resources: Resources) -> list[Note]:
-    """Reads those of a checkpoint's dense tensors that are in `catalog`, and notes the weights that are not finite."""
+def require_finite_dense_weights(checkpoint: Checkpoint, catalog: TableCatalog, resources: Resources) -> None:
+    """Reads those of a checkpoint's dense tensors that are in `catalog`, and refuses weights that are not finite."""
     left_out = {*catalog.table_keys(), *keys_that_keep_their_dtype(catalog)}
     scans = _value_scans(catalog, [key for key in catalog.entries if key not in left_out])
     _run(list(scans.values()), checkpoint, resources, progress=None)
-    return non_finite_notes(tensor.key for tensor in _non_finite_tensors(checkpoint, scans) if tensor.is_weight)
+    keys = [tensor.key for tensor in _non_finite_tensors(checkpoint, scans) if tensor.is_weight]
+    if keys:
+        raise CheckpointError(
+            f"{checkpoint.location} holds NaN or infinity in {some(keys)}, so its export could not be served. "
+            "Use an earlier checkpoint, or exclude what the served model does not need."
+        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ckpt.engine.filling import Fill
 from ckpt.engine.resources import Resources
 from ckpt.live.devices import Device
 from ckpt.live.tensors import LiveTensor
-from ckpt.transforms.cast import Cast
+from ckpt.transforms.cast import Cast, check_overflows
 
 _CAST_ON_DEVICE = ("float16", "bfloat16", "float32", "float64")  # torch lacks operations for the narrower ones
 
@@ -39,7 +39,7 @@ def live_fill(source: LazyTensor, target: LiveTensor, boxes: Sequence[Box] | Non
 
 
 class _CastingTarget:
-    """Takes values in their saved dtype, and counts those that overflow as `Cast` does."""
+    """Takes values in their saved dtype, and judges those that overflow as `Cast` does."""
 
     is_on_device = True
 
@@ -51,4 +51,5 @@ class _CastingTarget:
         return None
 
     def write(self, box: Box, values: Array, context: Context) -> None:
-        context.stats.add_overflows(self._key, self._target.write_cast(box, values))
+        if self._target.write_cast(box, values):
+            context.stats.add_overflows(self._key, check_overflows(self._key, values, self._target.dtype))

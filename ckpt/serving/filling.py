@@ -1,8 +1,9 @@
 """Fills a served model's tensors: whole, or only with the rows that have changed since the save that it holds."""
 
+import threading
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,20 +13,21 @@ from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
 from ckpt.core.errors import CheckpointWarning, UsageError
 from ckpt.core.reading.context import Context
-from ckpt.deltas.bands import GroupBand, bands_of, run_on_bands
+from ckpt.deltas.bands import GroupBand, Work, bands_of, run_on_bands
 from ckpt.deltas.families import GroupMember
 from ckpt.deltas.hashing import row_blocks
 from ckpt.deltas.patched import Patched
 from ckpt.deltas.records import band_of
-from ckpt.engine.filling import fill_units
+from ckpt.engine.filling import Fill, fill_units
 from ckpt.engine.pool import run_units
-from ckpt.engine.receipts import settle, total_stats
+from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.live.devices import wait_for
 from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, live_fill, resources_for
 from ckpt.live.values import decode
+from ckpt.serving.checks import FiniteTarget, QuantizableRows, require_finite, weights_of
 from ckpt.serving.contents import ModelContents
 from ckpt.serving.served import ChangesToApply
 from ckpt.state.compat.inference import quantized_shards
@@ -35,6 +37,14 @@ from ckpt.transforms.rows.quantize import quantize_rows
 
 _WARNED_OF = ("cast", "diverged", "rerouted", "unchecked")
 _CALLER = 4  # the stack level beyond `finish`, the public call and its decorator
+
+
+class _ChangedRows(NamedTuple):
+    """Some rows of the target with this key, as it is to hold them."""
+
+    key: str
+    rows: Array
+    values: Array
 
 
 class Filler:
@@ -56,9 +66,43 @@ class Filler:
         self._resources = resources
         self._changes = changes or ChangesToApply()
         self._notes = list(contents.notes)
+        self._finite_keys = {key + suffix for key in contents.bits for suffix in (QSCALE, QBIAS)}
+        self._checked_rows: dict[GroupBand, list[_ChangedRows]] = {}
+
+    def check(self, model: nn.Module, targets: Mapping[str, LiveTensor]) -> None:
+        """Reads all that `fill_dense` and `fill` will, and raises what they would, without changing anything.
+
+        Changed rows are kept for `fill`, as far as half of the memory holds them.
+        """
+        self._finite_keys.update(weights_of(model))
+        for value in self._contents.values.values():
+            decode(value, self._checkpoint.allow)
+        patched = self._patched([*model.state_dict(), *targets])
+        fills = []
+        for key in self._whole_keys(self._contents.tensors, patched):
+            table = self._contents.floats.get(key)
+            if table:  # its range shows that it can be quantized, which is far less work than doing it
+                source = self._checkpoint.catalog.tensor(table.key)
+                fills.append(Fill(source, QuantizableRows(table), [Box.whole(source.shape)]))
+            elif key.removesuffix(QSCALE).removesuffix(QBIAS) not in self._contents.floats:
+                fills.append(self._checked_fill(key, target=None))
+        room = self._resources.memory // 2
+        lock = threading.Lock()
+
+        def check_band(band: GroupBand, context: Context) -> None:
+            nonlocal room
+            changes = list(self._changed_rows(band, patched, context))
+            with lock:
+                room -= sum(change.rows.nbytes + change.values.nbytes for change in changes)
+                if room >= 0:
+                    self._checked_rows[band] = changes
+
+        self._run(fills, check_band, patched, self._resources)
+        self._checkpoint.files.check_unchanged(side_files=False)
 
     def fill_dense(self, model: nn.Module) -> None:
         """Loads a model that has no tables in it."""
+        self._finite_keys.update(weights_of(model))
         dense = model.state_dict()
         self.fill({key: LiveTensor.of(key, value) for key, value in dense.items() if isinstance(value, torch.Tensor)})
         values = {key: decode(value, self._checkpoint.allow) for key, value in self._contents.values.items()}
@@ -67,48 +111,70 @@ class Filler:
     def fill(self, targets: Mapping[str, LiveTensor]) -> None:
         """Returns once the devices have the values."""
         patched = self._patched(targets)
-        by_rows = {key + suffix for key in patched.keys() & self._contents.floats.keys() for suffix in (QSCALE, QBIAS)}
-        by_rows.update(patched)
-        whole = [key for key in self._contents.tensors if key in targets and key not in by_rows]
-        fills = [live_fill(self._contents.tensors[key], targets[key]) for key in whole]
+        fills = []
+        for key in self._whole_keys(targets, patched):
+            if key in self._finite_keys:
+                fills.append(self._checked_fill(key, targets[key]))
+            else:
+                fills.append(live_fill(self._contents.tensors[key], targets[key]))
+
+        def update(band: GroupBand, context: Context) -> None:
+            checked = self._checked_rows.pop(band, None)
+            for key, rows, values in self._changed_rows(band, patched, context) if checked is None else checked:
+                targets[key].put(Box.whole(targets[key].shape), rows, values)
 
         devices = devices_of(targets.values())
         wait_for(devices)  # no kernel that still runs may overwrite what is loaded
-        resources = resources_for(devices, self._resources)
-        receipts = list(run_units(fill_units(fills, resources), resources).values())
-        groups = [(GroupMember(key, Box.whole(tensor.shape), tensor.dtype.name),) for key, tensor in patched.items()]
-
-        def update(band: GroupBand, context: Context) -> None:
-            key, box, _ = band.group[0]
-            self._update_rows(key, patched[key], band_of(box, band.number), targets, context)
-
-        receipts += run_on_bands(update, bands_of(groups), resources)
-        with resources.context() as context:
-            settle(receipts, self._checkpoint.source.stored_tensors(), context)
+        receipts = self._run(fills, update, patched, resources_for(devices, self._resources))
         wait_for(devices)
         self._notes += overflow_notes(total_stats(receipts))
 
-    def _patched(self, targets: Mapping[str, LiveTensor]) -> dict[str, Patched]:
+    def _run(
+        self, fills: Iterable[Fill], work: Work, patched: Mapping[str, Patched], resources: Resources
+    ) -> list[Receipt]:
+        """Does the fills, then the work on each band of the patched tensors, and checks the CRCs of what was read."""
+        receipts = list(run_units(fill_units(fills, resources), resources).values())
+        groups = [(GroupMember(key, Box.whole(tensor.shape), tensor.dtype.name),) for key, tensor in patched.items()]
+        receipts += run_on_bands(work, bands_of(groups), resources)
+        with resources.context() as context:
+            settle(receipts, self._checkpoint.source.stored_tensors(), context)
+        return receipts
+
+    def _checked_fill(self, key: str, target: LiveTensor | None) -> Fill:
+        source = self._contents.tensors[key]
+        checked = FiniteTarget(key, self._checkpoint.location, target, must_be_finite=key in self._finite_keys)
+        return Fill(source, checked, [Box.whole(source.shape)] if target is None else target.boxes)
+
+    def _whole_keys(self, keys: Collection[str], patched: Mapping[str, Patched]) -> list[str]:
+        """Returns those of the keys that are not updated by rows, in the checkpoint's order."""
+        by_rows = {key + suffix for key in patched.keys() & self._contents.floats.keys() for suffix in (QSCALE, QBIAS)}
+        by_rows.update(patched)
+        return [key for key in self._contents.tensors if key in keys and key not in by_rows]
+
+    def _patched(self, keys: Iterable[str]) -> dict[str, Patched]:
         """Returns the saved tensors of which each delta on the way stores only the changed rows, by their target."""
         patched = {}
-        for key in targets.keys() & self._changes.keys:
+        for key in set(keys).intersection(self._changes.keys):
             source = self._checkpoint.catalog.tensor(self._contents.saved_keys[key])
             if isinstance(source, Patched) and len(source.chain[1]) >= self._changes.steps:
                 patched[key] = source
         return patched
 
-    def _update_rows(
-        self, key: str, source: Patched, band: Box, targets: Mapping[str, LiveTensor], context: Context
-    ) -> None:
+    def _changed_rows(
+        self, band: GroupBand, patched: Mapping[str, Patched], context: Context
+    ) -> Iterator[_ChangedRows]:
+        key, box, _ = band.group[0]
+        source = patched[key]
         table = self._contents.floats.get(key)
-        for block in row_blocks(band, context.move_bytes // source.dtype.itemsize):
+        for block in row_blocks(band_of(box, band.number), context.move_bytes // source.dtype.itemsize):
             rows, values = source.changed_in(block, self._changes.steps, context)
             if not len(rows):
                 continue
+            if key in self._finite_keys:
+                require_finite(key, self._checkpoint.location, values)
             parts = quantize_rows(table, rows, values, self._contents.bits[key], context) if table else {"": values}
             for suffix, part in parts.items():
-                target = targets[key + suffix]
-                target.put(Box.whole(target.shape), rows, part)
+                yield _ChangedRows(key + suffix, rows, part)
 
     def finish(self) -> None:
         """Refuses a checkpoint that was saved again meanwhile, and warns of what was not exact."""

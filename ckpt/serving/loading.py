@@ -56,7 +56,7 @@ def load_model(
         storage_options: Passed on to fsspec.
 
     Raises:
-        CheckpointError: If the checkpoint or the plan does not fit the model. The message names the cause and the fix.
+        CheckpointError: If the checkpoint or the plan does not fit the model, or a weight is not finite.
     """
     checkpoint = Checkpoint(locate(path, storage_options), allow)
     resources = Resources.of(memory, workers).between(checkpoint.location)

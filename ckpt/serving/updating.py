@@ -31,7 +31,7 @@ def update_model(
     """Gives a served model the values that a fresh `load_model` of this checkpoint would.
 
     If a chain of deltas leads there from the save that the model holds, it reads only those. Otherwise it reads
-    everything. The model must not be called meanwhile.
+    everything twice: to check it, and to load it. The model must not be called meanwhile.
 
     Args:
         model: What `load_model` has returned. It keeps its plan, its devices and the bits of its tables.
@@ -42,8 +42,8 @@ def update_model(
         storage_options: Passed on to fsspec.
 
     Raises:
-        CheckpointError: If the checkpoint does not fit the model, which is then unchanged. If it fails while it is
-            read, the message says that the model is partly updated.
+        CheckpointError: If the checkpoint does not fit the model, is damaged or holds NaN. The model is then
+            unchanged. If the storage fails after that check, the message says that the model is partly updated.
     """
     served: Served | None = getattr(model, ATTRIBUTE, None)
     if served is None:
@@ -68,6 +68,7 @@ def update_model(
         for name, module in modules.items():
             targets.update(table_targets(served.keys[name], module, contents))
         filler = Filler(checkpoint, contents, resources, served.changes_to(checkpoint, contents))
+        filler.check(dense_part, targets)
         served.held = None
         try:
             filler.fill_dense(dense_part)

@@ -6,13 +6,16 @@ import numpy as np
 
 from ckpt.core.arrays import Array, DType, is_float
 from ckpt.core.boxes import Box
+from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
 from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.core.tensors.records import copied_key
-from ckpt.tables.classify import keys_that_keep_their_dtype
+from ckpt.tables.classify import is_running_statistic, is_weight_name, keys_that_keep_their_dtype
 from ckpt.tables.table import TableCatalog
+
+_MASKED = -1e9  # models write this, or less, for minus infinity
 
 
 def cast(catalog: TableCatalog, dtype: DType) -> tuple[TableCatalog, list[Note]]:
@@ -31,7 +34,7 @@ def cast(catalog: TableCatalog, dtype: DType) -> tuple[TableCatalog, list[Note]]
 
 
 class Cast(DerivedTensor):
-    """A tensor in another dtype. Finite values that the new dtype cannot hold are counted in the context's stats."""
+    """A tensor in another dtype. Reading a finite value that this dtype cannot hold is an error, except in a mask."""
 
     def __init__(self, key: str, source: LazyTensor, dtype: DType) -> None:
         super().__init__(source)
@@ -51,13 +54,35 @@ class Cast(DerivedTensor):
             wide = values.astype(np.float32, copy=False) if narrow else values
             np.copyto(out, wide, casting="unsafe")
             if is_float(self.dtype) and not np.abs(wide).max() <= _largest(self.dtype):
-                context.stats.add_overflows(self.key, int((np.isfinite(values) & ~np.isfinite(out)).sum()))
+                context.stats.add_overflows(self.key, check_overflows(self.key, values, self.dtype))
                 if self.dtype.name == "float8_e4m3fn":  # the one dtype for which torch saturates
                     np.copyto(out, np.clip(wide, -_largest(self.dtype), _largest(self.dtype)), casting="unsafe")
 
 
+def check_overflows(key: str, values: Array, dtype: DType) -> int:
+    """Refuses finite values that are too large for a dtype, unless they mask something. Returns how many do that."""
+    with np.errstate(all="ignore"):
+        wide = values.astype(np.float32, copy=False) if dtype.itemsize < 4 else values
+        lost = values[np.isfinite(values) & ~np.isfinite(wide.astype(dtype))].astype(np.float64)
+    if is_weight_name(key) or is_running_statistic(key):
+        refused = lost
+    else:
+        refused = lost[lost > (0 if "mask" in key.rpartition(".")[2] else _MASKED)]
+    if len(refused):
+        raise CheckpointError(
+            f"{key!r} would get the value {refused[0]:g}, and {dtype} holds at most {_largest(dtype):g}. "
+            "Use a dtype with a wider range, or exclude the key."
+        )
+    return len(lost)
+
+
+def narrows_range(source: DType, dtype: DType) -> bool:
+    """Whether ordinary values may overflow. bfloat16 lacks only the very largest ones of float32."""
+    return _largest(dtype) < _largest(source) / 2
+
+
 def overflow_notes(stats: Stats) -> list[Note]:
-    """Returns a note for each tensor that had values too large for its new dtype."""
+    """Returns a note for each mask that had values too large for its new dtype."""
     counts = {key: count for key, count in stats.overflows.items() if count}
     return [Note("cast", key, f"{count:,.0f} values overflow the new dtype") for key, count in counts.items()]
 

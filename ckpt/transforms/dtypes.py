@@ -9,7 +9,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, DerivedTensor, LazyTensor
 from ckpt.core.text import MiB
-from ckpt.transforms.cast import Cast
+from ckpt.transforms.cast import Cast, check_overflows, narrows_range
 
 _CHECKED_AHEAD = MiB  # larger tensors are checked while they stream
 
@@ -27,10 +27,14 @@ def with_dtype(
         is_table: Whether it is a table's weight, whose integers are quantized values and not numbers.
 
     Raises:
-        CheckpointError: If the dtypes do not convert, or a value of a small tensor would change.
+        CheckpointError: If the dtypes do not convert, or a value of a small tensor does not fit.
     """
     change = f"from {source.dtype} to {dtype}"
     if is_float(source.dtype) and is_float(dtype):
+        if source.nbytes <= _CHECKED_AHEAD and narrows_range(source.dtype, dtype):
+            values = source.numpy(context)
+            context.reader.settle()
+            check_overflows(key, values, dtype)
         return Cast(key, source, dtype), Note("cast", key, change)
 
     are_integers = _is_integer(source.dtype) and _is_integer(dtype)

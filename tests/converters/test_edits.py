@@ -109,11 +109,30 @@ def test_casts_round_as_torch_does(tmp_path, dtype, start):
     patterns = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16).double()
     values = torch.cat([patterns * factor for factor in (1, 1 + 2**-11, 1 + 2**-11 + 2**-30, 1 + 2**-8, 1e20)])
     values = values[~values.isnan()].to(start)
-    result = converters.convert(write_dcp(tmp_path / "a", {"w": values}), tmp_path / "b.pt", dtype=dtype)
-    got, want = torch.load(tmp_path / "b.pt")["w"], values.to(getattr(torch, dtype))
+    values = values[values.double() <= torch.finfo(getattr(torch, dtype)).max]  # a mask may overflow downwards
+    result = converters.convert(write_dcp(tmp_path / "a", {"mask": values}), tmp_path / "b.pt", dtype=dtype)
+    got, want = torch.load(tmp_path / "b.pt")["mask"], values.to(getattr(torch, dtype))
     assert got.dtype == want.dtype
     torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=0, equal_nan=True)
     assert any("overflow" in note.message for note in result.notes) == (dtype not in ("bfloat16", "float64"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "dtype"),
+    [
+        ("head.weight", -1e30, "float16"),
+        ("bn.running_var", 65520.0, "float16"),
+        ("scale", -1e5, "float16"),
+        ("mask", 1e5, "float16"),
+        ("head.weight", 500.0, "float8_e4m3fn"),
+        ("head.weight", 3.4e38, "bfloat16"),
+    ],
+)
+def test_a_cast_refuses_values_beyond_the_dtype(tmp_path, key, value, dtype):
+    source = write_dcp(tmp_path / "a", {key: torch.tensor([1.0, value])})
+    with pytest.raises(ckpt.CheckpointError, match=f"'{key}' would get the value .* {dtype} holds at most"):
+        converters.convert(source, tmp_path / "b.pt", dtype=dtype)
+    assert not (tmp_path / "b.pt").exists()
 
 
 def test_a_cast_leaves_integers_and_optimizer_state(convert):

@@ -69,13 +69,14 @@ def test_rows_that_are_not_finite_are_named(tmp_path, run):
     ("key", "value", "is_weight"),
     [("model.head.weight", torch.inf, True), ("model.token", torch.nan, True), (MOMENTUM, torch.nan, False)],
 )
-def test_a_dense_weight_fails_it_and_is_noted_by_quantize(tmp_path, run, key, value, is_weight):
+def test_a_dense_weight_fails_it_and_is_refused_by_quantize(tmp_path, run, key, value, is_weight):
     tensors = {**state(), "model.token": rand(3)}
     tensors[key].view(-1)[1] = value
     source = write(tmp_path / "a", tensors)
     assert key in run("stats", source, code=int(is_weight)).stdout
-    notes = converters.convert(source, tmp_path / "b.safetensors", quantize="int8").notes
-    assert [note.key for note in notes if note.kind == "non-finite"] == [key] * is_weight
+    output = run("convert", source, tmp_path / "b.safetensors", "--quantize", "int8", code=int(is_weight)).output
+    assert (f"NaN or infinity in {key}" in output) == is_weight
+    assert (tmp_path / "b.safetensors").exists() != is_weight
 
 
 @pytest.mark.parametrize("bits", [8, 4])

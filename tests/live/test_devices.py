@@ -90,7 +90,7 @@ def test_blocks_go_between_the_device_and_the_file_through_one_pinned_buffer(tmp
 @pytest.mark.parametrize("stored", ["rows", "columns", "transposed"])
 def test_columns_and_casts_are_left_to_the_device(tmp_path, gpu, moved, monkeypatch, stored, dtype):
     values = torch.randn(3000, 600)
-    values[5, 7] = 1e6
+    values[5, 7] = -1e9  # as in a mask
     if stored == "transposed":
         torch.save({"t": values.t().contiguous().t()}, path := tmp_path / "a.pt")
     else:
@@ -104,6 +104,9 @@ def test_columns_and_casts_are_left_to_the_device(tmp_path, gpu, moved, monkeypa
     overflows = dtype in (torch.float16, torch.float8_e5m2)
     assert ("1 values overflow" in str(report)) == overflows
     assert all(gpu.is_pinned(array) and array.flags.c_contiguous for array in moved)
+    if overflows:
+        with pytest.raises(ckpt.CheckpointError, match=r"would get the value 1e\+09"):
+            ckpt.load(stock.write_dcp(tmp_path / "large", {"t": -values}), {"t": target})
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16, torch.complex64], ids=str)

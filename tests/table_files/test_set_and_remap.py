@@ -183,13 +183,23 @@ def test_other_files_are_named(tmp_path):
     refused("twice", set=["t=rows.npy", "*=rows.parquet"])
 
 
-def test_overflow_is_counted():
+@pytest.mark.parametrize(
+    ("value", "words"), [(np.nan, "NaN or infinity in .* 3"), (-np.inf, "NaN or infinity in .* 3"), (1e300, "1e.300")]
+)
+def test_rows_that_are_not_finite_in_the_table_are_refused(value, words):
     rows = ROWS.astype("f8")
-    rows[2, :3] = 1e300
-    np.save("rows.npy", rows)
-    for path in ("rows.npy", parquet(id=ORDER, embedding=list(rows))):
-        notes = converters.convert("in", "out", set={"t": path}, overwrite=True).notes
-        assert "3 values overflow the new dtype" in [note.message for note in notes]
+    rows[3, 20] = value
+    np.save("rows.npy", np.asfortranarray(rows.astype(">f8")))
+    np.save("listed.npy", rows[ORDER])
+    np.save("listed.ids.npy", ORDER)
+    write_dcp("other", one_table(torch.from_numpy(rows)))
+    for path in ("rows.npy", "listed.npy", parquet(id=ORDER, embedding=rows[ORDER].tolist()), "other"):
+        refused(words, set={"t": path})
+
+
+def test_optimizer_state_with_nan_does_not_come_along():
+    write_dcp("other", one_table(NEW, torch.full((10,), torch.nan)))
+    refused("momentum1 in .*other holds NaN", set="t=other")
 
 
 @pytest.mark.parametrize(
@@ -212,13 +222,12 @@ def test_half_precision_and_tensor_columns():
     ("edit", "ids"),
     [
         (lambda frame: frame, ORDER),
-        (lambda frame: frame.iloc[ORDER], ORDER),
+        (lambda frame: frame[["vector"]].iloc[ORDER], ORDER),
         (lambda frame: frame.iloc[4:9:2], [4, 6, 8]),
         (lambda frame: frame.iloc[:3].rename_axis("id"), [0, 1, 2]),
         (lambda frame: frame.iloc[[5, 1, 2]].rename_axis("user"), [5, 1, 2]),
         (lambda frame: frame.assign(id=range(10)).iloc[[5, 1, 2]].reset_index(drop=True), [5, 1, 2]),
-        (lambda frame: frame.assign(userId=range(10), seen=1).iloc[[5, 1]].reset_index(drop=True), [5, 1]),
-        (lambda frame: frame.assign(item_id=range(10)).iloc[[5, 1, 2]].set_axis([0, 1, 3]), [5, 1, 2]),
+        (lambda frame: frame.assign(userId=range(10), seen=True).iloc[[5, 1]].reset_index(drop=True), [5, 1]),
     ],
 )
 def test_frames_of_pandas(edit, ids):
@@ -227,7 +236,7 @@ def test_frames_of_pandas(edit, ids):
 
 
 @pytest.mark.parametrize(
-    ("column", "words"), [({"sku": [9, 8, 7, 6]}, "ambiguous"), ({"sku_id": list("abcd")}, "integers")]
+    ("column", "words"), [({"sku": [9, 8, 7, 6]}, "ambiguous"), ({"sku_id": list("abcd")}, "ambiguous")]
 )
 def test_the_row_numbers_of_a_filtered_frame_do_not_win_over_its_columns(column, words):
     pd.DataFrame({**column, "embedding": list(ROWS[:4])}).iloc[[0, 1, 3]].to_parquet("rows.parquet")
@@ -465,6 +474,6 @@ def test_the_mark_of_nan_goes_with_the_rows():
         return any("NaN" in note.message for note in ckpt.inspect("out").notes)
 
     assert is_marked("nan", parquet(id=[1, 2], embedding=TWO))
-    assert is_marked("in", "nan")
+    refused("holds NaN", set="t=nan", dry_run=True)
     assert not is_marked("nan", parquet(id=ORDER, embedding=list(ROWS)))
     assert not is_marked("nan", "in")

@@ -79,15 +79,24 @@ def test_another_shape_is_refused_before_anything_changes(tmp_path, rows):
     assert not state["first"].any() and state["epoch"] == 0
 
 
+@pytest.mark.parametrize("size", [2, 300_000])
+def test_a_load_does_not_make_finite_weights_infinite(tmp_path, size):
+    ckpt.save(tmp_path / "a", {"model": {"first": torch.ones(2), "w": torch.full((size,), -1e5)}})
+    state = {"model": {"first": torch.zeros(2), "w": torch.zeros(size).half()}}
+    with pytest.raises(ckpt.CheckpointError, match=r"'model\.w' would get the value -100000") as caught:
+        ckpt.load(tmp_path / "a", state, strict=False)
+    assert "partly overwritten" in str(caught.value) if size > 2 else not any(map(torch.any, state["model"].values()))
+
+
 def test_strictness_and_the_report(tmp_path):
-    ckpt.save(tmp_path / "a", {"model": {"w": rand(2) * 1e6, "old": rand(2)}, "optim": {"x": 1}})
+    ckpt.save(tmp_path / "a", {"model": {"w": rand(2), "old": rand(2)}, "optim": {"x": 1}})
     state = {"model": {"w": torch.zeros(2).half(), "new": torch.zeros(2)}}
     with pytest.raises(ckpt.CheckpointError, match=r"lacks model\.new.*nothing here takes model\.old "):
         ckpt.load(tmp_path / "a", state)
     with pytest.warns(ckpt.CheckpointWarning) as caught:
         report = ckpt.load(tmp_path / "a", state, strict=False)
     assert (report.missing, report.unused, report.cast) == (["model.new"], ["model.old", "optim.x"], ["model.w"])
-    assert torch.equal(state["model"]["w"], (rand(2) * 1e6).half()) and "2 values overflow" in str(caught[-1].message)
+    assert torch.equal(state["model"]["w"], rand(2).half()) and "float16" in str(caught[-1].message)
     with pytest.raises(ckpt.CheckpointError, match="cannot become int64"):
         ckpt.load(tmp_path / "a", {"model": {"w": torch.zeros(2).long()}}, strict=False)
 

@@ -56,7 +56,7 @@ class RowDifference(msgspec.Struct, frozen=True):
 class Stats(msgspec.Struct):
     """What one worker has counted, or several together. The dicts go by the tensor's key."""
 
-    overflows: dict[str, int] = {}  # finite values that a cast has made infinite
+    overflows: dict[str, int] = {}  # the values of masks that a cast has made infinite
     quantization_errors: dict[str, QuantizationError] = {}
     differences: dict[str, RowDifference] = {}
     unchecked: int = 0  # chunks or files that have no checksum

@@ -1,5 +1,6 @@
 """Finds the files of a source of rows that is no checkpoint, and notices when they change."""
 
+from collections.abc import Collection
 from contextlib import closing
 
 from ckpt.core.errors import IncompleteError, SourceChangedError, UnsupportedError, UsageError
@@ -47,13 +48,18 @@ class RowFiles:
                 "Run it again once nothing writes there."
             )
 
-    def rows(self) -> RowSource:
-        """Opens them as a table's rows."""
-        if self.location in self.listing and not _is_parquet(self.location):
+    @property
+    def is_parquet(self) -> bool:
+        return self.location not in self.listing or _is_parquet(self.location)
+
+    def rows(self, tables: Collection[str], id_column: str | None) -> RowSource:
+        """Opens them as the rows of the tables with these names."""
+        if not self.is_parquet:
             if npy.ids_beside(self.location) in self.listing:
                 return npy.NpyRowsWithIds(self.location)
             return ArrayRows(str(self.location), npy.open_npy(self.location))
         try:
+            from ckpt.table_files.reading.ids import IdRequest
             from ckpt.table_files.reading.parquet import ParquetRows
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] != "pyarrow":
@@ -61,7 +67,8 @@ class RowFiles:
             raise UnsupportedError(
                 f"{self.location} is Parquet, which needs pyarrow. Run `pip install 'torchrec-ckpt[parquet]'`."
             ) from None
-        return ParquetRows(self.location, {file: info.size for file, info in self.listing.items()})
+        sizes = {file: info.size for file, info in self.listing.items()}
+        return ParquetRows(self.location, sizes, IdRequest(tables, id_column))
 
 
 def is_row_file(file: Location) -> bool:

@@ -82,7 +82,7 @@ class NpyRowsWithIds(ListedRows):
         self.dtypes = [self._rows.dtype]
         self.assumptions = [f"the ids of the rows are taken from {ids_file}"]
 
-    def require_width(self, table: Table) -> None:
+    def require_fit(self, table: Table, context: Context) -> None:
         if self._rows.shape[1] != table.dim:
             raise width_error(table, self.name, self._rows.shape[1])
 

@@ -1,7 +1,9 @@
 """Rows in a Parquet file, or in a folder of parts. Importing this module imports pyarrow."""
 
 import functools
+import io
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,20 +13,24 @@ import pyarrow.parquet as pq
 from ckpt.core.arrays import Array
 from ckpt.core.background import overlapped
 from ckpt.core.boxes import boundaries
-from ckpt.core.errors import UsageError, parsing
+from ckpt.core.errors import UnsupportedError, UsageError, parsing
 from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
 from ckpt.core.text import MiB
 from ckpt.formats.codecs.streams import ExtentFile
 from ckpt.storage.location import Location
-from ckpt.table_files.reading.columns import Columns, choose_columns
+from ckpt.table_files.reading.columns import VectorColumn, choose_vectors
+from ckpt.table_files.reading.ids import INDEX, IdRequest, Ids, ambiguous_ids, choose_ids
+from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import Table
 from ckpt.transforms.rows.set_rows import ListedRows, width_error
 from ckpt.transforms.rows.shuffle import Batch, Feed
 
 _BUFFER_BYTES = MiB  # without a buffer, pyarrow reads a row group's column whole, and that may be the whole table
 _IDS_IN_A_BATCH = 1 << 17
+_SAMPLED_ROWS = 256
+_INT128 = pa.binary(16)  # as polars stores it: little-endian, like Arrow's decimals
 _BYTES_PER_VALUE = 16  # while it is decoded: the value, and its levels of definition and repetition
 
 
@@ -32,7 +38,8 @@ class _PartFile(NamedTuple):
     file: Location
     size: int
     metadata: Any
-    columns: Columns
+    vectors: VectorColumn
+    ids: Ids
 
 
 class _Stretch(NamedTuple):
@@ -50,38 +57,56 @@ class ParquetRows(ListedRows):
     Args:
         location: The file, or the folder that holds them.
         sizes: The size of each file, in the order in which rows without ids follow each other.
+        request: What decides where the ids are.
     """
 
-    def __init__(self, location: Location, sizes: dict[Location, int]) -> None:
+    def __init__(self, location: Location, sizes: dict[Location, int], request: IdRequest) -> None:
+        def open_part(file: Location) -> _PartFile | None:
+            folders = file.path.removeprefix(location.path).split("/")[:-1]
+            return _open_part(file, sizes[file], request, [name.partition("=")[0] for name in folders if "=" in name])
+
         self.name = str(location)
-        parts = overlapped(lambda file: _open_part(file, sizes[file]), list(sizes), location.requests)
-        self._parts = [part for part in parts if part]
+        self._parts = [part for part in overlapped(open_part, list(sizes), location.requests) if part]
         if not self._parts:
             raise UsageError(f"{location} has no rows. Check the job that wrote it.")
         self.count = sum(part.metadata.num_rows for part in self._parts)
-        self.has_ids = any(part.columns.has_ids for part in self._parts)
-        self.dtypes = list(dict.fromkeys(part.columns.dtype for part in self._parts))
+        self.has_ids = any(part.ids.are_given for part in self._parts)
+        self.dtypes = list(dict.fromkeys(part.vectors.dtype for part in self._parts))
+        ids = self._parts[0].ids
         if self.has_ids:
             self._require_like_columns()
-            self.assumptions = sorted({part.columns.assumption for part in self._parts} - {""})
+            place = "the pandas index" if ids.is_index else f"the column {ids.name!r}"
+            assumption = f"{place} is taken for the ids"
         else:
             if len({part.file.parent for part in self._parts}) > 1:
                 raise UsageError(
                     f"{location} has parts in several folders, and no ids to order them. Add a column `id`."
                 )
-            self.assumptions = [f"{location} has no id column, so its rows are taken in their order"]
+            assumption = f"{location} has no id column, so its rows are taken in their order"
+        self.assumptions = [] if ids.is_named else [assumption]
 
     def _require_like_columns(self) -> None:
-        model = next(part for part in self._parts if part.columns.has_ids)
+        model = next(part for part in self._parts if part.ids.are_given)
         for part in self._parts:
-            has_any = part.columns.id is not None or part.columns.id_range is not None
-            if not has_any or part.columns.assumption != model.columns.assumption:
+            if part.ids.name.strip().lower() != model.ids.name.strip().lower():
                 raise UsageError(f"{part.file} lacks the ids that {model.file} has. Give all parts a column `id`.")
 
-    def require_width(self, table: Table) -> None:
+    def require_fit(self, table: Table, context: Context) -> None:
         for part in self._parts:
-            if part.columns.width not in (None, table.dim):
-                raise width_error(table, str(part.file), part.columns.width or 0)
+            if part.vectors.width not in (None, table.dim):
+                raise width_error(table, str(part.file), part.vectors.width or 0)
+        could_go_by_order = self.count == table.rows and not id_map_of(table)
+        if could_go_by_order and any(part.ids.rivals_order for part in self._parts) and not self._is_in_order(context):
+            raise ambiguous_ids(self.name, [self._parts[0].ids.name])
+
+    def _is_in_order(self, context: Context) -> bool:
+        """Whether each id is the place of its row, so that the two readings agree."""
+        place = 0
+        for ids in self.ids(context):
+            if not np.array_equal(ids, np.arange(place, place + len(ids))):
+                return False
+            place += len(ids)
+        return True
 
     def ids(self, context: Context) -> Iterator[Array]:
         for stretch in self._stretches(_IDS_IN_A_BATCH):
@@ -124,46 +149,92 @@ class ParquetRows(ListedRows):
 
     def _read(self, stretch: _Stretch, height: int, *, with_vectors: bool) -> Iterator[tuple[Array, Any]]:
         """Yields ids, and their vectors as an Arrow array if those are wanted."""
-        file, size, metadata, columns = stretch.part
-        names = [] if columns.id is None else [columns.id]
+        file, size, metadata, vectors, reading = stretch.part
+        names = [] if reading.column is None else [reading.column]
         if with_vectors:
-            names.append(columns.vector)
+            names.append(vectors.name)
         implied = range(stretch.place, stretch.place + _count(stretch))
-        if self.has_ids and columns.id_range is not None:
-            implied = columns.id_range[stretch.first : stretch.first + len(implied)]
+        if self.has_ids and reading.numbers is not None:
+            implied = reading.numbers[stretch.first : stretch.first + len(implied)]
         if not names:
             for start in range(0, len(implied), height):
                 yield _as_array(implied[start : start + height]), None
             return
 
         done = 0
-        with Reader() as file_reader, parsing(file):
+        with Reader() as file_reader, _parsing_parquet(file):
             stream = ExtentFile(Extent(file, 0, size), file_reader)
             reader = pq.ParquetFile(
                 stream, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
             for batch in reader.iter_batches(height, stretch.groups, names, use_threads=False):
-                if columns.id is None:
+                if reading.column is None:
                     ids = _as_array(implied[done : done + len(batch)])
                 else:
-                    ids = _as_ids(batch.column(columns.id), file, stretch.first + done)
+                    ids = _as_ids(batch.column(reading.column), file, stretch.first + done)
                 done += len(batch)
                 if len(batch):
-                    yield ids, batch.column(columns.vector) if with_vectors else None
+                    yield ids, batch.column(vectors.name) if with_vectors else None
             if done != len(implied):
                 raise ValueError(f"its row groups hold {done:,} rows of {len(implied):,}")
 
 
-def _open_part(file: Location, size: int) -> _PartFile | None:
+@contextmanager
+def _parsing_parquet(file: Location) -> Iterator[None]:
+    """What pyarrow has not implemented is no damage."""
+    with parsing(file):
+        try:
+            yield
+        except pa.ArrowNotImplementedError as error:
+            raise UnsupportedError(
+                f"pyarrow cannot read {file} ({error}). Write it with only int64 ids and lists of floats."
+            ) from error
+
+
+def _open_part(file: Location, size: int, request: IdRequest, partition_keys: Sequence[str]) -> _PartFile | None:
     """Returns None for a part without rows, whose columns need not have types."""
-    with Reader() as file_reader, parsing(file):
+    with Reader() as file_reader, _parsing_parquet(file):
         stream = ExtentFile(Extent(file, 0, size), file_reader)
-        reader = pq.ParquetFile(stream)
-        if not reader.metadata.num_rows:
+        has_int128 = False
+        try:
+            reader = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        except pa.ArrowNotImplementedError as error:
+            has_int128 = "more than 64 bits" in str(error)
+            metadata = _without_arrow_schema(file, size, file_reader)
+            reader = pq.ParquetFile(stream, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        rows = reader.metadata.num_rows
+        if not rows:
             return None
-        return _PartFile(
-            file, size, reader.metadata, choose_columns(str(file), reader.schema_arrow, reader.metadata.num_rows)
-        )
+
+        def first_values(column: str) -> list[Any]:
+            batches = reader.iter_batches(_SAMPLED_ROWS, columns=[column], use_threads=False)
+            return list(next(batches).column(0).to_pylist())
+
+        schema = reader.schema_arrow
+        vectors = choose_vectors(str(file), schema)
+        others = schema.remove(schema.get_field_index(vectors.name))
+        ids = choose_ids(str(file), others, rows, request, partition_keys=partition_keys, first_values=first_values)
+        if ids.column is not None:
+            _require_integers(file, ids, schema.field(ids.column).type, has_int128)
+        return _PartFile(file, size, reader.metadata, vectors, ids)
+
+
+def _without_arrow_schema(file: Location, size: int, reader: Reader) -> Any:
+    """Returns a file's metadata with Parquet's own types. polars records Arrow types that pyarrow does not know."""
+    length = int.from_bytes(reader.read(file, size - 8, 4), "little")
+    footer = reader.read(file, size - 8 - length, length + 8)
+    return pq.read_metadata(io.BytesIO(b"PAR1" + footer.replace(b"ARROW:schema", b"ARROW:unused")))
+
+
+def _require_integers(file: Location, ids: Ids, kind: Any, has_int128: bool) -> None:
+    is_whole_decimal = pa.types.is_decimal(kind) and kind.scale == 0
+    if pa.types.is_integer(kind) or is_whole_decimal or (has_int128 and kind == _INT128):
+        return
+    what = "pandas index" if ids.name == INDEX else f"column {ids.name!r}"
+    raise UsageError(
+        f"The {what} of {file} holds {kind}, and ids are integers. Cast it to int64, or say where the ids are with "
+        "--id-column (in Python, id_column=): in another column, or @order if the rows are in the table's order."
+    )
 
 
 def _count(stretch: _Stretch) -> int:
@@ -177,7 +248,15 @@ def _as_array(numbers: range) -> Array:
 def _as_ids(column: Any, file: Location, first: int) -> Array:
     if column.null_count:
         raise UsageError(f"The id of row {first + _first_null(column):,} of {file} is null. Leave out such rows.")
-    return _values(column)
+    if pa.types.is_integer(column.type):
+        return _values(column)
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.decimal128(38, 0))
+    low, high = np.frombuffer(column.buffers()[1], "<i8", 2 * len(column), 16 * column.offset).reshape(-1, 2).T
+    too_wide = np.flatnonzero(high != low >> 63)
+    if len(too_wide):
+        raise UsageError(f"The id of row {first + too_wide[0]:,} of {file} is beyond int64. Leave out such rows.")
+    return np.array(low, np.int64)
 
 
 def _as_rows(vectors: Any, ids: Array, file: Location, table: Table) -> Array:

@@ -105,6 +105,25 @@ def quantize_rows(table: Table, rows: Array, values: Array, bits: int, context: 
     return {"": fused[:, :-4], QSCALE: fused[:, -4:-2].view(_HALF), QBIAS: fused[:, -2:].view(_HALF)}
 
 
+def require_quantizable(table: Table, values: Array, rows: range) -> None:
+    """Refuses these rows of a table if `quantize` would."""
+    with np.errstate(all="ignore"):
+        floats = values.astype(_FLOAT, copy=False)
+        if not (floats.min() >= -_LARGEST_HALF and floats.max() <= _LARGEST_HALF):
+            _refuse_unrepresentable(table, floats.min(axis=1, keepdims=True), floats.max(axis=1, keepdims=True), rows)
+
+
+def _refuse_unrepresentable(table: Table, low: Array, high: Array, rows: range | Array) -> None:
+    bad = np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))
+    if len(bad):
+        worst = max(low[bad[0], 0], high[bad[0], 0], key=abs)
+        value = "NaN" if np.isnan(worst) else f"{worst:g}, which is beyond fp16"
+        raise CheckpointError(
+            f"Table {table.full_name!r} cannot be quantized: row {rows[bad[0]]} holds {value}. "
+            "Its training has probably diverged; use an earlier checkpoint."
+        )
+
+
 class _FusedRows(LazyTensor):
     """Each row's bytes, then its scale and its bias. It is read in whole rows."""
 
@@ -142,7 +161,7 @@ class _Quantizer:
         low = values.min(axis=1, keepdims=True)
         high = values.max(axis=1, keepdims=True)
         top = 2**self._bits - 1
-        self._refuse_unrepresentable(low, high, rows)
+        _refuse_unrepresentable(self._table, low, high, rows)
         bias = low.astype(_HALF)
         scale = ((high - bias.astype(_FLOAT)) / _FLOAT.type(top)).astype(_HALF)
         scale[scale == 0] = 1
@@ -156,16 +175,6 @@ class _Quantizer:
         out[:, -2:] = bias.view(BYTE)
         values *= scale.astype(_FLOAT)
         self._record_errors(values, context)
-
-    def _refuse_unrepresentable(self, low: Array, high: Array, rows: range | Array) -> None:
-        bad = np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))
-        if len(bad):
-            worst = max(low[bad[0], 0], high[bad[0], 0], key=abs)
-            value = "NaN" if np.isnan(worst) else f"{worst:g}, which is beyond fp16"
-            raise CheckpointError(
-                f"Table {self._table.full_name!r} cannot be quantized: row {rows[bad[0]]} holds {value}. "
-                "Its training has probably diverged; use an earlier checkpoint."
-            )
 
     def _record_errors(self, errors: Array, context: Context) -> None:
         flat = errors.reshape(-1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import Array, DType, is_float
+from ckpt.core.arrays import Array, DType, is_finite, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
@@ -103,8 +103,8 @@ class ListedRows(RowSource):
     assumptions: list[str]
 
     @abstractmethod
-    def require_width(self, table: Table) -> None:
-        """Refuses rows of another width than the table's, as far as that shows without reading them."""
+    def require_fit(self, table: Table, context: Context) -> None:
+        """Refuses rows that do not fit the table, as far as that shows without reading their vectors."""
 
     @abstractmethod
     def ids(self, context: Context) -> Iterator[Array]:
@@ -115,7 +115,7 @@ class ListedRows(RowSource):
         """Yields feeds of about `height` rows or more, each with its count. Their batches are small, and as stored."""
 
     def edit(self, catalog: TableCatalog, table: Table, shuffles: Shuffles, context: Context) -> NewRows:
-        self.require_width(table)
+        self.require_fit(table, context)
         if not self.has_ids:
             _require_whole(table, f"{self.name}, which has no id column,", self.count)
         finder = RowFinder(catalog, table, self.name, context)
@@ -124,7 +124,7 @@ class ListedRows(RowSource):
 
         def feeds(height: int) -> Iterator[Feed]:
             for count, feed in self.feeds(table, height):
-                yield functools.partial(_batches, table.key, old, finder, feed, min(count, height))
+                yield functools.partial(_batches, self.name, table.key, old, finder, feed, min(count, height))
 
         is_whole = self.count == table.rows
         weight = shuffles.add(table.key, old, is_given, feeds)
@@ -138,7 +138,7 @@ class ListedRows(RowSource):
 
 
 def _batches(
-    key: str, weight: LazyTensor, finder: RowFinder, feed: Feed, height: int, context: Context
+    name: str, key: str, weight: LazyTensor, finder: RowFinder, feed: Feed, height: int, context: Context
 ) -> Iterator[Batch]:
     """Collects a feed's small batches into ones of `height` rows, with row numbers and in the weight's dtype."""
     numbers = np.empty(height, np.int64)
@@ -150,6 +150,7 @@ def _batches(
                 numbers[count : count + taken] = finder.rows_of(ids[:taken])
                 part = in_dtype(key, ArrayTensor(values[:taken]), weight.dtype)
                 part.read(Box.whole(part.shape), rows[count : count + taken], context)
+                _require_finite(name, rows[count : count + taken], ids, "the vector of id")
                 count += taken
                 ids = ids[taken:]
                 values = values[taken:]
@@ -168,7 +169,25 @@ def whole_weight(catalog: TableCatalog, table: Table, name: str, rows: LazyTenso
     _require_whole(table, name, rows.shape[0])
     dtype = catalog.tensor(table.key).dtype
     notes = [_replaced_note(table, name, table.rows), *cast_notes(table.key, name, rows.dtype, dtype)]
-    return in_dtype(table.key, rows, dtype), notes
+    return FiniteRows(name, in_dtype(table.key, rows, dtype)), notes
+
+
+class FiniteRows(DerivedTensor):
+    """Rows that come into a checkpoint from `name`. Reading one with NaN or infinity is an error."""
+
+    def __init__(self, name: str, source: LazyTensor) -> None:
+        super().__init__(source)
+        self._name = name
+
+    def read(self, box: Box, out: Array, context: Context) -> None:
+        self.source.read(box, out, context)
+        _require_finite(self._name, out, box.rows, "row")
+
+
+def _require_finite(name: str, rows: Array, numbers: Array | range, called: str) -> None:
+    if not is_finite(rows):
+        first = np.isfinite(rows).reshape(len(rows), -1).all(axis=1).argmin()
+        raise UsageError(f"{name} holds NaN or infinity in {called} {numbers[int(first)]}. Give finite values.")
 
 
 def require_vectors(name: str, rows: LazyTensor) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ckpt.core.arrays import is_float
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
@@ -16,7 +17,7 @@ from ckpt.transforms.blocks import require_same_count
 from ckpt.transforms.dtypes import with_dtype
 from ckpt.transforms.edits import TableEdit
 from ckpt.transforms.rows.row_edits import require_float_rows
-from ckpt.transforms.rows.set_rows import NewRows, RowSource, whole_weight, zeroed_states
+from ckpt.transforms.rows.set_rows import FiniteRows, NewRows, RowSource, whole_weight, zeroed_states
 from ckpt.transforms.rows.shuffle import Shuffles
 
 
@@ -35,6 +36,8 @@ class SavedRows(RowSource):
                 f"Table {table.full_name!r} cannot be taken from {self.name}: it is a managed-collision table, so an "
                 "id has different rows in the two. Write it to Parquet with `ckpt export`, and --set it from that."
             )
+        if old.key in self._saved.non_finite:
+            raise UsageError(f"{old.full_name} in {self.name} holds NaN or infinity. Take it from an earlier step.")
         weight, notes = whole_weight(catalog, table, f"{old.full_name} in {self.name}", self._saved.tensor(old.key))
         tensors = {table.key: weight}
         saved_parameters = by_parameter(old)
@@ -46,7 +49,7 @@ class SavedRows(RowSource):
             states, state_notes = self._states(catalog, saved or replace(old, states=()), new, context)
             tensors.update(states)
             notes += state_notes
-        return NewRows(TableEdit(table, tensors, notes=notes), non_finite=old.key in self._saved.non_finite)
+        return NewRows(TableEdit(table, tensors, notes=notes), non_finite=False)
 
     def same_table(self, table: Table) -> Table:
         """Returns the saved table of this name whose module path ends most like the table's."""
@@ -112,6 +115,8 @@ class SavedRows(RowSource):
         if tensor.dtype != own.dtype:
             tensor, note = with_dtype(wanted.key, tensor, own.dtype, context, is_table=False)
             notes.append(note)
+        if wanted.form not in COUNTERS and is_float(tensor.dtype):
+            tensor = FiniteRows(f"{state.key} in {self.name}", tensor)
         return tensor, notes
 
 

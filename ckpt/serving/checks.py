@@ -1,0 +1,60 @@
+"""Refuses the values that a model cannot be served with, as they are read."""
+
+from torch import nn
+
+from ckpt.core.arrays import Array, is_finite, is_float
+from ckpt.core.boxes import Box
+from ckpt.core.errors import CheckpointError
+from ckpt.core.reading.context import Context
+from ckpt.live.tensors import LiveTensor
+from ckpt.storage.location import Location
+from ckpt.tables.classify import is_running_statistic
+from ckpt.tables.table import Table
+from ckpt.transforms.rows.quantize import require_quantizable
+
+
+def weights_of(model: nn.Module) -> list[str]:
+    """Returns the keys of the parameters and running statistics. Other buffers, such as masks, may be infinite."""
+    entries = model.state_dict(keep_vars=True)
+    return [key for key, value in entries.items() if isinstance(value, nn.Parameter) or is_running_statistic(key)]
+
+
+def require_finite(key: str, location: Location, values: Array) -> None:
+    if is_float(values.dtype) and not is_finite(values):
+        raise CheckpointError(f"Cannot serve {location}: {key!r} holds NaN or infinity. Use an earlier checkpoint.")
+
+
+class FiniteTarget:
+    """Checks values on their way to a target. Without a target, they are only read."""
+
+    is_on_device = False
+
+    def __init__(self, key: str, location: Location, target: LiveTensor | None, *, must_be_finite: bool) -> None:
+        self._key = key
+        self._location = location
+        self._target = target
+        self._must_be_finite = must_be_finite
+
+    def view(self, box: Box) -> None:
+        return None
+
+    def write(self, box: Box, values: Array, context: Context) -> None:
+        if self._must_be_finite:
+            require_finite(self._key, self._location, values)
+        if self._target is not None:
+            self._target.write(box, values, context)
+
+
+class QuantizableRows:
+    """A target that keeps nothing, and refuses the rows of a float table that quantizing it would."""
+
+    is_on_device = False
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def view(self, box: Box) -> None:
+        return None
+
+    def write(self, box: Box, values: Array, context: Context) -> None:
+        require_quantizable(self._table, values, box.rows)
