@@ -175,7 +175,10 @@ def _placement_problem(sharding: TableSharding, topology: Topology) -> str:
     if kind == TABLE_COLUMN_WISE and len({rank // node_size for rank in ranks}) > 1:
         return f"its ranks must lie on one node of {node_size}"
     if kind == GRID_SHARD and (blocks * node_size > topology.group_size or len(set(sharding.widths)) > 1):
-        return f"its {blocks} column blocks must be equal and have a node of {node_size} ranks each; change that size"
+        return (
+            f"its {blocks} column blocks must be equal and have a node of {node_size} ranks each; "
+            "`ckpt plan` and `ckpt reshard` take --node-size"
+        )
     if row_shards > 1 and not _is_in_aligned_runs(ranks, row_shards):
         return f"its row shards must lie on {row_shards} consecutive ranks, starting at a multiple of {row_shards}"
     return ""
