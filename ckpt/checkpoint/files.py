@@ -4,15 +4,18 @@ import functools
 import posixpath
 import re
 
-from ckpt.core.errors import IncompleteError, SourceChangedError, some
+from ckpt.core.errors import DamagedError, IncompleteError, SourceChangedError, some
+from ckpt.core.reading.blobs import Payload
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.digest import digest_of
 from ckpt.formats.names import is_leftover, is_scratch
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE
 from ckpt.formats.source import Source
 from ckpt.storage.store import Info
+from ckpt.tables.dumps import is_dump_file
 
 _LOG_FILE = re.compile(r"\.(log|out|err|jsonl)$|tfevents")
+_BINARY_STATE = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors", ".npy", ".distcp")
 
 
 class StoredFiles:
@@ -67,6 +70,33 @@ class StoredFiles:
         if source.manifest is None or not source.owns_folder or (source.manifest.parts and not source.parts):
             return []
         return source.manifest.side_files
+
+    def payload(self, name: str) -> Payload:
+        """Returns any one of its files, with the checksum that the manifest has of all its bytes, if any.
+
+        People edit a configuration and jobs add to a log, so another size ends a side file's checksum.
+        """
+        file = self.source.folder / name
+        problem = self.resize_problem(name)
+        if problem:
+            raise DamagedError(f"{file} {problem}. Restore it, or move it out of the checkpoint.")
+        size = self.listing[name].size
+        manifest = self.source.manifest
+        if manifest and name in manifest.files:
+            return Payload(file, 0, size, manifest.files[name].crc32, name)
+        recorded = self.source.side_payloads.get(name)
+        if recorded and recorded.size == size:
+            return recorded
+        return Payload(file, 0, size, None, name)
+
+    def resize_problem(self, name: str) -> str:
+        """Says if saved state or an array of a dump, which nobody edits, no longer has its recorded size."""
+        recorded = self.source.side_payloads.get(name)
+        size = self.listing[name].size
+        is_state = name.endswith(_BINARY_STATE) or (is_dump_file(name) and not name.endswith(".json"))
+        if is_state and recorded and recorded.size != size:
+            return f"has a size of {size:,} bytes, and was written with {recorded.size:,}"
+        return ""
 
     def problem(self, name: str) -> str:
         """Says what is wrong with a data file, as far as its size shows. Empty if nothing is."""

@@ -16,6 +16,7 @@ from ckpt.checkpoint.registry import read_source
 from ckpt.checkpoint.replicas import divergence, is_learned, no_single_value, replicated_keys, with_rank_copies
 from ckpt.core.errors import CheckpointError, IncompleteError, StorageError
 from ckpt.core.notes import INEXACT, Note
+from ckpt.core.reading.checksums import check_whole, crc32
 from ckpt.core.tensors.catalog import Catalog, Globals
 from ckpt.core.tensors.records import copied_key
 from ckpt.core.text import MiB
@@ -103,7 +104,7 @@ class Checkpoint:
 
     def _with_tables(self, stored: Catalog) -> tuple[TableCatalog, list[Note]]:
         manifest = self.manifest
-        side_files = list(self._files_beside)
+        side_files = list(self.files_beside)
         if manifest is None:
             with paused_gc():
                 return recognize(stored, Topology(self.source.world_size), side_files=side_files, stated=self._stated)
@@ -154,8 +155,10 @@ class Checkpoint:
         size = self.files.side_files.get(TRAINER_PLAN)
         if size is None or size > _MAX_PLAN_BYTES:
             return None
+        data = (self.source.folder / TRAINER_PLAN).read_bytes(limit=_MAX_PLAN_BYTES)
+        check_whole(self.files.payload(TRAINER_PLAN), crc32(data))
         try:
-            return TrainerPlan(json.loads((self.source.folder / TRAINER_PLAN).read_bytes(limit=_MAX_PLAN_BYTES)))
+            return TrainerPlan(json.loads(data))
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             return error
 
@@ -168,14 +171,15 @@ class Checkpoint:
     @functools.cached_property
     def dumps(self) -> list[Dump]:
         """The dumps of dynamic tables in and beside it."""
-        return find_dumps(self._files_beside)
+        return find_dumps(self.files_beside)
 
     def open_dump(self, dump: Dump) -> StoredDump:
         """Returns the reader of one of its dumps, or raises if its files do not fit together."""
-        return open_dump(dump, self.source.folder, self._files_beside)
+        return open_dump(dump, self.source.folder, self.files_beside, self.source.side_payloads)
 
     @functools.cached_property
-    def _files_beside(self) -> dict[str, int]:
+    def files_beside(self) -> dict[str, int]:
+        """The sizes of its side files, and of the files of neighbouring dumps."""
         if self.source.format == DUMP_FOLDER.name:
             return self.files.side_files
         return {**self.files.side_files, **neighbouring_dump_files(self.source.folder)}

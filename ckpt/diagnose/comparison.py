@@ -176,8 +176,8 @@ def _compare_side_files(left: Checkpoint, right: Checkpoint, resources: Resource
     different = []
     with resources.context() as context:
         for name in sorted(a.keys() & b.keys()):
-            files = (side.source.folder / name for side in (left, right))
-            if a[name] != b[name] or len({context.reader.crc(file, 0, a[name]) for file in files}) > 1:
+            files = [side.files.payload(name) for side in (left, right)]
+            if a[name] != b[name] or len({context.reader.checked_crc(file) for file in files}) > 1:
                 different.append(name)
     notes = []
     for label, names in (("A", a.keys() - b.keys()), ("B", b.keys() - a.keys())):

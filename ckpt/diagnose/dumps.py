@@ -1,6 +1,7 @@
 """What `inspect`, `verify` and `diff` ask of dynamic tables."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,17 +82,26 @@ def _summary(stored: StoredDump, key: str | None) -> DynamicSummary:
 
 
 def check_dumps(
-    checkpoint: Checkpoint, resources: Resources, team: Team, progress: Progress | None
+    checkpoint: Checkpoint, resources: Resources, team: Team, progress: Progress | None, corrupt: Collection[str]
 ) -> tuple[list[Finding], list[Note]]:
-    """Checks the sizes of each dump's files, and that every key is on its rank and there only once."""
+    """Checks the sizes of each dump's files, and that every key is on its rank and there only once.
+
+    Args:
+        corrupt: the files that have failed their checksums. The keys of such a dump are not read.
+    """
     opened, findings = _open_all(checkpoint)
+    findings = [finding for finding in findings if finding.file not in corrupt]
+    recorded = checkpoint.source.side_payloads
+    corrupt_names = {name for name, payload in recorded.items() if str(payload.blob) in corrupt}
+    opened = [stored for stored in opened if corrupt_names.isdisjoint(stored.dump.files)]
     notes = []
     for report in check_keys([(stored, stored.world_size) for stored in opened], resources, team, progress):
         findings += report.findings
         notes += report.notes
     for stored in opened:
-        message = "a dump has no checksums, so only its keys and the sizes of its files are checked"
-        notes.append(Note("unchecked", stored.dump.full_name, message))
+        if not stored.has_checksums:
+            message = "this dump has no checksums, so only its keys and the sizes of its files are checked"
+            notes.append(Note("unchecked", stored.dump.full_name, message))
     return findings, notes
 
 

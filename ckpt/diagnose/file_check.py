@@ -1,4 +1,4 @@
-"""The unit that verifies one data file."""
+"""The units that verify one file."""
 
 from typing import NamedTuple
 
@@ -84,12 +84,7 @@ class FileCheck:
     def _payload_crc(self, payload: Payload, reader: Reader, advance: Advance) -> int:
         extent = Extent(payload.blob, payload.start, payload.start + payload.size)
         if extent not in self._crcs:
-            parts = []
-            for start in range(extent.start, extent.stop, _PROGRESS_BYTES):
-                size = min(_PROGRESS_BYTES, extent.stop - start)
-                parts.append((reader.crc(extent.blob, start, start + size), size))
-                advance(size)
-            self._crcs[extent] = combine(parts)
+            self._crcs[extent] = _crc_of(payload, reader, advance)
         return self._crcs[extent]
 
     def _file_crc(self, reader: Reader) -> int:
@@ -101,6 +96,31 @@ class FileCheck:
             crc = self._crcs[extent] if extent in self._crcs else reader.crc(*extent)
             parts.append((crc, extent.stop - extent.start))
         return combine(parts)
+
+
+class SideFileCheck:
+    """Checks a side file against its CRC in the manifest."""
+
+    memory = 0
+
+    def __init__(self, payload: Payload) -> None:
+        self.nbytes = payload.size
+        self._payload = payload
+
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        if _crc_of(self._payload, context.reader, advance) == self._payload.crc:
+            return Receipt()
+        return Receipt(findings=[Finding(str(self._payload.blob), [], _WRONG_CRC)])
+
+
+def _crc_of(payload: Payload, reader: Reader, advance: Advance) -> int:
+    parts = []
+    stop = payload.start + payload.size
+    for start in range(payload.start, stop, _PROGRESS_BYTES):
+        size = min(_PROGRESS_BYTES, stop - start)
+        parts.append((reader.crc(payload.blob, start, start + size), size))
+        advance(size)
+    return combine(parts)
 
 
 def _first_reads(item: ChunkItem | ValueItem) -> list[Extent]:

@@ -6,12 +6,12 @@ from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import DamagedError, IncompleteError, some
 from ckpt.core.notes import Note
-from ckpt.core.reading.blobs import Blob
+from ckpt.core.reading.blobs import Blob, Payload
 from ckpt.diagnose.delta_check import delta_findings
 from ckpt.diagnose.dumps import check_dumps, missing_dump_notes
-from ckpt.diagnose.file_check import ChunkItem, FileCheck, ValueItem
+from ckpt.diagnose.file_check import ChunkItem, FileCheck, SideFileCheck, ValueItem
 from ckpt.diagnose.id_maps import id_problems
-from ckpt.engine.pool import Progress, run_units
+from ckpt.engine.pool import Progress, Unit, run_units
 from ckpt.engine.ranks.launch import team_of
 from ckpt.engine.receipts import Finding, in_order, total_stats
 from ckpt.engine.resources import Resources
@@ -61,7 +61,9 @@ def verify(
     team = team_of(engine)
     checkpoint = Checkpoint(location, allow, or_dumps=True)
     chain, problems = _chain(checkpoint)
-    checks = [check for files in chain for check in _file_checks(files)]
+    checks: list[Unit] = [check for files in chain for check in _file_checks(files)]
+    side_payloads = _side_payloads(checkpoint)
+    checks += [SideFileCheck(payload) for payload in side_payloads.values()]
     share = {index: check for index, check in enumerate(checks) if index % team.size == team.rank}
     receipts = team.gather_and_broadcast(lambda: run_units(share, resources, progress), in_order)
     if not problems:
@@ -74,7 +76,8 @@ def verify(
         problems += team.run_on_rank0(lambda: delta_findings(checkpoint.source, resources))
         notes += checkpoint.divergence(checkpoint.source.catalog.entries)
         notes += missing_dump_notes(checkpoint.catalog)
-    dump_problems, dump_notes = check_dumps(checkpoint, resources, team, progress)
+    corrupt = {finding.file for finding in problems}
+    dump_problems, dump_notes = check_dumps(checkpoint, resources, team, progress, corrupt)
     problems += dump_problems
     notes += dump_notes
     dump_files = {name for dump in checkpoint.dumps for name in dump.files}
@@ -83,16 +86,26 @@ def verify(
         file = str(checkpoint.source.folder / name)
         if name not in checkpoint.files.listing and file not in reported:
             problems.append(Finding(file, [], "is missing, and was copied along"))
+        elif file not in reported and checkpoint.files.resize_problem(name):
+            problems.append(Finding(file, [], checkpoint.files.resize_problem(name)))
     unchecked = total_stats(receipts).unchecked
     if unchecked:
         message = f"{unchecked:,} stored chunks have no checksum, so for them it could check structure only"
         notes.append(Note("unchecked", "", message))
-    side_files = [name for name in checkpoint.files.side_files if name not in dump_files]
+    unread = {name: size for name, size in checkpoint.files.side_files.items() if name not in side_payloads}
+    side_files = [name for name in unread if name not in dump_files]
     if side_files:
-        notes.append(Note("unchecked", "", f"side files are not read: {some(side_files, 20)}"))
+        notes.append(Note("unchecked", "", f"side files without a checksum are not read: {some(side_files, 20)}"))
     sizes = [check.nbytes for check in checks]
-    sizes += [size for name, size in checkpoint.files.side_files.items() if name in dump_files]
+    sizes += [size for name, size in unread.items() if name in dump_files]
     return Verification(str(location), not problems, len(sizes), sum(sizes), problems, notes)
+
+
+def _side_payloads(checkpoint: Checkpoint) -> dict[str, Payload]:
+    """Returns the files in and beside it that have a checksum, and still the size that they were written with."""
+    recorded = checkpoint.source.side_payloads
+    sizes = checkpoint.files_beside
+    return {name: payload for name, payload in recorded.items() if sizes.get(name) == payload.size}
 
 
 def _chain(checkpoint: Checkpoint) -> tuple[list[StoredFiles], list[Finding]]:

@@ -18,6 +18,7 @@ from ckpt.dynamic import routing
 from ckpt.dynamic.reader import KEY, Records, RecordSpan, StoredDump
 from ckpt.dynamic.sorting import KeySorter, repeated
 from ckpt.engine.pool import Advance, CallUnit, Progress, run_units
+from ckpt.engine.receipts import settle
 from ckpt.engine.resources import Resources
 from ckpt.tables.dumps import FREQUENCIES, OPTIMIZER_VALUES, SCORES, VALUES
 
@@ -159,7 +160,9 @@ def _digest(
         for span in spans
         for part in span.cut(run_length)
     ]
-    run_units(dict(enumerate(units)), resources, progress)
+    receipts = run_units(dict(enumerate(units)), resources, progress)
+    with resources.context() as context:
+        settle(receipts.values(), [file for records, _ in sides for file in records.stored_tensors()], context)
 
 
 def _odd_factors(row_bytes: int) -> Array:

@@ -7,6 +7,8 @@ from typing import Any
 
 from ckpt.core.arrays import DTYPE_NAMES, DType, dtype_named
 from ckpt.core.errors import DamagedError, some
+from ckpt.core.reading.blobs import Payload
+from ckpt.core.reading.checksums import crc32
 from ckpt.core.text import MiB
 from ckpt.core.topology import MAX_WORLD_SIZE
 from ckpt.dynamic.reader import KEY, Column, Records, StoredDump
@@ -34,22 +36,24 @@ class DamagedDumpError(DamagedError):
         return DamagedDumpError(message, findings)
 
 
-def open_dump(dump: Dump, folder: Location, sizes: Mapping[str, int]) -> StoredDump:
+def open_dump(dump: Dump, folder: Location, sizes: Mapping[str, int], recorded: Mapping[str, Payload]) -> StoredDump:
     """Reads a dump's meta record, and none of its arrays.
 
     Args:
         dump: The names of its files.
         folder: The checkpoint's folder, from which those names start.
         sizes: The size of each file.
+        recorded: The files that have a checksum, as they were written.
 
     Raises:
         DamagedDumpError: With all that is wrong, if a file is missing or its size does not fit the others.
     """
-    return _Opener(dump, folder, sizes).open()
+    return _Opener(dump, folder, sizes, recorded).open()
 
 
 class _Opener:
-    def __init__(self, dump: Dump, folder: Location, sizes: Mapping[str, int]) -> None:
+    def __init__(self, dump: Dump, folder: Location, sizes: Mapping[str, int], recorded: Mapping[str, Payload]) -> None:
+        self._recorded = recorded
         self._dump = dump
         self._folder = folder
         self._sizes = sizes
@@ -95,6 +99,10 @@ class _Opener:
             self._report(path, "is missing, so the table's routing is unknown")
             return {}, b""
         data = self._locate(path).read_bytes(_MAX_META_BYTES)
+        recorded = self._recorded.get(path)
+        if recorded and recorded.size == len(data) and recorded.crc != crc32(data):  # another size shows an edit
+            self._report(path, "does not match its CRC")
+            return {}, b""
         try:
             meta = json.loads(data)
         except (ValueError, RecursionError) as error:
@@ -111,7 +119,7 @@ class _Opener:
         dim = meta.get("embedding_dim")
         stated = (dim,) if isinstance(dim, int) and dim > 0 else None
         values = self._column(VALUES, self._dtype(meta, "embedding_dtype"), counts, allowed=stated)
-        columns = {KEYS: Column(KEY, 1, self._locations(KEYS)), VALUES: values}
+        columns = {KEYS: Column(KEY, 1, self._payloads(KEYS)), VALUES: values}
         if SCORES in self._arrays:
             columns[SCORES] = self._column(SCORES, KEY, counts, allowed=(1, 2))
         if OPTIMIZER_VALUES in self._arrays:
@@ -132,7 +140,7 @@ class _Opener:
             return None
         counts = self._key_counts(COUNTER_KEYS)
         columns = {
-            COUNTER_KEYS: Column(KEY, 1, self._locations(COUNTER_KEYS)),
+            COUNTER_KEYS: Column(KEY, 1, self._payloads(COUNTER_KEYS)),
             FREQUENCIES: self._column(FREQUENCIES, KEY, counts, allowed=(1,)),
         }
         return Records(COUNTER_KEYS, columns, [count or 0 for count in counts])
@@ -140,8 +148,16 @@ class _Opener:
     def _paths(self, array: str) -> list[str]:
         return [self._dump.path_of(ArrayFile(array, rank, self._world_size)) for rank in range(self._world_size)]
 
-    def _locations(self, array: str) -> list[Location]:
-        return [self._locate(path) for path in self._paths(array)]
+    def _payloads(self, array: str) -> list[Payload]:
+        payloads = []
+        for path in self._paths(array):
+            size = self._sizes.get(path, 0)
+            payload = self._recorded.get(path) or Payload(self._locate(path), 0, size, None, path)
+            is_reported = any(finding.file == str(payload.blob) for finding in self._findings)
+            if payload.size != size and not is_reported:
+                self._report(path, f"has a size of {size:,} bytes, and was written with {payload.size:,}")
+            payloads.append(payload)
+        return payloads
 
     def _key_counts(self, array: str) -> list[int | None]:
         """Returns the number of keys on each rank, or None where their file does not tell."""
@@ -178,7 +194,7 @@ class _Opener:
             elif count is not None and size != count * width * dtype.itemsize:
                 needed = count * width * dtype.itemsize
                 self._report(path, f"has a size of {size:,} bytes, where its {count:,} keys need {needed:,}")
-        return Column(dtype, width, self._locations(array))
+        return Column(dtype, width, self._payloads(array))
 
 
 def _optimizer_widths(opt_type: str, dim: int) -> Sequence[int] | None:

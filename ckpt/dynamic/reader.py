@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ckpt.core.arrays import Array, DType
-from ckpt.core.reading.blobs import Extent
+from ckpt.core.reading.blobs import Extent, Payload
 from ckpt.core.reading.context import Context
+from ckpt.core.tensors.stored import StoredTensor
 from ckpt.dynamic.routing import ROUNDROBIN
 from ckpt.storage.location import Location
 from ckpt.tables.dumps import VALUES, Dump
@@ -23,14 +24,14 @@ class Column(NamedTuple):
 
     dtype: DType
     width: int
-    files: Sequence[Location]
+    files: Sequence[Payload]
 
     @property
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
     def extent(self, span: RecordSpan) -> Extent:
-        return Extent(self.files[span.rank], span.start * self.row_bytes, span.stop * self.row_bytes)
+        return Extent(self.files[span.rank].blob, span.start * self.row_bytes, span.stop * self.row_bytes)
 
 
 class RecordSpan(NamedTuple):
@@ -83,7 +84,12 @@ class Records:
         return sum(column.row_bytes for column in self.columns.values())
 
     def key_file(self, rank: int) -> Location:
-        return self.columns[self.key_array].files[rank]
+        return cast(Location, self.columns[self.key_array].files[rank].blob)
+
+    def stored_tensors(self) -> list[StoredTensor]:
+        """Returns each file as bytes, for finishing the check of those that were read in parts."""
+        files = (file for column in self.columns.values() for file in column.files)
+        return [StoredTensor.of_payloads(file.key, [file]) for file in files]
 
     def spans(self) -> list[RecordSpan]:
         """Returns all records of each rank."""
@@ -106,11 +112,11 @@ class Records:
             with context.buffers.borrow((part.length * row_bytes,)) as free:
                 read = {}
                 for name, column in columns.items():
-                    file, start, stop = column.extent(part)
+                    _, start, stop = column.extent(part)
                     data = free[: stop - start]
                     free = free[stop - start :]
                     if len(data):
-                        context.reader.read_into(file, start, data)
+                        context.reader.read_payload(column.files[part.rank], start, data)
                     read[name] = data.view(column.dtype).reshape(part.length, column.width)
                 yield RecordBlock(part, read[self.key_array].reshape(-1), read)
 
@@ -145,6 +151,11 @@ class StoredDump:
     def dim(self) -> int:
         """It is 0 for a table without keys, unless the meta record states it."""
         return self.table.columns[VALUES].width
+
+    @property
+    def has_checksums(self) -> bool:
+        """Only a dump that we have written has them, in the manifest of its checkpoint."""
+        return all(file.crc is not None for file in self.table.columns[VALUES].files if file.size)
 
     @property
     def all_records(self) -> list[Records]:

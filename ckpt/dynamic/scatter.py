@@ -11,6 +11,7 @@ import numpy as np
 
 from ckpt.core.arrays import Array, raw_bytes
 from ckpt.core.errors import DamagedError
+from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.dynamic import routing
@@ -114,22 +115,29 @@ class ScatterUnit:
     def run(self, context: Context, advance: Advance) -> Receipt:
         length = max(1, 2 * context.block_bytes // (self._row_bytes + _INDEX_BYTES))
         rows = self._starts.copy()
+        crcs = {(name, rank): 0 for name, rank, _, _ in self._outputs()}
         with ExitStack() as stack:
             uploads: dict[tuple[str, int], Upload] = {}
             for name, rank, file, size in self._outputs():
                 upload = InPlace(file.location.path) if self._shares_files else file.location.create(size)
                 uploads[name, rank] = stack.enter_context(upload.published())
             for block in self._scatter.records.blocks(self._spans, self._columns, length, context):
-                advance(self._write(block, rows, uploads, context))
+                advance(self._write(block, rows, uploads, crcs, context))
             if (rows != self._stops).any():
                 raise self._changed(self._spans[0])
-        # A dump has no place for checksums. The size tells a resumed job whether this unit's part is still there.
-        return Receipt(files={file.name: FileRecord(size, 0) for _, _, file, size in self._outputs()})
+        # The size tells a resumed job whether this unit's part is still there.
+        files = {file.name: FileRecord(size, crcs[name, rank]) for name, rank, file, size in self._outputs()}
+        return Receipt(files=files)
 
     def _write(
-        self, block: RecordBlock, rows: Array, uploads: Mapping[tuple[str, int], Upload], context: Context
+        self,
+        block: RecordBlock,
+        rows: Array,
+        uploads: Mapping[tuple[str, int], Upload],
+        crcs: dict[tuple[str, int], int],
+        context: Context,
     ) -> int:
-        """Appends the block's records at `rows`, moves those on, and returns the bytes written."""
+        """Appends the block's records at `rows`, moves those and the CRCs on, and returns the bytes written."""
         scatter = self._scatter
         owners = routing.owners(block.keys, scatter.dist_type, scatter.world_size)
         # numpy sorts narrow integers by radix.
@@ -145,8 +153,9 @@ class ScatterUnit:
             with context.buffers.borrow(values.shape, values.dtype) as by_rank:
                 values.take(order, axis=0, out=by_rank, mode="clip")  # any other mode copies twice
                 for rank in np.flatnonzero(counts).tolist():
-                    part = by_rank[firsts[rank] : firsts[rank] + counts[rank]]
-                    uploads[name, rank].write(int(rows[rank]) * column.row_bytes, raw_bytes(part).data)
+                    part = raw_bytes(by_rank[firsts[rank] : firsts[rank] + counts[rank]]).data
+                    uploads[name, rank].write(int(rows[rank]) * column.row_bytes, part)
+                    crcs[name, rank] = crc32(part, crcs[name, rank])
         rows += counts
         return int(counts.sum()) * self._row_bytes
 

@@ -3,13 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ckpt.core.reading.checksums import crc32_combine
-from ckpt.core.tensors.file_layout import FileLayout, Frame
+import numpy as np
+
+from ckpt.core.arrays import Array, raw_bytes
+from ckpt.core.boxes import Box
+from ckpt.core.reading.checksums import crc32, crc32_combine
+from ckpt.core.reading.context import Context
+from ckpt.core.reading.stats import Stats
+from ckpt.core.tensors.file_layout import FileLayout, Frame, Section
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.engine.cutting import Wanted, cut_steps, in_units
-from ckpt.engine.pool import Unit
+from ckpt.engine.pool import Advance, Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import unit_bytes
-from ckpt.engine.steps import StepPiece
+from ckpt.engine.steps import Sink, Step, StepPiece, stream
 from ckpt.engine.writing import OutFile, PlaceInFile, WriteUnit
 from ckpt.formats.output import Attempt, Footprint, Output, Publication
 from ckpt.storage.local import InPlace
@@ -39,7 +46,7 @@ class _UploadedFile(Output):
         file = OutFile(
             location.parent, location.name, exclusive=not attempt.replaces, before_publish=attempt.before_publish
         )
-        return [WriteUnit.of_layout(file, self._lay_out(attempt.save_id))]
+        return [_upload_unit(file, self._lay_out(attempt.save_id))]
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> None:
         return None
@@ -54,10 +61,48 @@ class _StagedFile(Output):
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         self._file = attempt.scratch_file(self.footprint, "file")
-        return [WriteUnit.of_layout(self._file, self._lay_out(attempt.save_id))]
+        return [_upload_unit(self._file, self._lay_out(attempt.save_id))]
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
         return Publication({self._file.name: self._file.size}, moves={self._file.name: self.footprint.location.name})
+
+
+def _upload_unit(file: OutFile, layout: FileLayout) -> Unit:
+    if layout.header is None:
+        return WriteUnit.of_layout(file, layout)
+    return _HeaderFirst(file, layout.sections[1:], layout.header, layout.size)
+
+
+class _HeaderFirst:
+    """An upload goes from front to back. So where the header has the tensors' CRCs, those are read twice."""
+
+    def __init__(
+        self, file: OutFile, sections: Sequence[Section], header: Callable[[Sequence[int]], bytes], size: int
+    ) -> None:
+        file.size = size
+        self.nbytes = size + sum(section.size for section in sections)
+        self.memory = file.folder.store.upload_memory(size)
+        self._file = file
+        self._sections = sections
+        self._header = header
+
+    def run(self, context: Context, advance: Advance) -> Receipt:
+        pieces = [StepPiece(key, tensor, Box.whole(tensor.shape)) for key, tensor, _ in self._sections]
+        sink = _CrcSink(pieces)
+        uncounted = replace(context, stats=Stats())
+        stream([Step([piece]) for piece in pieces], uncounted, sink, advance)
+        header = Section("", ArrayTensor.of_bytes(self._header(list(sink.crcs.values()))))
+        return WriteUnit.of_layout(self._file, FileLayout([header, *self._sections])).run(context, advance)
+
+
+class _CrcSink(Sink):
+    """Takes the CRC of each piece."""
+
+    def __init__(self, pieces: Sequence[StepPiece]) -> None:
+        self.crcs = dict.fromkeys(pieces, 0)
+
+    def deliver(self, piece: StepPiece, box: Box, values: Array) -> None:
+        self.crcs[piece] = crc32(raw_bytes(np.ascontiguousarray(values)).data, self.crcs[piece])
 
 
 class _LocalFile(Output):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ckpt.core.notes import Note
+from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.deltas.records import DeltaRecord
 from ckpt.formats.codecs.trees import int_key_steps
 from ckpt.formats.manifest import InferredTable, Manifest, Metrics
@@ -20,6 +21,7 @@ class Provenance:
     history: list[Note] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     side_files: list[str] = field(default_factory=list)
+    side_file_records: dict[str, FileRecord] = field(default_factory=dict)
     delta: DeltaRecord | None = None
     metrics: Metrics = field(default_factory=dict)
     has_checked_weights: bool = False
@@ -53,6 +55,7 @@ class Provenance:
             containers=containers_of(catalog.containers, catalog.entries),
             ranks=dict(catalog.ranks),
             side_files=self.side_files,
+            side_file_records=self.side_file_records,
             notes=[*self.history, *self.notes],
             delta=self.delta,
             non_finite=non_finite if non_finite or self.has_checked_weights else None,

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ckpt.core.reading.blobs import Blob, MemoryBlob, Payload
-from ckpt.core.tensors.file_layout import FileLayout, Section
+from ckpt.core.reading.checksums import crc32_combine
+from ckpt.core.tensors.file_layout import FileLayout, FileRecord, Section
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.pool import Unit
-from ckpt.engine.receipts import Receipt, files_of
+from ckpt.engine.receipts import Receipt
 from ckpt.engine.writing import OutFile, WriteUnit
 from ckpt.formats.output import Attempt, Output, Publication
 
@@ -52,7 +53,12 @@ def one_file(name: str, layout: FileLayout) -> SideFiles:
 
 def copy_of(name: str, blob: Blob, size: int) -> FileLayout:
     """Returns the layout that has the first `size` bytes of a blob. Errors call it `name`."""
-    return FileLayout([Section(name, StoredTensor.of_payloads(name, [Payload(blob, 0, size, None, name)]))])
+    return checked_copy_of(Payload(blob, 0, size, None, name))
+
+
+def checked_copy_of(payload: Payload) -> FileLayout:
+    """Returns the layout that has the bytes of a payload, which must match its CRC."""
+    return FileLayout([Section(payload.key, StoredTensor.of_payloads(payload.key, [payload]))])
 
 
 def with_content(name: str, data: bytes) -> SideFiles:
@@ -71,9 +77,16 @@ class NoFiles(Output):
 
 
 class WithSideFiles(Output):
-    """Their names are fixed, so they wait under scratch names until this job has won the commit."""
+    """Their names are fixed, so they wait under scratch names until this job has won the commit.
 
-    def __init__(self, output: Output, side_files: Sequence[SideFiles]) -> None:
+    Args:
+        records: gets the size and the CRC of each, by name, before the output within makes its manifest.
+    """
+
+    def __init__(
+        self, output: Output, side_files: Sequence[SideFiles], records: dict[str, FileRecord] | None = None
+    ) -> None:
+        self._records = {} if records is None else records
         self._names = [name for group in side_files for name in group.names]
         known = set(output.footprint.names)  # the markers of a folder of dumps are side files, for example
         others = [name for name in self._names if name not in known]
@@ -92,10 +105,21 @@ class WithSideFiles(Output):
         return [*units, *self._output.units(attempt)]
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
+        written = _whole_files(receipts[: self._own_units])
+        self._records.update({name: written[file.name] for name, file in self._files.items()})
         publication = self._output.finish(attempt, receipts[self._own_units :])
         assert publication, "the commit of several files is a step of its own"
-        written = files_of(receipts[: self._own_units])
         for name, file in self._files.items():
             publication.written[file.name] = written[file.name].size
             publication.moves[file.name] = name
         return publication
+
+
+def _whole_files(receipts: Sequence[Receipt]) -> dict[str, FileRecord]:
+    """Units that share a file come in its order. Each records where its part ends, and the CRC of that part."""
+    files: dict[str, FileRecord] = {}
+    for receipt in receipts:
+        for name, part in receipt.files.items():
+            before = files.get(name, FileRecord(0, 0))
+            files[name] = FileRecord(part.size, crc32_combine(before.crc32, part.crc32, part.size - before.size))
+    return files

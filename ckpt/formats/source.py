@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ckpt.core.notes import Note
-from ckpt.core.reading.blobs import Blob, Extent
+from ckpt.core.reading.blobs import Blob, Extent, Payload
 from ckpt.core.tensors.catalog import Catalog, Value
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.deltas.patched import Patched
@@ -131,8 +131,23 @@ class Source:
                 items.setdefault(chunk.extent.blob, []).append((tensor, chunk))
         return {blob: sorted(own, key=lambda item: item[1].extent.start) for blob, own in items.items()}
 
+    @functools.cached_property
+    def side_payloads(self) -> dict[str, Payload]:
+        """The side files with a checksum, as they were written. Those of a part opened by itself start with `../`."""
+        if self.manifest is None or not self.owns_folder:
+            return {}
+        is_part = bool(self.manifest.parts and not self.parts)
+        folder = self.folder.parent if is_part else self.folder
+        payloads = {}
+        for name, record in self.manifest.side_file_records.items():
+            path = f"../{name}" if is_part else name
+            payloads[path] = Payload(folder / name, 0, record.size, record.crc32, name)
+        return payloads
+
     def stored_tensors(self) -> Iterator[StoredTensor]:
-        """Yields all that reading its catalog may touch: the tensors of `keyed_tensors`, and its ancestors'."""
+        """Yields all that reading it may touch: its side files, the tensors of `keyed_tensors`, and its ancestors'."""
+        for payload in self.side_payloads.values():
+            yield StoredTensor.of_payloads(payload.key, [payload])
         for source in (self, *(parent.source for parent in self.ancestors())):
             for _, tensor in source.keyed_tensors():
                 yield tensor

@@ -5,7 +5,6 @@ from ckpt.core.arrays import is_float
 from ckpt.core.boxes import Box, Shape, boundaries
 from ckpt.core.errors import UnsupportedError, UsageError, some
 from ckpt.core.notes import Note
-from ckpt.core.reading.blobs import Payload
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.dynamic.reader import Records
@@ -86,8 +85,8 @@ def _of_dump(checkpoint: Checkpoint, dump: Dump) -> tuple[Vectors, list[Note]]:
     _refuse(dump.full_name, why_keys_are_not_ids(stored.dist_type))
     embeddings = _end_to_end(stored.table, VALUES, (stored.dim,))
     ids = _end_to_end(stored.table, KEYS, ())
-    note = Note("unchecked", dump.full_name, "a dump has no checksums; `ckpt verify` checks its keys")
-    return Vectors(dump.full_name, embeddings, ids), [note]
+    note = Note("unchecked", dump.full_name, "this dump has no checksums; `ckpt verify` checks its keys")
+    return Vectors(dump.full_name, embeddings, ids), [] if stored.has_checksums else [note]
 
 
 def _end_to_end(records: Records, array: str, row_shape: Shape) -> StoredTensor:
@@ -96,5 +95,5 @@ def _end_to_end(records: Records, array: str, row_shape: Shape) -> StoredTensor:
     chunks = []
     for rank, (start, count) in enumerate(zip(boundaries(records.counts), records.counts)):
         box = Box.whole((records.count, *row_shape)).along(0, start, start + count)
-        chunks.append(Chunk.plain(box, rank, Payload(column.files[rank], 0, count * column.row_bytes, None, array)))
+        chunks.append(Chunk.plain(box, rank, column.files[rank]))
     return StoredTensor(array, column.dtype, (records.count, *row_shape), chunks)

@@ -83,7 +83,8 @@ def test_the_commands_are_public_calls(tmp_path, run):
 def test_verify_names_side_files(tmp_path):
     (write_dcp(tmp_path / "a", {"w": rand(2)}) / "optimizer.pt").write_bytes(b"state")
     converters.reshard(tmp_path / "a", tmp_path / "b", ckpt.Topology(1))
-    assert [note.kind for note in ckpt.verify(tmp_path / "b").notes if "optimizer.pt" in note.message] == ["unchecked"]
+    assert [note.kind for note in ckpt.verify(tmp_path / "a").notes if "optimizer.pt" in note.message] == ["unchecked"]
+    assert not ckpt.verify(tmp_path / "b").notes  # the copy has a checksum
     (tmp_path / "b/optimizer.pt").unlink()
     assert [problem.file for problem in ckpt.verify(tmp_path / "b").problems] == [str(tmp_path / "b/optimizer.pt")]
 

@@ -38,7 +38,7 @@ def test_a_corrupt_file_is_not_committed_by_the_next_attempt(bucket):
     assert all(name.endswith("-job") for name in locate(f"{bucket}/b").walk())
 
 
-def test_a_corrupt_copy_that_cannot_be_removed_is_named(bucket, monkeypatch):
+def test_a_corrupt_copy_that_cannot_be_removed_is_not_committed_either(bucket, monkeypatch):
     remove = RemoteStore.remove
 
     def deny(store, path):
@@ -47,8 +47,10 @@ def test_a_corrupt_copy_that_cannot_be_removed_is_named(bucket, monkeypatch):
         remove(store, path)
 
     monkeypatch.setattr(RemoteStore, "remove", deny)
-    with pytest.raises(DamagedError, match=r"/b/.*\.distcp could not be removed"):
-        ckpt.sync(f"{bucket}/a", f"{bucket}/b")
+    for _ in range(2):
+        with pytest.raises(DamagedError, match="corrupt"):
+            ckpt.sync(f"{bucket}/a", f"{bucket}/b")
+    assert ".metadata" not in locate(f"{bucket}/b").walk()
 
 
 @pytest.mark.parametrize("verify", [True, False])

@@ -127,12 +127,8 @@ def test_an_edit_that_keeps_our_manifest_leaves_no_stale_copy(name, tmp_path):
     file = next(tmp_path.glob("**/[am]*.safetensors" if name != "shards" else "shards/*.safetensors"))
     stock.flip(file, stock.bits(rand(9))[2])
     os.utime(file, (time.time() + 5,) * 2)
-    if name == "shards":  # whose index has the CRC of the file as it was
-        with pytest.raises(ckpt.CheckpointError, match="CRC"):
-            ckpt.sync(tmp_path / name, tmp_path / "copy", overwrite=True)
-    else:
-        ckpt.sync(file, tmp_path / "copy", overwrite=True)
-        assert (tmp_path / "copy").read_bytes() == file.read_bytes()
+    with pytest.raises(ckpt.CheckpointError, match="CRC"):
+        ckpt.sync(tmp_path / name, tmp_path / "copy", overwrite=True)
 
 
 def test_a_repeat_reads_no_data(tmp_path, read):

@@ -8,7 +8,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.errors import DamagedError
 from ckpt.core.reading.blobs import Payload
 
-__all__ = ["Ledger", "Run", "combine", "crc32", "crc32_combine", "mismatch"]
+__all__ = ["Ledger", "Run", "check_whole", "combine", "crc32", "crc32_combine", "mismatch"]
 
 Run = tuple[int, int, int]  # start, stop and CRC of bytes that were read in sequence
 
@@ -27,6 +27,12 @@ def mismatch(payload: Payload) -> DamagedError:
         f"{payload.blob} is corrupt: the bytes of {payload.key!r} do not match their CRC. "
         "Restore the file from another copy; `ckpt verify` lists all the damage."
     )
+
+
+def check_whole(payload: Payload, crc: int) -> None:
+    """Raises if a payload has a checksum, and its bytes have given another."""
+    if payload.crc not in (None, crc):
+        raise mismatch(payload)
 
 
 class Ledger:

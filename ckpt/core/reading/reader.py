@@ -12,7 +12,7 @@ from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import DamagedError
 from ckpt.core.reading.blobs import Blob, Extent, Handle, Payload
 from ckpt.core.reading.buffers import Buffers
-from ckpt.core.reading.checksums import Ledger, crc32
+from ckpt.core.reading.checksums import Ledger, check_whole, crc32
 from ckpt.core.reading.prefetch import Prefetcher
 from ckpt.core.text import KiB, MiB
 
@@ -121,6 +121,12 @@ class Reader:
             with self._scratch.borrow((high - low,)) as data:
                 self.read_into(blob, low, data)
                 crc = crc32(data.data, crc)
+        return crc
+
+    def checked_crc(self, payload: Payload) -> int:
+        """Reads a whole payload, and returns its CRC32. Raises if another one is stored."""
+        crc = self._crc_within(payload, 0, payload.size)
+        check_whole(payload, crc)
         return crc
 
     def settle(self, payloads: Iterable[Payload] | None = None) -> None:

@@ -46,10 +46,15 @@ class Section(NamedTuple):
 
 @dataclass
 class FileLayout:
-    """Whole tensors one after another, then a footer that is made from their CRCs."""
+    """Whole tensors one after another, then a footer that is made from their CRCs.
+
+    Attributes:
+        header: if it is given, the first section only holds a place, for what this makes from the others' CRCs.
+    """
 
     sections: list[Section] = field(default_factory=list)
     footer: Callable[[Sequence[int]], bytes] = lambda crcs: b""
+    header: Callable[[Sequence[int]], bytes] | None = None
 
     @property
     def size(self) -> int:
@@ -69,3 +74,5 @@ class FileLayout:
             offset += section.size
             yield offset - section.frame.tail_size, section.frame.tail(crc)
         yield offset, self.footer(crcs)
+        if self.header:
+            yield 0, self.header(crcs[1:])

@@ -107,6 +107,7 @@ def _join_manifests(parts: Mapping[str, Source], prefixes: Parts) -> Manifest | 
         for key, positions in manifest.int_keys.items():
             joined.int_keys[_in_whole(key, prefix)] = [position + steps for position in positions]
         joined.side_files += manifest.side_files
+        joined.side_file_records.update(manifest.side_file_records)
         joined.notes += manifest.notes
         joined.metrics.update(manifest.metrics)
         if manifest.non_finite:

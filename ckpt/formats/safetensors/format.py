@@ -5,10 +5,18 @@ from collections.abc import Collection
 from ckpt.core.errors import DamagedError, MissingFileError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.base import Format, head_of
+from ckpt.formats.manifest import Manifest
 from ckpt.formats.output import Output, OutputRequest
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE, is_index, read_index
 from ckpt.formats.safetensors.output import safetensors_output
-from ckpt.formats.safetensors.reader import header_of, is_rank_file, is_safetensors, read_rank_files, read_safetensors
+from ckpt.formats.safetensors.reader import (
+    header_of,
+    is_rank_file,
+    is_safetensors,
+    read_our_shard,
+    read_rank_files,
+    read_safetensors,
+)
 from ckpt.formats.source import Source
 from ckpt.formats.torch_save.format import TORCH_SAVE
 from ckpt.formats.torch_save.rank_files import name_pattern
@@ -44,19 +52,23 @@ class SafetensorsFormat(Format):
         return read_rank_files(folder, {name: header_of(folder / name) for name in names})
 
     def _read_index(self, file: Location, allow: Globals) -> Source:
-        return read_index(file, lambda shard: _read_shard(shard, allow))
+        return read_index(file, lambda name, manifest: _read_shard(file.parent, name, manifest, allow))
 
     def output(self, request: OutputRequest) -> Output:
         return safetensors_output(self, request)
 
 
-def _read_shard(file: Location, allow: Globals) -> Source:
+def _read_shard(folder: Location, name: str, manifest: Manifest | None, allow: Globals) -> Source:
+    file = folder / name
     info = file.info()
     if info is None or info.is_folder:
         raise MissingFileError(f"{file} is missing, although the index lists it. Restore it from another copy.")
     head = head_of(file, info.size)
     if is_safetensors(head):
-        return read_safetensors(file, header_of(file), info.size)
+        header = header_of(file)
+        if manifest is None or name not in manifest.files:
+            return read_safetensors(file, header, info.size)
+        return read_our_shard(file, header, info.size, manifest.files[name], manifest.tensor_crcs.get(name, []))
     if TORCH_SAVE.recognizes(head, file.name):
         return TORCH_SAVE.read_alone(file, info.size, allow)
     refuse_lfs_pointer(file, head)

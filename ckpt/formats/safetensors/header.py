@@ -2,18 +2,20 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpt.core.arrays import DType, dtype_named
 from ckpt.core.boxes import Shape
 from ckpt.core.errors import LimitError, UnsupportedError, check_limit, parsing
 from ckpt.core.reading.blobs import Blob, Extent
+from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.file_layout import FileLayout, Section
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.formats.codecs.standins import check_tensor_limits, checked_shape
 from ckpt.formats.codecs.unsupported import Unsupported
+from ckpt.formats.safetensors.checksums import CRC_ATTRIBUTE, crcs_in, with_crcs
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 METADATA = "__metadata__"
@@ -42,12 +44,16 @@ class Header(NamedTuple):
     Attributes:
         stop: Where the last tensor ends in the blob.
         unsupported: The tensors that cannot be read, by key.
+        crc: That of the header's own bytes, as they were read.
+        tensor_crcs: Those that it records, by key.
     """
 
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
     stop: int
     unsupported: dict[str, Unsupported]
+    crc: int
+    tensor_crcs: dict[str, int]
 
 
 def read_header(blob: Blob, start: int, reader: Reader) -> Header:
@@ -58,8 +64,12 @@ def read_header(blob: Blob, start: int, reader: Reader) -> Header:
         if size > MAX_HEADER_BYTES:
             reader.read(blob, data_start - 1, 1)  # a size that the file is too short for is damage instead
             check_limit(blob, "bytes of header", size, MAX_HEADER_BYTES)
-        tree = json.loads(reader.read(blob, start + 8, size).decode())
+        encoded = reader.read(blob, start + 8, size)
+        crcs = crcs_in(encoded, blob)
+        tree = json.loads(encoded.decode())
         metadata = {str(name): str(text) for name, text in (tree.pop(METADATA, None) or {}).items()}
+        metadata.pop(CRC_ATTRIBUTE, None)
+        tensor_crcs = {} if crcs is None else dict(zip(tree, crcs, strict=True))
         stop = data_start + _data_size(tree)
         tensors = {}
         unsupported = {}
@@ -68,7 +78,8 @@ def read_header(blob: Blob, start: int, reader: Reader) -> Header:
                 unsupported[key] = Unsupported.dtype(entry["dtype"])
             else:
                 tensors[key] = _tensor_info(key, entry, blob, data_start)
-        return Header(tensors, metadata, stop, unsupported)
+        crc = crc32(encoded, crc32(size.to_bytes(8, "little")))
+        return Header(tensors, metadata, stop, unsupported, crc, tensor_crcs)
 
 
 def _data_size(entries: Mapping[str, Any]) -> int:
@@ -93,22 +104,38 @@ def _tensor_info(key: str, entry: dict[str, Any], blob: Blob, data_start: int) -
     return TensorInfo(dtype, shape, Extent(blob, data_start + start, data_start + stop))
 
 
-def safetensors_layout(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> FileLayout:
-    """Returns the layout of a safetensors file. Wider dtypes come first, which aligns every tensor."""
+def safetensors_layout(
+    tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str], *, holds_crcs: bool
+) -> FileLayout:
+    """Returns the layout of a safetensors file. Wider dtypes come first, which aligns every tensor.
+
+    Args:
+        holds_crcs: whether its header is to have the CRCs. Those of a shard go into the index instead.
+    """
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = Section("", ArrayTensor.of_bytes(_encode_header(ordered, metadata)))
-    return FileLayout([header, *(Section(key, tensor) for key, tensor in ordered.items())])
+    text = _encode_header(ordered, metadata)
+
+    def header(crcs: Sequence[int]) -> bytes:
+        return _framed(with_crcs(text, crcs) if holds_crcs else text)
+
+    first = Section("", ArrayTensor.of_bytes(header([0] * len(ordered))))
+    sections = [first, *(Section(key, tensor) for key, tensor in ordered.items())]
+    return FileLayout(sections, header=header if holds_crcs else None)
 
 
 def _encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:
-    """Returns the header for tensors that follow one another in the order given."""
+    """Returns the JSON for tensors that follow one another in the order given."""
     tree: dict[str, Any] = {METADATA: dict(metadata)}
     position = 0
     for key, tensor in tensors.items():
         offsets = [position, position + tensor.nbytes]
         position += tensor.nbytes
         tree[key] = {"dtype": CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps(tree, separators=(",", ":")).encode()
+    return json.dumps(tree, separators=(",", ":")).encode()
+
+
+def _framed(text: bytes) -> bytes:
+    """Returns the JSON of a header after its size, and padded so that the tensors are aligned."""
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise LimitError("There are too many tensors for one safetensors header. Lower --max-shard-size.")

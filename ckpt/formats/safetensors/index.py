@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from ckpt.core.errors import CheckpointError, NotACheckpointError, parsing
+from ckpt.core.errors import CheckpointError, DamagedError, NotACheckpointError, parsing
 from ckpt.core.notes import Note
+from ckpt.core.reading.checksums import crc32
 from ckpt.core.tensors.catalog import Catalog, Entry
 from ckpt.core.text import MiB
 from ckpt.formats.codecs.unsupported import unsupported_notes
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, Manifest, parse_manifest
+from ckpt.formats.safetensors.checksums import CRC_ATTRIBUTE, as_hex
 from ckpt.formats.source import Source
 from ckpt.formats.structure import Structure
 from ckpt.storage.location import Location
@@ -27,16 +29,19 @@ def is_index(head: bytes, name: str = "") -> bool:
     return name.endswith((".safetensors.index.json", ".bin.index.json")) or any(field in head for field in _FIELDS)
 
 
-def read_index(file: Location, read_file: Callable[[Location], Source]) -> Source:
-    """Returns the shards that an index lists as one checkpoint. `read_file` opens a shard."""
+def read_index(file: Location, read_file: Callable[[str, Manifest | None], Source]) -> Source:
+    """Returns the shards that an index lists as one checkpoint. `read_file` opens a shard by its name."""
     with parsing(file):
         tree = json.loads(file.read_bytes(MAX_INDEX_BYTES))
         if "weight_map" not in tree:
             raise NotACheckpointError(f"{file} is JSON, but not the index of a checkpoint: it has no weight_map.")
         weight_map = {str(key): str(name) for key, name in tree["weight_map"].items()}
-        manifest_text = (tree.get("metadata") or {}).get(MANIFEST_ATTRIBUTE)
+        metadata = tree.get("metadata") or {}
+        manifest_text = metadata.get(MANIFEST_ATTRIBUTE)
+        if manifest_text and metadata.get(CRC_ATTRIBUTE) not in (None, as_hex([crc32(manifest_text.encode())])):
+            raise DamagedError(f"{file} is corrupt: its manifest does not match its CRC. Restore it from another copy.")
     manifest = parse_manifest(manifest_text, file) if manifest_text else None
-    shards = {name: read_file(file.parent / name) for name in dict.fromkeys(weight_map.values())}
+    shards = {name: read_file(name, manifest) for name in dict.fromkeys(weight_map.values())}
     entries: dict[str, Entry] = {}
     for key, name in weight_map.items():
         if key not in shards[name].catalog.entries:
@@ -66,5 +71,6 @@ def read_index(file: Location, read_file: Callable[[Location], Source]) -> Sourc
 
 def encode_index(homes: Mapping[str, str], total_size: int, manifest: Manifest) -> bytes:
     """Returns the index for shards. `homes` names the file of each key."""
-    metadata = {"total_size": total_size, MANIFEST_ATTRIBUTE: manifest.to_json().decode()}
+    encoded = manifest.to_json()
+    metadata = {"total_size": total_size, MANIFEST_ATTRIBUTE: encoded.decode(), CRC_ATTRIBUTE: as_hex([crc32(encoded)])}
     return json.dumps({"metadata": metadata, "weight_map": homes}, indent=2).encode() + b"\n"

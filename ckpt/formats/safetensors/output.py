@@ -31,7 +31,8 @@ def safetensors_output(format: Format, request: OutputRequest) -> Output:
 
     def lay_out(save_id: str) -> FileLayout:
         manifest = request.provenance.manifest(catalog, save_id)
-        return safetensors_layout(catalog.tensors(), {**metadata, MANIFEST_ATTRIBUTE: manifest.to_json().decode()})
+        with_manifest = {**metadata, MANIFEST_ATTRIBUTE: manifest.to_json().decode()}
+        return safetensors_layout(catalog.tensors(), with_manifest, holds_crcs=True)
 
     return file_output(Footprint(request.location, format), lay_out)
 
@@ -79,7 +80,7 @@ class ShardedOutput(Output):
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         units = []
         for name, shard in zip(self._names(f"-{attempt.save_id}"), self._shards):
-            layout = safetensors_layout(shard, self._metadata)
+            layout = safetensors_layout(shard, self._metadata, holds_crcs=False)
             units.append(WriteUnit.of_layout(OutFile(self.footprint.folder, name), layout))
         return units
 
@@ -89,6 +90,8 @@ class ShardedOutput(Output):
         names = list(written) if keeps_save_id else self._names("")
         manifest = self._request.provenance.manifest(self._request.catalog, attempt.save_id)
         manifest.files = dict(zip(names, written.values()))
+        for name, receipt in zip(names, receipts, strict=True):
+            manifest.tensor_crcs[name] = receipt.crcs[1:]  # the first is the header's
         weight_map = {key: name for name, shard in zip(names, self._shards) for key in shard}
         total_size = sum(tensor.nbytes for shard in self._shards for tensor in shard.values())
         return Publication(

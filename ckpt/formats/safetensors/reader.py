@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from ckpt.core.boxes import Box
+from ckpt.core.boxes import Box, row_major
 from ckpt.core.errors import DamagedError, IncompleteError, parsing, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.blobs import Payload
+from ckpt.core.reading.checksums import combine, mismatch
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
-from ckpt.core.tensors.stored import Chunk, StoredTensor
+from ckpt.core.tensors.file_layout import FileRecord
+from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
 from ckpt.formats.codecs.standins import checked_shape
 from ckpt.formats.codecs.unsupported import UnsupportedValue, unsupported_notes
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest
@@ -38,13 +40,33 @@ def is_rank_file(header: Header) -> bool:
     return _SHARDING in header.metadata
 
 
-def _chunk(key: str, info: TensorInfo, box: Box, rank: int) -> Chunk:
+def _chunk(key: str, info: TensorInfo, box: Box, rank: int, crc: int | None = None) -> Chunk:
     blob, start, stop = info.extent
-    return Chunk.plain(box, rank, Payload(blob, start, stop - start, None, key))
+    return Chunk.plain(box, rank, Payload(blob, start, stop - start, crc, key))
 
 
-def read_safetensors(file: Location, header: Header, size: int) -> Source:
-    """Returns one file as a checkpoint."""
+def _chunk_within(whole_file: Payload, info: TensorInfo) -> Chunk:
+    offset, rest = divmod(info.extent.start, info.dtype.itemsize)
+    if rest:
+        raise mismatch(whole_file)  # we align every tensor
+    return Chunk(Box.whole(info.shape), 0, info.extent, Elements(whole_file, row_major(info.shape), offset))
+
+
+def read_our_shard(file: Location, header: Header, size: int, record: FileRecord, crcs: Sequence[int]) -> Source:
+    """Returns a shard with the checksums that its index has: the file's `record`, and the `crcs` of its tensors.
+
+    With the header's, those add up to the file's. Otherwise the header is damaged, or an earlier release has recorded
+    none for the tensors. Then each tensor is checked with the whole file.
+    """
+    sizes = [info.extent.stop - info.extent.start for info in header.tensors.values()]
+    if len(crcs) == len(sizes) and combine([(header.crc, 0), *zip(crcs, sizes)]) == record.crc32:
+        return read_safetensors(file, header._replace(tensor_crcs=dict(zip(header.tensors, crcs))), size)
+    whole_file = Payload(file, 0, header.stop, record.crc32, next(iter(header.tensors), ""))
+    return read_safetensors(file, header, size, whole_file)
+
+
+def read_safetensors(file: Location, header: Header, size: int, whole_file: Payload | None = None) -> Source:
+    """Returns one file as a checkpoint. `whole_file` is given if one checksum covers all its tensors."""
     if size > header.stop:
         raise DamagedError(
             f"{file} has {size - header.stop:,} bytes after its last tensor. Restore it from another copy."
@@ -64,7 +86,10 @@ def read_safetensors(file: Location, header: Header, size: int) -> Source:
             metadata[name] = text
     leaves: list[tuple[KeyPath, Entry]] = []
     for key, info in tensors.items():
-        chunk = _chunk(key, info, Box.whole(info.shape), 0)
+        if whole_file:
+            chunk = _chunk_within(whole_file, info)
+        else:
+            chunk = _chunk(key, info, Box.whole(info.shape), 0, header.tensor_crcs.get(key))
         leaves.append(((key,), StoredTensor(key, info.dtype, info.shape, [chunk])))
     for key, content in header.unsupported.items():
         leaves.append(((key,), UnsupportedValue(key, file, content)))

@@ -1,6 +1,7 @@
 """Restores the damaged files of a step from a copy of the same save in another root."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ckpt.checkpoint.files import StoredFiles
@@ -9,12 +10,14 @@ from ckpt.checkpoint.registry import read_source
 from ckpt.core.errors import CheckpointError, DamagedError
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.catalog import Globals
+from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.formats.names import REMOVING
 from ckpt.runs.lines.history import History
 from ckpt.runs.lines.moving import copy_file
 from ckpt.runs.steps.health import HealthCheck, forget_failure
 from ckpt.runs.steps.records import StepRecords
 from ckpt.storage.location import Location
+from ckpt.storage.store import Info
 
 _log = logging.getLogger("ckpt")
 
@@ -70,6 +73,14 @@ def _may_hold(location: Location, save_id: str, allow: Globals) -> bool:
     return found == save_id and REMOVING not in names
 
 
+def _record_of_side_file(twin: StoredFiles, name: str, present: Mapping[str, Info]) -> FileRecord | None:
+    """Returns what a side file was written as, unless it has been edited in one of the two copies."""
+    assert twin.source.manifest
+    record = twin.source.manifest.side_file_records.get(name)
+    sizes = {listing[name].size for listing in (twin.listing, present) if name in listing}
+    return record if record and sizes == {record.size} else None
+
+
 def _mend_files(location: Location, twin: Location, allow: Globals) -> list[Location]:
     source = read_source(twin, allow)
     assert source.manifest
@@ -79,7 +90,7 @@ def _mend_files(location: Location, twin: Location, allow: Globals) -> list[Loca
     mended = []
     with Reader() as reader:
         for name in [*names, *source.markers]:
-            record = source.manifest.files.get(name)
+            record = source.manifest.files.get(name) or _record_of_side_file(files, name, present)
             size = record.size if record else files.listing[name].size
             if record is None and name not in source.markers and name in present:
                 continue  # nothing says which of the two is right

@@ -183,7 +183,7 @@ def _problem_of_side_files(files: StoredFiles) -> str:
         return f"{folder} is incomplete: nothing has been written to {some(empty, 3)}."
     try:
         for dump in find_dumps(side_files):
-            open_dump(dump, folder, side_files)
+            open_dump(dump, folder, side_files, files.source.side_payloads)
     except DamagedError as error:
         return str(error)
     except StorageError:

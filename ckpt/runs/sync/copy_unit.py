@@ -1,9 +1,11 @@
 """The unit that copies one file of a checkpoint, and checks it on the way."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from ckpt.core.errors import CannotCopyError, DamagedError, ExistsError, StorageError
-from ckpt.core.reading.blobs import Payload
+from ckpt.checkpoint.files import StoredFiles
+from ckpt.core.errors import CannotCopyError, ExistsError, StorageError
+from ckpt.core.reading.blobs import Blob, Payload
 from ckpt.core.reading.checksums import mismatch
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
@@ -13,7 +15,6 @@ from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.writing import OutFile, WriteUnit
 from ckpt.formats.source import Source
-from ckpt.storage.location import Location
 
 
 class CopyUnit:
@@ -23,17 +24,16 @@ class CopyUnit:
     """
 
     def __init__(
-        self, source: Source, name: str, size: int, target: OutFile, instead: Callable[[], OutFile] | None = None
+        self, files: StoredFiles, name: str, target: OutFile, instead: Callable[[], OutFile] | None = None
     ) -> None:
-        self.nbytes = size
-        self.memory = target.folder.store.upload_memory(size)
-        self._source = source
+        self._whole = files.payload(name)
+        self.nbytes = self._whole.size
+        self.memory = target.folder.store.upload_memory(self.nbytes)
+        self._source = files.source
         self._name = name
-        self._file = source.folder / name
+        self._file = files.source.folder / name
         self._target = target
         self._instead = instead
-        record = source.manifest.files.get(name) if source.manifest else None
-        self._whole = Payload(self._file, 0, size, record.crc32 if record else None, name)
 
     def run(self, context: Context, advance: Advance) -> Receipt:
         try:
@@ -65,45 +65,36 @@ class CopyUnit:
         if crc is None or self._whole.crc is None:
             return False
         if crc != self._whole.crc:
-            self._remove_corrupt_copy(target.location)
+            with suppress(StorageError):  # if it has to stay, the next sync reads it
+                target.location.remove()
             raise mismatch(self._whole)
         return True
-
-    def _remove_corrupt_copy(self, copy: Location) -> None:
-        """The next attempt would find it equal to its source, and commit it without a check."""
-        try:
-            copy.remove()
-        except StorageError as error:
-            raise DamagedError(
-                f"{mismatch(self._whole)} Its copy {copy} could not be removed. Remove it before the next sync, which "
-                "would commit it."
-            ) from error
 
     def _stream(self, target: OutFile, context: Context, advance: Advance) -> bool:
         """Returns whether any CRC has been checked."""
         has_own_crcs = self._name in self._source.data_files and self._whole.crc is None
-        payloads = self._payloads(context.reader) if has_own_crcs else [self._whole]
+        payloads = cut_by_checksums(self._source, self._whole, context.reader) if has_own_crcs else [self._whole]
         layout = FileLayout([Section(self._name, StoredTensor.of_payloads(self._name, payloads))])
         WriteUnit.of_layout(target, layout).run(context, advance)
         return any(payload.crc is not None for payload in payloads)
 
-    def _payloads(self, reader: Reader) -> list[Payload]:
-        """Returns the whole file, cut so that each stored checksum covers one part."""
-        stored = {
-            payload for payload in stored_payloads(self._source, self._file, reader) if payload.blob == self._file
-        }
-        parts = []
-        position = 0
-        for payload in sorted(stored, key=lambda payload: payload.start):
-            if payload.start >= position:
-                parts.append(Payload(self._file, position, payload.start - position, None, self._name))
-                parts.append(payload)
-                position = payload.start + payload.size
-        parts.append(Payload(self._file, position, self.nbytes - position, None, self._name))
-        return parts
+
+def cut_by_checksums(source: Source, whole: Payload, reader: Reader) -> list[Payload]:
+    """Returns a whole data file, cut so that each stored checksum covers one part."""
+    file = whole.blob
+    stored = {payload for payload in stored_payloads(source, file, reader) if payload.blob == file}
+    parts = []
+    position = 0
+    for payload in sorted(stored, key=lambda payload: payload.start):
+        if payload.start >= position:
+            parts.append(Payload(file, position, payload.start - position, None, whole.key))
+            parts.append(payload)
+            position = payload.start + payload.size
+    parts.append(Payload(file, position, whole.size - position, None, whole.key))
+    return parts
 
 
-def stored_payloads(source: Source, file: Location, reader: Reader) -> list[Payload]:
+def stored_payloads(source: Source, file: Blob, reader: Reader) -> list[Payload]:
     """Returns the place and the CRC of each chunk in a data file. It reads their headers only."""
     items = reader.ahead(source.items_by_file.get(file, []), lambda item: item[1].framing())
     return [tensor.payload(chunk, reader) for tensor, chunk in items]

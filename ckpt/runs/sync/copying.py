@@ -157,7 +157,7 @@ class CopyOutput(Output):
         return units
 
     def _unit(self, name: str, target: OutFile, instead: Callable[[], OutFile] | None = None) -> CopyUnit:
-        return CopyUnit(self._files.source, name, self._files.listing[name].size, target, instead)
+        return CopyUnit(self._files, name, target, instead)
 
     def last_unit(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Unit | None:
         name = self._plan.last

@@ -10,12 +10,14 @@ from ckpt.checkpoint.status import Committed
 from ckpt.commit.survey import Survey
 from ckpt.core.background import overlapped
 from ckpt.core.errors import DamagedError
+from ckpt.core.reading.blobs import Payload
+from ckpt.core.reading.checksums import combine
 from ckpt.core.reading.reader import Reader
 from ckpt.engine.resources import Resources
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.names import has_save_id
 from ckpt.formats.source import Source
-from ckpt.runs.sync.copy_unit import stored_payloads
+from ckpt.runs.sync.copy_unit import cut_by_checksums, stored_payloads
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
@@ -59,12 +61,22 @@ class FileMatcher:
         source = self._source
         if self._is_doubted or not source.manifest or name not in source.manifest.files:
             return False
-        if not (self._has_equal_markers or has_save_id(name)):
+        if not (self._has_equal_markers or has_save_id(name)) or self._may_be_unchecked(name):
             return False
         sides = [self._files.listing, self._found.files] if self._has_equal_markers else [self._files.listing]
         if any(_is_newer_than_markers(name, source, listing) for listing in sides):
             return False
         return int(self._files.listing[name].modified) <= self._found.files[name].modified
+
+    def _may_be_unchecked(self, name: str) -> bool:
+        """Whether a server may have copied the file with no commit since. Its copy shows before it can be checked."""
+        folder = self._source.folder
+        if not folder.is_remote or folder.store is not self._found.listing.location.store:
+            return False
+        if not self._has_equal_markers:
+            return True
+        markers = [self._found.files[self._targets[marker]] for marker in self._source.markers]
+        return self._found.files[self._targets[name]].modified > max(marker.modified for marker in markers)
 
     def _has_equal_content(self, name: str) -> bool:
         ours = self._source.folder / name
@@ -73,14 +85,21 @@ class FileMatcher:
             reader = context.reader
             is_dcp_data = self._source.format == DCP.name and name in self._source.data_files
             status = self._found.status if is_dcp_data and self._has_equal_markers else None
-            if isinstance(status, Committed) and not self._is_doubted:
+            if isinstance(status, Committed) and not self._is_doubted and not self._may_be_unchecked(name):
                 crcs = _chunk_crcs(self._source, ours, reader)
                 try:
                     return crcs == _chunk_crcs(status.source, theirs, reader)
                 except DamagedError:
                     return False
-            size = self._files.listing[name].size
-            return reader.crc(ours, 0, size) == reader.crc(theirs, 0, size)
+            payload = self._files.payload(name)
+            return self._checked_crc(payload, reader) == reader.crc(theirs, 0, payload.size)
+
+    def _checked_crc(self, whole: Payload, reader: Reader) -> int:
+        """Returns the CRC of one of the source's files. It raises for a damaged one, which its copy could equal."""
+        if whole.crc is not None or whole.key not in self._source.data_files:
+            return reader.checked_crc(whole)
+        parts = cut_by_checksums(self._source, whole, reader)
+        return combine((reader.checked_crc(part), part.size) for part in parts)
 
 
 def _is_newer_than_markers(name: str, source: Source, listing: Mapping[str, Info]) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ckpt.core.arrays import ID, Array, raw_bytes
 from ckpt.core.boxes import Box
 from ckpt.core.errors import CheckpointError
 from ckpt.core.reading.context import Context
+from ckpt.core.reading.stats import Stats
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.core.text import MiB
 from ckpt.engine.pool import Advance, Unit
@@ -85,9 +87,9 @@ class _ParquetUnit:
         return Receipt(files={scratch.name: FileRecord(size, 0)})
 
     def _upload(self, context: Context, advance: Advance) -> None:
-        """An upload is told its size first. That depends on no value, so encoding zeros finds it without any read."""
+        """An upload is told its size first. That depends on the CRC of each page, so the table is read twice."""
         target = self._footprint.location
-        size = self._encode(self._zeros(advance), None)
+        size = self._encode(self._row_groups(replace(context, stats=Stats()), lambda _: advance(0)), None)
         with target.create(size, exclusive=not self._attempt.replaces).published() as upload:
             if self._encode(self._row_groups(context, advance), upload) != size:
                 raise CheckpointError(f"pyarrow has given {target} another size than planned. Write a local file.")
@@ -101,12 +103,6 @@ class _ParquetUnit:
     def _buffer(self) -> Array:
         vectors = self._vectors
         return np.zeros((min(self._height, vectors.count), vectors.dim), vectors.embeddings.dtype)
-
-    def _zeros(self, advance: Advance) -> Iterator[RowGroup]:
-        zeros = self._buffer()
-        for rows in self._bands():
-            advance(0)
-            yield np.zeros(len(rows), ID), zeros[: len(rows)]
 
     def _row_groups(self, context: Context, advance: Advance) -> Iterator[RowGroup]:
         """Yields arrays that are valid until the next are asked for."""
@@ -130,7 +126,9 @@ class _ParquetUnit:
         height = max(1, _BATCH_BYTES // self._row_bytes)
         sink = _Sink(upload)
         # Trained floats neither repeat nor compress. The statistics of the ids let a query skip row groups.
-        writer = pq.ParquetWriter(sink, schema, compression="none", use_dictionary=False, write_statistics=["id"])
+        writer = pq.ParquetWriter(
+            sink, schema, compression="none", use_dictionary=False, write_statistics=["id"], write_page_checksum=True
+        )
         try:
             for ids, embeddings in row_groups:
                 batches = [embeddings[start : start + height] for start in range(0, len(ids), height)]
