@@ -25,7 +25,7 @@ from ckpt.formats.digest import digest_of
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.provenance import Provenance
 from ckpt.formats.safetensors.header import METADATA
-from ckpt.formats.side_files import SideFiles, WithSideFiles, checked_copy_of, one_file
+from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
 from ckpt.runs.keeping.holds import hold_parent
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
@@ -225,7 +225,7 @@ def _with_side_files(
             )
         else:
             note = Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
-            side_files.append(one_file(name, checked_copy_of(checkpoint.files.payload(name))))
+            side_files.append(one_file(name, copy_of(checkpoint.files.payload(name))))
         provenance.notes.append(note)
     provenance.side_files += [name for group in side_files for name in group.names]
     return WithSideFiles(output, side_files, provenance.side_file_records) if side_files else output

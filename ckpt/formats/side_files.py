@@ -4,14 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from ckpt.core.reading.blobs import Blob, MemoryBlob, Payload
-from ckpt.core.reading.checksums import crc32_combine
+from ckpt.core.errors import CheckpointError, StorageError, parsing
+from ckpt.core.reading.blobs import Extent, MemoryBlob, Payload
+from ckpt.core.reading.checksums import crc32_combine, cut_at
+from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.file_layout import FileLayout, FileRecord, Section
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.writing import OutFile, WriteUnit
+from ckpt.formats.codecs.zip_reader import Archive
 from ckpt.formats.output import Attempt, Output, Publication
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 class SideFiles(ABC):
@@ -51,19 +56,28 @@ def one_file(name: str, layout: FileLayout) -> SideFiles:
     return LaidOut([name], lambda _: [layout])
 
 
-def copy_of(name: str, blob: Blob, size: int) -> FileLayout:
-    """Returns the layout that has the first `size` bytes of a blob. Errors call it `name`."""
-    return checked_copy_of(Payload(blob, 0, size, None, name))
+def checked_parts(file: Payload) -> list[Payload]:
+    """Returns a whole file, cut so that each checksum covers one part. One of `torch.save` brings its own."""
+    if file.crc is not None or not file.key.endswith(_TORCH_SUFFIXES):
+        return [file]
+    try:
+        with Reader() as reader, parsing(file.blob):
+            archive = Archive(Extent(file.blob, 0, file.size), file.key, reader)
+            return cut_at(file, [archive.payload(name) for name in archive.members])
+    except StorageError:
+        raise
+    except CheckpointError:
+        return [file]  # a side file may hold anything
 
 
-def checked_copy_of(payload: Payload) -> FileLayout:
-    """Returns the layout that has the bytes of a payload, which must match its CRC."""
-    return FileLayout([Section(payload.key, StoredTensor.of_payloads(payload.key, [payload]))])
+def copy_of(file: Payload) -> FileLayout:
+    """Returns the layout that has the bytes of a file, which are checked on the way."""
+    return FileLayout([Section(file.key, StoredTensor.of_payloads(file.key, checked_parts(file)))])
 
 
 def with_content(name: str, data: bytes) -> SideFiles:
     """Returns a small side file with these bytes."""
-    return one_file(name, copy_of(name, MemoryBlob(data, name), len(data)))
+    return one_file(name, copy_of(Payload(MemoryBlob(data, name), 0, len(data), None, name)))
 
 
 class NoFiles(Output):

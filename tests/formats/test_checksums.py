@@ -144,6 +144,16 @@ def test_every_reader_notices_a_flipped_bit_in_a_side_file(source, format, tmp_p
             READERS[name](path, source, tmp_path / name)
 
 
+@pytest.mark.parametrize("command", ["convert", "sync"])
+def test_a_side_file_of_torch_save_is_checked_by_its_own_checksums(source, command, tmp_path):
+    torch.save({"state": WEIGHT}, source / "optimizer.pt")
+    READERS[command](source, source, tmp_path / "sound")
+    assert (tmp_path / "sound" / "optimizer.pt").read_bytes() == (source / "optimizer.pt").read_bytes()
+    flip(source / "optimizer.pt", ROW)
+    with pytest.raises(DamagedError, match=r"optimizer\.pt.*CRC"):
+        READERS[command](source, source, tmp_path / "out")
+
+
 def test_a_configuration_may_be_edited_but_saved_state_may_not_be_cut_short(source, tmp_path):
     (source / "config.json").write_text("{}")
     (source / "position.pkl").write_bytes(bytes(100))

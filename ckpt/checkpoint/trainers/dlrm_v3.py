@@ -14,6 +14,7 @@ from ckpt.checkpoint.trainers.base import TrainerStep
 from ckpt.core.boxes import tiles_exactly
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
+from ckpt.core.reading.blobs import Payload
 from ckpt.core.tensors.catalog import Catalog, Entry, Globals, key_of
 from ckpt.core.tensors.file_layout import FileLayout
 from ckpt.formats.base import head_of
@@ -175,7 +176,8 @@ class DlrmV3Step(TrainerStep):
         old = self._non_sparse
         entries = {key: _without_recut(entry) for key, entry in own.entries.items()}
         if not old.sharded_keys and entries == old.catalog.entries:
-            return copy_of(NON_SPARSE_FILE, old.folder / NON_SPARSE_FILE, old.data_files[NON_SPARSE_FILE]), []
+            size = old.data_files[NON_SPARSE_FILE]
+            return copy_of(Payload(old.folder / NON_SPARSE_FILE, 0, size, None, NON_SPARSE_FILE)), []
         tree, notes = torch_tree(own, old, allow)
         sharded_in_step = sharded_keys(step)
         sharded = {key for key in own.entries if _in_step(key) in sharded_in_step}

@@ -8,7 +8,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.errors import DamagedError
 from ckpt.core.reading.blobs import Payload
 
-__all__ = ["Ledger", "Run", "check_whole", "combine", "crc32", "crc32_combine", "mismatch"]
+__all__ = ["Ledger", "Run", "check_whole", "combine", "crc32", "crc32_combine", "cut_at", "mismatch"]
 
 Run = tuple[int, int, int]  # start, stop and CRC of bytes that were read in sequence
 
@@ -33,6 +33,19 @@ def check_whole(payload: Payload, crc: int) -> None:
     """Raises if a payload has a checksum, and its bytes have given another."""
     if payload.crc not in (None, crc):
         raise mismatch(payload)
+
+
+def cut_at(whole: Payload, inner: Iterable[Payload]) -> list[Payload]:
+    """Returns a whole file as consecutive parts: those of `inner` that lie in it as they are, and what is between."""
+    parts = []
+    position = 0
+    for payload in sorted(inner, key=lambda payload: payload.start):
+        if payload.blob == whole.blob and payload.start >= position:
+            parts.append(Payload(whole.blob, position, payload.start - position, None, whole.key))
+            parts.append(payload)
+            position = payload.start + payload.size
+    parts.append(Payload(whole.blob, position, whole.size - position, None, whole.key))
+    return parts
 
 
 class Ledger:

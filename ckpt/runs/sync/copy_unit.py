@@ -6,7 +6,7 @@ from contextlib import suppress
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.core.errors import CannotCopyError, ExistsError, StorageError
 from ckpt.core.reading.blobs import Blob, Payload
-from ckpt.core.reading.checksums import mismatch
+from ckpt.core.reading.checksums import cut_at, mismatch
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.file_layout import FileLayout, FileRecord, Section
@@ -14,6 +14,7 @@ from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.pool import Advance
 from ckpt.engine.receipts import Receipt
 from ckpt.engine.writing import OutFile, WriteUnit
+from ckpt.formats.side_files import checked_parts
 from ckpt.formats.source import Source
 
 
@@ -72,26 +73,19 @@ class CopyUnit:
 
     def _stream(self, target: OutFile, context: Context, advance: Advance) -> bool:
         """Returns whether any CRC has been checked."""
-        has_own_crcs = self._name in self._source.data_files and self._whole.crc is None
-        payloads = cut_by_checksums(self._source, self._whole, context.reader) if has_own_crcs else [self._whole]
+        payloads = cut_by_checksums(self._source, self._whole, context.reader)
         layout = FileLayout([Section(self._name, StoredTensor.of_payloads(self._name, payloads))])
         WriteUnit.of_layout(target, layout).run(context, advance)
         return any(payload.crc is not None for payload in payloads)
 
 
 def cut_by_checksums(source: Source, whole: Payload, reader: Reader) -> list[Payload]:
-    """Returns a whole data file, cut so that each stored checksum covers one part."""
-    file = whole.blob
-    stored = {payload for payload in stored_payloads(source, file, reader) if payload.blob == file}
-    parts = []
-    position = 0
-    for payload in sorted(stored, key=lambda payload: payload.start):
-        if payload.start >= position:
-            parts.append(Payload(file, position, payload.start - position, None, whole.key))
-            parts.append(payload)
-            position = payload.start + payload.size
-    parts.append(Payload(file, position, whole.size - position, None, whole.key))
-    return parts
+    """Returns one of a checkpoint's files, cut so that each stored checksum covers one part."""
+    if whole.key not in source.data_files:
+        return checked_parts(whole)
+    if whole.crc is not None:
+        return [whole]
+    return cut_at(whole, stored_payloads(source, whole.blob, reader))
 
 
 def stored_payloads(source: Source, file: Blob, reader: Reader) -> list[Payload]:

@@ -96,8 +96,6 @@ class FileMatcher:
 
     def _checked_crc(self, whole: Payload, reader: Reader) -> int:
         """Returns the CRC of one of the source's files. It raises for a damaged one, which its copy could equal."""
-        if whole.crc is not None or whole.key not in self._source.data_files:
-            return reader.checked_crc(whole)
         parts = cut_by_checksums(self._source, whole, reader)
         return combine((reader.checked_crc(part), part.size) for part in parts)
 
