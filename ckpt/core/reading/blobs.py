@@ -75,6 +75,7 @@ class Payload:
         size: how many there are.
         crc: their stored CRC32, or None where the format has none.
         key: the entry that they belong to, for messages.
+        is_shared: whether other entries lie in them too, so that `key` need not be the damaged one.
     """
 
     blob: Blob
@@ -82,3 +83,4 @@ class Payload:
     size: int
     crc: int | None
     key: str
+    is_shared: bool = False

@@ -23,8 +23,9 @@ def combine(parts: Iterable[tuple[int, int]]) -> int:
 
 def mismatch(payload: Payload) -> DamagedError:
     """Returns the error for a payload whose bytes do not match their CRC."""
+    what = "its bytes" if payload.is_shared else f"the bytes of {payload.key!r}"
     return DamagedError(
-        f"{payload.blob} is corrupt: the bytes of {payload.key!r} do not match their CRC. "
+        f"{payload.blob} is corrupt: {what} do not match their CRC. "
         "Restore the file from another copy; `ckpt verify` lists all the damage."
     )
 

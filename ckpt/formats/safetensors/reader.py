@@ -61,7 +61,7 @@ def read_our_shard(file: Location, header: Header, size: int, record: FileRecord
     sizes = [info.extent.stop - info.extent.start for info in header.tensors.values()]
     if len(crcs) == len(sizes) and combine([(header.crc, 0), *zip(crcs, sizes)]) == record.crc32:
         return read_safetensors(file, header._replace(tensor_crcs=dict(zip(header.tensors, crcs))), size)
-    whole_file = Payload(file, 0, header.stop, record.crc32, next(iter(header.tensors), ""))
+    whole_file = Payload(file, 0, header.stop, record.crc32, next(iter(header.tensors), ""), is_shared=True)
     return read_safetensors(file, header, size, whole_file)
 
 
