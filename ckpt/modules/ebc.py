@@ -8,7 +8,7 @@ from torchrec.distributed import embeddingbag
 
 from ckpt.live.tables import ShardedTable
 from ckpt.state.base import EmbeddingStateDictBase
-from ckpt.state.compat.sharders import BareShardedBags, collection_options
+from ckpt.state.compat.sharders import BareShardedBags, collection_options, divide_only_row_wise_means
 from ckpt.state.compat.tables import key_value_tables, tables_of
 
 
@@ -25,13 +25,15 @@ class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, BareShardedBags):
 
 
 class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
-    """A drop-in for TorchRec's: the same arguments, outputs and checkpoints."""
+    """A drop-in for TorchRec's: the same arguments and checkpoints, and the same outputs where those are right."""
 
     def shard(
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None
     ) -> Any:
         options = collection_options(self)
-        return ShardedEmbeddingBagCollection(module, params, env, device=device, module_fqn=module_fqn, **options)
+        sharded = ShardedEmbeddingBagCollection(module, params, env, device=device, module_fqn=module_fqn, **options)
+        divide_only_row_wise_means(sharded, module.embedding_bag_configs())
+        return sharded
 
     @property
     def sharded_module_type(self) -> type[Any]:

@@ -1,6 +1,8 @@
 """What sharders and DMPCollection keep to themselves."""
 
 import inspect
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +11,11 @@ from torch import nn
 from torch.distributed import distributed_c10d
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
 from torchrec.distributed.model_parallel import DMPCollection
+from torchrec.modules.embedding_configs import PoolingType
 from torchrec.optim.fused import EmptyFusedOptimizer
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from ckpt.core.errors import UsageError
 from ckpt.core.private import lacking, require_attributes
 from ckpt.state.compat.tables import key_value_tables, lookups_of
 from ckpt.tables.sharding import DENSE
@@ -82,6 +86,29 @@ def adopt_plumbing(outer: Any, collection: Any) -> None:
     outer._lookups = collection._lookups
     outer._input_dists = collection._input_dists
     outer._output_dists = collection._output_dists
+
+
+def divide_only_row_wise_means(collection: Any, configs: Sequence[Any]) -> None:
+    """Keeps a sharded collection from dividing the outputs of its other tables by their bags' lengths.
+
+    A table that is cut by rows pools its mean as a sum, which the collection then divides. TorchRec divides every
+    feature that it has not listed as a sum, and it lists only those of tables that are cut by rows.
+    """
+    plan = collection.module_sharding_plan
+    by_rows = [config for config in configs if plan[config.name].sharding_type in ("row_wise", "table_row_wise")]
+    divided = [config.name for config in by_rows if config.pooling == PoolingType.MEAN]
+    if not divided:
+        return
+    lookups = Counter(feature for config in configs for feature in config.feature_names)
+    others = [feature for config in configs if config.name not in divided for feature in config.feature_names]
+    shared = [feature for feature in others if lookups[feature] > 1]
+    if shared:
+        raise UsageError(
+            f"Table {divided[0]!r} is cut by rows and pools by mean. Beside it, TorchRec gives wrong outputs for "
+            f"{shared[0]!r}, which several tables look up. Shard {divided[0]!r} table-wise or column-wise."
+        )
+    require_attributes(collection, "_pooling_type_to_rs_features", feature=_SHARDERS, library="TorchRec")
+    collection._pooling_type_to_rs_features[PoolingType.SUM.value] = others
 
 
 class BareShardedBags(ShardedEmbeddingBagCollection):
