@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.commit.job import JobOptions
+from ckpt.commit.room import require_room
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
@@ -148,6 +149,10 @@ def convert(
         maps = inputs.open_maps(catalog, remap, context)
         catalog, remap_notes = remap_tables(catalog, maps, seed, inputs.shuffles, context)
         rows = parse_rows(catalog, resize)
+        # Resizing already takes memory for each slot of an id map. No dtype has less than half a byte for a value.
+        least_bytes = sum(count * catalog.tables[key].dim // 2 for key, count in rows.items())
+        may_be_written = resume or options.team.resumes or parent is not None
+        require_room(target.location, least_bytes, written=least_bytes if may_be_written else 0)
         catalog, resize_notes = resize_tables(catalog, rows, seed, routing, context)
         sources = inputs.open_sources(catalog, set, id_column)
         catalog, set_notes = set_rows(catalog, sources, inputs.shuffles, context)

@@ -15,6 +15,8 @@ from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
 from ckpt.commit.journal import Identity
 from ckpt.commit.refusals import refuse_overlap_with
+from ckpt.commit.room import require_room
+from ckpt.commit.survey import Survey
 from ckpt.core.errors import UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.reading.stats import QuantizationError, Stats
@@ -27,6 +29,7 @@ from ckpt.formats.provenance import Provenance
 from ckpt.formats.safetensors.header import METADATA
 from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
 from ckpt.runs.keeping.holds import hold_parent
+from ckpt.runs.steps.patterns import OTHER_TRAINERS, STEP_N
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.cast import overflow_notes
 from ckpt.transforms.rows.quantize import quantization_notes
@@ -103,15 +106,20 @@ def write(
     writer = target.trainer_step or _WRITERS[target.format]
     output = _with_side_files(writer.output(request), checkpoint, catalog, provenance, rewritten)
     _check_target(checkpoint, output.footprint, options)
-    destination = Destination(output.footprint, options.overwrite, checkpoint.allow)
+    destination = Destination(
+        output.footprint, options.overwrite, checkpoint.allow, source=checkpoint.files, replaces_state=options.overwrite
+    )
     stats = Stats()
     scanned = Stats()
     prepared = Stats()
-    staying: list[str] = []
+    notes_on_destination: list[Note] = []
+
+    def tensor_bytes() -> int:
+        return sum(tensor.nbytes for tensor in {**catalog.tensors(), **flat}.values())
 
     def admit() -> None:
         destination.refuse_existing()
-        staying.extend(destination.at_start.staying())
+        notes_on_destination.extend(_notes_on_destination(destination.at_start))
 
     def note_stats(receipts: Sequence[Receipt]) -> None:
         stats.merge(total_stats(receipts))
@@ -127,6 +135,8 @@ def write(
     reads_first = (parent or inputs.shuffles.tensors) and not options.dry_run
     if reads_first and not options.resume and not options.team.resumes:  # that takes long, so a refusal comes first
         options.team.run_on_rank0(destination.refuse_existing)
+        if not parent:
+            options.team.run_on_rank0(lambda: require_room(target.location, tensor_bytes()))
     if inputs.shuffles.tensors and not options.dry_run:
         options.team.run_on_all(lambda: prepared.merge(inputs.prepare(all_read, options.resources)))
     if parent and record and not options.dry_run:
@@ -136,30 +146,38 @@ def write(
         flat.update(delta.flat)
         scanned.merge(delta.stats)
 
+    carried = {*provenance.side_files, *catalog.dump_files()}
+    side_bytes = sum(size for name, size in checkpoint.files.side_files.items() if name in carried)
+    is_size_known = not (parent and options.dry_run)  # only a scan shows which rows a delta holds
     job = Job(
         output=output,
         destination=destination,
         source=all_read.files,
         identity=identity,
         options=options,
+        nbytes=tensor_bytes() + side_bytes if is_size_known else 0,
         admit=admit,
         before_commit=note_stats,
     )
     job.run()
-    notes_on_staying = [Note("skipped", name, "it was at the destination before, and stays") for name in staying]
     return Result(
         source=str(checkpoint.location),
         destination=str(target.location),
         format=target.format,
         dry_run=options.dry_run,
-        bytes=sum(tensor.nbytes for tensor in {**catalog.tensors(), **flat}.values()),
+        bytes=tensor_bytes(),
         seconds=round(time.monotonic() - started, 3),
         tables=[
             _table_change(origins[key], table, catalog, stats.quantization_errors.get(origins[key].key))
             for key, table in catalog.tables.items()
         ],
-        notes=[*provenance.notes, *notes_on_staying],
+        notes=[*provenance.notes, *notes_on_destination],
     )
+
+
+def _notes_on_destination(found: Survey) -> list[Note]:
+    notes = [Note("skipped", name, "it was at the destination before, and stays") for name in found.staying()]
+    return [*notes, *found.notes_on_old_state()]
 
 
 def _identity(checkpoint: Checkpoint, catalog: TableCatalog, settings: object) -> Identity:
@@ -205,7 +223,8 @@ def _with_side_files(
     """Adds the rewritten side files, and copies of the others that have a place. Notes what becomes of those."""
     footprint = output.footprint
     marked_folders = {"", *footprint.parts}
-    left_out = checkpoint.catalog.dump_files() - catalog.dump_files()
+    dump_files = checkpoint.catalog.dump_files()
+    left_out = dump_files - catalog.dump_files()
     replaced = {name for group in rewritten for name in group.replaces}
     side_files = list(rewritten)
     for name, size in checkpoint.files.side_files.items():
@@ -217,6 +236,8 @@ def _with_side_files(
             note = Note("skipped", printable(name), "its name is not UTF-8, so the manifest cannot list it")
         elif name in left_out:
             note = Note("skipped", name, "its dynamic table was left out")
+        elif _is_in_another_step(name) and name not in dump_files:
+            note = Note("skipped", name, "it belongs to another step, which no edit would reach")
         elif footprint.is_file:
             note = Note("skipped", name, "it is not part of the checkpoint, and one file has no room for it")
         elif subfolder in marked_folders and would_be_claimed:
@@ -227,8 +248,15 @@ def _with_side_files(
             note = Note("unconverted", name, f"not part of the checkpoint; copied as it is ({format_size(size)})")
             side_files.append(one_file(name, copy_of(checkpoint.files.payload(name))))
         provenance.notes.append(note)
+    provenance.notes += checkpoint.files.unrelated_notes()
     provenance.side_files += [name for group in side_files for name in group.names]
     return WithSideFiles(output, side_files, provenance.side_file_records) if side_files else output
+
+
+def _is_in_another_step(name: str) -> bool:
+    """Whether the file lies in an inner step, as in the `checkpoint-500` of a finished model's folder."""
+    folder, separator, _ = name.partition("/")
+    return bool(separator) and any(pattern.position(folder) for pattern in (STEP_N, *OTHER_TRAINERS))
 
 
 def _table_change(old: Table, new: Table, catalog: TableCatalog, error: QuantizationError | None) -> TableChange:

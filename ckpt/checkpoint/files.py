@@ -3,9 +3,13 @@
 import functools
 import posixpath
 import re
+from pathlib import PurePosixPath
 
+from ckpt.checkpoint.registry import looks_like_checkpoint
 from ckpt.core.errors import DamagedError, IncompleteError, SourceChangedError, some
+from ckpt.core.notes import Note
 from ckpt.core.reading.blobs import Payload
+from ckpt.core.text import printable
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.digest import digest_of
 from ckpt.formats.names import is_leftover, is_scratch
@@ -51,7 +55,45 @@ class StoredFiles:
 
     @property
     def side_files(self) -> dict[str, int]:
-        """Whatever else lies in its folder, with sizes. The files of unfinished jobs do not count."""
+        """The other files in its folder that go along with it, with sizes."""
+        return {name: size for name, size in self._others().items() if name not in self.unrelated}
+
+    @functools.cached_property
+    def unrelated(self) -> dict[str, Note]:
+        """The files that merely lie in its folder, such as `.git/config`, each with the note that a copy gives."""
+        own_folders = set(map(posixpath.dirname, self.own))
+        recorded = set(self.recorded_side_files)
+        others = [name for name in self._others() if name not in recorded]
+        links = {subfolder: self._link_out(subfolder) for subfolder in set(map(posixpath.dirname, others))}
+        notes = {}
+        for name in others:
+            subfolder = posixpath.dirname(name)
+            hidden = hidden_part(name)
+            if hidden:
+                notes[name] = Note("skipped", printable(hidden), "it is hidden, and no part of the checkpoint")
+            elif links[subfolder] and subfolder not in own_folders and not is_dump_file(name):
+                message = "it is a link to a folder that is no part of the checkpoint"
+                notes[name] = Note("skipped", printable(links[subfolder]), message)
+        return notes
+
+    def unrelated_notes(self) -> list[Note]:
+        """Returns one note for each hidden file, hidden folder and link that a copy leaves behind."""
+        return list({note.key: note for note in self.unrelated.values()}.values())
+
+    def _link_out(self, subfolder: str) -> str:
+        """Returns the link on the way to a subfolder that leads out of the checkpoint or into a hidden folder."""
+        folder = self.source.folder
+        path = PurePosixPath(subfolder)
+        for name in map(str, [*reversed(path.parents), path][1:]):
+            place = folder / name
+            if folder.store.is_link(place.path):
+                target = posixpath.relpath(place.resolved().path, folder.resolved().path)
+                if any(part.startswith(".") for part in target.split("/")):  # as `..` does
+                    return name
+        return ""
+
+    def _others(self) -> dict[str, int]:
+        """Returns whatever else lies in its folder, with sizes. The files of unfinished jobs do not count."""
         own = set(self.own)
         if INDEX in self.source.markers and any(map(is_scratch, self.listing)):
             own.update(filter(SHARD_FILE.fullmatch, self.listing))  # old shards, which a job has yet to remove
@@ -69,7 +111,8 @@ class StoredFiles:
         source = self.source
         if source.manifest is None or not source.owns_folder or (source.manifest.parts and not source.parts):
             return []
-        return source.manifest.side_files
+        # Earlier releases have copied and listed hidden files too.
+        return [name for name in source.manifest.side_files if not hidden_part(name)]
 
     def payload(self, name: str) -> Payload:
         """Returns any one of its files, with the checksum that the manifest has of all its bytes, if any.
@@ -162,6 +205,16 @@ class StoredFiles:
         """Changes whenever a file of the checkpoint does."""
         names = [*self.source.markers, *self.source.data_files, *self.side_files]
         return digest_of([(name, _version(self.listing.get(name))) for name in names])
+
+
+def hidden_part(name: str) -> str:
+    """Returns the path up to its first name with a leading dot. Markers and files of weights are not hidden."""
+    parts = name.split("/")
+    may_hide = parts[:-1] if looks_like_checkpoint(parts[-1:]) else parts
+    for count, part in enumerate(may_hide, start=1):
+        if part.startswith("."):
+            return "/".join(parts[:count])
+    return ""
 
 
 def _is_unfinished(name: str, inner_checkpoints: set[str]) -> bool:

@@ -9,7 +9,9 @@ from ckpt.checkpoint.undo_log import UNDO_LOG
 from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError, NotACheckpointError, StorageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.format import DCP
+from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import REMOVING, has_save_id, is_leftover, is_scratch
+from ckpt.formats.safetensors.index import SHARD_FILE
 from ckpt.formats.source import Parent, Source
 from ckpt.storage.location import Location
 
@@ -27,7 +29,7 @@ class Incomplete:
     """A save or a copy that has not finished, or that has lost a file.
 
     Attributes:
-        is_ours: whether it is work of ours, which may be replaced unasked.
+        is_ours: whether it is work of ours that was never committed, which may be replaced unasked.
         orphan: the checkpoint, if it is a delta that lacks nothing but an ancestor.
     """
 
@@ -133,16 +135,22 @@ def probe(
 
 
 def _is_our_work(listing: FolderListing) -> bool:
-    """Whether a job of ours has been here, and no other writer has left a checkpoint or a part of one."""
+    """Whether a job of ours has been here, and nobody has left a checkpoint or a part of one."""
     if REMOVING in listing.files or UNDO_LOG in listing.files:
         return True
-    has_finished_part = any(markers_in(files) for files in listing.subfolders.values())
-    if has_finished_part and not any(map(is_scratch, listing.files)):
-        return False  # a job of its own wrote that subfolder, and it may be all that is left of a model
+    if has_committed(listing):
+        return False
     for files in (listing.files, *listing.subfolders.values()):
-        data_files = DCP.data_files(files)
-        if not all(map(has_save_id, data_files)):
-            return False
-        if markers_in(files) and not any(map(has_save_id, files)):
+        if markers_in(files) or not all(map(has_save_id, DCP.data_files(files))):
             return False
     return any(map(is_leftover, listing.all_files()))
+
+
+def has_committed(listing: FolderListing) -> bool:
+    """Whether the files show that a job of ours has committed here, even if its marker is lost.
+
+    The manifest's readable copy comes after the commit. Shards have none, but their job's scratch goes only then.
+    """
+    if any(READABLE_COPY in files for files in (listing.files, *listing.subfolders.values())):
+        return True
+    return any(map(SHARD_FILE.fullmatch, listing.files)) and not any(map(is_scratch, listing.files))

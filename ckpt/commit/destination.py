@@ -19,11 +19,13 @@ import posixpath
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.registry import markers_in
 from ckpt.checkpoint.status import Committed, Lineage
 from ckpt.commit.children import refuse_replacing_a_parent
 from ckpt.commit.claim import Claim
 from ckpt.commit.cleanup import abort_uploads, remove_after_commit, remove_empty_folders, remove_files
+from ckpt.commit.permissions import Permissions
 from ckpt.commit.publishing import Change, publish, publish_by_adding, publish_with_neighbours, sync_folders, undo
 from ckpt.commit.refusals import refuse_obstacles, refuse_taken, refuse_wrong_type
 from ckpt.commit.replaced import is_loose
@@ -34,6 +36,8 @@ from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.names import OVERWRITING, has_save_id, is_leftover, is_scratch
 from ckpt.formats.output import Footprint, Publication, cannot_remove
 from ckpt.formats.safetensors.format import SINGLE_FILE
+from ckpt.storage.local import LOCAL
+from ckpt.storage.privacy import Privacy
 from ckpt.storage.store import Info
 
 
@@ -45,22 +49,43 @@ class Destination:
         overwrite: whether it may replace another.
         allow: the classes that the old checkpoint's metadata may use.
         lineage: shared by the destinations of one run, so that each ancestor of its deltas is opened once.
+        source: the checkpoint that the new one is made from, and as private as.
+        enclosing: the privacy of the source's run, if that is copied too.
+        replaces_state: whether the old checkpoint's side files of state go with it. Not so in a training job, which
+            may just have written them.
     """
 
-    def __init__(self, footprint: Footprint, overwrite: bool, allow: Globals, lineage: Lineage | None = None) -> None:
+    def __init__(
+        self,
+        footprint: Footprint,
+        overwrite: bool,
+        allow: Globals,
+        lineage: Lineage | None = None,
+        *,
+        source: StoredFiles | None = None,
+        enclosing: Privacy | None = None,
+        replaces_state: bool = False,
+    ) -> None:
         self.footprint = footprint
         self.location = footprint.location
         self.folder = footprint.folder
         self.overwrite = overwrite
         self._allow = allow
         self._lineage = lineage
+        self._source = source
+        self._enclosing = enclosing or Privacy()
+        self._replaces_state = replaces_state
         self._claim = Claim(footprint)
         self._has_published = False
         self._makes_folder = False
 
-    def survey(self) -> Survey:
-        """Takes a fresh look."""
-        return Survey(self.footprint, self._allow, lineage=self._lineage)
+    def survey(self, earlier: Survey | None = None) -> Survey:
+        """Takes a fresh look. `earlier` is as for `Survey`."""
+        return Survey(self.footprint, self._allow, earlier, self._lineage, self._replaces_state)
+
+    @functools.cached_property
+    def _permissions(self) -> Permissions:
+        return Permissions(self.at_start, self._source, self._enclosing)
 
     @functools.cached_property
     def at_start(self) -> Survey:
@@ -89,6 +114,9 @@ class Destination:
         self.folder.store.check_destination(self.folder.path)
         found = self.at_start
         self._makes_folder = not self.footprint.is_file and not self.folder.is_remote and self.folder.info() is None
+        privacy = self._permissions.of_data
+        if self._makes_folder and privacy.withheld:
+            LOCAL.create_private(self.folder.path, privacy, is_folder=True)
         if not self.can_remove:
             if self.overwrite and found.markers and not self.footprint.is_file:
                 raise cannot_remove(self.location, "it replaces a checkpoint")
@@ -105,6 +133,12 @@ class Destination:
             markers = set(found.status.source.markers)
             if markers <= {*found.replaced, *self.footprint.names}:
                 (self.folder / OVERWRITING).write_bytes(b"")
+
+    def close_scratch(self, save_id: str) -> None:
+        """Makes the scratch of a private single file ahead of its first byte, since no folder of ours protects it."""
+        privacy = self._permissions.of_data
+        if self.footprint.is_file and privacy.withheld and not self.folder.is_remote:
+            LOCAL.create_private((self.folder / f"{self.footprint.scratch}{save_id}-file").path, privacy)
 
     def _check_unchanged(self, now: Survey) -> None:
         """Raises if another job has committed since this one started, be it in other subfolders than ours."""
@@ -127,7 +161,7 @@ class Destination:
             self._commit_by_adding(publication)
 
     def _commit_by_adding(self, publication: Publication) -> None:
-        now = Survey(self.footprint, self._allow, earlier=self.at_start, lineage=self._lineage)
+        now = self.survey(earlier=self.at_start)
         self._check_unchanged(now)
         self._check_present(publication.written, now.files)
         old = self._removable(now) - publication.final_names - set(self.footprint.names)
@@ -139,7 +173,7 @@ class Destination:
     def _commit_under_claim(self, publication: Publication) -> None:
         with self._claim.held():
             # Listed before the commit, so that the files of a job that starts after it are safe.
-            now = Survey(self.footprint, self._allow, earlier=self.at_start, lineage=self._lineage)
+            now = self.survey(earlier=self.at_start)
             self._check_unchanged(now)
             if now.undo_log:
                 undo(self.folder)
@@ -148,6 +182,8 @@ class Destination:
             kept = {*publication.final_names, *self.footprint.names}
             old = self._removable(now) - kept - set(publication.written)
             withdrawn = self._withdrawn(old)
+            for name in publication.written:
+                (self.folder / name).restrict(self._permissions.of(publication.moves.get(name, name)))
             sync_folders(self.folder, publication.written)
             abort_uploads(self.footprint)
             self._has_published = True
@@ -157,6 +193,8 @@ class Destination:
                 publish_with_neighbours(change)
             else:
                 publish(change)
+            for name in publication.contents:
+                (self.folder / name).restrict(self._permissions.of(name))
             remove_after_commit(self.footprint, old)
 
     def _removable(self, found: Survey) -> set[str]:
@@ -198,7 +236,7 @@ class Destination:
             manifest = now.status.source.manifest
             if manifest:
                 in_use.update(manifest.files)
-            for name in now.replaced - in_use - set(self.footprint.names):
+            for name in now.replaced - now.old_state - in_use - set(self.footprint.names):
                 if (self.overwrite or has_save_id(name)) and posixpath.basename(name) != READABLE_COPY:
                     old.add(name)
         remove_after_commit(self.footprint, old)

@@ -9,6 +9,7 @@ from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.status import Committed
 from ckpt.commit.destination import Destination
 from ckpt.commit.journal import Identity, Journal, cannot_resume, unfinished_jobs
+from ckpt.commit.room import require_room
 from ckpt.core.errors import (
     CheckpointError,
     DamagedError,
@@ -47,6 +48,7 @@ class Job:
 
     Attributes:
         source: the files that the units read. They must not change before the commit.
+        nbytes: the least that the units write.
         admit: raises if the job may not write to its destination. It runs on rank 0.
         before_commit: gets all receipts on rank 0, before the output is finished.
         reads_side_files: whether the units read side files of the source, although they copy none.
@@ -57,6 +59,7 @@ class Job:
     source: StoredFiles
     identity: Identity
     options: JobOptions
+    nbytes: int
     admit: Callable[[], None]
     before_commit: Callable[[Sequence[Receipt]], None]
     reads_side_files: bool = False
@@ -96,6 +99,9 @@ class Job:
             return None
         self.admit()
         save_id = self._unfinished_save_id() if options.resume or options.team.resumes else None
+        found = self.destination.at_start.files
+        written = sum(info.size for name, info in found.items() if save_id and save_id in name)
+        require_room(self.destination.location, self.nbytes, written=written)
         if options.dry_run:
             return None
         self.destination.begin()
@@ -104,6 +110,7 @@ class Job:
             save_id = new_save_id()
             if can_remove:  # otherwise the journal would stay for good
                 Journal(self.output.footprint, save_id).start(self.identity)
+            self.destination.close_scratch(save_id)
         return save_id, bool(self.destination.at_start.markers), can_remove
 
     def _has_committed_before(self) -> bool:

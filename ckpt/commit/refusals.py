@@ -56,6 +56,7 @@ def refuse_taken(found: Survey, others_allowed: bool) -> None:
         taken = [name for name in taken if name not in found.replaced]
     else:
         taken += [name for name in found.replaced if not is_leftover(name)]
+    taken += found.unmarked_data
     if taken or found.is_between_checkpoints:
         raise exists_error(found, taken)
     if found.staying() and not others_allowed and not found.scratch:

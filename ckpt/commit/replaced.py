@@ -1,23 +1,33 @@
 """Which of the files at a destination a new checkpoint replaces. All others stay."""
 
+import itertools
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from ckpt.checkpoint.files import hidden_part
 from ckpt.checkpoint.folder import FolderListing
-from ckpt.checkpoint.registry import FORMATS, files_of_trainers, format_of, markers_in
-from ckpt.checkpoint.status import Committed, Foreign, Status
+from ckpt.checkpoint.registry import FORMATS, files_of_trainers, format_of, looks_like_checkpoint, markers_in
+from ckpt.checkpoint.status import Committed, Foreign, Incomplete, Status
 from ckpt.checkpoint.undo_log import UndoLog
 from ckpt.commit.journal import job_records
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.loose_files import LooseFiles
-from ckpt.formats.names import OVERWRITING, SCRATCH, is_leftover
+from ckpt.formats.names import OVERWRITING, SCRATCH, has_save_id, is_leftover
 from ckpt.formats.output import Footprint
+from ckpt.formats.safetensors.index import SHARD_FILE
 from ckpt.formats.torch_save.rank_files import name_pattern
+from ckpt.storage.location import Location
 from ckpt.storage.store import Info
-from ckpt.tables.dumps import find_dumps, is_dump_file, module_of
+from ckpt.tables.dumps import DUMP_FOLDERS, find_dumps, is_dump_file, module_of
 
 _RANK_IN_NAME = re.compile(r"rank[-_]?[0-9]")
+_STATE_NAME = re.compile(
+    r"(?i)(^|[._-])(state|states|position|data_?loader|sampler|rng|optim|optimizer|scheduler|scaler|ckpt_meta)"
+    r"([._-]|$)|^(plan|meta)$"
+)
+_PICKLE_SUFFIXES = (".pt", ".pth", ".pkl")
+_WRITTEN_FOR_PEOPLE = (".log", ".out", ".err", ".md", ".py", ".sh", ".ipynb", ".png")
 
 
 def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> set[str]:
@@ -29,6 +39,8 @@ def replaced_files(new: Footprint, listing: FolderListing, status: Status) -> se
         formats.add(format_of(status.source))
     names = {name for format in formats for name in format.owned_files(listing.files)}
     names.update(files_of_trainers(listing))
+    if isinstance(status, Incomplete):  # it may have lost the marker that would tell its format
+        names.update(name for name in listing.files if has_save_id(name) or SHARD_FILE.fullmatch(name))
     for part in {*new.parts, *_old_parts(new, listing, status), *_unfinished_parts(listing)}:
         names.update(_files_of_part(listing, part))
     if isinstance(status, Committed):
@@ -68,6 +80,46 @@ def old_dump_files(new: Footprint) -> dict[str, Info]:
                 if is_dump_file(name) and not info.is_folder:
                     files[posixpath.join(folder, name)] = info
     return files
+
+
+def old_state_files(folder: Location, replaced: Collection[str]) -> set[str]:
+    """Returns the side files from which a trainer would resume the old checkpoint: dumps, a data position, and such.
+
+    Notes, logs and configurations are not among them, nor is another checkpoint in a subfolder.
+
+    Args:
+        replaced: the old checkpoint's own files.
+    """
+    own_folders = {"", *(posixpath.dirname(name) for name in replaced if markers_in([posixpath.basename(name)]))}
+    # DCP has a folder to itself. Beside a file of weights, another pickle may be another model.
+    is_dcp = bool(DCP.owned_files([posixpath.basename(name) for name in replaced]))
+    names = set()
+    for own_folder in own_folders:
+        for child, info in (folder / own_folder).children().items():
+            path = posixpath.join(own_folder, child)
+            if child.startswith(".") or path in own_folders or child.endswith(_WRITTEN_FOR_PEOPLE):
+                continue
+            is_state = bool(_STATE_NAME.search(child) or _RANK_IN_NAME.search(child))
+            if info.is_folder:
+                names.update(f"{path}/{name}" for name in _state_in_subfolder(folder / path, is_state))
+            elif is_state or is_dump_file(child) or (is_dcp and child.endswith(_PICKLE_SUFFIXES)):
+                names.add(path)
+    # What lies behind a link is another checkpoint's, so only the link goes.
+    return {_up_to_link(folder, name) for name in names}
+
+
+def _state_in_subfolder(subfolder: Location, is_state: bool) -> list[str]:
+    names = [name for name in subfolder.walk() if not hidden_part(name)]
+    if is_state:
+        return names
+    if looks_like_checkpoint([posixpath.basename(name) for name in names]) and subfolder.name not in DUMP_FOLDERS:
+        return []
+    return list(filter(is_dump_file, names))
+
+
+def _up_to_link(folder: Location, name: str) -> str:
+    ways = itertools.accumulate(name.split("/"), posixpath.join)
+    return next((way for way in ways if folder.store.is_link((folder / way).path)), name)
 
 
 def _files_of_part(listing: FolderListing, part: str) -> list[str]:

@@ -7,11 +7,13 @@ import posixpath
 
 from ckpt.checkpoint.folder import FolderListing
 from ckpt.checkpoint.registry import markers_in
-from ckpt.checkpoint.status import Committed, Incomplete, Lineage, Status, probe
+from ckpt.checkpoint.status import Committed, Incomplete, Lineage, Status, has_committed, probe
 from ckpt.checkpoint.undo_log import UNDO_LOG, UndoLog
-from ckpt.commit.replaced import interrupted_files, old_dump_files, replaced_files
+from ckpt.commit.replaced import interrupted_files, old_dump_files, old_state_files, replaced_files
+from ckpt.core.errors import some
+from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
-from ckpt.formats.names import is_leftover
+from ckpt.formats.names import has_save_id, is_leftover
 from ckpt.formats.output import Footprint
 from ckpt.storage.store import Info
 
@@ -24,14 +26,21 @@ class Survey:
         allow: the classes that the old checkpoint's metadata may use.
         earlier: a survey of the same place. If its checkpoint is still there, the metadata is not read again.
         lineage: what is known about the ancestors of deltas around it.
+        replaces_state: whether the old checkpoint's side files of state go with it.
 
     Attributes:
         files: the files in the folder, one level below it, and wherever else the new checkpoint has some.
     """
 
     def __init__(
-        self, footprint: Footprint, allow: Globals, earlier: Survey | None = None, lineage: Lineage | None = None
+        self,
+        footprint: Footprint,
+        allow: Globals,
+        earlier: Survey | None = None,
+        lineage: Lineage | None = None,
+        replaces_state: bool = False,
     ) -> None:
+        self._replaces_state = replaces_state
         self.footprint = footprint
         self._earlier = earlier
         self._allow = allow
@@ -64,6 +73,14 @@ class Survey:
         return isinstance(self.status, Incomplete) and self.status.is_ours
 
     @property
+    def unmarked_data(self) -> list[str]:
+        """The data files of a checkpoint that has lost its marker. By their names alone they would be leftovers."""
+        if self.footprint.is_file or self.markers or not has_committed(self.listing):
+            return []
+        is_lost = isinstance(self.status, Incomplete) and not self.status.is_ours
+        return list(filter(has_save_id, self.replaced)) if is_lost else []
+
+    @property
     def is_between_checkpoints(self) -> bool:
         """Whether a job has stopped after it set files of the old checkpoint aside."""
         return bool(self.undo_log and self.undo_log.set_aside)
@@ -76,12 +93,24 @@ class Survey:
     @functools.cached_property
     def replaced(self) -> set[str]:
         """The old checkpoint's files, and those that a reader would take for a part of the new one."""
-        if self.footprint.is_file or not self.files:
-            return set()
-        names = replaced_files(self.footprint, self.listing, self.status) | self._old_dumps.keys()
+        names = self._old_checkpoint | self._old_dumps.keys() | self.old_state
         if self.undo_log:
             names |= interrupted_files(self.listing, self.undo_log) & self.files.keys()
         return names
+
+    @functools.cached_property
+    def _old_checkpoint(self) -> set[str]:
+        if self.footprint.is_file or not self.files:
+            return set()
+        return replaced_files(self.footprint, self.listing, self.status)
+
+    @functools.cached_property
+    def old_state(self) -> set[str]:
+        """The side files that go with the old checkpoint, although no manifest lists them."""
+        if not self._replaces_state or all(map(is_leftover, self._old_checkpoint)):
+            return set()
+        names = old_state_files(self.footprint.folder, self._old_checkpoint) - self._old_checkpoint
+        return {name for name in names if name not in self.footprint.parts and not is_leftover(name)}
 
     @property
     def markers(self) -> dict[str, Info]:
@@ -101,6 +130,12 @@ class Survey:
             for name in self.files
             if posixpath.dirname(name) in folders and posixpath.basename(name).startswith(prefix)
         ]
+
+    def notes_on_old_state(self) -> list[Note]:
+        """Names the side files that go, and that no new one takes the place of."""
+        names = sorted(self.old_state.difference(self.footprint.names))
+        message = f"{some(names)} at the destination belonged to the old checkpoint, and went with it"
+        return [Note("changed", "", message)] if names else []
 
     def staying(self) -> list[str]:
         """Returns the files that are nobody's, and will lie beside the new checkpoint."""

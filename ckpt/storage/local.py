@@ -16,6 +16,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.errors import ExistsError, MissingFileError, StorageError
 from ckpt.core.reading.blobs import Handle
 from ckpt.storage import linux
+from ckpt.storage.privacy import Privacy
 from ckpt.storage.store import TEMPORARY, Info, Staged, Store, Upload, unless_done
 
 _USE_THE_URL = "If a bucket is mounted there, as by Mountpoint for S3, give its URL instead: s3://BUCKET/PATH."
@@ -90,6 +91,13 @@ def _hard_link(source: str, target: str) -> bool:
             return False
         raise
     return True
+
+
+def _nearest_folder(path: str) -> str:
+    """Returns the path if it is a folder, and else the closest one above it that exists."""
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def _can_rename(folder: str) -> bool:
@@ -233,7 +241,25 @@ class LocalStore(Store):
 
     def create(self, path: str, size: int, exclusive: bool) -> Upload:
         self._make_parent(path)
-        return Staged(self, path, exclusive, lambda scratch: InPlace(scratch, shown=path))
+        privacy = Privacy.of(path)  # of the file that it replaces
+
+        def start(scratch: str) -> Upload:
+            if privacy.withheld:
+                self.create_private(scratch, privacy)
+            return InPlace(scratch, shown=path)
+
+        return Staged(self, path, exclusive, start)
+
+    def create_private(self, path: str, privacy: Privacy, *, is_folder: bool = False) -> None:
+        """Makes an empty file or folder, unless it is there, and closes it before anything is written to it."""
+        self._make_parent(path)
+        with _trying("create", path):
+            if is_folder:
+                os.makedirs(path, exist_ok=True)
+            else:
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+        privacy.apply(path)
+        self.sync_folder(os.path.dirname(path))
 
     def remove(self, path: str) -> None:
         with _trying("remove", path), suppress(FileNotFoundError):
@@ -262,14 +288,19 @@ class LocalStore(Store):
             self.remove(source)
 
     def check_destination(self, folder: str) -> None:
-        existing = folder
-        while not os.path.isdir(existing):
-            existing = os.path.dirname(existing)
+        existing = _nearest_folder(folder)
         if linux.mount_source(os.stat(existing).st_dev) == _MOUNTPOINT_S3 or not _can_rename(existing):
             raise StorageError(
                 f"Cannot write to {folder}: a commit renames files and writes them out of order, which this file "
                 f"system does not allow. Nothing has been written. {_USE_THE_URL}"
             )
+
+    def free_bytes(self, path: str) -> int | None:
+        try:
+            status = os.statvfs(_nearest_folder(path))
+        except OSError:
+            return None
+        return status.f_bavail * status.f_frsize if status.f_blocks else None  # some mounts report zeros
 
     def exchange(self, first: str, second: str) -> bool:
         try:

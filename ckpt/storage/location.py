@@ -15,6 +15,7 @@ from ckpt.core.reading.reader import Reader
 from ckpt.core.text import format_size
 from ckpt.storage.local import LOCAL
 from ckpt.storage.paths import local_path
+from ckpt.storage.privacy import Privacy
 from ckpt.storage.store import Info, Store, Upload, with_new_uploads
 
 PathLike = str | os.PathLike[str]
@@ -97,6 +98,15 @@ class Location(NamedTuple):
                     real_path = target
                 waiting.append((child, f"{prefix}{name}/", [*way, real_path]))
         return dict(sorted(files.items(), key=lambda item: item[0].split("/")))
+
+    def privacy(self) -> Privacy:
+        """Returns whom this file or folder is closed to."""
+        return Privacy() if self.is_remote else Privacy.of(self.path)
+
+    def restrict(self, privacy: Privacy) -> None:
+        """Closes this file or folder to those users too."""
+        if not self.is_remote:
+            privacy.apply(self.path)
 
     def size(self) -> int:
         """Returns the size of this file, which must exist."""

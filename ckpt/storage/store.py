@@ -138,6 +138,10 @@ class Store(ABC):
     def check_destination(self, folder: str) -> None:  # noqa: B027
         """Raises if no checkpoint could be committed in this folder, as far as that shows without writing one."""
 
+    def free_bytes(self, path: str) -> int | None:
+        """Returns how much may still be written at this path, or None if the store does not tell."""
+        return None
+
     def can_remove(self, folder: str) -> bool:
         """Whether the credentials allow files to be removed from this folder. An archive's may only add them."""
         return True

@@ -135,7 +135,7 @@ def export(
         checkpoint.files.check_unchanged(side_files=is_dump)
     else:
         output = _output(checkpoint, format, target, vectors)
-        destination = Destination(output.footprint, overwrite, checkpoint.allow)
+        destination = Destination(output.footprint, overwrite, checkpoint.allow, source=checkpoint.files)
         settings = [
             found.folder if isinstance(found, Dump) else found.key,
             vectors.table,
@@ -148,6 +148,7 @@ def export(
             source=checkpoint.files,
             identity=Identity(checkpoint.files.digest(), digest_of(settings)),
             options=JobOptions(overwrite, dry_run, resume, resources, progress),
+            nbytes=vectors.embeddings.nbytes,
             admit=destination.refuse_existing,
             before_commit=lambda receipts: None,
             reads_side_files=is_dump,

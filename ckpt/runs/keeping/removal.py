@@ -26,7 +26,7 @@ def may_remove(folder: Location, status: Status, own_only: bool) -> bool:
         return all(map(is_leftover, files)) and not is_recent
     if not isinstance(status, Committed) or (own_only and status.source.manifest is None):
         return False
-    known = {FAILED, *status.files.own, *status.files.side_files}
+    known = {FAILED, *status.files.own, *status.files.side_files, *status.files.unrelated}
     # An empty one is no job's work. It may be the note of a prune that failed before the note had its name.
     has_unfinished_files = any(name not in known and info.size for name, info in files.items())
     return not (is_recent and has_unfinished_files)

@@ -44,10 +44,7 @@ def _scratch_files(folder: Location, files: dict[str, Info]) -> list[Location]:
 
 
 def is_unfinished_work(folder: Location, allow: Globals) -> bool:
-    """Whether the folder holds nothing but what a save of ours writes before its commit, or what a removal has left.
-
-    The manifest's readable copy comes after the commit. A step that has it and does not open has lost a file.
-    """
+    """Whether the folder holds nothing but what a save of ours writes before its commit, or what a removal has left."""
     names = folder.children()
     if REMOVING not in names and not all(map(is_leftover, names)):
         return False

@@ -104,3 +104,4 @@ def copy_file(file: Location, target: Location, size: int, crc: int | None = Non
             upload.write(start, data)
         if crc is not None and found != crc:
             raise DamagedError(f"{file} is corrupt: it does not match its CRC.")
+    target.restrict(file.privacy())

@@ -42,5 +42,6 @@ def copy_run_files(run: Run, destination: Location, options: JobOptions, notes: 
         sizes.append(len(content))
         if not options.dry_run:
             target.write_bytes(content)
+            target.restrict(run.root.privacy() | (run.root / name).privacy())
             _log.info("Copied %s.", target)
     return sizes

@@ -66,7 +66,15 @@ class Copier:
         team.run_on_rank0(lambda: self._require_parents(parents, files.source.folder, target))
         refuse_overlap(files.source.folder if files.source.owns_folder else source, target)
         overwrite = overwrite or self._options.overwrite
-        destination = Destination(copy_footprint(files, target), overwrite, self._allow, self._lineage)
+        destination = Destination(
+            copy_footprint(files, target),
+            overwrite,
+            self._allow,
+            self._lineage,
+            source=files,
+            enclosing=source.parent.privacy() if name else None,
+            replaces_state=self._options.overwrite,
+        )
         plan = team.run_on_rank0(lambda: plan_copy(files, destination, self._options.resources, is_doubted))
         unchecked = 0
 
@@ -83,6 +91,7 @@ class Copier:
                 source=files,
                 identity=Identity(files.digest(), "sync"),
                 options=replace(self._options, resources=resources),
+                nbytes=sum(files.listing[file].size for file in plan.wanted),
                 admit=lambda: None,  # the plan has
                 before_commit=count_unchecked,
             )
@@ -91,6 +100,9 @@ class Copier:
         if unchecked:
             message = f"{unchecked:,} files have no checksum or never left the server; `ckpt verify` reads the copy"
             result.notes.append(Note("unchecked", name, message))
+        if plan.wanted:
+            result.notes += [replace(note, key=posixpath.join(name, note.key)) for note in files.unrelated_notes()]
+        result.notes += [replace(note, key=name) for note in plan.notes]
         if plan.staying:
             message = f"{some(plan.staying)} at {target} is not the source's, and stays"
             result.notes.append(Note("skipped", name, message))

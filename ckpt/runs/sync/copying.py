@@ -13,6 +13,7 @@ from ckpt.commit.destination import Destination
 from ckpt.commit.journal import job_records
 from ckpt.commit.refusals import exists_error, not_empty_error, refuse_obstacles
 from ckpt.commit.survey import Survey
+from ckpt.core.notes import Note
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
@@ -36,6 +37,7 @@ class CopyPlan:
         direct: those of them that go straight to their names. The others wait under scratch names for the commit.
         last: in a bucket, the one that is both data and marker. Its upload comes last, and is the commit.
         staying: the files at the destination that the source does not have, and that are not removed.
+        notes: on the old files that are removed.
         needs_commit: False if the destination is as it should be.
     """
 
@@ -43,6 +45,7 @@ class CopyPlan:
     direct: set[str]
     last: str | None
     staying: list[str]
+    notes: list[Note]
     needs_commit: bool
 
 
@@ -90,7 +93,9 @@ def plan_copy(files: StoredFiles, destination: Destination, resources: Resources
     ends_by_upload = destination.location.is_remote and can_end_by_upload and len(others) == 1
     last = others[0] if ends_by_upload and others[0] in files.source.data_files else None
     has_leftovers = any(name != FAILED for name in found.scratch)
-    return CopyPlan(wanted, direct, last, found.staying(), bool(wanted or lost or has_leftovers))
+    return CopyPlan(
+        wanted, direct, last, found.staying(), found.notes_on_old_state(), bool(wanted or lost or has_leftovers)
+    )
 
 
 def _other_markers(found: Survey, targets: dict[str, str]) -> list[str]:
@@ -104,10 +109,11 @@ def _lost_files(files: StoredFiles, found: Survey, differing: list[str], superse
     """Returns the files that the copy would write over or remove, apart from unfinished work of ours."""
     names = [*differing, *(name for name in superseded if not is_leftover(name))]
     names = [name for name in names if posixpath.basename(name) != READABLE_COPY]
+    names += superseded.intersection(found.unmarked_data)
     if not names or not isinstance(found.status, Incomplete):
         return names
     # An earlier sync has put its data files under the source's names, which need not show whose they are.
-    has_begun = bool(job_records(SCRATCH, found.files)) and not found.markers
+    has_begun = bool(job_records(SCRATCH, found.files)) and not found.markers and not found.unmarked_data
     if has_begun or found.status.is_ours:
         return [name for name in names if name not in found.replaced and name not in files.source.data_files]
     return names
