@@ -188,7 +188,7 @@ class _Looks:
                 self._remember(step, self._health.read(step, record=self._record))
             except CheckpointError as error:
                 message = f"Nothing is removed, since {step} could not be checked: {error} --no-verify skips the check."
-                raise CheckpointError(message) from error
+                raise type(error)(message) from error
             contents = self.contents_of(step)
         return contents is not None and not contents.non_finite
 
