@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.commit.permissions import privacy_of_data
 from ckpt.commit.refusals import refuse_overlap, refuse_overlap_with
 from ckpt.core.errors import DamagedError, MissingFileError, NotACheckpointError, UsageError
 from ckpt.core.notes import Note
@@ -20,6 +21,7 @@ from ckpt.engine.resources import Resources, own_cores
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+from ckpt.storage.privacy import Privacy
 from ckpt.table_files.reading.files import RowFiles, is_row_file
 from ckpt.table_files.reading.npy import open_npy
 from ckpt.tables.table import TableCatalog
@@ -125,6 +127,16 @@ class Inputs:
     def keep_only(self, keys: Collection[str]) -> None:
         """Spares the work on tensors that a later edit has dropped."""
         self.shuffles.tensors = [tensor for tensor in self.shuffles.tensors if tensor.key in keys]
+
+    def privacy(self) -> Privacy:
+        """Returns whom any of the inputs are closed to."""
+        privacy = Privacy()
+        for files in self._files:
+            for place in (files.location, *files.listing):
+                privacy |= place.privacy()
+        for checkpoint in self._checkpoints.values():
+            privacy |= privacy_of_data(checkpoint.files)
+        return privacy
 
     def refuse_overlap(self, destination: Location) -> None:
         for files in self._files:

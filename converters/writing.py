@@ -107,7 +107,12 @@ def write(
     output = _with_side_files(writer.output(request), checkpoint, catalog, provenance, rewritten)
     _check_target(checkpoint, output.footprint, options)
     destination = Destination(
-        output.footprint, options.overwrite, checkpoint.allow, source=checkpoint.files, replaces_state=options.overwrite
+        output.footprint,
+        options.overwrite,
+        checkpoint.allow,
+        source=checkpoint.files,
+        at_least=inputs.privacy(),
+        replaces_state=options.overwrite,
     )
     stats = Stats()
     scanned = Stats()

@@ -50,7 +50,7 @@ class Destination:
         allow: the classes that the old checkpoint's metadata may use.
         lineage: shared by the destinations of one run, so that each ancestor of its deltas is opened once.
         source: the checkpoint that the new one is made from, and as private as.
-        enclosing: the privacy of the source's run, if that is copied too.
+        at_least: the privacy of whatever else it comes from: the source's run, or the rows of `--set`.
         replaces_state: whether the old checkpoint's side files of state go with it. Not so in a training job, which
             may just have written them.
     """
@@ -63,7 +63,7 @@ class Destination:
         lineage: Lineage | None = None,
         *,
         source: StoredFiles | None = None,
-        enclosing: Privacy | None = None,
+        at_least: Privacy | None = None,
         replaces_state: bool = False,
     ) -> None:
         self.footprint = footprint
@@ -73,7 +73,7 @@ class Destination:
         self._allow = allow
         self._lineage = lineage
         self._source = source
-        self._enclosing = enclosing or Privacy()
+        self._at_least = at_least or Privacy()
         self._replaces_state = replaces_state
         self._claim = Claim(footprint)
         self._has_published = False
@@ -85,7 +85,7 @@ class Destination:
 
     @functools.cached_property
     def _permissions(self) -> Permissions:
-        return Permissions(self.at_start, self._source, self._enclosing)
+        return Permissions(self.at_start, self._source, self._at_least)
 
     @functools.cached_property
     def at_start(self) -> Survey:

@@ -21,32 +21,41 @@ class Permissions:
     Args:
         found: the destination, before anything is written.
         source: what the new files are made from, if that is a checkpoint.
-        enclosing: the privacy of what lies around the source, such as its run.
+        at_least: the privacy of whatever else they come from, such as the source's run.
 
     Attributes:
         of_data: for the files that hold tensors or metadata.
     """
 
-    def __init__(self, found: Survey, source: StoredFiles | None, enclosing: Privacy) -> None:
+    def __init__(self, found: Survey, source: StoredFiles | None, at_least: Privacy) -> None:
         footprint = found.footprint
         side_files = source.side_files if source and not footprint.is_file else {}
         self._of_side_files: dict[str, Privacy] = {}
         old = [*found.replaced.difference(side_files, found.old_state), *(footprint.markers or footprint.names)]
-        self.of_data = enclosing | _strictest(footprint.folder, old)
+        self.of_data = at_least | _strictest(footprint.folder, old)
         if source is None:
             return
-        if source.source.owns_folder:
-            enclosing |= source.source.folder.privacy()
-        for files in (source, *source.ancestors):
-            self.of_data |= _strictest(files.source.folder, files.own)
-        self.of_data |= enclosing | _strictest(source.source.folder, filter(is_dump_file, source.side_files))
+        self.of_data |= privacy_of_data(source)
+        at_least |= _of_folder(source)
         for name in side_files:
             own = _strictest(source.source.folder, [name]) | _strictest(footprint.folder, [name])
-            self._of_side_files[name] = enclosing | own
+            self._of_side_files[name] = at_least | own
 
     def of(self, name: str) -> Privacy:
         """Returns the privacy of the file that will have this name."""
         return self._of_side_files.get(name, self.of_data)
+
+
+def privacy_of_data(checkpoint: StoredFiles) -> Privacy:
+    """Returns whom any of a checkpoint's values are closed to, be they in its dumps or in its ancestors."""
+    privacy = _strictest(checkpoint.source.folder, filter(is_dump_file, checkpoint.side_files))
+    for files in (checkpoint, *checkpoint.ancestors):
+        privacy |= _of_folder(files) | _strictest(files.source.folder, files.own)
+    return privacy
+
+
+def _of_folder(files: StoredFiles) -> Privacy:
+    return files.source.folder.privacy() if files.source.owns_folder else Privacy()
 
 
 def _strictest(folder: Location, names: Iterable[str]) -> Privacy:

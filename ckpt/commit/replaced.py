@@ -93,7 +93,7 @@ def old_state_files(folder: Location, replaced: Collection[str]) -> set[str]:
     own_folders = {"", *(posixpath.dirname(name) for name in replaced if markers_in([posixpath.basename(name)]))}
     # DCP has a folder to itself. Beside a file of weights, another pickle may be another model.
     is_dcp = bool(DCP.owned_files([posixpath.basename(name) for name in replaced]))
-    names = set()
+    names: set[str] = set()
     for own_folder in own_folders:
         for child, info in (folder / own_folder).children().items():
             path = posixpath.join(own_folder, child)

@@ -104,6 +104,13 @@ def test_a_private_result_is_closed_while_it_is_written(name, source, tmp_path):
     assert seen == {0}
 
 
+def test_private_rows_make_a_private_result(source, tmp_path):
+    converters.export(source, "item", tmp_path / "rows.npy")
+    (tmp_path / "rows.npy").chmod(0o600)
+    converters.convert(source, tmp_path / "out", set={"item": tmp_path / "rows.npy"})
+    assert modes(tmp_path / "out") == {0o600}
+
+
 def test_a_private_side_file_run_and_save_stay_private(tmp_path):
     step = tmp_path / "run/step-1"
     ckpt.save(step, {"w": rand(4)})

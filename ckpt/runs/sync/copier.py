@@ -72,7 +72,7 @@ class Copier:
             self._allow,
             self._lineage,
             source=files,
-            enclosing=source.parent.privacy() if name else None,
+            at_least=source.parent.privacy() if name else None,
             replaces_state=self._options.overwrite,
         )
         plan = team.run_on_rank0(lambda: plan_copy(files, destination, self._options.resources, is_doubted))
