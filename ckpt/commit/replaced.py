@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from ckpt.checkpoint.files import hidden_part
 from ckpt.checkpoint.folder import FolderListing
-from ckpt.checkpoint.registry import FORMATS, files_of_trainers, format_of, looks_like_checkpoint, markers_in
+from ckpt.checkpoint.registry import FORMATS, files_of_trainers, format_of, markers_in
 from ckpt.checkpoint.status import Committed, Foreign, Incomplete, Status
 from ckpt.checkpoint.undo_log import UndoLog
 from ckpt.commit.journal import job_records
@@ -109,12 +109,10 @@ def old_state_files(folder: Location, replaced: Collection[str]) -> set[str]:
 
 
 def _state_in_subfolder(subfolder: Location, is_state: bool) -> list[str]:
-    names = [name for name in subfolder.walk() if not hidden_part(name)]
-    if is_state:
-        return names
-    if looks_like_checkpoint([posixpath.basename(name) for name in names]) and subfolder.name not in DUMP_FOLDERS:
+    """A dump counts only where a trainer would look for it. One in `backup/` is the user's."""
+    if not (is_state or subfolder.name in DUMP_FOLDERS or module_of(subfolder.name) is not None):
         return []
-    return list(filter(is_dump_file, names))
+    return [name for name in subfolder.walk() if not hidden_part(name) and (is_state or is_dump_file(name))]
 
 
 def _up_to_link(folder: Location, name: str) -> str:

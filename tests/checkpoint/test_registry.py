@@ -20,6 +20,12 @@ def ours(folder):
     return folder
 
 
+def unfinished(folder):
+    ours(folder)
+    for name in (".metadata", "ckpt.json"):
+        (folder / name).unlink()
+
+
 def newer_version(folder):
     def edit(metadata):
         metadata.ckpt_manifest = json.dumps({**json.loads(metadata.ckpt_manifest), "format_version": 99})
@@ -38,7 +44,8 @@ FOLDERS = {
     "nothing": (lambda folder: None, "Empty"),
     "empty": (lambda folder: folder.mkdir(), "Empty"),
     "notes": (lambda folder: (locate(folder) / "notes.txt").write_bytes(b"x"), "Foreign"),
-    "ours, unfinished": (lambda folder: (ours(folder) / ".metadata").unlink(), "Incomplete"),
+    "ours, unfinished": (unfinished, "Incomplete"),
+    "ours, with its marker lost": (lambda folder: (ours(folder) / ".metadata").unlink(), "Incomplete"),
     "stock, unfinished": (lambda folder: (write_dcp(folder, {"w": rand(3)}) / ".metadata").unlink(), "Incomplete"),
     "damaged": (lambda folder: (ours(folder) / ".metadata").write_bytes(b"\x80\x04"), "Unreadable"),
     "newer": (newer_version, "Unreadable"),
