@@ -72,7 +72,8 @@ def ls(
         status = health.status
         problem = health.problem
         size = sum(info.size for info in files_of(step.location).values())
-        parent = next((str(link.location) for link in parents_of(step.location)), None)
+        parents = status.source.parents if isinstance(status, Committed) else parents_of(step.location)
+        parent = next((str(link.location) for link in parents), None)
         kind = type(status).__name__.lower()
         path = str(step.location)
         summary = StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent)
