@@ -1,5 +1,6 @@
 """`save` and `load` on real ranks."""
 
+import contextlib
 import os
 import signal
 import warnings
@@ -348,7 +349,8 @@ def die_while_saving(spec, path):
 def test_a_killed_rank_leaves_the_previous_checkpoint(tmp_path, run):
     with pytest.raises(RankError, match="Another rank has died"):
         Spec(2).run(die_while_saving, tmp_path)
-    with pytest.warns(ckpt.CheckpointWarning, match="Step 2"):
+    is_left = (tmp_path / "step-2").exists()  # rank 0 removes it, unless the dead rank has left a temporary file
+    with pytest.warns(ckpt.CheckpointWarning, match="Step 2") if is_left else contextlib.nullcontext():
         assert ckpt.CheckpointManager(tmp_path).load({"step": 0}) == 1
     run("verify", tmp_path / "step-1")
 
