@@ -45,7 +45,10 @@ def az_server(tmp_path_factory):
 def gs_server(tmp_path_factory):
     missing = "gcp-storage-emulator is missing, so nothing is tested against Google. Check your package index"
     is_installed = importlib.util.find_spec("gcp_storage_emulator")
-    yield from _serve(local_stores.local_google, is_installed, missing, tmp_path_factory)
+    for environment in _serve(local_stores.local_google, is_installed, missing, tmp_path_factory):
+        # gcsfs reads the address at each request, also when the collector closes a file long after its test.
+        os.environ["STORAGE_EMULATOR_HOST"] = environment["STORAGE_EMULATOR_HOST"]
+        yield environment
 
 
 def _new_prefix(scheme, environment, monkeypatch):
