@@ -192,11 +192,11 @@ def planned(spec, model):
     return ShardingPlan({"sparse": plan_for(spec, model.sparse, sharder, per_table)}), [sharder]
 
 
-def build(spec, seed=0, model=None, plan=None):
+def build(spec, seed=0, model=None, plan=None, **options):
     torch.manual_seed(seed)
     model = model or Model(spec.module)
     own_plan, sharders = planned(spec, model)
-    sharded = shard(spec, model, plan or own_plan, sharders, seed)
+    sharded = shard(spec, model, plan or own_plan, sharders, seed, **options)
     return sharded, optimizer_for(spec, sharded)
 
 
