@@ -13,7 +13,7 @@ from torch import nn
 from ckpt.core.errors import UsageError
 from ckpt.core.topology import Topology
 from ckpt.live.keyed import Keyed
-from ckpt.live.tables import LocalShard, ShardedTable
+from ckpt.live.tables import Cached, LocalShard, ShardedTable
 from ckpt.tables.sharding import TableSharding
 
 
@@ -43,6 +43,10 @@ class Framework:
     def tables_in(self, model: nn.Module) -> dict[str, ShardedTable]:
         """Returns every sharded table in or below a module, by the path of its weight. It calls no `state_dict()`."""
         return {}
+
+    def unsharded_caches_in(self, model: nn.Module) -> list[Cached]:
+        """Returns the UVM caches of the fused kernels in a model that belong to no sharded module."""
+        return []
 
     def routings_in(self, model: nn.Module) -> dict[str, Routing]:
         """Returns the routing of every managed-collision module in a model, by its path with a dot at the end."""

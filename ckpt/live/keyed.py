@@ -55,8 +55,16 @@ class Keyed(ABC):
         """Returns the rate and the step of its fused kernel, if it has one. No state dict has them."""
 
     @abstractmethod
+    def max_counter(self) -> float | None:
+        """Returns the largest row counter that its kernel has noted, if that scales the rates by it."""
+
+    @abstractmethod
+    def has_renewed_max_counter(self, step: int) -> bool:
+        """Whether its kernel would have computed `max_counter` by this step."""
+
+    @abstractmethod
     def restore_kernel(self, settings: Mapping[str, Any]) -> None:
-        """Gives its fused kernel, if it has one, what `kernel_settings` has returned."""
+        """Gives its fused kernel, if it has one, what `kernel_settings` has returned, and any `max_counter`."""
 
     def hides_inner_entries(self) -> bool:
         """Whether it wraps a torch optimizer that saves entries of its own, which its `state_dict()` leaves out."""

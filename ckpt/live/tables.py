@@ -1,13 +1,17 @@
 """A sharded table, and its shards, as one rank sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from ckpt.core.boxes import Box, Shape
 from ckpt.tables.sharding import DATA_PARALLEL
+
+_IS_ONLY_READ = ContextVar("is_only_read", default=False)
 
 
 class LocalShard(NamedTuple):
@@ -34,7 +38,7 @@ class ShardedTable:
         env: TorchRec's ShardingEnv.
         local_shards: This rank's shards, which are the kernels' own memory. A data-parallel table lists none.
         flush: Writes a UVM cache back to the table.
-        purge: Empties that cache, after the table has changed.
+        purge: Empties that cache, without writing it back.
     """
 
     name: str
@@ -49,3 +53,36 @@ class ShardedTable:
     @property
     def is_data_parallel(self) -> bool:
         return bool(self.sharding.sharding_type == DATA_PARALLEL)
+
+
+class Cached(Protocol):
+    """What may keep rows in a UVM cache: a `ShardedTable`, or all the tables of a kernel."""
+
+    @property
+    def flush(self) -> Callable[[], None]: ...
+
+    @property
+    def purge(self) -> Callable[[], None]: ...
+
+
+def write_back(tables: Collection[Cached]) -> None:
+    """Makes the tables' own memory hold all their rows, so that it can be read, and filled in place.
+
+    The UVM caches are left empty. A row that stayed there would hide what is filled in, and the next flush would
+    overwrite that.
+    """
+    for flush in dict.fromkeys(table.flush for table in tables):  # the tables of a kernel share its cache
+        flush()
+    if not _IS_ONLY_READ.get():
+        for purge in dict.fromkeys(table.purge for table in tables):
+            purge()
+
+
+@contextmanager
+def only_reading() -> Iterator[None]:
+    """Encloses calls of `state_dict()` whose tables nobody will fill, so that the UVM caches can stay warm."""
+    token = _IS_ONLY_READ.set(True)
+    try:
+        yield
+    finally:
+        _IS_ONLY_READ.reset(token)

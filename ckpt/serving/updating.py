@@ -14,7 +14,7 @@ from ckpt.serving.collections import quantized_in
 from ckpt.serving.contents import contents_for
 from ckpt.serving.filling import Filler, table_targets
 from ckpt.serving.served import ATTRIBUTE, Served, replaced
-from ckpt.state.compat.inference import processor_copies
+from ckpt.state.compat.inference import empty_caches, processor_copies
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
 
@@ -69,6 +69,8 @@ def update_model(
             targets.update(table_targets(served.keys[name], module, contents))
         filler = Filler(checkpoint, contents, resources, served.changes_to(checkpoint, contents))
         filler.check(dense_part, targets)
+        for module in modules.values():
+            empty_caches(module)
         served.held = None
         try:
             filler.fill_dense(dense_part)

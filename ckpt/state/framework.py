@@ -14,11 +14,12 @@ from ckpt.core.errors import CheckpointError
 from ckpt.live.compat.torch_modules import walk
 from ckpt.live.framework import Framework, PlacedSharding, Routing
 from ckpt.live.keyed import Keyed
-from ckpt.live.tables import LocalShard, ShardedTable
+from ckpt.live.tables import Cached, LocalShard, ShardedTable
+from ckpt.state.compat.caches import unsharded_caches
 from ckpt.state.compat.collisions import collision_modules, forget_history, routing_of
 from ckpt.state.compat.keyed import TorchRecKeyed
 from ckpt.state.compat.loading import loader_of, without_table_hooks
-from ckpt.state.compat.pipelines import can_reset, queued_batches
+from ckpt.state.compat.pipelines import attachments, can_reset, forget_prefetched, queued_batches
 from ckpt.state.compat.tables import is_collection, is_fully_sharded, key_value_tables
 from ckpt.state.envs import topology_of
 from ckpt.state.layouts import layout_name
@@ -32,6 +33,9 @@ class TorchRec(Framework):
 
     def tables_in(self, model: nn.Module) -> dict[str, ShardedTable]:
         return tables_in(model)
+
+    def unsharded_caches_in(self, model: nn.Module) -> list[Cached]:
+        return [cache for _, module in walk(model) for cache in unsharded_caches(module)]
 
     def routings_in(self, model: nn.Module) -> dict[str, Routing]:
         return {prefix: routing_of(id_map) for prefix, id_map in _id_maps_in(model)}
@@ -86,7 +90,16 @@ class TorchRec(Framework):
         return super().batches_in_flight(pipeline) if count is None else count
 
     def pipeline_reset(self, pipeline: Any) -> Callable[[], None] | None:
-        return super().pipeline_reset(pipeline) if can_reset(pipeline) else None
+        drop_batches = super().pipeline_reset(pipeline)
+        if drop_batches is None or not can_reset(pipeline):
+            return None
+
+        def reset() -> None:
+            for owner in attachments(pipeline):
+                forget_prefetched(owner)
+            drop_batches()
+
+        return reset
 
 
 def _id_maps_in(model: nn.Module) -> Iterator[tuple[str, Any]]:

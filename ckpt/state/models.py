@@ -8,7 +8,7 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from ckpt.live.compat.torch_modules import walk
 from ckpt.live.shards import local_shards
-from ckpt.live.tables import ShardedTable
+from ckpt.live.tables import ShardedTable, write_back
 from ckpt.state.base import EmbeddingStateDictBase
 from ckpt.state.compat.collisions import collision_modules, collision_sharding
 from ckpt.state.compat.tables import is_collection, table_key, tables_of
@@ -25,6 +25,7 @@ def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]
     """
     state = model.state_dict()
     sharded = tables_by_key(model, state)
+    write_back(sharded.values())
     if layout:
         sharded.update(id_maps_by_key(model, state))
     for key, table in sharded.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpt.core.errors import UsageError
 from ckpt.live.framework import framework
-from ckpt.state.compat.pipelines import attachments, detach
+from ckpt.state.compat.pipelines import attachments, detach, forget_prefetched
 
 
 @contextmanager
@@ -21,6 +21,8 @@ def detached(pipeline: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for owner in owners:
             stack.callback(detach(owner))
+            forget_prefetched(owner)
+            stack.callback(forget_prefetched, owner)  # another pipeline may have run meanwhile
         yield
 
 

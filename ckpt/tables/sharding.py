@@ -35,7 +35,8 @@ UNMOVABLE_KERNELS = (
     CUSTOMIZED_KERNEL,
 )
 QUANT_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
-_KERNELS = (DENSE, FUSED, "fused_uvm", "fused_uvm_caching", *QUANT_KERNELS)
+UVM_CACHING = "fused_uvm_caching"
+_KERNELS = (DENSE, FUSED, "fused_uvm", UVM_CACHING, *QUANT_KERNELS)
 _COLUMN_MULTIPLE = 4  # FBGEMM's kernels move four columns at a time
 _DEFAULT_BLOCK = 128  # TorchRec's MIN_CW_DIM
 

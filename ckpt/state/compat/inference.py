@@ -33,17 +33,27 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 
 def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[torch.Tensor, ...]]]:
     """Yields each shard's table, first row and column, and the kernel's memory for its bytes, scales and biases."""
-    if isinstance(module, ShardedModule):
-        require_for_serving(module, "tbes_configs")
-        configs = module.tbes_configs()
-    else:
-        require_for_serving(module, "_emb_modules")
-        configs = dict.fromkeys(module._emb_modules)
-    for kernel, config in configs.items():
+    for kernel, config in _kernels_of(module).items():
         for index, parts in enumerate(kernel.split_embedding_weights_with_scale_bias(split_scale_bias_mode=2)):
             table = config.embedding_tables[index] if config else None
             row, column = table.local_metadata.shard_offsets if table else (0, 0)
             yield kernel.embedding_specs[index][0], (row, column), parts
+
+
+def empty_caches(module: Any) -> None:
+    """Makes a quantized module's kernels forget the rows in their UVM caches, which they never write back."""
+    for kernel in _kernels_of(module):
+        require_attributes(kernel, "reset_cache_states", feature="Updating a served model", library="FBGEMM")
+        kernel.reset_cache_states()
+
+
+def _kernels_of(module: Any) -> dict[Any, Any]:
+    """Returns a quantized module's kernels, each with its config if the module is sharded."""
+    if isinstance(module, ShardedModule):
+        require_for_serving(module, "tbes_configs")
+        return dict(module.tbes_configs())
+    require_for_serving(module, "_emb_modules")
+    return dict.fromkeys(module._emb_modules)
 
 
 def processor_copies(module: Any) -> list[nn.Module]:

@@ -89,6 +89,14 @@ class TorchRecKeyed(Keyed):
             return {}
         return {"lr": kernel.get_learning_rate(), "step": int(kernel.iter.item())}
 
+    def max_counter(self) -> float | None:
+        if self._kernel is None or not self._kernel._used_rowwise_adagrad_with_counter:
+            return None
+        return float(self._kernel.max_counter.item())
+
+    def has_renewed_max_counter(self, step: int) -> bool:
+        return self._kernel is not None and bool(0 < self._kernel._max_counter_update_freq <= step)
+
     def restore_kernel(self, settings: Mapping[str, Any]) -> None:
         kernel = self._kernel
         if kernel is None:
@@ -97,6 +105,8 @@ class TorchRecKeyed(Keyed):
         if "step" in settings:  # `set_optimizer_step` misses the copy that a kernel computes with
             kernel.iter.fill_(settings["step"])
             kernel.iter_cpu.fill_(settings["step"])
+        if "max_counter" in settings:
+            kernel.max_counter.fill_(settings["max_counter"])
 
 
 def _kernel_of(optimizer: Any) -> Any:
@@ -104,8 +114,12 @@ def _kernel_of(optimizer: Any) -> Any:
     kernel = getattr(optimizer, "_emb_module", None)
     if not isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
         return None
+    feature = "Saving or loading a fused optimizer"
     needed = ("iter", "iter_cpu", "get_learning_rate", "set_learning_rate")
-    require_attributes(kernel, *needed, feature="Saving or loading a fused optimizer", library="FBGEMM")
+    of_counters = ("_used_rowwise_adagrad_with_counter", "_max_counter_update_freq")
+    require_attributes(kernel, *needed, *of_counters, feature=feature, library="FBGEMM")
+    if kernel._used_rowwise_adagrad_with_counter:
+        require_attributes(kernel, "max_counter", feature=feature, library="FBGEMM")
     return kernel
 
 

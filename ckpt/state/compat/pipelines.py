@@ -17,7 +17,7 @@ from torchrec.distributed.train_pipeline.train_pipelines import EvalPipelineSpar
 
 from ckpt.core.errors import UsageError
 from ckpt.core.private import require_attributes
-from ckpt.state.compat.tables import is_collection
+from ckpt.state.compat.tables import caches_in, is_collection
 
 
 def queued_batches(pipeline: Any) -> int | None:
@@ -54,6 +54,14 @@ def attachments(pipeline: Any) -> list[Any]:
         owners = [getattr(stage.runnable, "__self__", None) for stage in pipeline._pipeline_stages]
     kinds = (TrainPipelineSparseDist, SparseDataDistUtil)
     return [owner for owner in dict.fromkeys(owners) if isinstance(owner, kinds)]
+
+
+def forget_prefetched(owner: Any) -> None:
+    """Gives up the cache slots of the batches that one of the `attachments` has prefetched."""
+    _require(owner, "_pipelined_modules")
+    for module in owner._pipelined_modules:
+        for cache in caches_in(module):
+            cache.forget_prefetched()
 
 
 def detach(owner: Any) -> Callable[[], None]:

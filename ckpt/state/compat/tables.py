@@ -13,6 +13,7 @@ from torchrec.modules.embedding_configs import data_type_to_dtype
 
 from ckpt.core.private import require_attributes
 from ckpt.live.tables import LocalShard, ShardedTable
+from ckpt.state.compat.caches import KernelCache, cache_of
 from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
 
 
@@ -47,16 +48,18 @@ def tables_of(collection: Any) -> list[ShardedTable]:
     skipped = key_value_tables(collection)
     plan = collection.module_sharding_plan
     shards: dict[str, list[LocalShard]] = {name: [] for name in plan if name not in skipped}
-    kernels: dict[str, Any] = {}
+    caches: dict[str, KernelCache] = {}
     for lookup in lookups_of(collection):
         _require(lookup, "_emb_modules")
         for kernel in lookup._emb_modules:
             configs = kernel.config.embedding_tables
             if configs[0].name not in shards or plan[configs[0].name].sharding_type == DATA_PARALLEL:
                 continue
+            cache = cache_of(kernel)
             for config, weight in zip(configs, kernel.split_embedding_weights()):
                 shards[config.name].append(LocalShard.at(config.local_metadata.shard_offsets, weight))
-                kernels[config.name] = kernel
+                if cache:
+                    caches[config.name] = cache
 
     tables = []
     for name, config in collection._table_name_to_config.items():
@@ -66,10 +69,18 @@ def tables_of(collection: Any) -> list[ShardedTable]:
         dtype = torch.float32 if plan[name].compute_kernel == DENSE else data_type_to_dtype(config.data_type)
         shape = (config.num_embeddings, config.embedding_dim)
         table = ShardedTable(name, shape, dtype, plan[name], collection._env, shards[name])
-        if name in kernels:
-            table = replace(table, flush=kernels[name].flush, purge=kernels[name].purge)
+        if name in caches:
+            table = replace(table, flush=caches[name].flush, purge=caches[name].purge)
         tables.append(table)
     return tables
+
+
+def caches_in(module: nn.Module) -> list[KernelCache]:
+    """Returns the caches of all kernels in or below a sharded module."""
+    holders = [child for child in module.modules() if hasattr(child, "_lookups")]
+    lookups = [lookup for holder in holders for lookup in lookups_of(holder)]
+    kernels = [kernel for lookup in lookups for kernel in getattr(lookup, "_emb_modules", ())]
+    return list(filter(None, map(cache_of, kernels)))
 
 
 def table_key(collection: nn.Module, name: str) -> str:

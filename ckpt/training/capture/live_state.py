@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from ckpt.engine.ranks.team import Team
 from ckpt.live.compat.torch_modules import own_tensors
 from ckpt.live.framework import Routing, framework
 from ckpt.live.shards import irregular_shape, is_sharded_by_boxes, local_shape, local_shards
-from ckpt.live.tables import ShardedTable
+from ckpt.live.tables import ShardedTable, only_reading, write_back
 from ckpt.live.tensors import LiveTensor
 from ckpt.tables.classify import is_fused_state, is_table_key, record_for
 from ckpt.tables.keys import shared_start, unwrapped
@@ -34,12 +35,23 @@ def capture(state: Mapping[str, Any], team: Team, for_save: bool) -> LiveState:
 
     def take_apart() -> _DTensorShapes:
         builder = TreeBuilder(for_save, is_alone=team.size == 1)
-        captured.append(LiveState(builder.build(state), builder.notes))
+        with only_reading() if for_save else nullcontext():
+            captured.append(LiveState(builder.build(state), builder.notes))
+            _write_back_caches(captured[0], for_save)
         return _DTensorShapes(captured[0])
 
     local_shapes = team.gather_and_broadcast(take_apart, _irregular_shapes)
     captured[0].local_shapes = local_shapes
     return captured[0]
+
+
+def _write_back_caches(live: LiveState, for_save: bool) -> None:
+    """Does what `state_dict()` leaves undone: TorchRec's empties no UVM cache, and flushes only a sharded module's."""
+    for branch in live.each(ModuleBranch):
+        if branch.module is not None:
+            write_back(framework().unsharded_caches_in(branch.module))
+            if not for_save:
+                write_back(framework().tables_in(branch.module).values())
 
 
 class LiveState:

@@ -94,6 +94,13 @@ class LiveParameter:
         columns = sorted({(shard.shard_offsets[1], shard.shard_sizes[1]) for shard in shards})
         return tuple(width for _, width in columns)
 
+    @property
+    def local_boxes(self) -> list[Box]:
+        """This rank's shards of a fused table, without the empty ones."""
+        places = [shard.metadata for shard in self.weight.local_shards()]
+        boxes = [Box(tuple(place.shard_offsets), tuple(place.shard_sizes)) for place in places]
+        return [box for box in boxes if box.numel]
+
     def spread(self, key: str, state: torch.Tensor) -> LiveTensor:
         """On the dense kernel, an optimizer sees a rank's shards as one plain parameter. This puts state in place."""
         assert self.dense_table

@@ -1,4 +1,4 @@
-"""What the state dict of a keyed optimizer leaves out: its rates, its kernels' step counts, and its inner entries.
+"""What the state dict of a keyed optimizer leaves out: its rates, its kernels' counters, and its inner entries.
 
 They go into the manifest by the parameter's name. TorchRec's groups differ from rank to rank, so their order means
 nothing.
@@ -6,7 +6,7 @@ nothing.
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,9 @@ from ckpt.live.values import decode, encode
 from ckpt.training.capture.optimizers import LiveOptimizer
 
 Settings = dict[str, dict[str, Any]]  # by the parameter's name
+
+# Each kernel has a value of its own, so this lists every shard's first row and column, its sizes, and that value.
+MAX_COUNTERS = "max_counters"
 
 
 def settings_of(key: str, live: LiveOptimizer, allow: Globals) -> Settings:
@@ -31,16 +34,34 @@ def settings_of(key: str, live: LiveOptimizer, allow: Globals) -> Settings:
         owner = parameters[0].owner
         assert owner
         kernel = owner.kernel_settings()
+        max_counter = owner.max_counter()
         for parameter in parameters:
             settings.setdefault(parameter.name, {}).update(shared)
             if parameter.is_fused:
                 settings[parameter.name].update(kernel=kernel, column_blocks=parameter.column_blocks)
+            if parameter.is_fused and max_counter is not None:
+                shards = [(*box.offsets, *box.sizes, max_counter) for box in parameter.local_boxes]
+                settings[parameter.name][MAX_COUNTERS] = shards
         if id(owner.optimizer) not in owners:
             owners.add(id(owner.optimizer))
             entries = owner.inner_entries()
             if entries:
                 settings[parameters[0].name]["inner"] = _as_text(key, entries, allow)
     return settings
+
+
+def merged_settings(of_ranks: Sequence[Settings]) -> Settings:
+    """Returns one optimizer's settings for the whole job: the lowest rank's, with the counters of all shards."""
+    merged: Settings = {}
+    counters: dict[str, set[tuple[float, ...]]] = {}
+    for settings in reversed(of_ranks):
+        merged.update(settings)
+        for name, own in settings.items():
+            if MAX_COUNTERS in own:
+                counters.setdefault(name, set()).update(map(tuple, own[MAX_COUNTERS]))
+    for name, shards in counters.items():
+        merged[name] = {**merged[name], MAX_COUNTERS: [list(shard) for shard in sorted(shards)]}
+    return merged
 
 
 def _group_settings(key: str, group: Mapping[str, Any], allow: Globals) -> dict[str, Any]:

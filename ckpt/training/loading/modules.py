@@ -11,8 +11,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
 from ckpt.core.tensors.records import ContainerRecord
 from ckpt.live.compat.torch_modules import EXTRA_STATE, load_module, prefixes_with_load_hooks
 from ckpt.live.framework import framework
@@ -152,7 +150,7 @@ class ModuleRestorer:
         is_owned = isinstance(node, Owner) or place.is_owned
         state, left_to_hooks = self._rebuild(branch, saved, rules, is_owned)
         if branch.module is not None:
-            self._changes.add(Phase.AFTER_STATEFULS, node.key, _reset_caches, branch, branch.module)
+            self._changes.add(Phase.AFTER_STATEFULS, node.key, framework().forget_history, branch.module)
         if isinstance(node, Owner):
             self._changes.add(Phase.MODULES, node.key, self._load, branch, state, left_to_hooks)
             return node.value
@@ -209,9 +207,3 @@ class ModuleRestorer:
         names = paired([*missing, *unexpected], [*branch.children, *left_to_hooks])
         self.not_found += [left_to_hooks[names[name]] for name in missing if names.get(name) in left_to_hooks]
         self.not_taken += [must_be_found[names[name]] for name in unexpected if names.get(name) in must_be_found]
-
-
-def _reset_caches(branch: ModuleBranch, model: nn.Module) -> None:
-    for table in branch.tables.values():
-        table.purge()
-    framework().forget_history(model)

@@ -22,6 +22,7 @@ from ckpt.tables.kinds.key_value import KeyValue
 from ckpt.tables.parameter_record import ParameterRecord
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.training.capture.job_layout import JobLayout, placeholder
+from ckpt.training.capture.settings import merged_settings
 from ckpt.training.per_rank import rank_step
 from ckpt.training.saving.placement import placed
 from ckpt.training.saving.replicas.averaging import Mean
@@ -120,10 +121,8 @@ class SavePlanner:
 
     def _settings(self) -> dict[str, dict[str, dict[str, Any]]]:
         """Merges the ranks' settings, and adds where each named parameter is in the state dicts of which ranks."""
-        settings: dict[str, dict[str, dict[str, Any]]] = {}
-        for report in reversed(self._reports):
-            for key, by_name in report.settings.items():
-                settings.setdefault(key, {}).update(by_name)
+        keys = dict.fromkeys(key for report in reversed(self._reports) for key in report.settings)
+        settings = {key: merged_settings([report.settings.get(key, {}) for report in self._reports]) for key in keys}
         ranks_by_id: dict[tuple[str, str], dict[int | str, list[int]]] = {}
         for rank, report in enumerate(self._reports):
             for key, positions in report.positions.items():

@@ -20,6 +20,7 @@ from ckpt.training.capture.optimizers import LiveOptimizer, LiveParameter
 from ckpt.training.capture.settings import from_text
 from ckpt.training.loading.findings import Findings
 from ckpt.training.loading.optimizers.keyed import KeyedGroup
+from ckpt.training.loading.optimizers.max_counter import saved_max_counter
 from ckpt.training.loading.optimizers.moves import Moves
 from ckpt.training.loading.optimizers.saved import MEMBERS, SavedGroup, SavedOptimizer, without_members
 from ckpt.training.loading.optimizers.suitability import FLAGS, OF_SCHEDULERS, needed_settings
@@ -97,11 +98,14 @@ class GroupRestorer:
                 self._keyed_groups.add(id(group))
             assert parameters[0].owner
             keyed = KeyedGroup(group, parameters[0].owner, settings)
-            for parameter in itertools.filterfalse(self._moves.is_left_out, parameters):
+            restored = list(itertools.filterfalse(self._moves.is_left_out, parameters))
+            for parameter in restored:
                 recorded = saved.settings_of(parameter)
                 keyed.kernel = keyed.kernel or recorded.get("kernel", {})
                 if "inner" in recorded:
                     keyed.inner_entries = from_text(parameter.name, recorded["inner"], self._saved_state.allow)
+            if keyed.kernel and keyed.owner.max_counter() is not None:
+                keyed.kernel = {**keyed.kernel, "max_counter": saved_max_counter(saved, restored, self._findings)}
             if is_kept and "lr" in (own_kernel := keyed.owner.kernel_settings()):
                 keyed.kernel = {**keyed.kernel, "lr": own_kernel["lr"]}
             groups.append(keyed)
