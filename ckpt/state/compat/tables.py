@@ -12,6 +12,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
 from ckpt.core.private import require_attributes
+from ckpt.live.compat.torch_modules import walk
 from ckpt.live.tables import LocalShard, ShardedTable
 from ckpt.state.compat.caches import KernelCache, cache_of
 from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
@@ -77,9 +78,12 @@ def tables_of(collection: Any) -> list[ShardedTable]:
 
 def caches_in(module: nn.Module) -> list[KernelCache]:
     """Returns the caches of all kernels in or below a sharded module."""
-    holders = [child for child in module.modules() if hasattr(child, "_lookups")]
-    lookups = [lookup for holder in holders for lookup in lookups_of(holder)]
-    kernels = [kernel for lookup in lookups for kernel in getattr(lookup, "_emb_modules", ())]
+    children = (getattr(child, "bags", child) for _, child in walk(module))  # PEA and VLE hide their collection
+    kernels = []
+    for collection in filter(is_collection, children):
+        for lookup in lookups_of(collection):
+            _require(lookup, "_emb_modules")
+            kernels += lookup._emb_modules
     return list(filter(None, map(cache_of, kernels)))
 
 
