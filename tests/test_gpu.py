@@ -10,7 +10,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available()
 
 
 def resumes(spec, kernel, path):
-    from ckpt.training import calls
     from tests import jobs
 
     def build(seed):
@@ -26,7 +25,7 @@ def resumes(spec, kernel, path):
     jobs.train(*unbroken.values(), range(3))
     ckpt.save(path / "sync", unbroken)
     future = ckpt.async_save(path / "async", unbroken)
-    assert any(buffer.is_pinned() for buffer in calls._ALL_RANKS._staging._buffers.values())
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"]  # the copy is pinned
     jobs.train(*unbroken.values(), range(3, 6))
     future.result()
     unbroken["model"].state_dict()  # flushes the cache

@@ -25,10 +25,11 @@ def start(call: Callable[..., T], *args: Any) -> Future[T]:
 def start_for(future: Future[T], call: Callable[..., T], *args: Any) -> None:
     """Starts a call on a new thread, which gives its result to a future that the caller has made."""
     future.set_running_or_notify_cancel()
+    unused = [args]  # the thread lets go of them before anybody hears of its end, since they may be large
 
     def run() -> None:
         try:
-            future.set_result(call(*args))
+            future.set_result(call(*unused.pop()))
         except BaseException as error:
             future.set_exception(error)
 

@@ -1,14 +1,17 @@
-"""The devices that live tensors lie on. All code that needs a GPU to run is in the class `Gpu`."""
+"""The devices that live tensors lie on. All calls of `torch.cuda` that a save or a load makes start here."""
 
 from __future__ import annotations
 
 import functools
+import gc
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
+from ckpt.live.compat.cuda import empty_host_cache, has_context
 from ckpt.live.framework import framework
 
 
@@ -78,9 +81,32 @@ def device_of(tensor: torch.Tensor) -> Device:
 
 
 def wait_for(devices: Iterable[Device]) -> None:
-    """Waits for these devices, and for the current GPU, whose kernels may write to tables in host memory too."""
-    devices = set(devices)
-    if torch.cuda.is_initialized():
-        devices.add(device_for(torch.device("cuda", torch.cuda.current_device())))
-    for device in devices:
+    """Waits for these devices, and for the GPUs in use, whose kernels may write to tables in host memory too."""
+    for device in {*devices, *map(device_for, gpus_in_use())}:
         device.wait()
+
+
+def gpus_in_use() -> list[torch.device]:
+    """Returns the GPUs on which this process has a context. Touching another would make one, of hundreds of MiB."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if has_context(index)]
+
+
+def own_gpu() -> torch.device:
+    """Returns this rank's GPU. The current one may be another, since every new thread starts on GPU 0."""
+    in_use = gpus_in_use()
+    if not in_use:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    current = torch.cuda.current_device()
+    if current == 0 and threading.current_thread() is not threading.main_thread():
+        return in_use[-1]  # GPU 0 may have a stray context beside the rank's own
+    return next((gpu for gpu in in_use if gpu.index == current), in_use[0])
+
+
+def release_pinned_memory() -> None:
+    """Gives the pinned memory that nothing uses back to the system. torch would keep it for good."""
+    if gpus_in_use():
+        gc.collect()  # a cycle may still hold the buffers of a finished save
+        with torch.cuda.device(own_gpu()):
+            empty_host_cache()

@@ -2,10 +2,13 @@
 
 import io
 import operator
+import pickle
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from ckpt.core.errors import DamagedError, UsageError
@@ -14,6 +17,7 @@ from ckpt.core.tensors.catalog import Globals, Value
 from ckpt.formats.codecs.standins import TORCH_DTYPE_NAMES, Record, Storage, View
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.torch_save.building import Builder
+from ckpt.live.devices import gpus_in_use, own_gpu
 from ckpt.live.tensors import torch_dtype
 
 
@@ -25,23 +29,47 @@ def encode(key: str, value: Any, allow: Globals) -> bytes:
         value: Any object.
         allow: The classes that it may contain besides the safe ones.
     """
-    buffer = io.BytesIO()
     try:
-        torch.save(value, buffer)
+        data = _saved(value)
     except Exception as error:
         raise UsageError(f"{key!r} cannot be saved: {error}. Give it a state_dict(), or leave it out.") from error
     try:
-        _CpuBuilder.build(PickledValue.of_bytes(key, buffer.getvalue()), allow)
+        _CpuBuilder.build(PickledValue.of_bytes(key, data), allow)
     except DamagedError as error:
         cause = error.__cause__
         raise UsageError(
             f"{key!r} could not be loaded again: {cause}. Give it a state_dict(), or leave it out."
         ) from cause
+    return data
+
+
+def _saved(value: Any) -> bytes:
+    """Returns what `torch.save` writes, but without the number of this rank's GPU, so that equal values are equal."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    if gpus_in_use() and str(own_gpu()).encode() in buffer.getvalue():
+        pickle_module = ModuleType("pickle")
+        vars(pickle_module).update(Pickler=_AnyGpuPickler)
+        buffer = io.BytesIO()
+        torch.save(value, buffer, pickle_module=pickle_module)
     return buffer.getvalue()
 
 
+class _AnyGpuPickler(pickle._Pickler):
+    """Places the storages of this rank's GPU on "cuda", which `torch.load` too takes for the reader's GPU.
+
+    Only the slower pickler, which is written in Python, shows a subclass the ids that torch gives to storages.
+    """
+
+    def save_pers(self, storage_id: tuple[Any, ...]) -> None:
+        kind, storage_type, name, location, numel = storage_id
+        if location == str(own_gpu()):
+            location = "cuda"
+        super().save_pers((kind, storage_type, name, location, numel))  # type: ignore[misc]
+
+
 def decode(value: Value, allow: Globals) -> Any:
-    """Returns the object in a stored value. Its tensors are on the device that they were saved from, if that is here.
+    """Returns the object in a stored value. Tensors that were saved from a GPU are on this rank's, if it has one.
 
     Args:
         value: An entry of a catalog that is not a tensor.
@@ -73,10 +101,14 @@ class _TorchBuilder(Builder):
         }
 
     def device(self, saved: str) -> torch.device:
-        """Returns the device that a tensor was saved from, or the CPU if this process has no such device."""
-        kind, _, index = saved.partition(":")
-        is_here = kind == "cuda" and int(index or 0) < torch.cuda.device_count()
-        return torch.device(saved if is_here else "cpu")
+        """Returns the device for a tensor that was saved from this one."""
+        if saved.partition(":")[0] != "cuda" or not torch.cuda.device_count():
+            return torch.device("cpu")
+        # The number may be that of another rank's GPU. Only a job of one process keeps its tensors spread.
+        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+        if is_alone and saved in map(str, gpus_in_use()):
+            return torch.device(saved)
+        return own_gpu()
 
     def tensor(self, view: View) -> torch.Tensor:
         storage = self._storage(view.storage)

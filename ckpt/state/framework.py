@@ -80,7 +80,7 @@ class TorchRec(Framework):
 
     def host_view(self, tensor: torch.Tensor) -> torch.Tensor:
         # FBGEMM has no such view of host-mapped memory, and its CPU build has neither call for a GPU's tensors.
-        with suppress(RuntimeError):
+        with suppress(AttributeError, RuntimeError):
             if torch.ops.fbgemm.is_uvm_tensor(tensor):
                 return torch.ops.fbgemm.uvm_to_cpu(tensor)  # type: ignore[no-any-return]
         return tensor

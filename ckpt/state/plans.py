@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import os
 import warnings
 from typing import Any
 
@@ -29,6 +30,7 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.boxes import Shape, even_split
 from ckpt.core.errors import CheckpointError, CheckpointWarning, NotACheckpointError, UsageError
 from ckpt.core.topology import Topology
+from ckpt.engine.resources import local_world_size
 from ckpt.live.compat.torch_modules import walk
 from ckpt.state.compat.sharders import Groups, groups_of, sharding_groups_2d, world_size_of
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -251,6 +253,16 @@ def _read(location: Location) -> Plan:
     return manifest.plan
 
 
+def _gpus_per_host(topology: Topology) -> int:
+    """Returns how many GPUs this job uses on each host. The plan may be from hosts of another size."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        local_size = local_world_size()
+    else:  # TorchRec knows MPI's variables too, and otherwise guesses
+        local_size = get_local_size(dist.get_world_size() if dist.is_initialized() else topology.world_size)
+    # Ranks that see fewer GPUs share them, or see only their own.
+    return min(local_size, torch.cuda.device_count() or local_size)
+
+
 def _parameter_sharding(name: str, sharding: TableSharding, topology: Topology, device: str) -> Any:
     sharding = structs.replace(sharding, sharding_type=sharding_type(sharding.sharding_type))
     kind = sharding.sharding_type
@@ -269,7 +281,7 @@ def _parameter_sharding(name: str, sharding: TableSharding, topology: Topology, 
         )
         warnings.warn(message, CheckpointWarning, stacklevel=1)
     ranks = list(sharding.shard_ranks(topology))
-    local_size = get_local_size(topology.ranks_per_node)
+    local_size = _gpus_per_host(topology)
     shards = [
         ShardMetadata(list(box.offsets), list(box.sizes), placement(device, rank, local_size))
         for box, rank in zip(sharding.boxes(topology), ranks)

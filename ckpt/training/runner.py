@@ -16,6 +16,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.unheard import start_watched
 from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
+from ckpt.live.devices import release_pinned_memory
 from ckpt.training.loading.job import run_load
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.report import Report
@@ -113,6 +114,7 @@ class Runner:
             self._hashes = RowHashes()
             if self._team:
                 self._team.close()
+            release_pinned_memory()
 
     @contextmanager
     def _idle_team(self) -> Iterator[Team]:

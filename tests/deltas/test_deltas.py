@@ -16,9 +16,8 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 import ckpt
 import converters
 from ckpt.core.text import MiB
-from ckpt.live import devices
 from tests import stock
-from tests.live.test_devices import PretendGpu
+from tests.pretend_gpu import PretendGpu
 from tests.stock import FIXTURES, WEIGHT, cut, write_dcp
 
 ROWS = 70_000  # more than one band
@@ -100,9 +99,8 @@ def test_the_third_format_version_still_opens(run):
 @pytest.mark.long_except("0-*", "1-*")
 @pytest.mark.parametrize("on_device", [False, True], ids=["host", "device"])
 @pytest.mark.parametrize("seed", range(6))
-def test_any_tensors_and_edits(tmp_path, monkeypatch, seed, on_device):
-    if on_device:
-        monkeypatch.setattr(devices, "device_for", mock.Mock(return_value=PretendGpu()))
+def test_any_tensors_and_edits(tmp_path, seed, on_device):
+    gpu = PretendGpu()
     chance = random.Random(seed)
     torch.manual_seed(seed)
     dtypes = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool, torch.complex64]
@@ -128,7 +126,9 @@ def test_any_tensors_and_edits(tmp_path, monkeypatch, seed, on_device):
                     tensor[[0, -1]] = tensor[[-1, 0]]
             parent = tmp_path / str(chance.randrange(max(0, step - 2), step)) if step else None
             call = chance.choice([checkpointer.save, checkpointer.async_save])
-            call(tmp_path / str(step), state, parent=parent, memory=chance.choice([None, "1MiB"]))
+            with gpu:
+                gpu.adopt(state if on_device else {})
+                call(tmp_path / str(step), state, parent=parent, memory=chance.choice([None, "1MiB"]))
             checkpointer.wait()
             assert_holds(tmp_path / str(step), state)
 
@@ -176,7 +176,7 @@ def test_async_save_stages_only_the_changed_rows(tmp_path):
         state["t"].zero_()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert not checkpointer._runner._staging._buffers
+        assert not checkpointer._runner._staging._pageable
         assert held < 8 * 4 * ROWS + 4 * MiB < state["t"].nbytes / 5
     assert_holds(tmp_path / "b", want)
 

@@ -47,7 +47,7 @@ class GlooTeam(Team):
         try:
             self._gloo = dist.ProcessGroupGloo(own_store(group, "team"), self.rank, self.size, timeout)
         except RuntimeError as error:
-            raise self._lost(error) from error
+            raise self._not_connected(error) from error
         _open_teams.add(self)
 
     @property
@@ -116,11 +116,23 @@ class GlooTeam(Team):
             return str(error)
         return None
 
+    def _not_connected(self, cause: RuntimeError) -> RankLostError:
+        return RankLostError(
+            f"The ranks could not connect to each other ({cause}). Checkpoints use gloo, also in a job on NCCL. "
+            f"{_interface_advice()} Every rank must also make this call within {self._timeout}."
+        )
+
     def _lost(self, cause: object) -> RankLostError:
         return RankLostError(
             f"Another rank has died, or did not make this call within {self._timeout} ({cause}). "
             "The last checkpoint is unharmed."
         )
+
+
+def _interface_advice() -> str:
+    interface = os.environ.get("GLOO_SOCKET_IFNAME")
+    now = f"it is {interface!r} here" if interface else "without it, gloo goes by the host's name"
+    return f"Set GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other; {now}."
 
 
 def own_store(group: Any, purpose: str) -> Any:
@@ -153,9 +165,7 @@ def torchrun_team() -> Team:
         try:
             dist.init_process_group("gloo", store=_fresh_store(rank, size), rank=rank, world_size=size)
         except RuntimeError as error:
-            raise RankLostError(
-                f"The workers could not meet ({error}). Check that they can reach each other."
-            ) from error
+            raise RankLostError(f"The workers could not meet ({error}). {_interface_advice()}") from error
     team = GlooTeam()
     team.resumes = True
     is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"

@@ -1,6 +1,7 @@
 """Replicas read each byte once between them, where that is faster."""
 
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -9,21 +10,22 @@ import torch.distributed as dist
 
 import ckpt
 from ckpt.core.reading import checksums
-from ckpt.live import devices
 from ckpt.training.loading import sharing
 from tests import jobs, stock
 from tests.jobs import Spec
-from tests.live.test_devices import PretendGpu
+from tests.pretend_gpu import PretendGpu
 
 pytestmark = pytest.mark.slow
 SPEC = Spec(4, group=2, sharding={"cw": (8, 24)})
 WHOLE_REPLICAS = Spec(4, group=1, sharding={"twrw": "row_wise"})
 
 
-def load_and_count(spec, path):
+def load_and_count(spec, path, *, on_gpu=False):
     """Returns the values that a load gives, and the bytes of tensors that all ranks have read for it."""
     model, optimizer = jobs.build(spec, seed=3)
-    with mock.patch.object(checksums, "crc32", wraps=checksums.crc32) as spy:
+    gpu = PretendGpu()
+    gpu.adopt([model, optimizer] if on_gpu else [])
+    with gpu if on_gpu else nullcontext(), mock.patch.object(checksums, "crc32", wraps=checksums.crc32) as spy:
         ckpt.load(path, {"model": model, "optim": optimizer})
     total = torch.tensor(sum(call.args[0].nbytes for call in spy.call_args_list), device=jobs.rank_device())
     dist.all_reduce(total)
@@ -47,9 +49,8 @@ def share(spec, folder, bucket, environment):
     assert from_disk > 1.5 * stored  # two replicas are too few there
 
     # Four replicas on two pretend hosts, with other column blocks, and through the path for GPUs.
-    with mock.patch.object(devices, "device_for", return_value=PretendGpu()):
-        os.environ["LOCAL_WORLD_SIZE"] = "1"
-        got, from_disk = load_and_count(WHOLE_REPLICAS, folder)
+    os.environ["LOCAL_WORLD_SIZE"] = "1"
+    got, from_disk = load_and_count(WHOLE_REPLICAS, folder, on_gpu=not torch.cuda.is_available())
     jobs.assert_follows(got, want)
     assert from_disk < 1.05 * stored
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ckpt.live.keyed import Keyed
+from ckpt.live.shards import is_sharded
 from ckpt.training.capture.attributes import is_stateful
 from ckpt.training.capture.optimizers import LiveOptimizer
 
@@ -72,6 +73,7 @@ class KeyedState:
         self._install()
         self._live.optimizer.post_load_state_dict()
         self._set_groups()
+        self._place_steps()
 
     def _install(self) -> None:
         for parameter in self._live.parameters.values():
@@ -93,6 +95,16 @@ class KeyedState:
                 else:
                     keyed.group[name] = value
             keyed.owner.restore_kernel(keyed.kernel)
+
+    def _place_steps(self) -> None:
+        """A group that is now `fused` or `capturable` counts its steps beside its parameters, as after torch's load."""
+        for keyed in self._groups:
+            if not (keyed.group.get("fused") or keyed.group.get("capturable")):
+                continue
+            for weight in keyed.group["params"]:
+                state = keyed.owner.optimizer.state.get(weight, {})
+                if isinstance(state.get("step"), torch.Tensor) and not is_sharded(state["step"]):
+                    state["step"] = state["step"].to(weight.device)
 
 
 def _make_equal(state: dict[str, Any], restored: Mapping[str, Any]) -> None:
