@@ -41,7 +41,10 @@ class Framework:
     """Answers for plain torch, which has no sharded tables and no keyed optimizers. TorchRec's is a subclass."""
 
     def tables_in(self, model: nn.Module) -> dict[str, ShardedTable]:
-        """Returns every sharded table in or below a module, by the path of its weight. It calls no `state_dict()`."""
+        """Returns every sharded table in or below a module, by the path of its weight. It calls no `state_dict()`.
+
+        It raises a UsageError if their memory is freed.
+        """
         return {}
 
     def unsharded_caches_in(self, model: nn.Module) -> list[Cached]:

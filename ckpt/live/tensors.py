@@ -14,6 +14,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.live.compat.dtensors import local_tensor, wrapped_shards
 from ckpt.live.devices import Device, device_of
+from ckpt.live.freed import require_memory
 from ckpt.live.shards import LocalShapes, is_sharded, local_shards
 from ckpt.live.tables import LocalShard
 
@@ -99,6 +100,7 @@ def _check(key: str, tensor: torch.Tensor) -> None:
     problem = _problem(tensor)
     if problem:
         raise UsageError(f"{key!r} {problem}")
+    require_memory(key, tensor)
 
 
 class LiveTensor(LazyTensor):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ckpt.core.text import format_shape
+from ckpt.live.freed import require_memory
 from ckpt.live.shards import local_shards
 from ckpt.live.tables import ShardedTable, write_back
 from ckpt.state.layouts import emit
@@ -60,6 +61,7 @@ class EmbeddingStateDictBase(ABC, nn.Module):
                 if key not in parameters:  # otherwise the parameter's own module reports it
                     missing_keys.append(key)
                 continue
+            require_memory(key, state_dict[key])
             try:
                 copies[table.name] = _copies_into(table, state_dict.pop(key))
             except _MisfitError as error:

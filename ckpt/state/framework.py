@@ -20,7 +20,7 @@ from ckpt.state.compat.collisions import collision_modules, forget_history, rout
 from ckpt.state.compat.keyed import TorchRecKeyed
 from ckpt.state.compat.loading import loader_of, without_table_hooks
 from ckpt.state.compat.pipelines import attachments, can_reset, forget_prefetched, queued_batches
-from ckpt.state.compat.tables import is_collection, is_fully_sharded, key_value_tables
+from ckpt.state.compat.tables import is_collection, key_value_tables
 from ckpt.state.envs import topology_of
 from ckpt.state.layouts import layout_name
 from ckpt.state.models import tables_in
@@ -48,12 +48,6 @@ class TorchRec(Framework):
                 raise CheckpointError(
                     f"Table {unwrapped(prefix + names[0])!r} is a virtual, SSD or dynamic table, which is not "
                     "supported. Use torch.distributed.checkpoint for this model."
-                )
-        for key, table in tables_in(model).items():
-            if is_fully_sharded(table):
-                raise CheckpointError(
-                    f"{unwrapped(key)!r} uses the 2D strategy FULLY_SHARDED, which has not been run with this "
-                    "library and is refused. Use ShardingStrategy.DEFAULT."
                 )
 
     def sharding_of(self, table: ShardedTable) -> PlacedSharding:

@@ -22,7 +22,7 @@ from samples.local_ranks import RankError
 from samples.sharding_2d import rank_device
 from tests import jobs, stock, zoo
 from tests.jobs import Spec
-from tests.releases import has_torchrec, needs_torchrec, with_collisions_in_2d
+from tests.releases import has_torchrec, with_collisions_in_2d
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 
@@ -322,20 +322,6 @@ def failures(spec, path):
 
 def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
     Spec(2).run(failures, tmp_path)
-
-
-def fully_sharded(spec, path):
-    from torchrec.distributed.types import ShardingStrategy
-
-    model, _ = jobs.build(spec)
-    model.module.sparse._env.sharding_strategy = ShardingStrategy.FULLY_SHARDED
-    with pytest.raises(ckpt.CheckpointError, match="FULLY_SHARDED"):
-        ckpt.save(path, {"model": model})
-
-
-@needs_torchrec("1.5", "the 2D strategy FULLY_SHARDED")
-def test_the_fully_sharded_strategy_is_refused(tmp_path):
-    Spec(2).run(fully_sharded, tmp_path / "a")
 
 
 def die_while_saving(spec, path):

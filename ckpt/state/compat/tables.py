@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed import types
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.modules.embedding_configs import data_type_to_dtype
@@ -15,6 +14,7 @@ from ckpt.core.private import require_attributes
 from ckpt.live.compat.torch_modules import walk
 from ckpt.live.tables import LocalShard, ShardedTable
 from ckpt.state.compat.caches import KernelCache, cache_of
+from ckpt.state.compat.freed import require_whole
 from ckpt.tables.sharding import DATA_PARALLEL, DENSE, UNMOVABLE_KERNELS
 
 
@@ -56,6 +56,7 @@ def tables_of(collection: Any) -> list[ShardedTable]:
             configs = kernel.config.embedding_tables
             if configs[0].name not in shards or plan[configs[0].name].sharding_type == DATA_PARALLEL:
                 continue
+            require_whole(kernel)
             cache = cache_of(kernel)
             for config, weight in zip(configs, kernel.split_embedding_weights()):
                 shards[config.name].append(LocalShard.at(config.local_metadata.shard_offsets, weight))
@@ -91,14 +92,6 @@ def table_key(collection: nn.Module, name: str) -> str:
     """Returns a table's key within the state dict of a sharded collection."""
     container = "embedding_bags" if hasattr(collection, "embedding_bags") else "embeddings"
     return f"{container}.{name}.weight"
-
-
-def is_fully_sharded(table: ShardedTable) -> bool:
-    """Returns whether a table is under the 2D strategy FULLY_SHARDED."""
-    if isinstance(table.env, types.ShardingEnv2D) and hasattr(types, "ShardingStrategy"):  # from TorchRec 1.5 on
-        _require(table.env, "sharding_strategy")
-    strategy = getattr(table.env, "sharding_strategy", None)
-    return strategy is not None and strategy.name == "FULLY_SHARDED"
 
 
 def _require(owner: object, *names: str) -> None:

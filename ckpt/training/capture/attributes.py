@@ -82,6 +82,11 @@ class Attributes:
                     (near if is_near else far).append(item)
         self.has_stopped_short = bool(near or far)
 
+    def require_whole_tables(self) -> None:
+        """Refuses tables in the middle of a step. A `state_dict()` would flush their caches, which may be freed."""
+        for module in self._modules:
+            framework().tables_in(module)
+
     @contextmanager
     def asking_for_state(self) -> Iterator[None]:
         """Encloses the Stateful's `state_dict()`, and notes which optimizer returns what.

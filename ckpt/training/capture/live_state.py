@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -15,13 +16,15 @@ from ckpt.core.notes import Note
 from ckpt.engine.ranks.team import Team
 from ckpt.live.compat.torch_modules import own_tensors
 from ckpt.live.framework import Routing, framework
+from ckpt.live.freed import require_memory
 from ckpt.live.shards import irregular_shape, is_sharded_by_boxes, local_shape, local_shards
 from ckpt.live.tables import ShardedTable, only_reading, write_back
 from ckpt.live.tensors import LiveTensor
 from ckpt.tables.classify import is_fused_state, is_table_key, record_for
 from ckpt.tables.keys import shared_start, unwrapped
 from ckpt.tables.table import Table
-from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, TensorLeaf
+from ckpt.training.capture.attributes import is_stateful
+from ckpt.training.capture.nodes import Branch, ModuleBranch, Node, OptimizerBranch, Owner, PerRankLeaf, TensorLeaf
 from ckpt.training.capture.optimizers import DenseTable, LiveParameter
 from ckpt.training.capture.tree import TreeBuilder
 
@@ -87,9 +90,17 @@ class LiveState:
         for node in self.nodes:
             if not isinstance(node, (Branch, Owner)) and self.leaves.setdefault(node.key, node) is not node:
                 raise UsageError(f"Two entries of the state have the key {node.key!r}. Rename one of them.")
+        for leaf in self.leaves.values():
+            self._require_memory(leaf)
 
     def each(self, kind: type[N]) -> Iterator[N]:
         return (node for node in self.nodes if isinstance(node, kind))
+
+    def _require_memory(self, leaf: Node) -> None:
+        table = self.tables.get(leaf.key)
+        if table and not table.is_data_parallel:  # its kernels are read, and have been checked
+            return
+        require_memory(leaf.key, _held_for_rank(leaf) if isinstance(leaf, PerRankLeaf) else leaf.value)
 
     def _add_sharded_weights(self, branch: ModuleBranch) -> None:
         for name, leaf in branch.children.items():
@@ -169,6 +180,16 @@ class LiveState:
                 record = record_for(key, self._planned_names[key])
                 tables[key] = Table(key, record, sharding, topology)
         return tables
+
+
+def _held_for_rank(leaf: PerRankLeaf) -> Any:
+    """A load calls no `state_dict()` of a `PerRank`'s value, since a data loader's would start its workers."""
+    if isinstance(leaf.content, nn.Module):
+        return [tensor for _, tensor in own_tensors(leaf.content)]
+    if is_stateful(leaf.content):
+        attributes = getattr(leaf.content, "__dict__", {})
+        return [value for value in attributes.values() if isinstance(value, torch.Tensor)]
+    return leaf.content
 
 
 def _planned_name(name: str, path: str) -> str:

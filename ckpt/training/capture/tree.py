@@ -102,6 +102,11 @@ class TreeBuilder:
 
     def _state_of(self, path: KeyPath, owner: Any) -> Node:
         attributes = Attributes(owner)
+        try:
+            attributes.require_whole_tables()
+        except CheckpointError as error:
+            self._failure = self._failure or error  # raised at the end, as in `_call`
+            return ValueLeaf(path, None)
         if isinstance(owner, Optimizer):
             state = self._call(path, lambda: optimizer_state_dict(owner, self._for_save and self._is_alone))
         else:
