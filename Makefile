@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := $(if $(TORCHREC),.venvs/torchrec-$(TORCHREC),.venv)
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-fast lint bench
+.PHONY: setup demo test test-fast lint bench gpu
 
 setup: $(VENV)/.installed
 
@@ -35,3 +35,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# ONLY names cases, as `python -m tests.hardware --help` lists them.
+gpu: setup
+	$(BIN)/python -m tests.hardware $(ONLY)

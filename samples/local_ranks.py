@@ -10,6 +10,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -26,20 +27,32 @@ class RankError(RuntimeError):
 
 
 def run_ranks(
-    world_size: int, work: Callable[..., Any], *args: Any, node_size: int | None = None, timeout: float = 300
+    world_size: int,
+    work: Callable[..., Any],
+    *args: Any,
+    node_size: int | None = None,
+    timeout: float = 300,
+    share_gpu: bool = False,
 ) -> list[Any]:
-    """Returns what `work(*args)` returned on each rank. `node_size` makes TorchRec see several hosts."""
+    """Returns what `work(*args)` returned on each rank.
+
+    `node_size` makes TorchRec see several hosts. With `share_gpu` and too few GPUs, each rank is a pretend host of its
+    own, and all use the first GPU.
+    """
     node_size = node_size or world_size
     gpus = torch.cuda.device_count()
-    # TorchRec places rank r on GPU r % node_size, so pretend hosts cannot share real GPUs.
+    # TorchRec places rank r on GPU r % node_size, so pretend hosts have the same GPUs.
     on_gpu = gpus >= world_size == node_size
+    if share_gpu and not on_gpu:
+        node_size = 1
+        on_gpu = gpus > 0
     # Where there is a GPU, importing TorchRec initializes CUDA, which a forked process then cannot use.
     context: Any = multiprocessing.get_context("spawn" if gpus else "forkserver")
     with tempfile.TemporaryDirectory() as folder:
         setup = (world_size, node_size, on_gpu, folder, timeout)
         call = pickle.dumps((work, args))  # multiprocessing would pass each tensor as a file descriptor
         ranks = [context.Process(target=_main, args=(rank, *setup, call)) for rank in range(world_size)]
-        with mock.patch.dict(os.environ, {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}):
+        with nullcontext() if on_gpu else mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
             for process in ranks:
                 process.start()
         deadline = time.monotonic() + timeout
@@ -78,7 +91,11 @@ def run_rank(
     os.environ.update(LOCAL_WORLD_SIZE=str(node_size), LOCAL_RANK=str(rank % node_size), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if on_gpu:
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % node_size)
+    if on_gpu and node_size < world_size:
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. Those talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"host{rank // node_size}", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_NET_PLUGIN="none")
     try:
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), world_size, rank)
