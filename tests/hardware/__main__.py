@@ -136,6 +136,7 @@ def _case_lines(name, outcome):
 
 def _run_benchmark(deadline):
     """Returns whether it has finished, and its lines for the summary. A missed target is no failure."""
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))  # a user's job does not have the tests' policy
     has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 10 << 30
     with tempfile.TemporaryDirectory(dir="/dev/shm" if has_room else None) as folder:
         command = [sys.executable, "-m", "benchmarks", "gpu", "--repeats", "1", "--dir", folder]
