@@ -81,6 +81,8 @@ class Checks:
 
     def async_save(self):
         self._resume("async")
+        if rank_device().type == "cuda" and not torch.cuda.host_memory_stats()["allocated_bytes.current"]:
+            raise AssertionError("the copy that async_save keeps is not pinned")
 
     def other_plan(self):
         self._other.train([20])

@@ -1,7 +1,7 @@
 """A TorchRec job with three fused tables. Everything here runs on a rank."""
 
 import functools
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from ckpt import modules
 from samples.sharding_2d import shard_2d
 from tests.fully_sharded import fully_sharded
 from tests.hardware.checks import Checks, Part, rank_device
+from tests.uvm_cache import uvm_caches
 
 TABLES = {"a": (2101, 16), "b": (1802, 32), "c": (2503, 16)}
 GROUP_SIZE = 2
@@ -26,8 +27,12 @@ _BATCH = 8
 @contextmanager
 def checks(folder, strategy=None, **options):
     """`strategy` names a 2D strategy. Without one the job is 1D."""
-    with fully_sharded() if strategy == "FULLY_SHARDED" else nullcontext({}) as arguments:
-        options_2d = {"sharding_group_size": GROUP_SIZE, **arguments} if strategy else None
+    options_2d = {"sharding_group_size": GROUP_SIZE} if strategy else {}
+    with ExitStack() as stand_ins:
+        if strategy == "FULLY_SHARDED":
+            options_2d.update(stand_ins.enter_context(fully_sharded()))
+        if options.get("kernel") == "fused_uvm_caching" and rank_device().type == "cpu":
+            stand_ins.enter_context(uvm_caches())
         yield Checks(functools.partial(TorchRecJob, options_2d=options_2d, **options), folder)
 
 
