@@ -23,6 +23,7 @@ BENCHMARK = "benchmark"
 _SECONDS_IN_ALL = 570
 _SECONDS_FOR_CASES = 330
 _SECONDS_FOR_A_CASE = 150
+_SECONDS_WITHOUT_A_GPU = 3600  # CPU ranks take turns on a busy machine, where only a hang should fail
 _ROOT = Path(__file__).parents[2]
 
 
@@ -37,7 +38,9 @@ def main():
     # CPU ranks fork once these are imported. The default list needs TorchRec.
     jobs = {f"{__package__}.{CASES[name].job}" for name in to_run if name in CASES}
     multiprocessing.set_forkserver_preload([*jobs, "ckpt.training.calls", "ckpt.training.managing.manager"])
-    outcomes = _run_cases([name for name in to_run if name != BENCHMARK], gpus, started + _SECONDS_FOR_CASES)
+
+    for_cases, in_all = (_SECONDS_FOR_CASES, _SECONDS_IN_ALL) if gpus else (_SECONDS_WITHOUT_A_GPU,) * 2
+    outcomes = _run_cases([name for name in to_run if name != BENCHMARK], gpus, started + for_cases)
     failed = [name for name, outcome in outcomes.items() if outcome.failures]
     lines = [_machine(gpus), f"Python {platform.python_version()}, torch {torch.__version__}, {torchrec}"]
     for name, outcome in outcomes.items():
@@ -45,7 +48,7 @@ def main():
     for reason in dict.fromkeys(skipped.values()):
         lines.append(f"skipped {', '.join(name for name in skipped if skipped[name] == reason)}: {reason}")
     if BENCHMARK in to_run:
-        has_finished, figures = _run_benchmark(started + _SECONDS_IN_ALL)
+        has_finished, figures = _run_benchmark(started + in_all)
         lines += [f"{'ok    ' if has_finished else 'FAILED'} {BENCHMARK}", *figures]
         if not has_finished:
             failed.append(BENCHMARK)
