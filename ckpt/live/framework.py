@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -57,6 +57,9 @@ class Framework:
 
     def refuse_unsupported(self, model: nn.Module) -> None:
         """Raises a CheckpointError if a model has state that can be neither saved nor loaded."""
+
+    def refuse_undone_load(self, weights: Sequence[torch.Tensor]) -> None:
+        """Raises a UsageError if a running step would overwrite these shards of tables, whose module is not known."""
 
     def sharding_of(self, table: ShardedTable) -> PlacedSharding:
         """Returns how one of the `tables_in` a model is sharded, and over which ranks."""

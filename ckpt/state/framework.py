@@ -1,6 +1,6 @@
 """TorchRec's answers to what saving and loading ask of a job's objects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from ckpt.live.keyed import Keyed
 from ckpt.live.tables import Cached, LocalShard, ShardedTable
 from ckpt.state.compat.caches import unsharded_caches
 from ckpt.state.compat.collisions import collision_modules, forget_history, routing_of
+from ckpt.state.compat.freed import require_whole_kernels_of
 from ckpt.state.compat.keyed import TorchRecKeyed
 from ckpt.state.compat.loading import loader_of, without_table_hooks
 from ckpt.state.compat.pipelines import attachments, can_reset, forget_prefetched, queued_batches
@@ -49,6 +50,9 @@ class TorchRec(Framework):
                     f"Table {unwrapped(prefix + names[0])!r} is a virtual, SSD or dynamic table, which is not "
                     "supported. Use torch.distributed.checkpoint for this model."
                 )
+
+    def refuse_undone_load(self, weights: Sequence[torch.Tensor]) -> None:
+        require_whole_kernels_of(weights)
 
     def sharding_of(self, table: ShardedTable) -> PlacedSharding:
         topology = topology_of(table.env, get_local_size(table.env.world_size))

@@ -97,7 +97,7 @@ def resume(spec, path):
 @pytest.mark.parametrize(
     "spec",
     [
-        pytest.param(Spec(2, 1), marks=pytest.mark.each_release),
+        Spec(2, 1),
         long(Spec(2, 1, module="pea")),
         long(Spec(3, 1, module="ebc")),  # the weights do not divide by three, so TorchRec pads them
         long(Spec(4, 2, inter_host=True, module="vle")),
@@ -177,6 +177,8 @@ def middle_of_a_step(spec, path):
 
         pending = model.module.sparse(features)  # nothing is freed yet, but the backward pass would undo a load
         assert_refused(path, as_objects(*job))
+        with pytest.raises(ckpt.CheckpointError, match="middle of a step"):
+            ckpt.load(path / "step-1", taken_before)
         sum(pending[f"f_{name}"].sum() for name in jobs.TABLES).backward()
 
         model.sync()

@@ -1,7 +1,10 @@
 """Tells when TorchRec has taken a kernel's memory away for the middle of a step."""
 
+import gc
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torchrec.distributed import batched_embedding_kernel
 
 from ckpt.core.errors import UsageError
@@ -29,6 +32,20 @@ def require_whole(kernel: Any) -> None:
             )
     if _is_stashed(kernel.emb_module):
         raise freed_error(what)
+
+
+def require_whole_kernels_of(weights: Sequence[torch.Tensor]) -> None:
+    """Does what `require_whole` does for the FULLY_SHARDED kernels that these shards of a bare state dict lie in.
+
+    No tensor leads back to its kernel, so the garbage collector is asked for the instances of their classes.
+    """
+    addresses = {weight.untyped_storage().data_ptr() for weight in weights if weight.numel()}
+    if not addresses or not _FULLY_SHARDED:
+        return
+    for kernel in gc.get_referrers(*_FULLY_SHARDED):
+        is_in_step = issubclass(type(kernel), _FULLY_SHARDED) and vars(kernel).get("weights_sharded")
+        if is_in_step and kernel.emb_module.weights_dev.untyped_storage().data_ptr() in addresses:
+            require_whole(kernel)
 
 
 def _is_stashed(fbgemm_kernel: Any) -> bool:

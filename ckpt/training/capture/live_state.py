@@ -41,6 +41,8 @@ def capture(state: Mapping[str, Any], team: Team, for_save: bool) -> LiveState:
         with only_reading() if for_save else nullcontext():
             captured.append(LiveState(builder.build(state), builder.notes))
             _write_back_caches(captured[0], for_save)
+        if not for_save:
+            framework().refuse_undone_load(captured[0].unowned_table_shards())
         return _DTensorShapes(captured[0])
 
     local_shapes = team.gather_and_broadcast(take_apart, _irregular_shapes)
@@ -95,6 +97,12 @@ class LiveState:
 
     def each(self, kind: type[N]) -> Iterator[N]:
         return (node for node in self.nodes if isinstance(node, kind))
+
+    def unowned_table_shards(self) -> list[torch.Tensor]:
+        """Returns this rank's shards of the tables that are known only from a state dict."""
+        leaves = (leaf for same_name in self._sharded_weights.values() for leaf in same_name)
+        unowned = (leaf for leaf in leaves if leaf.key not in self.tables)
+        return [shard.tensor for leaf in unowned for shard in local_shards(leaf.value)]
 
     def _require_memory(self, leaf: Node) -> None:
         table = self.tables.get(leaf.key)
