@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import cli
+from ckpt.core import unheard
 from ckpt.storage import local
 
 pytest_plugins = ["tests.folders", "tests.long_cases", "tests.stores"]
@@ -18,6 +19,17 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # the imports are done, and the collector would walk all of torch again and again
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test's background saves and uploads end while its stores are still set up, and their failure is its own."""
+    try:
+        result = yield
+    finally:
+        has_failed = unheard._report_failures()
+    assert not has_failed, "background work has failed, and the test has not asked for its result"
+    return result
 
 
 @pytest.fixture
