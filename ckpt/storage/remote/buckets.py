@@ -55,6 +55,18 @@ class BucketStore(RemoteStore):
         if not key:
             self._first_entry(path, "")  # it raises if there is no such bucket
             return Info(True)
+        found = self._object(path)
+        if found and found.size:
+            return found
+        # Some tools mark a folder with an empty object of its name.
+        try:
+            return Info(True) if self._first_entry(path, f"{key}/") else found
+        except DeniedError:
+            if found is None:
+                raise
+            return found
+
+    def _object(self, path: str) -> Info | None:
         try:
             return self.head(path)[0]
         except MissingFileError:
@@ -62,10 +74,8 @@ class BucketStore(RemoteStore):
         except DeniedError:
             # The right to `job/*` does not cover `job` itself. And S3 denies to some callers that a key is missing.
             with suppress(DeniedError):
-                same = self._first_entry(path, key).get(key)
-                if same:
-                    return same
-        return Info(True) if self._first_entry(path, f"{key}/") else None
+                return self._first_entry(path, key_of(path)).get(key_of(path))
+        return None
 
     def _first_entry(self, path: str, prefix: str) -> Page:
         return next(filter(None, self.pages(path, prefix, page_size=1)), {})
@@ -76,8 +86,7 @@ class BucketStore(RemoteStore):
         for page in self.pages(path, prefix):
             for key, info in page.items():
                 name = key.removeprefix(prefix).removesuffix("/")
-                # Some tools mark a folder with an empty object of its name.
-                if name and (name not in children or info.is_folder or info.size):
+                if name and (name not in children or info.is_folder or info.size):  # as in `info`
                     children[name] = info
         return dict(sorted(children.items()))
 

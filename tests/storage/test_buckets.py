@@ -1,4 +1,4 @@
-"""A move in a bucket that does not copy on the server, as Azure's does not."""
+"""What the local servers cannot show: a bucket that does not copy, and an object with the name of a folder."""
 
 import pytest
 
@@ -56,3 +56,17 @@ def test_a_short_read_is_not_filled_up_with_zeros():
     with pytest.raises(StorageError, match="changed while it was moved"):
         bucket.move("b/old", "b/new", exclusive=True)
     assert bucket.objects == {"b/old": b"ab"}
+
+
+class Listed(Bucket):
+    def head(self, path):
+        return Info(False, len(self.objects[path])), None
+
+    def pages(self, path, prefix, page_size=None):
+        keys = [name.removeprefix("b/") for name in self.objects]
+        yield {key: Info(False, 4) for key in keys if key.startswith(prefix)}
+
+
+def test_an_empty_object_is_a_folder_only_if_something_lies_below_it():
+    bucket = Listed({"b/step-1": b"", "b/step-1/.metadata": b"abcd", "b/step": b"", "b/x": b"ab", "b/x/y": b"abcd"})
+    assert [bucket.info(f"b/{name}").is_folder for name in ("step-1", "step", "x")] == [True, False, False]
