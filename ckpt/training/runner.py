@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from ckpt.core.errors import UsageError
 from ckpt.core.unheard import start_watched
+from ckpt.engine.ranks.channel import Channel
 from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
 from ckpt.live.devices import release_pinned_memory
@@ -62,6 +63,7 @@ class Runner:
     def __init__(self, participants: Participants) -> None:
         self._participants = participants
         self._team: GlooTeam | None = None
+        self._channel: Channel | None = None
         self._staging = Staging()
         self._hashes = RowHashes()
         self._pending: Future[Report] | None = None
@@ -97,6 +99,21 @@ class Runner:
         with self._idle_team() as team:
             return team.run_on_rank0(work)
 
+    def run_with_team(self, work: Callable[[Team], T]) -> T:
+        """Runs a job of several rounds on every rank, once the background save has ended."""
+        with self._idle_team() as team:
+            return work(team)
+
+    def channel(self) -> Channel:
+        """Returns the channel between the ranks. Every rank must call it, since it connects them if they are not."""
+        with self._idle_team() as team:
+            is_open = self._channel is not None and not self._channel.is_closed and self._channel.size == team.size
+            if not team.gather_and_broadcast(lambda: is_open, all):
+                self._close_channel()
+                self._channel = team.open_channel() if isinstance(team, GlooTeam) else Channel()
+        assert self._channel
+        return self._channel
+
     def wait(self) -> None:
         """Waits for the background save, if there is one, and raises its failure."""
         if self._pending:
@@ -114,7 +131,13 @@ class Runner:
             self._hashes = RowHashes()
             if self._team:
                 self._team.close()
+            self._close_channel()
             release_pinned_memory()
+
+    def _close_channel(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
 
     @contextmanager
     def _idle_team(self) -> Iterator[Team]:

@@ -1,4 +1,4 @@
-"""Teams of several processes. This is the one module below the training layer that needs torch."""
+"""Teams of several processes. Below the training layer, only this module and their channel need torch."""
 
 import atexit
 import os
@@ -16,6 +16,7 @@ from torch.distributed.distributed_c10d import _get_process_group_store
 
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import UsageError
+from ckpt.engine.ranks.gloo_channel import GlooChannel
 from ckpt.engine.ranks.team import RankLostError, Team
 
 _OFFLINE_TIMEOUT = timedelta(hours=12)  # one worker may have far more to do than the others
@@ -57,6 +58,13 @@ class GlooTeam(Team):
     def close(self) -> None:
         """Ends the connections and joins gloo's threads. Ranks that wait for this one get an error."""
         self._gloo = None
+
+    def open_channel(self) -> GlooChannel:
+        """Returns a new channel between the same ranks, which its caller closes. Every rank must call it."""
+        try:
+            return GlooChannel(own_store(self.process_group, "channel"), self.rank, self.size, self._timeout)
+        except RuntimeError as error:
+            raise self._not_connected(error) from error
 
     def gather(self, item: Any) -> list[Any]:
         if self.rank == 0:

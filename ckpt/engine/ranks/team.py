@@ -63,15 +63,15 @@ class Team:
 
         A failure anywhere is raised everywhere, with its cause, so that nobody is left waiting.
         """
-        own_error, result = _attempt(work)
-        outcomes = self.gather((_describe(own_error, self.rank), result))
+        own_error, result = attempt(work)
+        outcomes = self.gather((describe(own_error, self.rank), result))
 
         failure = next((failure for failure, _ in outcomes if failure), None)
         answers = [None] * self.size
         if self.rank == 0 and failure is None:
             results = [result for _, result in outcomes]
-            own_error, decided = _attempt(lambda: decide(results))
-            failure = _describe(own_error, None)
+            own_error, decided = attempt(lambda: decide(results))
+            failure = describe(own_error, None)
             answers = decided or answers
 
         failure, answer = self.scatter([(failure, answer) for answer in answers])
@@ -96,7 +96,7 @@ class Team:
         return self.gather_and_broadcast(lambda: None, lambda _: work())
 
 
-def _attempt(work: Callable[[], Any]) -> tuple[Exception | None, Any]:
+def attempt(work: Callable[[], Any]) -> tuple[Exception | None, Any]:
     """Returns the error and the result of a call, one of which is None."""
     try:
         return None, work()
@@ -104,7 +104,8 @@ def _attempt(work: Callable[[], Any]) -> tuple[Exception | None, Any]:
         return error, None
 
 
-def _describe(error: Exception | None, rank: int | None) -> _Failure | None:
+def describe(error: Exception | None, rank: int | None) -> _Failure | None:
+    """Returns an error in the form in which it travels, with the rank that has met it."""
     if error is None:
         return None
     where = "" if rank is None else f"On rank {rank}: "
