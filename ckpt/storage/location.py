@@ -49,6 +49,11 @@ class Location(NamedTuple):
         return not self.store.is_local
 
     @property
+    def is_near(self) -> bool:
+        """Whether this host reads the file from a disk, and not from a peer or a bucket."""
+        return self.store.is_near(self.path)
+
+    @property
     def requests(self) -> int:
         """How many small operations are worth having under way at once."""
         return MAX_REQUESTS if self.is_remote else 1

@@ -160,6 +160,10 @@ class Store(ABC):
     def sync_folder(self, path: str) -> None:  # noqa: B027
         """Makes the folder's names durable, where publishing has not."""
 
+    def is_near(self, path: str) -> bool:
+        """Whether this host reads the file from a disk. Of the ranks that need the same bytes, such a one fetches."""
+        return self.is_local
+
     def is_link(self, path: str) -> bool:
         """Whether the path itself is a symbolic link."""
         return False
