@@ -12,9 +12,10 @@ from ckpt.core.reading.blobs import Payload
 from ckpt.core.text import printable
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.digest import digest_of
-from ckpt.formats.names import is_leftover, is_scratch
+from ckpt.formats.names import HOST, is_leftover, is_scratch
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE
 from ckpt.formats.source import Source
+from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 from ckpt.tables.dumps import is_dump_file
 
@@ -152,6 +153,30 @@ class StoredFiles:
         return ""
 
     @functools.cached_property
+    def is_on_a_host(self) -> bool:
+        """Whether a manager has saved it in a host's own root, where a file that is not here may be on another host."""
+        manifest = self.source.manifest
+        return manifest is not None and manifest.line is not None and is_host_root(self.source.folder.resolved().parent)
+
+    @property
+    def elsewhere(self) -> list[str]:
+        """The data files that a host's part leaves to other hosts. Any other checkpoint has none."""
+        absent = [name for name in self.source.data_files if name not in self.listing]
+        return absent if absent and self.is_on_a_host else []
+
+    def part_error(self) -> IncompleteError:
+        """Returns the refusal to read a host's part as if it were the step."""
+        step = self.source.folder
+        count = len(self.source.data_files)
+        lack = f"it has {count - len(self.elsewhere)} of the {count} data files"
+        if not self.elsewhere:
+            lack = "it is a delta, and this host lacks files of the steps that it builds on"
+        return IncompleteError(
+            f"{step} is one host's part of a step: {lack}. Load it on the job's hosts, with a CheckpointManager that "
+            f"has `copies`. Or run `ckpt sync {step.resolved().parent} DST` on each, which joins the parts at DST."
+        )
+
+    @functools.cached_property
     def ancestors(self) -> list["StoredFiles"]:
         """The files of the checkpoints that a delta builds on, from the newest to the oldest."""
         return [StoredFiles(parent.source) for parent in self.source.ancestors()]
@@ -165,6 +190,8 @@ class StoredFiles:
 
     def check_own(self) -> None:
         """Does what `check` does, for its own files alone."""
+        if self.elsewhere:
+            raise self.part_error()
         for name in self.source.data_files:
             problem = self.problem(name)
             if problem:
@@ -205,6 +232,11 @@ class StoredFiles:
         """Changes whenever a file of the checkpoint does."""
         names = [*self.source.markers, *self.source.data_files, *self.side_files]
         return digest_of([(name, _version(self.listing.get(name))) for name in names])
+
+
+def is_host_root(root: Location) -> bool:
+    """Whether a manager with `copies` has used the folder as one host's own."""
+    return not root.is_remote and (root / HOST).info() is not None
 
 
 def hidden_part(name: str) -> str:

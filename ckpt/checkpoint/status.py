@@ -25,6 +25,18 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class HostPart:
+    """What one host has of a step: all the metadata, but not every data file of the step and its ancestors.
+
+    One host cannot tell whether the others still have the rest. So it is neither damage nor unfinished work.
+    """
+
+    error: CheckpointError
+    source: Source
+    files: StoredFiles
+
+
+@dataclass(frozen=True)
 class Incomplete:
     """A save or a copy that has not finished, or that has lost a file.
 
@@ -59,7 +71,7 @@ class Empty:
     error: CheckpointError
 
 
-Status = Committed | Incomplete | Unreadable | Foreign | Empty
+Status = Committed | HostPart | Incomplete | Unreadable | Foreign | Empty
 
 
 class Lineage:
@@ -114,6 +126,8 @@ def probe(
     try:
         source = read_folder(listing, allow) if listing else read_source(location, allow)
         files = StoredFiles(source)
+        if files.elsewhere:
+            return HostPart(files.part_error(), source, files)
         files.check_own()
     except (IncompleteError, MissingFileError) as error:
         return Incomplete(error, is_ours=listing is not None and _is_our_work(listing))
@@ -126,6 +140,8 @@ def probe(
     try:
         (lineage or Lineage()).check(source)
     except IncompleteError as error:
+        if files.is_on_a_host:
+            return HostPart(files.part_error(), source, files)
         return Incomplete(error, is_ours=False, orphan=source)  # it is whole again once its parent is put back
     except StorageError:
         raise

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ckpt.checkpoint.identity import content_id, has_id
 from ckpt.checkpoint.parents import ParentLink, parents_below
-from ckpt.checkpoint.status import Committed, Incomplete, Status
+from ckpt.checkpoint.status import Committed, HostPart, Incomplete, Status
 from ckpt.commit.survey import Survey
 from ckpt.core.background import overlapped
 from ckpt.core.errors import CheckpointError, ExistsError, some
@@ -43,8 +43,8 @@ def refuse_replacing_a_parent(found: Survey, copy_of: Source | None = None) -> N
 
 
 def _whole_source(status: Status) -> Source | None:
-    """Returns the checkpoint if its own files are all there. One whose ancestor is away may be needed again."""
-    if isinstance(status, Committed):
+    """Returns the checkpoint unless it has lost a file. One whose ancestor is away may be needed again."""
+    if isinstance(status, (Committed, HostPart)):
         return status.source
     return status.orphan if isinstance(status, Incomplete) else None
 

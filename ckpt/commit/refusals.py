@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from ckpt.checkpoint.files import StoredFiles
-from ckpt.checkpoint.status import Incomplete, Unreadable
+from ckpt.checkpoint.status import HostPart, Incomplete, Unreadable
 from ckpt.commit.replaced import rivals
 from ckpt.commit.survey import Survey
 from ckpt.core.errors import ExistsError, UsageError, some
@@ -116,6 +116,8 @@ def exists_error(found: Survey, names: Collection[str]) -> ExistsError:
     if found.footprint.is_file:
         is_beside = names and location.name not in names
         return ExistsError(f"{found.footprint.folder / min(names) if is_beside else location} already exists. {fix}")
+    if isinstance(found.status, HostPart):
+        return ExistsError(f"{location} already exists: it is one host's part of a step. {fix}")
     if isinstance(found.status, (Unreadable, Incomplete)):
         return ExistsError(f"{location} already exists, and does not open: {found.status.error} {fix}")
     return ExistsError(f"{location} already exists: {some(sorted(set(names)), 3)} would be replaced. {fix}")

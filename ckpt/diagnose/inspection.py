@@ -156,14 +156,17 @@ def _notes(checkpoint: Checkpoint) -> list[Note]:
     for table in checkpoint.catalog.tables.values():
         if table.refusal and not table.moves_by_key:
             notes.append(Note("unmovable", table.full_name, table.refusal))
+    elsewhere = set(checkpoint.files.elsewhere)
     for name in checkpoint.source.data_files:
         problem = checkpoint.files.problem(name)
-        if problem:
+        if problem and name not in elsewhere:
             notes.append(Note("damaged", name, problem))
     try:
+        if elsewhere:
+            raise checkpoint.files.part_error()
         Lineage().check(checkpoint.source)
     except IncompleteError as error:
-        notes.append(Note("damaged", "", str(error)))
+        notes.append(Note("unchecked" if checkpoint.files.is_on_a_host else "damaged", "", str(error)))
     return notes
 
 

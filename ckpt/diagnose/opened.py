@@ -151,5 +151,7 @@ def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions =
         storage_options: for fsspec, if the path is a URL.
     """
     checkpoint = Checkpoint(locate(path, storage_options), allow)
+    if checkpoint.files.elsewhere:
+        raise checkpoint.files.part_error()
     Lineage().check(checkpoint.source)
     return OpenCheckpoint(checkpoint)

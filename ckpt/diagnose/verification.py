@@ -45,7 +45,7 @@ def verify(
     """Reads a whole checkpoint, and checks its structure, coverage and checksums.
 
     Of a delta it reads the ancestors too. Of a dynamic table it checks the sizes, the routing and the keys.
-    Damage is listed in the result. Only a checkpoint whose own metadata does not open raises.
+    Damage is listed in the result. It raises only for metadata that does not open, and for one host's part.
 
     Args:
         path: a checkpoint in any format.
@@ -61,6 +61,8 @@ def verify(
     team = team_of(engine)
     checkpoint = Checkpoint(location, allow, or_dumps=True)
     chain, problems = _chain(checkpoint)
+    if any(files.elsewhere for files in chain):
+        raise checkpoint.files.part_error()
     checks: list[Unit] = [check for files in chain for check in _file_checks(files)]
     side_payloads = _side_payloads(checkpoint)
     checks += [SideFileCheck(payload) for payload in side_payloads.values()]

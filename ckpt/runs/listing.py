@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.registry import require_existing
-from ckpt.checkpoint.status import Committed
+from ckpt.checkpoint.status import Committed, HostPart
 from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.manifest import Metrics
@@ -17,11 +17,11 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class StepSummary:
-    """`status` is `committed`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`.
+    """`status` is `committed`, `part`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`.
 
     `non_finite` lists the weights in which its save has found NaN or infinity. A metric of such a value is None.
     A committed step is not `complete` if it has lost a side file, or has failed a checksum. An `abandoned` one has
-    been left behind by a job that went back.
+    been left behind by a job that went back. A `part` is what one host has of a step, in `bytes` of `step_bytes`.
     """
 
     step: int
@@ -35,6 +35,7 @@ class StepSummary:
     non_finite: list[str] = field(default_factory=list)
     metrics: Metrics = field(default_factory=dict)
     abandoned: bool = False
+    step_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,18 +73,25 @@ def ls(
         status = health.status
         problem = health.problem
         size = sum(info.size for info in files_of(step.location).values())
-        parents = status.source.parents if isinstance(status, Committed) else parents_of(step.location)
+        source = status.source if isinstance(status, (Committed, HostPart)) else None
+        parents = source.parents if source else parents_of(step.location)
         parent = next((str(link.location) for link in parents), None)
-        kind = type(status).__name__.lower()
+        kind = "part" if isinstance(status, HostPart) else type(status).__name__.lower()
         path = str(step.location)
         summary = StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent)
         summary = replace(summary, abandoned=history.is_abandoned(step.location))
-        manifest = status.source.manifest if isinstance(status, Committed) else None
+        manifest = source.manifest if source else None
         if manifest:
             summary = replace(summary, non_finite=manifest.non_finite or [], metrics=manifest.metrics)
+        if isinstance(status, HostPart):
+            rest = sum(status.source.data_files[name] for name in status.files.elsewhere)
+            summary = replace(summary, step_bytes=size + rest)
         summaries.append(summary)
     listed = {summary.name for summary in summaries}
     notes = run.passed_over(name for name in run.others if name not in listed)
+    if any(summary.status == "part" for summary in summaries):
+        message = f"this is one host's root; `ckpt sync {location} DST` on each host joins the parts at DST"
+        notes.append(Note("inferred", "", message))
     doubt = run.doubt(allowed)
     if doubt:
         notes.append(Note("inferred", "", doubt))

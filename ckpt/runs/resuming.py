@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ckpt.checkpoint.registry import markers_in
-from ckpt.checkpoint.status import Committed, Unreadable
+from ckpt.checkpoint.status import Committed, HostPart, Unreadable
 from ckpt.core.errors import (
     CheckpointError,
     DamagedError,
@@ -144,6 +144,8 @@ class StepSearch:
     def _is_worth_loading(self, step: SavedStep, health: Health, needed: Contents) -> bool:
         status = health.status
         if isinstance(status, Unreadable) and not isinstance(status.error, DamagedError):
+            self._obstacle = status.error
+        if isinstance(status, HostPart):
             self._obstacle = status.error
         if not isinstance(status, Committed) or (health.problem and self._wanted is None):
             self._pass_over(step, health.problem)

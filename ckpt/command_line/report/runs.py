@@ -23,6 +23,8 @@ def sync_lines(result: SyncResult) -> Iterator[str]:
     amounts = f"{result.files:,} files, {format_size(result.bytes)}"
     copied = "1 checkpoint" if len(result.copied) == 1 else f"{len(result.copied)} checkpoints"
     yield f"{verb} {copied} ({amounts}); {len(result.unchanged)} were there already"
+    for path in result.waiting:
+        yield f"{path} is not whole yet: run this on the job's other hosts too"
 
 
 def prune_lines(result: PruneResult) -> list[str]:
@@ -40,9 +42,11 @@ def listing_lines(listing: Listing) -> Iterable[str]:
     for step in listing.steps:
         word = {"unreadable": "unreadable", "committed": "damaged"}.get(step.status, "incomplete")
         state = "complete" if step.complete else f"{word}: {step.problem}"
+        if step.step_bytes is not None:
+            state = f"this host's part of {format_size(step.step_bytes)}"
         if step.abandoned:
             state = "abandoned" if step.complete else f"abandoned, {state}"
-        if step.complete and step.parent:
+        if step.parent and (step.complete or step.status == "part"):
             state += f", a delta of {posixpath.basename(step.parent)}"
         if step.non_finite:
             state += f", NaN or infinity in {some(step.non_finite, 2)}"

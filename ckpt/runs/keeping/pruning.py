@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ckpt.checkpoint.files import is_host_root
 from ckpt.checkpoint.registry import require_existing
 from ckpt.checkpoint.status import Committed, Unreadable
 from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
@@ -67,7 +68,11 @@ def prune(
     run = find_run(location, step_pattern, allowed)
     result = prune_run(run, retention, allowed, dry_run=dry_run, verify=verify, remove_abandoned=abandoned)
     others = [name for name in run.others if name_before_abandoning(name) is None]
-    return replace(result, notes=[*result.notes, *run.passed_over(others)])
+    notes = [*result.notes, *run.passed_over(others)]
+    if is_host_root(location):
+        message = "a host's parts of steps stay, and count towards no --keep; the job prunes them, as it sees all hosts"
+        notes.append(Note("skipped", "", message))
+    return replace(result, notes=notes)
 
 
 def prune_run(

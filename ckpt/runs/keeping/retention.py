@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.registry import looks_like_checkpoint
-from ckpt.checkpoint.status import Committed
+from ckpt.checkpoint.status import Committed, HostPart
 from ckpt.core.errors import UsageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.manifest import Metrics
@@ -103,7 +103,7 @@ class Contents:
     metrics: Metrics = field(default_factory=dict, hash=False)
 
     @staticmethod
-    def of(status: Committed) -> Contents:
+    def of(status: Committed | HostPart) -> Contents:
         source = status.source
         names = {top_level_name(path[0]) for path in source.catalog.paths.values() if path}
         series = Counter(re.sub("[0-9]+", "N", name) for name in status.files.side_files if _holds_state(name))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ckpt.checkpoint.registry import require_existing
+from ckpt.checkpoint.status import HostPart
 from ckpt.core.errors import CheckpointError, MissingFileError, UsageError, some
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
@@ -79,7 +80,9 @@ def _good_step(history: History, root: Location, number: int, allow: Globals) ->
             f"{root} has no finished step {number}. It has: {known}. If only the job's mirror has it, give that."
         )
     health = HealthCheck(allow).of(steps[0].location)
-    if not health.is_good:
-        problem = health.problem or f"it holds NaN or infinity in {some(health.non_finite, 3)}."
+    # Only the job sees whether the other hosts have the rest of a part.
+    problem = "" if isinstance(health.status, HostPart) else health.problem
+    if problem or health.non_finite:
+        problem = problem or f"it holds NaN or infinity in {some(health.non_finite, 3)}."
         raise CheckpointError(f"No job would resume from step {number}: {problem} Choose another with `ckpt ls`.")
     return steps[0]

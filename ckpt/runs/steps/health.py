@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ckpt.checkpoint.files import StoredFiles
-from ckpt.checkpoint.status import Committed, Lineage, Status
+from ckpt.checkpoint.status import Committed, HostPart, Lineage, Status
 from ckpt.core.errors import CheckpointError, DamagedError, LimitError, MissingFileError, StorageError, some
 from ckpt.core.tensors.catalog import Globals
 from ckpt.core.text import MiB
@@ -86,6 +86,9 @@ class HealthCheck:
     def of(self, step: Location) -> Health:
         """Returns what the metadata and the records say. It reads no tensor, and raises only if the store fails."""
         status = probe_step(step, self._allow, self.lineage)
+        if isinstance(status, HostPart):
+            assert status.source.manifest
+            return Health(status, str(status.error), non_finite=status.source.manifest.non_finite or ())
         if not isinstance(status, Committed):
             return Health(status, str(status.error))
         manifest = status.source.manifest

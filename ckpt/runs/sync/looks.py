@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ckpt.checkpoint.registry import looks_like_checkpoint
-from ckpt.checkpoint.status import Committed, Foreign, Incomplete, Unreadable
+from ckpt.checkpoint.status import Committed, Foreign, HostPart, Incomplete, Unreadable
 from ckpt.checkpoint.trainers import hugging_face
 from ckpt.core.background import overlapped
 from ckpt.core.errors import DamagedError
@@ -97,6 +97,8 @@ class Looks:
         if isinstance(status, Committed):
             parents = tuple(parent.location for parent in status.source.parents)
             return Look(files, Contents.of(status), health.problem, health.has_failed, parents=parents)
+        if isinstance(status, HostPart):
+            return Look(files, None, health.problem)
         has_weights = looks_like_checkpoint([posixpath.basename(name) for name in files])
         is_finished = isinstance(status, Unreadable) or (isinstance(status, Foreign) and has_weights)
         is_damaged = isinstance(status, Incomplete) or isinstance(status.error, DamagedError)

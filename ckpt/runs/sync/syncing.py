@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ckpt.checkpoint.files import is_host_root
 from ckpt.checkpoint.status import Committed, probe
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, MissingFileError, UsageError
@@ -23,6 +24,7 @@ from ckpt.runs.steps.run import Run, SavedStep, find_run
 from ckpt.runs.steps.run_files import copy_run_files, run_files
 from ckpt.runs.steps.trainer_metrics import TrainerMetrics
 from ckpt.runs.sync.copier import Copier
+from ckpt.runs.sync.joining import Joiner
 from ckpt.runs.sync.result import SyncResult
 from ckpt.runs.sync.rounds import Round, Syncer
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
@@ -52,6 +54,8 @@ def sync(
     storage_options: StorageOptions = None,
 ) -> SyncResult:
     """Copies the complete checkpoints at `src`, and of them only the files that `dst` lacks.
+
+    From a host's own root it sends that host's parts. A step is committed at `dst` once the hosts have sent all of it.
 
     Args:
         src: one checkpoint, or the root of a run.
@@ -130,10 +134,17 @@ class _Sync:
         notes: list[Note] = []
         if not team.run_on_rank0(lambda: self._find_run(notes)):
             result = SyncResult(str(self.source), str(self.destination), self.options.dry_run, notes=notes)
-            Copier(self.options, self.allow, result).copy_single(self.source, self.destination)
+            if self._joins(self.source.resolved().parent):
+                Joiner(self.options, self.allow, result).send_single(self.source, self.destination)
+            else:
+                Copier(self.options, self.allow, result).copy_single(self.source, self.destination)
             return result
 
-        sent = self._syncer.send(self._run, self.retention)
+        if self._joins(self.source):
+            result = SyncResult(str(self.source), str(self.destination), self.options.dry_run)
+            sent = Joiner(self.options, self.allow, result).send_run(self._run, self.destination, self.retention)
+        else:
+            sent = self._syncer.send(self._run, self.retention)
         result = sent.result
         result.notes[:0] = [note for note in notes if note.key not in sent.needed]  # an ancestor is not skipped
         sizes = team.run_on_rank0(lambda: copy_run_files(self._run, self.destination, self.options, result.notes))
@@ -145,6 +156,10 @@ class _Sync:
             result.removed = pruned.removed
             result.notes += pruned.notes
         return result
+
+    def _joins(self, root: Location) -> bool:
+        """Whether other hosts may send the same steps. The workers of one sync must all see the same files."""
+        return self.options.team.size == 1 and is_host_root(root)
 
     def _find_run(self, notes: list[Note]) -> bool:
         """Returns whether the source is to be copied step by step, and not as one checkpoint."""
