@@ -10,9 +10,10 @@ from ckpt.core.errors import DamagedError, IncompleteError, SourceChangedError, 
 from ckpt.core.notes import Note
 from ckpt.core.reading.blobs import Payload
 from ckpt.core.text import printable
+from ckpt.engine.ranks.hosts import HOST_TOKEN
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.digest import digest_of
-from ckpt.formats.names import HOST, is_leftover, is_scratch
+from ckpt.formats.names import is_leftover, is_scratch
 from ckpt.formats.safetensors.index import INDEX, SHARD_FILE
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
@@ -236,7 +237,7 @@ class StoredFiles:
 
 def is_host_root(root: Location) -> bool:
     """Whether a manager with `copies` has used the folder as one host's own."""
-    return not root.is_remote and (root / HOST).info() is not None
+    return not root.is_remote and (root / HOST_TOKEN).info() is not None
 
 
 def hidden_part(name: str) -> str:

@@ -11,7 +11,6 @@ FAILED = f"{SCRATCH}failed"  # lies in a step whose data has failed a check
 HOLDS = f"{SCRATCH}holds"  # a folder beside the steps of a run, with a file for each reader that needs one
 OVERWRITING = f"{SCRATCH}overwriting"  # says that the unfinished files here are no part of the checkpoint beside them
 MOVING = f"{SCRATCH}moving"  # lies in the new folder of a step that a bucket has not finished moving there
-HOST = f"{SCRATCH}host"  # lies in a root that one host has for itself
 JOINING = f"{SCRATCH}joining-"  # with a save id: a step's metadata, until the hosts have sent all its files
 
 _ABANDONED = re.compile(r"(.+)\.abandoned-[0-9A-Za-z]+")

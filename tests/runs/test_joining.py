@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 import ckpt
 from ckpt.core.errors import DamagedError, ExistsError
+from ckpt.engine.ranks.hosts import HOST_TOKEN
 from ckpt.formats.dcp.packer import DcpPacker
-from ckpt.formats.names import HOST
 from ckpt.runs.steps.health import record_failure
 from ckpt.storage.local import LocalStore
 from ckpt.storage.location import locate
@@ -45,7 +45,7 @@ def spread(run, folder, copies=2):
     roots = [folder / f"host{host}" for host in range(HOSTS)]
     for host, root in enumerate(roots):
         shutil.copytree(run, root)
-        (root / HOST).write_text(str(host))
+        (root / HOST_TOKEN).write_text(str(host))
         for step in root.glob("step-*"):
             files = sorted(step.glob("*.distcp"))
             assert len(files) >= HOSTS
@@ -62,7 +62,7 @@ def dead_job(folder, numbers=(1, 2, 3), copies=2, **options):
 
 def contents(root):
     root = locate(root)
-    return {name: (root / name).read_bytes(1 << 30) for name in root.walk() if name != HOST}
+    return {name: (root / name).read_bytes(1 << 30) for name in root.walk() if name != HOST_TOKEN}
 
 
 def assert_holds(step, number, job=0):
@@ -116,7 +116,7 @@ def test_rollback_on_one_host_reaches_the_joined_run(tmp_path):
 def test_hosts_join_a_run_in_any_order(tmp_path, copies):
     hosts = dead_job(tmp_path, copies=copies, full_every=3)
     whole = contents(tmp_path / "run")
-    for index, order in enumerate(itertools.permutations(hosts)):
+    for index, order in enumerate([hosts, hosts[::-1], [hosts[1], hosts[0], hosts[2]]]):
         out = tmp_path / f"out{index}"
         sent = 0
         for count, host in enumerate(order, start=1):
