@@ -6,7 +6,7 @@ import msgspec
 
 from ckpt.core.errors import DamagedError
 from ckpt.core.reading.blobs import Payload
-from ckpt.core.reading.checksums import Run
+from ckpt.core.reading.checksums import Run, combine
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
 from ckpt.core.tensors.file_layout import FileRecord
@@ -21,10 +21,12 @@ class PayloadName(msgspec.Struct, frozen=True):
     file: str
     start: int
     crc: int | None
+    size: int | None = None
 
     @staticmethod
     def of(payload: Payload) -> "PayloadName":
-        return PayloadName(printable(payload.key), printable(str(payload.blob)), payload.start, payload.crc)
+        file = printable(str(payload.blob))
+        return PayloadName(printable(payload.key), file, payload.start, payload.crc, payload.size)
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -81,6 +83,7 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], context
     for receipt in receipts:
         for name, parts in receipt.unsettled:
             runs.setdefault(name, []).extend(parts)
+    runs = {name: parts for name, parts in runs.items() if not _is_sound(name, parts)}
     files_by_key: dict[str, set[str]] = {}
     for name in runs:
         files_by_key.setdefault(name.key, set()).add(name.file)
@@ -100,6 +103,17 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], context
         file = next(iter(runs)).file
         raise DamagedError(f"{file} changed while it was read, or workers see it under different paths. Run again.")
     context.reader.settle()
+
+
+def _is_sound(name: PayloadName, runs: list[Run]) -> bool:
+    """Whether the runs make up the payload and its CRC. Then not even its headers have to be read again."""
+    position = 0
+    parts = []
+    for start, stop, crc in sorted(runs, key=lambda run: (run[0], -run[1])):
+        if start == position:
+            parts.append((crc, stop - start))
+            position = stop
+    return position == name.size and combine(parts) == name.crc
 
 
 def total_stats(receipts: Iterable[Receipt]) -> Stats:

@@ -43,6 +43,7 @@ class Resources:
         max_move_bytes: the size of a block whose bytes are only moved, if the memory holds it.
         allocate: makes the workers' buffers.
         is_default_memory: whether the user has left the memory to us.
+        fetches_gaps: whether bytes that are not needed may be fetched, to save requests.
     """
 
     memory: int = DEFAULT_MEMORY
@@ -52,6 +53,7 @@ class Resources:
     max_move_bytes: int = _OFFLINE_MOVE_BYTES
     allocate: Callable[[int], Array] = allocate_pageable
     is_default_memory: bool = False
+    fetches_gaps: bool = True
 
     @staticmethod
     def of(memory: int | str | None = None, workers: int | None = None) -> Resources:
@@ -144,12 +146,17 @@ class Resources:
     def context(self, spare_memory: int = 0, buffers: Buffers | None = None) -> Context:
         """Returns a new context for one worker, which may use `spare_memory` beyond its `reader_memory`."""
         return Context(
-            Reader(self.block_bytes, self.prefetch_bytes),
+            Reader(self.block_bytes, self.prefetch_bytes, self.fetches_gaps),
             buffers or Buffers(self.allocate),
             max_growth=self.max_growth,
             max_block_bytes=min(BAND_BYTES, self.block_bytes + spare_memory // _BUFFERS),
             move_bytes=self.move_bytes,
         )
+
+    def sole_context(self) -> Context:
+        """Returns a context for a thread that works while no other does, and so fetches further ahead."""
+        window = self.memory // 3 if self.reads_remote else 0
+        return replace(self.context(), reader=Reader(self.block_bytes, window, self.fetches_gaps))
 
     def live_unit_bytes(self, total: int) -> int:
         """Returns the size of a unit, for a rank that saves or loads `total` bytes. Each thread gets as many."""

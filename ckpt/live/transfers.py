@@ -1,6 +1,6 @@
 """Fits the engine's jobs to the devices that live tensors lie on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box
@@ -27,15 +27,13 @@ def resources_for(devices: Iterable[Device], resources: Resources) -> Resources:
     return resources.for_live_tensors(lambda nbytes: gpu.host_memory(nbytes).numpy())
 
 
-def live_fill(source: LazyTensor, target: LiveTensor, boxes: Sequence[Box] | None = None) -> Fill:
-    """Returns the fill of these boxes of a target, or of all. A GPU does its own casts."""
-    if boxes is None:
-        boxes = target.boxes
+def live_fill(source: LazyTensor, target: LiveTensor) -> Fill:
+    """Returns the fill of a target. A GPU does its own casts."""
     if isinstance(source, Cast) and target.is_on_device:
         dtypes = (source.source.dtype, source.dtype)
         if all(dtype.name in _CAST_ON_DEVICE for dtype in dtypes):
-            return Fill(source.source, _CastingTarget(source.key, target), boxes)
-    return Fill(source, target, boxes)
+            return Fill(source.source, _CastingTarget(source.key, target), target.boxes)
+    return Fill(source, target, target.boxes)
 
 
 class _CastingTarget:

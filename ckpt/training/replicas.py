@@ -43,11 +43,23 @@ class ReplicaExchange:
             self._team.receive(raw_bytes(values), sender)
         self._call(take, values)
 
-    def pass_on(self, outgoing: Array, incoming: Array, ring: Sequence[int], *, fill: Use, take: Use) -> None:
-        """Fills `outgoing` for the next rank of a ring, and takes `incoming` from the rank before. Both are bytes."""
-        place = ring.index(self._team.rank)
-        following = ring[(place + 1) % len(ring)]
-        preceding = ring[place - 1]
+    def prepare(self, memory: Array, *, fill: Use) -> None:
+        """Fills memory of which parts will be passed on.
+
+        After a failure it has zeros. Stale bytes could fail a receiver's cast, and that error would hide the cause.
+        """
+        if not self._failure.has_failed:
+            self._call(fill, memory)
+        if self._failure.has_failed:
+            memory[...] = 0
+
+    def pass_on(self, outgoing: Array, incoming: Array, *, places: int, fill: Use, take: Use) -> None:
+        """Fills `outgoing` for the rank so many places ahead, and takes `incoming` from the one as far behind.
+
+        Both are bytes. One that is empty is not transferred, and that other rank need not make this call.
+        """
+        following = (self._team.rank + places) % self._team.size
+        preceding = (self._team.rank - places) % self._team.size
         self._call(fill, outgoing)
         self._team.send_and_receive(outgoing, following, incoming, preceding)
         self._call(take, incoming)

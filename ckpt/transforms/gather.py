@@ -86,20 +86,20 @@ class Gathered(LazyTensor):
     def __init__(self, source: LazyTensor, order: RowOrder, fill: Fill = zeros) -> None:
         super().__init__(source.dtype, (order.edges[-1], *source.shape[1:]))
         self.origin = _Scattered(source, order)
-        self._order = order
-        self._fill = fill
+        self.order = order
+        self.fill = fill
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        for taken, new, final in self._order.stretches(box):
+        for taken, new, final in self.order.stretches(box):
             for part, rows in self._spans((taken, final), context):
                 with self.origin.values(rows, context) as values:
                     columns = values[(slice(None), *box.within(Box.whole(self.shape))[1:])]
-                    columns.take(self._order.of(part) - rows.start, 0, out[part.within(box)], mode="clip")
+                    columns.take(self.order.of(part) - rows.start, 0, out[part.within(box)], mode="clip")
             if new:
-                self._fill(new, out[new.within(box)], context)
+                self.fill(new, out[new.within(box)], context)
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
-        for taken, _, final in self._order.stretches(box):
+        for taken, _, final in self.order.stretches(box):
             for _, rows in self._spans((taken, final), context):
                 yield from self.origin.source.extents(self.origin.box(rows), context)
 
@@ -110,7 +110,7 @@ class Gathered(LazyTensor):
         """Yields parts whose source rows fit a block, each with those rows."""
         height = self.origin.height(context.block_bytes)
         for box in filter(None, boxes):
-            sources = self._order.of(box)
+            sources = self.order.of(box)
             done = 0
             while done < len(sources):
                 stop = int(np.searchsorted(sources, sources[done] + height))

@@ -37,7 +37,7 @@ def exchange_twice(team, transfer, broken=None):
         elif transfer == "spread":
             exchange.spread(memory, RANKS, 1, take=take)
         else:
-            exchange.pass_on(memory, np.empty_like(memory), RANKS, fill=fill, take=take)
+            exchange.pass_on(memory, np.empty_like(memory), places=1, fill=fill, take=take)
     team.run_on_all(exchange.raise_failure)
     return taken
 

@@ -8,13 +8,15 @@ from typing import Generic, TypeVar
 from ckpt.core import background
 from ckpt.core.arrays import Array
 from ckpt.core.reading.blobs import Blob, Extent
-from ckpt.core.text import KiB
+from ckpt.core.text import KiB, MiB
 
 T = TypeVar("T")
 _BATCHES = 4  # in the window
+_MAX_BATCH_BYTES = 8 * MiB  # a larger window is better spent on more requests
 _BATCH_EXTENTS = 4096
 _MAX_HELD_REQUESTS = 8 * background.MAX_REQUESTS  # this also bounds the search for each read
 _MAX_GAP = 128 * KiB  # cheaper to fetch than to ask again
+_PADDING = 64  # what formats leave between neighbours
 
 
 class _Request:
@@ -43,11 +45,15 @@ class _Batch(Generic[T]):
 
 
 class Prefetcher:
-    """Holds about `window` bytes. Whatever it lacks is read directly, so a wrong hint costs only time."""
+    """Holds about `window` bytes. Whatever it lacks is read directly, so a wrong hint costs only time.
 
-    def __init__(self, window: int) -> None:
+    With `fetches_gaps`, it saves requests by also fetching what lies between ranges that are close together.
+    """
+
+    def __init__(self, window: int, fetches_gaps: bool = True) -> None:
         self._window = window
-        self._batch_bytes = window // _BATCHES
+        self._batch_bytes = min(window // _BATCHES, _MAX_BATCH_BYTES)
+        self._max_gap = _MAX_GAP if fetches_gaps else _PADDING
         self._requests: dict[Blob, list[_Request]] = {}
         self._held_bytes = 0
         self._held_requests = 0
@@ -124,7 +130,7 @@ class Prefetcher:
         """Starts to fetch as many of the extents as there is room for."""
         request_bytes = 2 * self._batch_bytes
         max_bytes = 3 * self._window // 2
-        for blob, start, stop in _merged(wanted):
+        for blob, start, stop in _merged(wanted, self._max_gap):
             for low in range(start, stop, request_bytes):
                 high = min(stop, low + request_bytes)
                 if self._held_bytes + high - low > max_bytes or self._held_requests >= _MAX_HELD_REQUESTS:
@@ -146,11 +152,11 @@ class Prefetcher:
                 self._held_requests -= 1
 
 
-def _merged(extents: Iterable[Extent]) -> list[Extent]:
+def _merged(extents: Iterable[Extent], max_gap: int) -> list[Extent]:
     """Joins the extents of one blob that overlap or lie close together."""
     merged: list[Extent] = []
     for extent in sorted(extents, key=lambda extent: (hash(extent.blob), extent.start)):
-        if merged and merged[-1].blob == extent.blob and extent.start <= merged[-1].stop + _MAX_GAP:
+        if merged and merged[-1].blob == extent.blob and extent.start <= merged[-1].stop + max_gap:
             merged[-1] = merged[-1]._replace(stop=max(merged[-1].stop, extent.stop))
         else:
             merged.append(extent)

@@ -27,10 +27,11 @@ class Reader:
     Args:
         block_bytes: how much it reads at a time, where it chooses the size itself.
         prefetch_bytes: how much it may fetch ahead from a remote store.
+        fetches_gaps: whether it may then fetch bytes that it does not need, to save requests.
     """
 
-    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0) -> None:
-        self._prefetcher = Prefetcher(prefetch_bytes) if prefetch_bytes else None
+    def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0, fetches_gaps: bool = True) -> None:
+        self._prefetcher = Prefetcher(prefetch_bytes, fetches_gaps) if prefetch_bytes else None
         self.block_bytes = block_bytes
         self.ledger = Ledger()
         self._handles: dict[Blob, Handle] = {}

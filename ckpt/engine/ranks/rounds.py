@@ -88,6 +88,10 @@ class DeferredFailure:
         except Exception as error:
             self._error = self._error or error
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
     def raise_if_any(self) -> None:
         if self._error:
             raise self._error

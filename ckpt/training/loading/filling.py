@@ -1,11 +1,14 @@
 """Streams the saved values into the tensors of all ranks, and checks what was read."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.notes import Note
-from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.core.tensors.lazy import ArrayTensor
 from ckpt.engine.filling import Fill, fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.ranks.team import Team
@@ -13,18 +16,60 @@ from ckpt.engine.receipts import Receipt, settle, total_stats
 from ckpt.engine.resources import Resources
 from ckpt.live.devices import wait_for
 from ckpt.live.transfers import resources_for
-from ckpt.tables.table import Table, TableCatalog
-from ckpt.training.loading.sharing import Content, ContentPart, Needs, Ring, Sharing
+from ckpt.tables.table import TableCatalog
+from ckpt.training.loading.bands import Content, Need, Needs, Share, content_of, plan_shares
+from ckpt.training.loading.sharing import Sharing
 from ckpt.training.loading.targets import Targets
-from ckpt.transforms.cast import Cast, overflow_notes
+from ckpt.training.loading.tracing import WholeRows, traced
+from ckpt.training.replicas import ReplicaExchange
+from ckpt.transforms.cast import overflow_notes
 
 
-class _OwnShare(NamedTuple):
-    """A rank that has read what no replica reads for it."""
+class _Fills(NamedTuple):
+    """Some of a rank's fills: those of saved tensors, which other ranks may need too, and the others."""
 
+    saved: dict[Content, list[Fill]]
+    others: list[Fill]
+
+    @staticmethod
+    def of(fills: Iterable[Fill], saved_keys: Mapping[int, str]) -> _Fills:
+        result = _Fills({}, [])
+        for fill in (part for whole in fills for part in traced(whole)):
+            source = fill.source.source if isinstance(fill.source, WholeRows) else fill.source
+            # A target's own key would not do: `state.0` is another parameter's on each pipeline stage.
+            key = saved_keys.get(id(source))
+            if key is None or isinstance(source, ArrayTensor):
+                result.others.append(fill)
+            else:
+                result.saved.setdefault(content_of(key, fill.source), []).append(fill)
+        return result
+
+    def needs(self, resources: Resources) -> Needs:
+        by_content = {}
+        for content, fills in self.saved.items():
+            by_content[content] = Need.of(fills[0].source, [box for fill in fills for box in fill.boxes])
+        return Needs(by_content, resources.memory)
+
+
+class _Pass(NamedTuple):
+    """Some of a rank's fills, divided into those that it does alone and those that it does with the others."""
+
+    own: list[Fill]
     sharing: Sharing
+
+    @staticmethod
+    def of(fills: _Fills, share: Share, team: Team) -> _Pass:
+        sharing = Sharing(share, fills.saved, team.rank, team.size)
+        return _Pass([*fills.others, *sharing.own_fills()], sharing)
+
+
+class FillPlan(NamedTuple):
+    """How one rank fills its targets, and then compares those that are tied."""
+
+    targets: Targets
+    writing: _Pass
+    comparing: _Pass
     resources: Resources
-    receipts: list[Receipt]
 
 
 class _Filled(NamedTuple):
@@ -34,54 +79,53 @@ class _Filled(NamedTuple):
     notes: list[Note]
 
 
-def needs_of(
-    targets: Targets, catalog: TableCatalog, tables: Mapping[str, Table], team: Team, resources: Resources
-) -> Needs:
-    """Returns what this rank would read that others may read too."""
+def plan_fills(targets: Targets, catalog: TableCatalog, team: Team, resources: Resources) -> FillPlan:
+    """Agrees with the other ranks on who fetches what. It changes nothing. Every rank must call it."""
     saved_keys = {id(entry): key for key, entry in catalog.entries.items()}
-    table_keys = {key for table in tables.values() for key in table.kind.keys(table)}
-    if any(key in catalog.ranks for table in catalog.tables.values() for key in catalog.keys_of(table)):
-        table_keys = set()  # the ranks have saved tables of their own
+    passes: list[_Fills] = []
 
-    def content_of(key: str, source: LazyTensor) -> Content | None:
-        # A target's own key does not do in general: `state.0` is another parameter's on each pipeline stage.
-        saved = source.source if isinstance(source, Cast) else source
-        if id(saved) in saved_keys:
-            return Content(saved_keys[id(saved)], False, source.dtype.name)
-        if key in table_keys:
-            return Content(key, True, source.dtype.name)
-        return None
+    def report() -> list[Needs]:
+        targets.settle()
+        passes.extend(_Fills.of(fills, saved_keys) for fills in (targets.fills(), targets.comparisons()))
+        return [fills.needs(resources) for fills in passes]
 
-    targets.settle(content_of)
-    parts = []
-    for content, target in targets.shareable.items():
-        parts += [ContentPart(content, box) for box in target.boxes if box.numel]
-    return Needs.of(list(dict.fromkeys(parts)), resources.reads_remote, team)
+    def decide(ranks: list[list[Needs]]) -> list[tuple[Share, ...]]:
+        return list(zip(*(plan_shares(needs) for needs in zip(*ranks))))
+
+    def divide() -> FillPlan:
+        writing, comparing = (_Pass.of(fills, share, team) for fills, share in zip(passes, shares))
+        # What lies between two of a rank's ranges is fetched by another rank.
+        own = replace(resources, fetches_gaps=team.size == 1)
+        return FillPlan(targets, writing, comparing, resources_for(targets.devices, own))
+
+    shares = team.gather_and_scatter(report, decide)
+    return team.run_on_all(divide)
 
 
-def fill_targets(
-    targets: Targets, rings: Sequence[Ring], checkpoint: Checkpoint, team: Team, resources: Resources
-) -> list[Note]:
+def fill_targets(plan: FillPlan, checkpoint: Checkpoint, team: Team) -> list[Note]:
     """Fills the targets, and returns what was not exact. Every rank must call it."""
-    share = team.run_on_all(lambda: _read_own_share(targets, rings, team, resources))
+    receipts = team.run_on_all(lambda: _read_alone(plan))
     return team.gather_and_broadcast(
-        lambda: _complete(targets, share), lambda ranks: _check(ranks, checkpoint, resources)
+        lambda: _complete(plan, receipts, team), lambda ranks: _check(ranks, checkpoint, plan.resources)
     )
 
 
-def _read_own_share(targets: Targets, rings: Sequence[Ring], team: Team, resources: Resources) -> _OwnShare:
-    sharing = Sharing(rings, targets.shareable, team)
-    resources = resources_for(targets.devices, resources)
-    wait_for(targets.devices)
-    return _OwnShare(sharing, resources, _run(targets.fills(sharing), resources))
+def _read_alone(plan: FillPlan) -> list[Receipt]:
+    wait_for(plan.targets.devices)
+    return _run([*plan.writing.own, *plan.targets.ordered_fills()], plan.resources)
 
 
-def _complete(targets: Targets, share: _OwnShare) -> _Filled:
-    """Takes the other replicas' shares, and compares tied targets."""
-    with share.resources.context() as context:
-        share.sharing.exchange(context)
-    receipts = share.receipts + _run(targets.comparisons(), share.resources)
-    return _Filled(receipts, targets.notes())
+def _complete(plan: FillPlan, receipts: list[Receipt], team: Team) -> _Filled:
+    """Exchanges the shared bands, and compares tied targets."""
+    exchange = ReplicaExchange(team)
+    shared = Receipt()
+    with plan.resources.sole_context() as context:
+        plan.writing.sharing.exchange(exchange, context)
+        plan.comparing.sharing.exchange(exchange, context)
+        shared.close(context)
+    exchange.raise_failure()
+    compared = _run(plan.comparing.own, plan.resources)
+    return _Filled([*receipts, shared, *compared], plan.targets.notes())
 
 
 def _run(fills: Iterable[Fill], resources: Resources) -> list[Receipt]:

@@ -13,14 +13,14 @@ from ckpt.storage.location import locate
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import PerRankLeaf, TensorLeaf
 from ckpt.training.loading.changes import outside_inference_mode
-from ckpt.training.loading.filling import fill_targets, needs_of
+from ckpt.training.loading.filling import fill_targets, plan_fills
+from ckpt.training.loading.id_maps import fetch_id_maps
 from ckpt.training.loading.layout import recognize_job, report_for_load
 from ckpt.training.loading.plan import LoadPlan, plan_load
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.same_save import require_same_save
-from ckpt.training.loading.sharing import plan_rings
 from ckpt.training.loading.verdict import HookFindings, RankFindings, judge, judge_hooks, untouched_by_hooks
-from ckpt.training.loading.warm_start import summary
+from ckpt.training.loading.warm_start import WarmStart, summary
 from ckpt.training.report import Report, warn
 
 _NOTHING_SAVED = "the checkpoint has nothing for it, so it is left as it is"
@@ -36,16 +36,19 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     with outside_inference_mode():  # the plan makes the optimizers' new state
         live = capture(request.state, team, for_save=False)
         tables = team.gather_and_broadcast(lambda: report_for_load(live, team), recognize_job)
-        plan = team.run_on_all(lambda: plan_load(request, checkpoint, live, tables, team, resources))
+        warm_start = team.run_on_all(lambda: WarmStart(checkpoint, request.edits, live, tables.tables))
+        id_maps = fetch_id_maps(checkpoint, warm_start, tables.tables, team, resources)
+        plan = team.run_on_all(
+            lambda: plan_load(request, checkpoint, warm_start, id_maps, live, tables, team, resources)
+        )
+        id_maps.clear()  # the fills need their memory
     report, untouched = team.gather_and_broadcast(
         lambda: RankFindings.of(plan), lambda ranks: judge(ranks, plan, checkpoint, request.strict)
     )
-    rings = team.gather_and_scatter(
-        lambda: needs_of(plan.targets, plan.saved.catalog, tables.tables, team, resources), plan_rings
-    )
+    fills = plan_fills(plan.targets, plan.saved.catalog, team, resources)
 
     try:
-        report.notes.extend(fill_targets(plan.targets, rings, checkpoint, team, resources))
+        report.notes.extend(fill_targets(fills, checkpoint, team))
         hooks = team.gather_and_broadcast(
             lambda: _hand_over(plan, live), lambda ranks: judge_hooks(ranks, checkpoint, request.strict)
         )

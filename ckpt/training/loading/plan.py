@@ -1,8 +1,10 @@
 """One rank's plan for a load: which memory gets which values, and what is handed to whom. It changes nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.tables.classify import is_fused_state
@@ -61,16 +63,23 @@ class LoadPlan:
 
 
 def plan_load(
-    request: LoadRequest, checkpoint: Checkpoint, live: LiveState, tables: JobTables, team: Team, resources: Resources
+    request: LoadRequest,
+    checkpoint: Checkpoint,
+    warm_start: WarmStart,
+    id_maps: Mapping[str, LazyTensor],
+    live: LiveState,
+    tables: JobTables,
+    team: Team,
+    resources: Resources,
 ) -> LoadPlan:
     """Pairs this rank's state with the checkpoint. It waits for no other rank."""
-    warm_start = WarmStart(checkpoint, request.edits, live, tables.tables)
     catalog = warm_start.catalog
     saved = SavedState(catalog, checkpoint, team)
     trials = Trials()
     moves = Moves(live, live_layout(live, tables, catalog, warm_start.pairs), catalog, warm_start, trials)
     layout = moves.layout
     source = saved.as_this_rank([key for key in catalog.ranks if warm_start.pairs.live_key(key) in layout.tensors])
+    source = replace(source, entries={**source.entries, **id_maps})
     resizer = Resizer(live, layout, request.drop_overflow)
     with resources.context() as context:
         source, resize_notes = resizer.resize(source, context) if request.edits.resize else (source, [])

@@ -1,179 +1,159 @@
-"""Replicas each read a share of what they all need, and pass the shares round in a ring."""
+"""Each rank fetches its share of the bands that several need, and passes the others their parts.
+
+This goes in turns. In one turn a rank fetches at most a message's worth, and then sends to the rank one place ahead
+while it receives from the one behind, then two places, and so on. So all ranks send at once, none waits for another
+for ever, and each holds three messages.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import BYTE, Array, dtype_named
+from ckpt.core.arrays import Array, copy_into
+from ckpt.core.box_index import BoxIndex
 from ckpt.core.boxes import Box
+from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.context import Context
-from ckpt.core.text import MiB
-from ckpt.engine.ranks.team import Team
-from ckpt.engine.resources import local_world_size
-from ckpt.live.tensors import LiveTensor
+from ckpt.engine.filling import Fill
+from ckpt.training.loading.bands import Content, Share
 from ckpt.training.replicas import ReplicaExchange
 
-_MESSAGE_BYTES = 8 * MiB
 _ALIGNMENT = 16  # the size of the largest dtype
-_MANY_REPLICAS = 4
-_NO_MESSAGE: list[ContentPart] = []
 
 
-class Content(NamedTuple):
-    """Names values in the same way on all ranks: by a key of the checkpoint or of a table, and the target's dtype."""
+class _Part(NamedTuple):
+    """A box of some content.
 
-    key: str
-    is_adapted: bool
-    dtype: str
-
-
-class ContentPart(NamedTuple):
-    """A box of some content."""
+    Attributes:
+        block: the fetched box that it is cut from.
+        wanted: the box of a fill that it lies in.
+    """
 
     content: Content
     box: Box
+    block: Box
+    wanted: Box
 
     @property
-    def nbytes(self) -> int:
-        return self.box.numel * dtype_named(self.content.dtype).itemsize
+    def padded_bytes(self) -> int:
+        nbytes = self.box.numel * self.content.itemsize
+        return nbytes + -nbytes % _ALIGNMENT
 
 
-class Ring(NamedTuple):
-    """Ranks that all need these parts."""
+@dataclass
+class _Turn:
+    """The blocks that a rank fetches in one turn, and what goes to and comes from the rank so many places away."""
 
-    ranks: tuple[int, ...]
-    parts: list[ContentPart]
-
-
-class Needs(NamedTuple):
-    """What one rank could share, and with how many replicas that begins to pay."""
-
-    parts: list[ContentPart]
-    min_replicas: int
-
-    @staticmethod
-    def of(parts: list[ContentPart], is_remote: bool, team: Team) -> Needs:
-        """gloo is faster than a bucket or a busy file server, but slower than the page cache of one host."""
-        if is_remote:
-            return Needs(parts, 2)
-        is_one_host = team.size <= local_world_size()
-        return Needs([] if is_one_host else parts, _MANY_REPLICAS)
-
-
-def plan_rings(needs: Sequence[Needs]) -> list[list[Ring]]:
-    """Returns the rings of each rank. All have them in the same order, so that none waits for another for ever."""
-    holders: dict[ContentPart, list[int]] = {}
-    for rank, (parts, _) in enumerate(needs):
-        for part in parts:
-            holders.setdefault(part, []).append(rank)
-    shared: dict[tuple[int, ...], list[ContentPart]] = {}
-    for part, ranks in holders.items():
-        if len(ranks) >= needs[0].min_replicas:
-            shared.setdefault(tuple(ranks), []).append(part)
-    rings: list[list[Ring]] = [[] for _ in needs]
-    for members, parts in shared.items():
-        for rank in members:
-            rings[rank].append(Ring(members, parts))
-    return rings
+    fetched: list[_Part] = field(default_factory=list)
+    outgoing: dict[int, list[_Part]] = field(default_factory=dict)
+    incoming: dict[int, list[_Part]] = field(default_factory=dict)
 
 
 class Sharing:
-    """One rank's part in its rings. It reads its own shares, and then every rank must call `exchange`."""
+    """One rank's fills of saved tensors. It does `own_fills` by itself, and every rank must call `exchange`."""
 
-    def __init__(self, rings: Sequence[Ring], targets: Mapping[Content, LiveTensor], team: Team) -> None:
-        self._rings = [(ring.ranks, _shares(ring)) for ring in rings]
-        self._targets = targets
-        self._team = team
-        self._boxes_to_read: dict[Content, dict[Box, list[Box]]] = {}
-        for ring, (ranks, shares) in zip(rings, self._rings):
-            self._note_own_share(ring, shares[ranks.index(team.rank)])
-        size = _MESSAGE_BYTES if rings else 0
-        self._sent = np.empty(size, BYTE)
-        self._received = np.empty(size, BYTE)
+    def __init__(self, share: Share, fills: Mapping[Content, Sequence[Fill]], rank: int, size: int) -> None:
+        self._share = share
+        self._fills = fills
+        self._rank = rank
+        self._size = size
+        self._turns = self._plan_turns()
+        self._held: dict[tuple[Content, Box], Array] = {}
 
-    def _note_own_share(self, ring: Ring, share: list[ContentPart]) -> None:
-        for content, box in ring.parts:
-            self._boxes_to_read.setdefault(content, {})[box] = []
-        for content, block in share:
-            by_box = self._boxes_to_read[content]
-            whole = next(box for box in by_box if box.intersect(block) == block)
-            by_box[whole].append(block)
+    def own_fills(self) -> Iterator[Fill]:
+        """Yields what no other rank needs."""
+        for content, fills in self._fills.items():
+            bands = self._share.alone.get(content)
+            if bands is None:
+                yield from fills
+                continue
+            index = BoxIndex(bands)
+            for fill in fills:
+                parts = [bands[number].intersect(box) for box in fill.boxes for number in index.near(box)]
+                yield fill._replace(boxes=[part for part in parts if part])
 
-    def boxes_to_read(self, content: Content, box: Box) -> list[Box]:
-        """Returns what this rank itself reads of one of its boxes."""
-        return self._boxes_to_read.get(content, {}).get(box, [box])
+    def _plan_turns(self) -> list[_Turn]:
+        turns: dict[int, _Turn] = {}
+        for band in self._share.bands:
+            for number, block in enumerate(band.blocks(self._share.message_bytes), band.turn):
+                turn = turns.setdefault(number, _Turn())
+                if band.fetcher == self._rank:
+                    turn.fetched.append(_Part(band.content, block, block, block))
+                messages = turn.outgoing if band.fetcher == self._rank else turn.incoming
+                for wanted, ranks in band.wanted.items():
+                    box = block.intersect(wanted)
+                    if box is None:
+                        continue
+                    part = _Part(band.content, box, block, wanted)
+                    for rank in ranks:
+                        messages.setdefault((rank - band.fetcher) % self._size, []).append(part)
+        return [turns[number] for number in sorted(turns)]
 
-    def exchange(self, context: Context) -> None:
-        """Fills the rest of the targets. Every rank must have read its own shares."""
-        exchange = ReplicaExchange(self._team)
-        for ranks, shares in self._rings:
-            place = ranks.index(self._team.rank)
-            for turn in range(len(ranks) - 1):  # each turn passes on what the turn before has brought
-                outgoing = _messages(shares[place - turn])
-                incoming = _messages(shares[place - turn - 1])
-                for sent, received in itertools.zip_longest(outgoing, incoming, fillvalue=_NO_MESSAGE):
-                    exchange.pass_on(
-                        self._sent[: _size_of(sent)],
-                        self._received[: _size_of(received)],
-                        ranks,
-                        fill=partial(self._pack, sent, context),
-                        take=partial(self._unpack, received, context),
-                    )
-        exchange.raise_failure()
+    def exchange(self, exchange: ReplicaExchange, context: Context) -> None:
+        """Does the rest of the fills. A failure is kept in `exchange`, for the caller to raise."""
+        blocks = (part for turn in self._turns for part in turn.fetched)
+        ahead = context.reader.ahead(blocks, partial(self._extents, context))
+        for turn in self._turns:
+            with context.buffers.borrow((_size_of(turn.fetched),)) as memory:
+                self._held = {(part.content, part.box): values for part, values in self._laid_out(turn.fetched, memory)}
+                exchange.prepare(memory, fill=partial(self._fetch, turn, ahead, context))
+                for places in sorted({*turn.outgoing, *turn.incoming} - {0}):
+                    self._pass_on(turn, places, exchange, context)
 
-    def _pack(self, message: list[ContentPart], context: Context, memory: Array) -> None:
-        for part, values in _laid_out(message, memory):
-            self._targets[part.content].read(part.box, values, context)
+    def _extents(self, context: Context, part: _Part) -> Iterable[Extent]:
+        return self._fills[part.content][0].source.extents(part.box, context)
 
-    def _unpack(self, message: list[ContentPart], context: Context, memory: Array) -> None:
-        for part, values in _laid_out(message, memory):
-            self._targets[part.content].write(part.box, values, context)
+    def _fetch(self, turn: _Turn, ahead: Iterator[_Part], context: Context, memory: Array) -> None:
+        """Reads the turn's blocks into `memory`, and takes this rank's own parts of them."""
+        for _ in turn.fetched:
+            content, box, _, _ = next(ahead)
+            self._fills[content][0].source.read(box, self._held[content, box], context)
+        for part in turn.outgoing.get(0, ()):
+            self._write(part, self._cut(part), context)
 
+    def _pass_on(self, turn: _Turn, places: int, exchange: ReplicaExchange, context: Context) -> None:
+        sent = turn.outgoing.get(places, [])
+        received = turn.incoming.get(places, [])
+        with (
+            context.buffers.borrow((_size_of(sent),)) as outgoing,
+            context.buffers.borrow((_size_of(received),)) as incoming,
+        ):
+            exchange.pass_on(
+                outgoing,
+                incoming,
+                places=places,
+                fill=partial(self._pack, sent),
+                take=partial(self._unpack, received, context),
+            )
 
-def _shares(ring: Ring) -> list[list[ContentPart]]:
-    """Returns the blocks that each member reads. They are consecutive, so that its requests can be merged."""
-    total = sum(part.nbytes for part in ring.parts)
-    shares: list[list[ContentPart]] = [[] for _ in ring.ranks]
-    position = 0
-    for content, box in ring.parts:
-        for block in box.blocks(_MESSAGE_BYTES // dtype_named(content.dtype).itemsize):
-            part = ContentPart(content, block)
-            shares[position * len(shares) // total].append(part)
-            position += part.nbytes
-    return shares
+    def _cut(self, part: _Part) -> Array:
+        return self._held[part.content, part.block][part.box.within(part.block)]
 
+    def _pack(self, message: list[_Part], memory: Array) -> None:
+        for part, values in self._laid_out(message, memory):
+            copy_into(values, self._cut(part))
 
-def _messages(share: list[ContentPart]) -> Iterator[list[ContentPart]]:
-    """Yields the blocks of a share in groups that each fit one message."""
-    message: list[ContentPart] = []
-    size = 0
-    for part in share:
-        if size + _padded(part) > _MESSAGE_BYTES:
-            yield message
-            message = []
-            size = 0
-        message.append(part)
-        size += _padded(part)
-    if message:
-        yield message
+    def _unpack(self, message: list[_Part], context: Context, memory: Array) -> None:
+        for part, values in self._laid_out(message, memory):
+            self._write(part, values, context)
 
+    def _write(self, part: _Part, values: Array, context: Context) -> None:
+        for fill in self._fills[part.content]:
+            if part.wanted in fill.boxes:
+                fill.target.write(part.box, values, context)
 
-def _padded(part: ContentPart) -> int:
-    return part.nbytes + -part.nbytes % _ALIGNMENT
-
-
-def _size_of(message: list[ContentPart]) -> int:
-    return sum(_padded(part) for part in message)
+    def _laid_out(self, message: list[_Part], memory: Array) -> Iterator[tuple[_Part, Array]]:
+        """Yields each part with its place in the memory of a message."""
+        offset = 0
+        for part in message:
+            yield part, np.ndarray(part.box.sizes, self._fills[part.content][0].source.dtype, memory, offset)
+            offset += part.padded_bytes
 
 
-def _laid_out(message: list[ContentPart], memory: Array) -> Iterator[tuple[ContentPart, Array]]:
-    """Yields each part with its place in the memory of a message."""
-    offset = 0
-    for part in message:
-        yield part, np.ndarray(part.box.sizes, dtype_named(part.content.dtype), memory, offset)
-        offset += _padded(part)
+def _size_of(message: list[_Part]) -> int:
+    return sum(part.padded_bytes for part in message)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ from ckpt.engine.filling import Fill
 from ckpt.live.devices import Device
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, live_fill
-from ckpt.training.loading.sharing import Content, Sharing
 
 
 class _Pair(NamedTuple):
@@ -29,16 +28,12 @@ class _Pair(NamedTuple):
 
 
 class Targets:
-    """Keys that share memory, as tied weights do, are filled once. The other saved values are then compared.
-
-    Attributes:
-        shareable: the targets that a replica could fill too, once they are settled.
-    """
+    """Keys that share memory, as tied weights do, are filled once. The other saved values are then compared."""
 
     def __init__(self) -> None:
-        self.shareable: dict[Content, LiveTensor] = {}
         self._pairs: list[_Pair] = []
-        self._written: list[tuple[_Pair, Content | None]] = []
+        self._written: list[_Pair] = []
+        self._overlapping: list[_Pair] = []
         self._comparisons: list[_Comparison] = []
         self._storages: set[tuple[torch.device, int]] = set()
 
@@ -56,36 +51,26 @@ class Targets:
     def devices(self) -> set[Device]:
         return devices_of(pair.target for pair in self._pairs)
 
-    def settle(self, content_of: Callable[[str, LazyTensor], Content | None]) -> None:
-        """Decides which targets are filled, once all are added.
-
-        Args:
-            content_of: names the values of a key's source, or returns None if they may differ between ranks.
-        """
+    def settle(self) -> None:
+        """Decides which targets are filled, once all are added."""
         last_by_memory = {_memory(pair.target) or index: index for index, pair in enumerate(self._pairs)}
         filled = set(last_by_memory.values())  # the last one wins, as in torch
         written = [pair for index, pair in enumerate(self._pairs) if index in filled]
         tied = [pair for index, pair in enumerate(self._pairs) if index not in filled]
         overlapping = _overlapping(written)
-        self._comparisons = [_Comparison(pair) for pair in tied]
+        self._written = [pair for index, pair in enumerate(written) if index not in overlapping]
+        self._overlapping = [pair for index, pair in enumerate(written) if index in overlapping]
+        self._comparisons = [_Comparison(pair) for pair in (*tied, *self._overlapping)]
 
-        for index, pair in enumerate(written):
-            content = content_of(pair.key, pair.source)
-            if index in overlapping:
-                self._comparisons.append(_Comparison(pair))
-            if content is None or content in self.shareable or index in overlapping:
-                self._written.append((pair, None))
-                continue
-            self.shareable[content] = pair.target
-            self._written.append((pair, content))
+    def fills(self) -> Iterator[Fill]:
+        """Yields the work that fills the targets, in any order."""
+        for _, source, target in self._written:
+            yield live_fill(source, target)
 
-    def fills(self, sharing: Sharing) -> Iterator[Fill]:
-        """Yields what this rank reads itself."""
-        for (_, source, target), content in self._written:
-            boxes = target.boxes
-            if content:
-                boxes = [own for box in boxes for own in sharing.boxes_to_read(content, box)]
-            yield live_fill(source, target, boxes)
+    def ordered_fills(self) -> Iterator[Fill]:
+        """Yields the same for targets that overlap. Each rank does these alone, so that replicas end up equal."""
+        for _, source, target in self._overlapping:
+            yield live_fill(source, target)
 
     def comparisons(self) -> Iterator[Fill]:
         """Yields the work that must follow once all targets are filled."""

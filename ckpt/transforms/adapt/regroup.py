@@ -71,27 +71,27 @@ class Regrouped(LazyTensor):
 
     def __init__(self, source: LazyTensor, old: Blocks, new: Blocks) -> None:
         super().__init__(source.dtype, new.shape)
-        self._source = source
-        self._old = old
-        self._new = new
+        self.source = source
+        self.old = old
+        self.new = new
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        for rows, start, stop, index in self._strips(box):
+        for rows, start, stop, index in self.strips(box):
             values = self._mean(rows, start, stop, context)
             out[index] = values if out.ndim == 1 else values[:, None]
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
-        for rows, start, stop, _ in self._strips(box):
+        for rows, start, stop, _ in self.strips(box):
             for part, _ in self._parts(rows, start, stop):
-                yield from self._source.extents(part, context)
+                yield from self.source.extents(part, context)
 
-    def _strips(self, box: Box) -> Iterator[tuple[range, int, int, tuple[slice, ...]]]:
+    def strips(self, box: Box) -> Iterator[tuple[range, int, int, tuple[slice, ...]]]:
         """Yields the parts of a box that have one value for each row: rows, table columns, and index in the box."""
-        new = self._new
+        new = self.new
         wanted = box.rows
         if new.form is Form.ELEMENT_WISE:
             first = box.offsets[1]
-            for _, start, stop in self._old.overlaps(first, box.stops[1]):
+            for _, start, stop in self.old.overlaps(first, box.stops[1]):
                 yield wanted, start, stop, (slice(None), slice(start - first, stop - first))
             return
         edges = new.edges
@@ -104,17 +104,17 @@ class Regrouped(LazyTensor):
 
     def _parts(self, rows: range, start: int, stop: int) -> list[tuple[Box, int]]:
         """Returns the source's boxes under a strip, each with the number of columns that one value stands for."""
-        if self._old.form is Form.ELEMENT_WISE:
+        if self.old.form is Form.ELEMENT_WISE:
             return [(Box((rows.start, start), (len(rows), stop - start)), 1)]
-        return [(self._old.box(rows, block), high - low) for block, low, high in self._old.overlaps(start, stop)]
+        return [(self.old.box(rows, block), high - low) for block, low, high in self.old.overlaps(start, stop)]
 
     def _mean(self, rows: range, start: int, stop: int, context: Context) -> Array:
         parts = self._parts(rows, start, stop)
         if len(parts) == 1 and parts[0][0].numel == len(rows):
-            return self._source.numpy(context, parts[0][0]).reshape(-1)  # inside one old block: the same bits
+            return self.source.numpy(context, parts[0][0]).reshape(-1)  # inside one old block: the same bits
         total = np.zeros(len(rows))
         for part, width in parts:
             for block in part.blocks(context.block_bytes // 8):
-                values = self._source.numpy(context, block).astype(np.float64).reshape(block.sizes[0], -1)
+                values = self.source.numpy(context, block).astype(np.float64).reshape(block.sizes[0], -1)
                 total[block.within(part)[0]] += values.sum(axis=1) * width
         return (total / (stop - start)).astype(self.dtype)

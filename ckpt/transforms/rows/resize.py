@@ -131,35 +131,35 @@ class Resized(LazyTensor):
 
     def __init__(self, source: LazyTensor, old_rows: int, rows: int, fill: Fill, blocks: int = 1) -> None:
         super().__init__(source.dtype, (blocks * rows, *source.shape[1:]))
-        self._source = source
-        self._old_rows = old_rows
-        self._rows = rows
-        self._fill = fill
+        self.source = source
+        self.old_rows = old_rows
+        self.rows = rows
+        self.fill = fill
 
-    def _parts(self, box: Box) -> Iterator[tuple[Box, Box | None]]:
+    def parts(self, box: Box) -> Iterator[tuple[Box, Box | None]]:
         """Yields each part of a box, and where it was if it is not new."""
-        for block in range(box.rows.start // self._rows, (box.rows.stop - 1) // self._rows + 1):
-            start = block * self._rows
-            first_new = start + min(self._rows, self._old_rows)
+        for block in range(box.rows.start // self.rows, (box.rows.stop - 1) // self.rows + 1):
+            start = block * self.rows
+            first_new = start + min(self.rows, self.old_rows)
             kept = box.intersect(box.along(0, start, first_new))
             if kept:
-                shift = block * (self._old_rows - self._rows)
+                shift = block * (self.old_rows - self.rows)
                 yield kept, kept.along(0, kept.rows.start + shift, kept.rows.stop + shift)
-            new = box.intersect(box.along(0, first_new, start + self._rows))
+            new = box.intersect(box.along(0, first_new, start + self.rows))
             if new:
                 yield new, None
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        for part, old in self._parts(box):
+        for part, old in self.parts(box):
             if old:
-                self._source.read(old, out[part.within(box)], context)
+                self.source.read(old, out[part.within(box)], context)
             else:
-                self._fill(part, out[part.within(box)], context)
+                self.fill(part, out[part.within(box)], context)
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
-        for _, old in self._parts(box):
+        for _, old in self.parts(box):
             if old:
-                yield from self._source.extents(old, context)
+                yield from self.source.extents(old, context)
 
     def has_seam(self, column: int) -> bool:
-        return self._source.has_seam(column)
+        return self.source.has_seam(column)
