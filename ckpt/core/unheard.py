@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ckpt.core import background
@@ -51,19 +52,49 @@ _unheard: set[WatchedFuture[Any]] = set()  # work that is running, or whose fail
 _has_finalizer = threading.Event()
 
 
+class _BeforeExit:
+    """Calls that start the work which must not be left undone when the program ends. Each is made once."""
+
+    def __init__(self) -> None:
+        self._calls: set[Callable[[], None]] = set()
+        os.register_at_fork(after_in_child=self._calls.clear)
+        # Unlike `atexit`, this comes before the interpreter waits for its threads. `concurrent.futures` uses it too.
+        with suppress(RuntimeError):  # this module is first imported while the program ends
+            threading._register_atexit(self.run)  # type: ignore[attr-defined]
+
+    def add(self, call: Callable[[], None]) -> None:
+        _add_finalizer()
+        self._calls.add(call)
+
+    def discard(self, call: Callable[[], None]) -> None:
+        self._calls.discard(call)
+
+    def run(self) -> None:
+        while self._calls:
+            self._calls.pop()()
+
+
+before_exit = _BeforeExit()
+
+
 def start_watched(subject: str, call: Callable[..., T], *args: Any) -> WatchedFuture[T]:
     """Starts a call on a new thread, which the interpreter waits for, and returns the future of its result."""
-    if multiprocessing.parent_process() and not _has_finalizer.is_set():
-        _has_finalizer.set()
-        multiprocessing.util.Finalize(None, _end_child, exitpriority=_AFTER_OTHER_FINALIZERS)
+    _add_finalizer()
     future: WatchedFuture[T] = WatchedFuture(subject)
     _unheard.add(future)
     background.start_for(future, call, *args)
     return future
 
 
+def _add_finalizer() -> None:
+    if multiprocessing.parent_process() and not _has_finalizer.is_set():
+        _has_finalizer.set()
+        multiprocessing.util.Finalize(None, _end_child, exitpriority=_AFTER_OTHER_FINALIZERS)
+
+
 def _report_failures() -> bool:
     """Waits for all work, prints each failure that nobody was told, and returns whether there was one."""
+    before_exit.run()
     has_failed = False
     while _unheard:  # the end of a save may start an upload
         future = _unheard.pop()

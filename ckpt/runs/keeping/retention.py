@@ -79,7 +79,11 @@ class Retention:
 
     def pins(self, step: int) -> bool:
         """Whether the step stays, whatever comes after it."""
-        return self.keep is None or bool(self.keep_every and step % self.keep_every == 0)
+        return self.keep is None or self.is_milestone(step)
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether it is a multiple of `keep_every`."""
+        return bool(self.keep_every and step % self.keep_every == 0)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ckpt.checkpoint.status import Committed, Incomplete, Unreadable
+from ckpt.core import background
 from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.lines import Line
@@ -18,6 +20,8 @@ from ckpt.runs.steps.patterns import StepPattern
 from ckpt.runs.steps.records import StepRecords
 from ckpt.runs.steps.run import Run, SavedStep
 from ckpt.storage.location import Location
+
+_PATIENCE_SECONDS = 2
 
 _log = logging.getLogger("ckpt")
 
@@ -69,7 +73,7 @@ class JobHistory:
         self._partial = {one.location for one in partial}
 
     def begin_save(self, step: int, turn: AbstractContextManager[object] | None) -> NextSave:
-        """Chooses a step's line and parent, and frees its name. `turn` keeps the mirror's uploads away meanwhile."""
+        """Chooses a step's line and parent, and frees its name. `turn` keeps other pruning away meanwhile."""
         history = self._look_before_save()
         warnings: list[str] = []
         line = self._line_for(step, history, warnings)
@@ -107,7 +111,7 @@ class JobHistory:
         if not (is_abandoned or problem or has_moved_steps):
             return False
         with turn:
-            # The round that had the turn may have pruned it.
+            # Whoever had the turn may have pruned it.
             if is_abandoned and folder.info():
                 _log.info("The abandoned %s has been moved to %s.", folder, free_name(folder, history))
             elif problem and folder.info():
@@ -120,8 +124,11 @@ class JobHistory:
         if self._line and self._at_load is None:
             return self.look(self._roots[:1])
         try:
-            return self.look()
-        except StorageError:
+            if self._at_load is None or len(self._roots) == 1:
+                return self.look()
+            # The load has seen the mirror, and training does not wait long for what may have happened there since.
+            return background.start(self.look).result(_PATIENCE_SECONDS)
+        except (StorageError, futures.TimeoutError):
             return self._at_load or self.look(self._roots[:1])
 
     def _line_for(self, step: int, history: History, warnings: list[str]) -> Line:

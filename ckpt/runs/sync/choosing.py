@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
-from ckpt.runs.keeping.retention import Contents, KeptSteps, Retention
+from ckpt.runs.keeping.retention import Contents, KeptSteps, Retention, metrics_of_steps
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.run import SavedStep, oldest_first
 from ckpt.runs.sync.looks import Looks
@@ -12,7 +12,15 @@ from ckpt.storage.location import Location
 
 
 def choose_steps(
-    history: History, retention: Retention, looks: Looks, failed: Collection[str], allow: Globals, notes: list[Note]
+    history: History,
+    retention: Retention,
+    looks: Looks,
+    *,
+    is_mirror: bool,
+    due: Collection[str] | None,
+    failed: Collection[str],
+    allow: Globals,
+    notes: list[Note],
 ) -> list[str]:
     """Returns the names of the steps that the destination is to have from the source, newest first.
 
@@ -20,6 +28,9 @@ def choose_steps(
 
     Args:
         history: of the source and the destination, in this order.
+        is_mirror: whether the source's own job is asking.
+        due: the names of the steps to choose from, or None for all. Others are chosen only if the retention singles
+            them out, if the destination has them already, or if no newer one is good.
         failed: the names of steps that have turned out not to be copyable. They stand in for no older one.
         notes: gets one for each step that is left out, unless newer ones displace it.
     """
@@ -39,12 +50,22 @@ def choose_steps(
 
     kept = KeptSteps(retention.keep, contents_of)
     best = retention.best.among(steps.values(), contents_of, allow) if retention.best else None
+    # A prune removes nothing while the steps have other metrics and not that one, and a job's may be yet to come.
+    awaits_metric = False
+    if is_mirror and retention.best and not best:
+        awaits_metric = any(metrics for _, metrics in metrics_of_steps(steps.values(), contents_of, allow))
+    if due is not None:
+        due = {*due, *(step.name for step in history.steps(destination) if looks.at(step.location).is_finished)}
     chosen = []
+    has_newer = False
     for step in reversed(oldest_first(steps.values())):
         if step == ours.get(step.name):
             look = looks.at(step.location)
+            is_wanted = due is None or step.name in due or retention.is_milestone(step.number) or step == best
+            if not is_wanted and not (has_newer and kept.is_last_good(step, contents_of(step.location))):
+                continue
             is_displaced = kept.displace(step, look.contents or Contents())
-            stays = retention.pins(step.number) or step == best
+            stays = retention.pins(step.number) or step == best or awaits_metric
             if is_displaced and not stays and not kept.is_last_good(step, contents_of(step.location)):
                 if step == newest:
                     message = f"{destination} has steps with higher numbers, so --keep would remove it"
@@ -62,6 +83,7 @@ def choose_steps(
             notes.append(Note("skipped", step.name, message))
         if not _is_alias(step.location):
             kept.add(step)
+            has_newer = True
     return chosen
 
 

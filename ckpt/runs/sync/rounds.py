@@ -2,7 +2,7 @@
 
 import enum
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.errors import CheckpointError, DamagedError, ExistsError, IncompleteError, StorageError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
-from ckpt.formats.names import REMOVING, is_leftover, is_scratch
+from ckpt.formats.names import REMOVING, is_leftover, is_scratch, name_before_abandoning
 from ckpt.runs.keeping.holds import IDLE_SECONDS
 from ckpt.runs.keeping.retention import Retention
 from ckpt.runs.lines.history import History
@@ -72,6 +72,7 @@ class Syncer:
     Attributes:
         looks, records: what it has read of both sides, which spares the next round reading it again.
         checked: the names of the copies whose bytes have all been checked on the way.
+        sending: the name of the step that is being sent, if any. Another thread may read it.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Syncer:
     ) -> None:
         self.looks = Looks(allow)
         self.checked: set[str] = set()
+        self.sending = ""
         self._source = source
         self._destination = destination
         self._options = options
@@ -90,41 +92,60 @@ class Syncer:
         self._doubted: set[str] = set()  # the copies that are compared by all their bytes
         self._beyond_mending: dict[str, str] = {}  # why the source of a rotten copy is no better
 
-    def send(self, run: Run, retention: Retention, saved: Collection[str] = ()) -> Round:
+    def send(
+        self,
+        run: Run,
+        retention: Retention,
+        *,
+        saved: Collection[str] = (),
+        due: Collection[str] | None = None,
+        is_overtaken: Callable[[], bool] | None = None,
+    ) -> Round:
         """Runs a round. One step's failure holds up no other, and is returned. Nothing is pruned.
 
         Args:
             run: says what the steps are called. The source is listed afresh.
             retention: the destination's.
             saved: the steps that the caller has just written. They take the place of other saves in a mirror.
+            due: as for `choose_steps`.
+            is_overtaken: says whether a newer step waits for the next round. This one then ends after its next copy.
         """
         team = self._options.team
         this = Round(SyncResult(str(self._source), str(self._destination), self._options.dry_run))
         sent: set[str] = set()
         skipped: list[Note] = []
         for passes_left in reversed(range(_MAX_PASSES)):
-            names, skipped = team.run_on_rank0(lambda: self._plan(run, retention, this))
+            names, skipped = team.run_on_rank0(lambda: self._plan(run, retention, due, this))
             copier = Copier(self._options, self._allow, this.result)
             must_choose_again = False
             for name in names:
                 if name in sent or name in this.failures:
                     continue
+                if is_overtaken and this.result.copied and is_overtaken():
+                    must_choose_again = False
+                    break
+                self.sending = name
                 try:
                     self._send_step(name, copier, this, saved)
                     sent.add(name)
                 except CheckpointError as error:
                     must_choose_again |= self._note_failure(name, error, this, can_retry=bool(passes_left))
+                finally:
+                    self.sending = ""
             if not must_choose_again:
                 break
         if team.rank == 0 and not self._options.dry_run:
+            copyable = [name for name in this.needed if not isinstance(this.failures.get(name), DamagedError)]
             with suppress(StorageError):  # the credentials need not allow it
-                self._remove_dead_copies(run.at(self._destination), this.needed)
+                self._remove_dead_copies(run.at(self._destination), copyable)
         this.result.notes += skipped
         this.settled |= sent
         this.settled -= this.failures.keys()
         return this
 
-    def _plan(self, run: Run, retention: Retention, this: Round) -> tuple[list[str], list[Note]]:
+    def _plan(
+        self, run: Run, retention: Retention, due: Collection[str] | None, this: Round
+    ) -> tuple[list[str], list[Note]]:
         """Runs on rank 0. Returns the steps to send, and the notes on those that are left out."""
         refuse_overlap(self._source, self._destination)
         source, opened = self._look_at_source(run)
@@ -132,8 +153,17 @@ class Syncer:
         history = History(runs, self._allow, is_one_run=self._is_mirror, records=self.records)
         self._history = history
         notes: list[Note] = []
-        this.chosen = choose_steps(history, retention, self.looks, this.failures, self._allow, notes)
-        this.needed = with_ancestors(self._source, this.chosen)
+        this.chosen = choose_steps(
+            history,
+            retention,
+            self.looks,
+            is_mirror=self._is_mirror,
+            due=due,
+            failed=this.failures,
+            allow=self._allow,
+            notes=notes,
+        )
+        this.needed = [name for name in with_ancestors(self._source, this.chosen) if not self._is_moved_copy(name)]
         needed = set(this.needed)
         this.settled = opened - needed
         self._find_rotten_copies(this.needed)
@@ -141,6 +171,14 @@ class Syncer:
         if not self._options.dry_run:
             history.write_forks(self._destination)
         return this.needed, [note for note in notes if note.key not in needed]
+
+    def _is_moved_copy(self, name: str) -> bool:
+        """Whether a save that is under way has moved a step aside, which the destination has under its old name."""
+        earlier = name_before_abandoning(name)
+        if earlier is None:
+            return False
+        save_id = self.records.save_id(self._source / name)
+        return bool(save_id) and save_id == self.records.save_id(self._destination / earlier)
 
     def _look_at_source(self, run: Run) -> tuple[Run, set[str]]:
         """Returns the source's steps, and the names of those that open.

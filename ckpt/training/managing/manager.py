@@ -50,7 +50,8 @@ class CheckpointManager:
         save_every: for `should_save`, a number of steps or a timedelta.
         save_on: signals that make `should_save` true. Earlier handlers get them after the save.
         full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
-        mirror: another root. Each step is uploaded there in the background, and is not pruned before that.
+        mirror: another root, to which steps are uploaded in the background. If it falls behind, it misses some.
+        mirror_every: the number of saves to one upload. The job's last save, and one for a signal, are uploaded too.
         mirror_keep: how many of the newest steps stay in the mirror. By default `max_to_keep`.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
         process_group, timeout, collective: as for `Checkpointer`.
@@ -71,6 +72,7 @@ class CheckpointManager:
         save_on: Iterable[int] = (),
         full_every: int | None = None,
         mirror: PathLike | None = None,
+        mirror_every: int | None = None,
         mirror_keep: int | None = None,
         overwrite: bool = False,
         on_divergence: str = "mean",
@@ -84,6 +86,10 @@ class CheckpointManager:
     ) -> None:
         if full_every is not None and (type(full_every) is not int or full_every < 1):
             raise UsageError(f"full_every is a number of saves, and at least 1, not {full_every!r}.")
+        if mirror_every is not None and (type(mirror_every) is not int or mirror_every < 1):
+            raise UsageError(f"mirror_every is a number of saves, and at least 1, not {mirror_every!r}.")
+        if mirror_every is not None and not mirror:
+            raise UsageError("mirror_every is the number of saves to one upload. Give mirror= too.")
         if mirror_keep is not None and not mirror:
             raise UsageError("mirror_keep is the number of steps that stay in the mirror. Give mirror= too.")
         self.report: Report | None = None
@@ -110,7 +116,14 @@ class CheckpointManager:
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
             self._mirror = Mirror(
-                self._root, self._roots[1], self._pattern, self._retention, in_mirror, uploading, self._allow
+                self._root,
+                self._roots[1],
+                self._pattern,
+                every=mirror_every or 1,
+                retention=self._retention,
+                mirror_retention=in_mirror,
+                options=uploading,
+                allow=self._allow,
             )
         self._job = JobHistory(
             self._roots, self._pattern, self._allow, full_every=self._full_every, overwrite=overwrite
@@ -125,6 +138,8 @@ class CheckpointManager:
         with closing(self._schedule), closing(self._runner):
             if not failure:  # after a failure on this rank alone, the others would not join a collective wait
                 self.wait()
+            elif self._mirror:
+                self._mirror.end_job()
 
     def should_save(self, step: int) -> bool:
         """Returns whether `save_every` or `save_on` asks for a save now. Every rank calls it after every step.
@@ -160,7 +175,7 @@ class CheckpointManager:
         return complete_steps(self._job.look(), self._allow)
 
     def wait(self) -> None:
-        """Waits for background saves and uploads, and raises their failure."""
+        """Waits until the last save is stored, in the mirror too, and raises the failure of background work."""
         self._runner.wait()
         if self._mirror:
             self._runner.run_on_rank0(self._mirror.wait)
@@ -233,6 +248,8 @@ class CheckpointManager:
         self._runner.wait()
         step = self._runner.run_on_all(partial(step_number, step))
         turn = self._mirror.turn if self._mirror else None
+        if self._mirror:
+            self._mirror.begin_save()
         begun = self._runner.run_on_rank0(partial(self._job.begin_save, step, turn))
         for message in begun.warnings:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
@@ -248,12 +265,12 @@ class CheckpointManager:
         )
 
     def _after_commit(self, step: int) -> None:
-        """Runs on rank 0, in the background if the save does. It prunes, or has the mirror upload and then prune."""
+        """Runs on rank 0, in the background if the save does. It prunes, and starts the upload."""
         self._job.note_saved(step)
         name = self._pattern.name_of(step)
         self._written.add(name)
         if self._mirror:
-            self._mirror.update(name)
+            self._mirror.update(name, is_urgent=self.preempted)
             return
         if self._retention.keep is None:
             return

@@ -3,29 +3,32 @@
 import threading
 import warnings
 
-from ckpt.checkpoint.status import Committed
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError
 from ckpt.core.tensors.catalog import Globals
-from ckpt.core.unheard import WatchedFuture, start_watched
+from ckpt.core.unheard import WatchedFuture, before_exit, start_watched
 from ckpt.runs.keeping.pruning import prune_run
 from ckpt.runs.keeping.retention import Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.patterns import StepPattern
-from ckpt.runs.steps.run import Run, probe_step
+from ckpt.runs.steps.run import Run
 from ckpt.runs.sync.rounds import Round, Syncer
 from ckpt.storage.location import Location
+from ckpt.training.managing.backlog import Backlog
 
 
 class Mirror:
     """Keeps a second root up to date with a manager's, as `ckpt sync` would, and prunes both. Only rank 0 calls it.
 
+    One round of uploads runs at a time, and at most one more waits. Only `wait` ever waits for the mirror.
+
     Args:
+        every: how many saves there are to one upload.
         retention: the root's.
         mirror_retention: the mirror's. A step that this would remove is not uploaded.
 
     Attributes:
-        turn: held by the one round that runs, or by whoever else changes the roots.
+        turn: held by whoever removes or renames steps in the root. A round copes with that, as `ckpt sync` does.
     """
 
     def __init__(
@@ -33,104 +36,157 @@ class Mirror:
         root: Location,
         mirror: Location,
         pattern: StepPattern,
+        *,
+        every: int,
         retention: Retention,
         mirror_retention: Retention,
         options: JobOptions,
         allow: Globals,
     ) -> None:
-        self.turn = threading.Lock()
+        self._backlog = Backlog(retention, allow, is_all_due=every == 1)
+        self.turn = self._backlog.turn
         self._root = root
         self._mirror = mirror
         self._pattern = pattern
+        self._every = every
         self._retention = retention
         self._mirror_retention = mirror_retention
         self._allow = allow
         self._syncer = Syncer(root, mirror, options, allow, is_mirror=True)
+        self._saves = 0
         self._saved: frozenset[str] = frozenset()  # by this job; it is replaced, since a round may be reading it
         self._current = ""  # the step that the job goes on from, and that its next delta builds on
+        self._state = threading.RLock()  # for all below
+        self._passed_over: str | None = None  # the last save, if it was not its turn
+        self._is_ending = False
+        self._is_behind = False  # whether the last round has failed
+        self._is_round_queued = False
         self._last: WatchedFuture[None] | None = None
+        self._running = threading.Lock()  # held by the one round that runs
 
-    def update(self, saved: str) -> None:
-        """Starts a round, now that the step of this name is saved."""
+    def update(self, saved: str, *, is_urgent: bool) -> None:
+        """Prunes the root now that the step of this name is saved, and starts its upload if it is due or urgent."""
+        self._saves += 1
         self._saved |= {saved}
-        self._start(saved)
+        self._current = saved
+        with self._state:
+            is_due = is_urgent or self._is_ending or self._saves % self._every == 0
+            self._passed_over = None if is_due else saved
+            if is_due:
+                self._backlog.add(saved)
+        self._prune_root()
+        if is_due or self._is_behind:
+            self._queue_round()
+
+    def begin_save(self) -> None:
+        """Takes note that a save begins. It may be the last, in a program that ends without waiting for it."""
+        self._is_ending = False
+        if self._every > 1:
+            before_exit.add(self.end_job)
 
     def catch_up(self, loaded: str) -> None:
         """Starts a round after a resume. The last job may have died before its upload, and this one may never save."""
-        self._start(loaded)
+        self._current = loaded
+        self._backlog.add(loaded)
+        self._queue_round()
+
+    def end_job(self) -> None:
+        """Has the last save uploaded, even if it is not yet committed. The next save, if any, begins another job."""
+        before_exit.discard(self.end_job)
+        with self._state:
+            self._is_ending = True
+            if self._passed_over:
+                self._backlog.add(self._passed_over)
+                self._passed_over = None
+                self._queue_round()
 
     def wait(self) -> None:
-        """Waits for all rounds. Each does all that is left, so only the last one's failure is raised."""
+        """Waits for the last save's upload. A round does all that is left, so only the last one's failure counts."""
+        self.end_job()
         last = self._last
         self._last = None
         if last:
             last.result()
-        with self.turn:
+        with self._running:
             pass
 
-    def _start(self, current: str) -> None:
-        self._current = current
-        if self._last:
-            self._last.dismiss()  # the new round does all that it has left
-        self._last = start_watched("the last upload to the mirror", self._run)
+    def _queue_round(self) -> None:
+        with self._state:
+            if self._is_round_queued:
+                return
+            self._is_round_queued = True
+            if self._last:
+                self._last.dismiss()  # the new round does all that it has left
+            self._last = start_watched("the last upload to the mirror", self._run)
 
     def _run(self) -> None:
-        with self.turn:
+        with self._running:
+            with self._state:
+                self._is_round_queued = False
+                due = self._backlog.begin_round()
             try:
-                sent = self._upload()
+                sent = self._upload(due)
+                # A job that has only loaded may be an evaluator. It prunes only to finish the round of one that died.
+                if self._saved or sent.result.copied:
+                    if self._prune_mirror(sent):
+                        self._upload(due)  # this may be the job's last round, so what pruning has found is mended now
+                    self._prune_root()
             except CheckpointError as error:
-                _warn(f"The mirror is behind, and no step is pruned until it has caught up: {error}")
+                self._is_behind = True
+                _warn(f"The mirror is behind, and will be tried again after the next save: {error}")
                 raise
-            # A job that has only loaded may be an evaluator. It prunes only to finish the round of one that died.
-            if (self._saved or sent.result.copied) and self._prune(sent):
-                self._upload()  # this may be the job's last round, so what pruning has found is mended now
+            self._is_behind = False
 
-    def _upload(self) -> Round:
+    def _upload(self, due: frozenset[str] | None) -> Round:
         """Raises unless the mirror has all that it can get. An older step that has rotted here holds nothing up."""
         current = self._current
-        sent = self._syncer.send(Run(self._root, [self._pattern], children={}), self._mirror_retention, self._saved)
+        sent = self._syncer.send(
+            Run(self._root, [self._pattern], children={}),
+            self._mirror_retention,
+            saved=self._saved,
+            due=due,
+            is_overtaken=self._backlog.has_news,
+        )
+        damaged = {name: error for name, error in sent.failures.items() if isinstance(error, DamagedError)}
+        self._backlog.end_round(sent.settled | damaged.keys())
         for name, error in sent.failures.items():
-            if not isinstance(error, DamagedError) or (name == current and name in self._saved):
+            if name not in damaged or (name == current and name in self._saved):
                 raise error
-        for name, error in sent.failures.items():
+        for name, error in damaged.items():
             _warn(f"{name} is damaged, and is not in the mirror: {error}")
         return sent
 
-    def _prune(self, sent: Round) -> bool:
-        """Prunes both roots, and returns whether that has shown damage in a step that the mirror needs."""
-        is_damaged = False
-        root = Run(self._root, [self._pattern])
-        mirror = root.at(self._mirror)
-        waiting = [step.name for step in root.steps if self._awaits_upload(step.location, sent)]
-        sides = [
-            (root, self._retention, waiting, self._saved),
-            (mirror, self._mirror_retention, sent.needed, self._syncer.checked),
-        ]
-        for run, retention, protected, checked in sides:
-            if retention.keep is None:
-                continue
-            try:
-                history = History([root, mirror], self._allow, is_one_run=True, records=self._syncer.records)
-                pruned = prune_run(
-                    run,
-                    retention,
-                    self._allow,
-                    own_only=True,
-                    protected=[self._current, *protected],
-                    checked=checked,
-                    abandoned=[step.name for step in history.abandoned(run.root)],
-                )
-                damaged = {note.key for note in pruned.notes if note.kind == "damaged"}
-                is_damaged |= run is mirror and not damaged.isdisjoint(sent.needed)
-            except CheckpointError as error:  # every step is uploaded, so this must not end the job
-                _warn(f"The mirror is up to date, but old steps are left: {error}")
-        return is_damaged
+    def _prune_root(self) -> None:
+        if self._retention.keep is None:
+            return
+        try:
+            with self.turn:
+                root = Run(self._root, [self._pattern])
+                self._backlog.prune(root, in_use=[self._current, self._syncer.sending], checked=self._saved)
+        except CheckpointError as error:  # the step is saved, so this must not end the job
+            _warn(f"Old steps are left in {self._root}: {error}")
 
-    def _awaits_upload(self, step: Location, sent: Round) -> bool:
-        """Whether it is a step that was saved while the round ran."""
-        if step.name in sent.settled or step.name in sent.failures:
+    def _prune_mirror(self, sent: Round) -> bool:
+        """Returns whether pruning has shown damage in a step that the mirror needs."""
+        if self._mirror_retention.keep is None:
             return False
-        return isinstance(probe_step(step, self._allow), Committed)
+        try:
+            root = Run(self._root, [self._pattern])
+            mirror = root.at(self._mirror)
+            history = History([root, mirror], self._allow, is_one_run=True, records=self._syncer.records)
+            pruned = prune_run(
+                mirror,
+                self._mirror_retention,
+                self._allow,
+                own_only=True,
+                protected=[self._current, *sent.needed],
+                checked=self._syncer.checked,
+                abandoned=[step.name for step in history.abandoned(self._mirror)],
+            )
+        except CheckpointError as error:
+            _warn(f"The mirror is up to date, but old steps are left: {error}")
+            return False
+        return any(note.kind == "damaged" and note.key in sent.needed for note in pruned.notes)
 
 
 def _warn(message: str) -> None:
