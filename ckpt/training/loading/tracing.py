@@ -29,7 +29,7 @@ _MAX_ROW_BYTES = 64 * KiB  # no block is smaller, so such a row is never handed 
 class WholeRows(LazyTensor):
     """A saved tensor that is handed over in whole rows only.
 
-    Attributes:
+    Args:
         source: the saved tensor.
         blocks: set for row-wise state, which is stored block after block. It is then seen with a column for each.
     """
@@ -37,10 +37,10 @@ class WholeRows(LazyTensor):
     def __init__(self, source: LazyTensor, blocks: int | None = None) -> None:
         super().__init__(source.dtype, source.shape if blocks is None else (source.shape[0] // blocks, blocks))
         self.source = source
-        self.blocks = blocks
+        self._blocks = blocks
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        if self.blocks is None:
+        if self._blocks is None:
             self.source.read(box, out, context)
             return
         for column, part in enumerate(self._in_source(box)):
@@ -51,7 +51,7 @@ class WholeRows(LazyTensor):
             yield from self.source.extents(part, context)
 
     def _in_source(self, box: Box) -> list[Box]:
-        if self.blocks is None:
+        if self._blocks is None:
             return [box]
         return [Box((block * self.shape[0] + box.rows.start,), box.sizes[:1]) for block in box.columns]
 
