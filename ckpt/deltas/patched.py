@@ -112,9 +112,15 @@ class Layer:
                     yield rows[low:high], part, values[columns]
 
     def extents(self, box: Box, context: Context) -> Iterator[Extent]:
-        for band, _ in self.bands_in(box):
+        for band, part in self.bands_in(box):
             yield from self.ids.extents(band.ids, context)
-            yield from self.values.extents(band.values(0, band.ids.numel), context)
+            values = band.values(0, band.ids.numel)
+            # Waiting for the ids costs less than fetching many values again for each part of their band.
+            if part.rows != band.box.rows and values.numel * self.values.dtype.itemsize > context.block_bytes:
+                start, stop = np.searchsorted(self.rows_of(band, context), [part.rows.start, part.rows.stop]).tolist()
+                values = band.values(start, stop)
+            if values.numel:
+                yield from self.values.extents(values, context)
 
 
 class Patched(LazyTensor):

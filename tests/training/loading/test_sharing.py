@@ -148,6 +148,22 @@ def test_each_byte_is_fetched_once_under_any_plan(tmp_path, saved, loaded, how):
     Spec(4).run(move, tmp_path, saved, loaded, how)
 
 
+def load_large_delta(_, folder):
+    job = build("rows", 0, rows=8 * ROWS)
+    ckpt.save(folder / "a", job)
+    for _, part in jobs.pieces(job["model"].state_dict()["sparse.embedding_bags.t.weight"]):
+        part[::3] += 1
+    ckpt.save(folder / "b", job, parent=folder / "a")
+    got = build("rows", 1, rows=8 * ROWS)
+    load_once(in_bucket(folder / "b"), got, folder / "a", folder / "b", memory="16MiB")
+    jobs.assert_follows(truth(got), truth(job))
+
+
+@pytest.mark.long
+def test_a_band_of_a_delta_that_is_read_in_parts_is_fetched_once(tmp_path):
+    Spec(4).run(load_large_delta, tmp_path)
+
+
 def resize(_, folder):
     job = build("uneven", 0)
     ckpt.save(folder, job)
