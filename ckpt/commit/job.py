@@ -50,6 +50,7 @@ class Job:
         source: the files that the units read. They must not change before the commit.
         nbytes: the least that the units write.
         admit: raises if the job may not write to its destination. It runs on rank 0.
+        before_units: runs on every worker once the destination is ready, and may do some of the units' work.
         before_commit: gets all receipts on rank 0, before the output is finished.
         reads_side_files: whether the units read side files of the source, although they copy none.
     """
@@ -62,6 +63,7 @@ class Job:
     nbytes: int
     admit: Callable[[], None]
     before_commit: Callable[[Sequence[Receipt]], None]
+    before_units: Callable[[Attempt], None] | None = None
     reads_side_files: bool = False
     _finished: dict[int, Receipt] = field(default_factory=dict, init=False)
 
@@ -73,6 +75,8 @@ class Job:
         save_id, replaces, can_remove = begun
         attempt = Attempt(save_id, self.options.resources, replaces, self._before_upload, can_remove)
         try:
+            if self.before_units:
+                self.before_units(attempt)
             with paused_gc():
                 units = self.output.units(attempt)
             journal = Journal(self.output.footprint, save_id, digest_of([unit.nbytes for unit in units]))

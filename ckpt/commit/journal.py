@@ -33,10 +33,11 @@ class Journal:
         """`cut` is a digest of the units, so that a job that is cut another way takes no old receipt for its own."""
         self._folder = footprint.folder
         self._prefix = f"{footprint.scratch}{save_id}-"
+        self.job_record = f"{self._prefix}job"  # the name of the file that `start` writes
         self._unit_prefix = f"{self._prefix}unit-{cut}-"
 
     def start(self, identity: Identity) -> None:
-        (self._folder / f"{self._prefix}job").write_bytes(msgspec.json.encode(identity))
+        (self._folder / self.job_record).write_bytes(msgspec.json.encode(identity))
 
     def record(self, unit: int, receipt: Receipt) -> None:
         (self._folder / f"{self._unit_prefix}{unit}").write_bytes(msgspec.msgpack.encode(receipt))

@@ -122,6 +122,11 @@ class Runner:
             self._pending = None
             pending.result()
 
+    def join(self) -> None:
+        """Waits for the background save, if there is one, and leaves its failure for `wait`."""
+        if self._pending:
+            futures.wait([self._pending])
+
     def close(self) -> None:
         """Does what `wait` does, and frees the buffers, the hashes and the connections. A later call makes new ones."""
         try:
@@ -142,8 +147,7 @@ class Runner:
     @contextmanager
     def _idle_team(self) -> Iterator[Team]:
         """Lends the team for one job. The background save needs it to itself, so that must have ended."""
-        if self._pending:
-            futures.wait([self._pending])
+        self.join()
         team = self._current_team()
         try:
             yield team

@@ -11,17 +11,19 @@ from ckpt.checkpoint.status import Lineage
 from ckpt.checkpoint.trainers import hugging_face
 from ckpt.commit.destination import Destination
 from ckpt.commit.job import Job, JobOptions
-from ckpt.commit.journal import Identity
+from ckpt.commit.journal import Identity, Journal
 from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.errors import IncompleteError, NotACheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog, Globals
 from ckpt.engine.receipts import Receipt, total_stats
+from ckpt.formats.output import Attempt
 from ckpt.formats.source import Parent, Source
 from ckpt.formats.torch_save.format import TORCH_SAVE
 from ckpt.runs.steps.run import with_ancestors
-from ckpt.runs.sync.copying import CopyOutput, copy_footprint, plan_copy
+from ckpt.runs.sync.copying import CopyOutput, CopyPlan, copy_footprint, plan_copy
 from ckpt.runs.sync.result import SyncResult
+from ckpt.runs.sync.uploaders import DataFile, Uploaders, can_be_handed_over
 from ckpt.storage.location import Location
 
 _log = logging.getLogger("ckpt")
@@ -31,9 +33,15 @@ class Copier:
     """Copies checkpoints, each after its ancestors, and adds what it does to `result`. Every worker makes each call.
 
     It opens each ancestor at the destination once, so make a new one to look afresh.
+
+    Args:
+        uploaders: the ranks of the job whose steps these are, which then share the copying of data files.
     """
 
-    def __init__(self, options: JobOptions, allow: Globals, result: SyncResult) -> None:
+    def __init__(
+        self, options: JobOptions, allow: Globals, result: SyncResult, uploaders: Uploaders | None = None
+    ) -> None:
+        self._uploaders = uploaders
         self._options = options
         self._allow = allow
         self._result = result
@@ -76,23 +84,33 @@ class Copier:
             replaces_state=self._options.overwrite,
         )
         plan = team.run_on_rank0(lambda: plan_copy(files, destination, self._options.resources, is_doubted))
+        output = CopyOutput(files, destination.footprint, plan)
         unchecked = 0
+
+        def hand_over(attempt: Attempt) -> None:
+            nonlocal unchecked
+            if self._uploaders:
+                witness = Journal(destination.footprint, attempt.save_id).job_record if attempt.can_remove else None
+                uploaded = self._uploaders.upload(name, _files_for_others(files, plan), witness=witness)
+                output.leave_out(uploaded.names)
+                unchecked += uploaded.unchecked
 
         def count_unchecked(receipts: Sequence[Receipt]) -> None:
             nonlocal unchecked
-            unchecked = total_stats(receipts).unchecked
+            unchecked += total_stats(receipts).unchecked
 
         if plan.needs_commit:
             largest = max((files.listing[file].size for file in plan.wanted), default=0)
             resources = self._options.resources.for_copies(target.store.upload_memory(largest))
             job = Job(
-                output=CopyOutput(files, destination.footprint, plan),
+                output=output,
                 destination=destination,
                 source=files,
                 identity=Identity(files.digest(), "sync"),
                 options=replace(self._options, resources=resources),
                 nbytes=sum(files.listing[file].size for file in plan.wanted),
                 admit=lambda: None,  # the plan has
+                before_units=hand_over,
                 before_commit=count_unchecked,
             )
             job.run()
@@ -153,3 +171,11 @@ class Copier:
                     f"{parent.child} is a delta, and its parent must be at {moved.location} before it is copied. Sync "
                     f"the folder that holds both, or make it whole with `ckpt convert`. As it is: {problem}"
                 )
+
+
+def _files_for_others(files: StoredFiles, plan: CopyPlan) -> dict[str, DataFile]:
+    """Returns the wanted files that can be checked without the metadata, and that need no place in the commit."""
+    manifest = files.source.manifest
+    recorded = manifest.files if manifest else {}
+    names = [name for name in plan.wanted if name in plan.direct and name in recorded and can_be_handed_over(name)]
+    return {name: DataFile(files.listing[name].size, recorded[name].crc32) for name in names}

@@ -16,23 +16,23 @@ from ckpt.engine.receipts import Receipt
 from ckpt.engine.writing import OutFile, WriteUnit
 from ckpt.formats.side_files import checked_parts
 from ckpt.formats.source import Source
+from ckpt.storage.location import Location
 
 
-class CopyUnit:
-    """Copies a file to `target`. If that name is taken it goes to the file that `instead` returns, if that is given.
+class FileCopy:
+    """Copies a data file to `target`. If that name is taken it goes to the file that `instead` returns, if given.
 
-    The receipt says where it went.
+    `whole` is all of the file, with its CRC. The receipt says where it went.
     """
 
     def __init__(
-        self, files: StoredFiles, name: str, target: OutFile, instead: Callable[[], OutFile] | None = None
+        self, file: Location, whole: Payload, target: OutFile, instead: Callable[[], OutFile] | None = None
     ) -> None:
-        self._whole = files.payload(name)
+        self._whole = whole
         self.nbytes = self._whole.size
         self.memory = target.folder.store.upload_memory(self.nbytes)
-        self._source = files.source
-        self._name = name
-        self._file = files.source.folder / name
+        self._file = file
+        self._needs_check = True
         self._target = target
         self._instead = instead
 
@@ -51,7 +51,7 @@ class CopyUnit:
             advance(self.nbytes)
         except CannotCopyError:
             is_checked = self._stream(target, context, advance)
-        if self._name in self._source.data_files and not is_checked:
+        if self._needs_check and not is_checked:
             context.stats.unchecked += 1
         return Receipt(files={target.name: FileRecord(self.nbytes, 0)})
 
@@ -73,10 +73,28 @@ class CopyUnit:
 
     def _stream(self, target: OutFile, context: Context, advance: Advance) -> bool:
         """Returns whether any CRC has been checked."""
-        payloads = cut_by_checksums(self._source, self._whole, context.reader)
-        layout = FileLayout([Section(self._name, StoredTensor.of_payloads(self._name, payloads))])
+        payloads = self._payloads(context.reader)
+        name = self._whole.key
+        layout = FileLayout([Section(name, StoredTensor.of_payloads(name, payloads))])
         WriteUnit.of_layout(target, layout).run(context, advance)
         return any(payload.crc is not None for payload in payloads)
+
+    def _payloads(self, reader: Reader) -> list[Payload]:
+        return [self._whole]
+
+
+class CopyUnit(FileCopy):
+    """Copies any file of an opened checkpoint, with whatever checksums that has of it."""
+
+    def __init__(
+        self, files: StoredFiles, name: str, target: OutFile, instead: Callable[[], OutFile] | None = None
+    ) -> None:
+        super().__init__(files.source.folder / name, files.payload(name), target, instead)
+        self._source = files.source
+        self._needs_check = name in files.source.data_files
+
+    def _payloads(self, reader: Reader) -> list[Payload]:
+        return cut_by_checksums(self._source, self._whole, reader)
 
 
 def cut_by_checksums(source: Source, whole: Payload, reader: Reader) -> list[Payload]:

@@ -150,6 +150,13 @@ class CopyOutput(Output):
         self._streamed = [name for name in plan.wanted if name not in self._small and name != plan.last]
         self._targets = _targets(files, footprint)
         self._is_committed = False
+        self._uploaded: list[str] = []
+
+    def leave_out(self, uploaded: list[str]) -> None:
+        """Takes note of files that others have put under their names. The commit still checks that they are there."""
+        self._uploaded = uploaded
+        done = set(uploaded)
+        self._streamed = [name for name in self._streamed if name not in done]
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         units = []
@@ -178,7 +185,7 @@ class CopyOutput(Output):
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication | None:
         if self._is_committed:
             return None
-        publication = Publication({})
+        publication = Publication({name: self._files.listing[name].size for name in self._uploaded})
         names = self._streamed if self._plan.last is None else [*self._streamed, self._plan.last]
         for name, receipt in zip(names, receipts, strict=True):
             ((written_as, record),) = receipt.files.items()

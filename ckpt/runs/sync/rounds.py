@@ -23,6 +23,7 @@ from ckpt.runs.sync.choosing import choose_steps
 from ckpt.runs.sync.copier import Copier
 from ckpt.runs.sync.looks import Look, Looks
 from ckpt.runs.sync.result import SyncResult
+from ckpt.runs.sync.uploaders import Uploaders
 from ckpt.storage.location import Location
 
 _MAX_PASSES = 5  # a job that prunes faster than its steps are copied would otherwise keep a round going for ever
@@ -68,6 +69,7 @@ class Syncer:
     Args:
         is_mirror: whether both roots are one job's own, and nobody is there to answer a refusal. A failed checksum
             is then recorded in the source, and a damaged step at the destination is set aside.
+        uploaders: as for `Copier`.
 
     Attributes:
         looks, records: what it has read of both sides, which spares the next round reading it again.
@@ -76,7 +78,14 @@ class Syncer:
     """
 
     def __init__(
-        self, source: Location, destination: Location, options: JobOptions, allow: Globals, *, is_mirror: bool = False
+        self,
+        source: Location,
+        destination: Location,
+        options: JobOptions,
+        allow: Globals,
+        *,
+        is_mirror: bool = False,
+        uploaders: Uploaders | None = None,
     ) -> None:
         self.looks = Looks(allow)
         self.checked: set[str] = set()
@@ -86,6 +95,7 @@ class Syncer:
         self._options = options
         self._allow = allow
         self._is_mirror = is_mirror
+        self._uploaders = uploaders
         self.records = StepRecords(allow)
         self._equal: dict[str, tuple[Look, Look]] = {}  # the looks at both sides under which a step was found equal
         self._history: History | None = None
@@ -116,7 +126,7 @@ class Syncer:
         skipped: list[Note] = []
         for passes_left in reversed(range(_MAX_PASSES)):
             names, skipped = team.run_on_rank0(lambda: self._plan(run, retention, due, this))
-            copier = Copier(self._options, self._allow, this.result)
+            copier = Copier(self._options, self._allow, this.result, self._uploaders)
             must_choose_again = False
             for name in names:
                 if name in sent or name in this.failures:

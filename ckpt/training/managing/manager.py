@@ -23,6 +23,7 @@ from ckpt.runs.lines.forking import JobHistory
 from ckpt.runs.resuming import StepSearch, complete_steps
 from ckpt.runs.steps.patterns import step_number, writable_pattern
 from ckpt.runs.steps.run import Run
+from ckpt.runs.sync.uploaders import Uploaders
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
@@ -30,6 +31,7 @@ from ckpt.training.managing.agreement import new_agreement
 from ckpt.training.managing.mirror import Mirror
 from ckpt.training.managing.resume import resume
 from ckpt.training.managing.schedule import Schedule
+from ckpt.training.managing.upload_team import UploadTeam
 from ckpt.training.report import Report
 from ckpt.training.runner import DEFAULT_TIMEOUT, Participants, Runner
 from ckpt.training.saving.request import SaveOptions, SaveRequest
@@ -111,10 +113,12 @@ class CheckpointManager:
             storage_options=storage_options,
         )
         self._mirror: Mirror | None = None
+        self._upload_team: UploadTeam | None = None
         if mirror:
             self._roots.append(locate(mirror, storage_options))
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
+            uploaders = Uploaders(self._root, self._roots[1], uploading.resources)
             self._mirror = Mirror(
                 self._root,
                 self._roots[1],
@@ -124,7 +128,9 @@ class CheckpointManager:
                 mirror_retention=in_mirror,
                 options=uploading,
                 allow=self._allow,
+                uploaders=uploaders,
             )
+            self._upload_team = UploadTeam(self._runner, self._mirror, uploaders, timeout)
         self._job = JobHistory(
             self._roots, self._pattern, self._allow, full_every=self._full_every, overwrite=overwrite
         )
@@ -134,12 +140,12 @@ class CheckpointManager:
     def __enter__(self) -> CheckpointManager:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
         with closing(self._schedule), closing(self._runner):
-            if not failure:  # after a failure on this rank alone, the others would not join a collective wait
+            if failure is None:  # after a failure on this rank alone, the others would not join a collective wait
                 self.wait()
-            elif self._mirror:
-                self._mirror.end_job()
+            elif self._upload_team:
+                self._upload_team.leave(failure)
 
     def should_save(self, step: int) -> bool:
         """Returns whether `save_every` or `save_on` asks for a save now. Every rank calls it after every step.
@@ -176,9 +182,10 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Waits until the last save is stored, in the mirror too, and raises the failure of background work."""
-        self._runner.wait()
-        if self._mirror:
-            self._runner.run_on_rank0(self._mirror.wait)
+        if self._upload_team:
+            self._upload_team.wait()
+        else:
+            self._runner.wait()
 
     def load(
         self,
@@ -236,7 +243,8 @@ class CheckpointManager:
             return None
         self.report = found.report
         self._schedule.note_stored(found.step)
-        if self._mirror and step is None and runner is self._runner:
+        if self._mirror and self._upload_team and step is None and runner is self._runner:
+            self._upload_team.connect()
             runner.run_on_rank0(partial(self._mirror.catch_up, self._pattern.name_of(found.step)))
         return found.step
 
@@ -248,8 +256,8 @@ class CheckpointManager:
         self._runner.wait()
         step = self._runner.run_on_all(partial(step_number, step))
         turn = self._mirror.turn if self._mirror else None
-        if self._mirror:
-            self._mirror.begin_save()
+        if self._upload_team:
+            self._upload_team.connect()
         begun = self._runner.run_on_rank0(partial(self._job.begin_save, step, turn))
         for message in begun.warnings:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
@@ -260,17 +268,17 @@ class CheckpointManager:
             parent=self._root / begun.parent if begun.parent else None,
             metrics=metrics,
             line=begun.line,
-            after_commit=partial(self._after_commit, step),
+            after_commit=partial(self._after_commit, step, is_urgent=self._schedule.answers_signal),
             keeps_hashes=self._full_every > 1,
         )
 
-    def _after_commit(self, step: int) -> None:
+    def _after_commit(self, step: int, *, is_urgent: bool) -> None:
         """Runs on rank 0, in the background if the save does. It prunes, and starts the upload."""
         self._job.note_saved(step)
         name = self._pattern.name_of(step)
         self._written.add(name)
         if self._mirror:
-            self._mirror.update(name, is_urgent=self.preempted)
+            self._mirror.update(name, is_urgent=is_urgent)
             return
         if self._retention.keep is None:
             return

@@ -2,17 +2,20 @@
 
 import threading
 import warnings
+from concurrent import futures
+from datetime import timedelta
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError
 from ckpt.core.tensors.catalog import Globals
-from ckpt.core.unheard import WatchedFuture, before_exit, start_watched
+from ckpt.core.unheard import WatchedFuture, start_watched
 from ckpt.runs.keeping.pruning import prune_run
 from ckpt.runs.keeping.retention import Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.patterns import StepPattern
 from ckpt.runs.steps.run import Run
 from ckpt.runs.sync.rounds import Round, Syncer
+from ckpt.runs.sync.uploaders import Uploaders
 from ckpt.storage.location import Location
 from ckpt.training.managing.backlog import Backlog
 
@@ -20,7 +23,7 @@ from ckpt.training.managing.backlog import Backlog
 class Mirror:
     """Keeps a second root up to date with a manager's, as `ckpt sync` would, and prunes both. Only rank 0 calls it.
 
-    One round of uploads runs at a time, and at most one more waits. Only `wait` ever waits for the mirror.
+    One round of uploads runs at a time, and at most one more waits. A save never waits for the mirror.
 
     Args:
         every: how many saves there are to one upload.
@@ -42,6 +45,7 @@ class Mirror:
         mirror_retention: Retention,
         options: JobOptions,
         allow: Globals,
+        uploaders: Uploaders,
     ) -> None:
         self._backlog = Backlog(retention, allow, is_all_due=every == 1)
         self.turn = self._backlog.turn
@@ -52,13 +56,12 @@ class Mirror:
         self._retention = retention
         self._mirror_retention = mirror_retention
         self._allow = allow
-        self._syncer = Syncer(root, mirror, options, allow, is_mirror=True)
+        self._syncer = Syncer(root, mirror, options, allow, is_mirror=True, uploaders=uploaders)
         self._saves = 0
         self._saved: frozenset[str] = frozenset()  # by this job; it is replaced, since a round may be reading it
         self._current = ""  # the step that the job goes on from, and that its next delta builds on
         self._state = threading.RLock()  # for all below
         self._passed_over: str | None = None  # the last save, if it was not its turn
-        self._is_ending = False
         self._is_behind = False  # whether the last round has failed
         self._is_round_queued = False
         self._last: WatchedFuture[None] | None = None
@@ -70,7 +73,7 @@ class Mirror:
         self._saved |= {saved}
         self._current = saved
         with self._state:
-            is_due = is_urgent or self._is_ending or self._saves % self._every == 0
+            is_due = is_urgent or self._saves % self._every == 0
             self._passed_over = None if is_due else saved
             if is_due:
                 self._backlog.add(saved)
@@ -78,23 +81,15 @@ class Mirror:
         if is_due or self._is_behind:
             self._queue_round()
 
-    def begin_save(self) -> None:
-        """Takes note that a save begins. It may be the last, in a program that ends without waiting for it."""
-        self._is_ending = False
-        if self._every > 1:
-            before_exit.add(self.end_job)
-
     def catch_up(self, loaded: str) -> None:
         """Starts a round after a resume. The last job may have died before its upload, and this one may never save."""
         self._current = loaded
         self._backlog.add(loaded)
         self._queue_round()
 
-    def end_job(self) -> None:
-        """Has the last save uploaded, even if it is not yet committed. The next save, if any, begins another job."""
-        before_exit.discard(self.end_job)
+    def send_last(self) -> None:
+        """Starts the upload of the last save, if that was passed over. The job may not make another."""
         with self._state:
-            self._is_ending = True
             if self._passed_over:
                 self._backlog.add(self._passed_over)
                 self._passed_over = None
@@ -102,13 +97,19 @@ class Mirror:
 
     def wait(self) -> None:
         """Waits for the last save's upload. A round does all that is left, so only the last one's failure counts."""
-        self.end_job()
+        self.send_last()
         last = self._last
         self._last = None
         if last:
             last.result()
         with self._running:
             pass
+
+    def join(self, patience: timedelta) -> None:
+        """Waits a while for the rounds so far, and leaves their failure for `wait`."""
+        last = self._last
+        if last:
+            futures.wait([last], patience.total_seconds())
 
     def _queue_round(self) -> None:
         with self._state:

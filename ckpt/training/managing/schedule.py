@@ -21,6 +21,7 @@ class Schedule:
 
     Attributes:
         preempted: whether a signal has made a save due, or was still waiting for one at the end.
+        answers_signal: whether the next save is for a signal.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Schedule:
         if every is not None and not is_steps and not is_time:
             raise UsageError(f"save_every is a number of steps from 1, or a positive timedelta, not {every!r}.")
         self.preempted = False
+        self.answers_signal = False
         self._steps = every if isinstance(every, int) else 0
         self._seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._deadline = time.monotonic() + self._seconds
@@ -63,6 +65,7 @@ class Schedule:
             return False
         if decision.is_signal:
             self.preempted = True
+            self.answers_signal = True
             self._signals.answer()
         self._restart_clock()
         return True
@@ -71,6 +74,7 @@ class Schedule:
         """Takes note that a step has just been saved or loaded, so that it is not due, nor the next one at once."""
         self._step = step_number(step)
         self._answer = False
+        self.answers_signal = False
         self._restart_clock()
 
     def _restart_clock(self) -> None:

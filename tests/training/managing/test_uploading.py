@@ -1,0 +1,170 @@
+"""Several ranks share the uploads to the mirror."""
+
+import os
+import signal
+import sys
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import ckpt
+from ckpt.commit.destination import Destination
+from ckpt.runs.sync import copy_unit
+from ckpt.runs.sync.uploaders import Uploaders
+from samples.local_ranks import RankError, run_ranks
+from tests.training.managing.test_mirror import numbers
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
+ROWS = 6000
+
+
+def table_at(step):
+    """From step to step a tenth of the rows change, all over the table."""
+    table = torch.arange(ROWS * 16.0).reshape(ROWS, 16)
+    table[::10] += step
+    return table
+
+
+def sharded(table):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    return {"t": DTensor.from_local(table.chunk(mesh.size())[dist.get_rank()].clone(), mesh, [Shard(0)])}
+
+
+@contextmanager
+def counting_uploads():
+    """Yields the bytes of data that this rank has sent, by step."""
+    sent = Counter()
+    run = copy_unit.FileCopy.run
+
+    def counted(unit, context, advance):
+        receipt = run(unit, context, advance)
+        sent[unit._target.folder.name] += unit.nbytes
+        return receipt
+
+    with mock.patch.object(copy_unit.FileCopy, "run", counted):
+        yield sent
+
+
+def job(root, mirror, steps, options):
+    """Returns the step that it has resumed from, and its uploads. `{}` in a path stands for the rank."""
+    root, mirror = (str(path).format(dist.get_rank()) for path in (root, mirror))
+    state = sharded(torch.zeros(ROWS, 16))
+    with counting_uploads() as sent, ckpt.CheckpointManager(root, mirror=mirror, **options) as manager:
+        resumed = manager.load(state)
+        if resumed:
+            assert torch.equal(state["t"].full_tensor(), table_at(resumed))
+        for step in steps:
+            manager.async_save(step, sharded(table_at(step)))
+    return resumed, sent
+
+
+def assert_even(sent_by_host, steps):
+    for name in (f"step-{step}" for step in steps):
+        shares = [sent[name] for sent in sent_by_host]
+        assert 0 < max(shares) < 1.1 * sum(shares) / len(shares), (name, shares)
+
+
+def assert_stock_reads(step_folder, step):
+    state = {"t": torch.zeros(ROWS, 16)}
+    dcp.load(state, checkpoint_id=step_folder)
+    assert torch.equal(state["t"], table_at(step))
+
+
+def test_hosts_that_share_a_disk_share_the_upload(tmp_path):
+    options = {"mirror_every": 2, "full_every": 2}
+    results = run_ranks(3, job, tmp_path / "run", tmp_path / "mirror", [1, 2, 3], options, node_size=1)
+    assert numbers(tmp_path / "mirror") == [1, 2, 3]
+    assert_even([sent for _, sent in results], [1, 2, 3])
+    assert_stock_reads(tmp_path / "mirror/step-3", 3)
+    assert ckpt.verify(tmp_path / "mirror/step-2").ok
+    assert not list((tmp_path / "mirror").rglob(".ckpt-*"))
+
+
+def _job_with_environment(environment, *args):
+    os.environ.update(environment)
+    return job(*args)
+
+
+@pytest.mark.long
+def test_hosts_share_the_upload_to_a_bucket(tmp_path, s3):
+    environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "FSSPEC_"))}
+    results = run_ranks(4, _job_with_environment, environment, tmp_path / "run", s3, [1], {}, node_size=2)
+    sent = [sent for _, sent in results]
+    assert_even([sent[0] + sent[1], sent[2] + sent[3]], [1])
+    ckpt.sync(f"{s3}/step-1", tmp_path / "back")
+    assert_stock_reads(tmp_path / "back", 1)
+
+
+@pytest.mark.long
+def test_rank_0_fills_a_mirror_that_only_it_sees(tmp_path):
+    run_ranks(2, job, tmp_path / "run", tmp_path / "mirror-{}", [1], {})
+    assert_stock_reads(tmp_path / "mirror-0/step-1", 1)
+    assert not (tmp_path / "mirror-1").exists()
+
+
+def _job_that_leaves(root, mirror, options):
+    manager = ckpt.CheckpointManager(str(root).format(dist.get_rank()), mirror=mirror, mirror_every=9, **options)
+    with counting_uploads() as sent, suppress(SystemExit), manager:
+        manager.async_save(1, sharded(table_at(1)))
+        sys.exit(0)
+    return sent
+
+
+@pytest.mark.long
+def test_ranks_that_exit_stay_for_the_last_upload(tmp_path):
+    assert_even(run_ranks(2, _job_that_leaves, tmp_path / "run", tmp_path / "mirror", {}), [1])
+    assert_stock_reads(tmp_path / "mirror/step-1", 1)
+
+
+# The rank that is killed, and the call in whose place it dies.
+PHASES = {
+    "offer": (1, Uploaders, "_offer"),
+    "in a file": (1, os, "fsync"),
+    "before its answer": (1, Uploaders, "_outcome"),
+    "rank 0 in a file": (0, copy_unit.FileCopy, "run"),
+    "before the commit": (0, Destination, "commit"),
+    "in the commit": (0, os, "unlink"),
+}
+
+
+def _killed_job(root, mirror, phase, options):
+    rank, owner, name = PHASES[phase]
+    call = getattr(owner, name)
+    is_armed = []
+
+    def dying(*args, **more):
+        if is_armed and dist.get_rank() == rank:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return call(*args, **more)
+
+    setattr(owner, name, dying)
+    root = str(root).format(dist.get_rank())
+    with ckpt.CheckpointManager(root, mirror=mirror, mirror_every=9, mirror_keep=1, **options) as manager:
+        manager.save(1, sharded(table_at(1)))
+        manager.wait()
+        manager.save(2, sharded(table_at(2)))
+        is_armed.append(True)
+        dist.barrier()
+
+
+@pytest.mark.long_except("in a file")
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_kill_during_an_upload_loses_nothing(tmp_path, phase):
+    root, mirror = tmp_path / "run", tmp_path / "mirror"
+    with pytest.raises(RankError, match=r"died|exit|barrier"):
+        run_ranks(2, _killed_job, root, mirror, phase, {})
+    state = {"t": torch.zeros(ROWS, 16)}
+    in_mirror = ckpt.CheckpointManager(mirror).load(state)
+    assert torch.equal(state["t"], table_at(in_mirror))
+
+    assert run_ranks(2, job, root, mirror, [], {"mirror_every": 9})[0][0] == 2
+    assert_stock_reads(mirror / "step-2", 2)
+    assert not list(Path(mirror, "step-2").glob(".ckpt-*"))
