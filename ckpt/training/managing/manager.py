@@ -118,7 +118,7 @@ class CheckpointManager:
             self._roots.append(locate(mirror, storage_options))
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
-            uploaders = Uploaders(self._root, self._roots[1], uploading.resources)
+            uploaders = Uploaders(locate(root, storage_options), self._roots[1], uploading.resources)
             self._mirror = Mirror(
                 self._root,
                 self._roots[1],
