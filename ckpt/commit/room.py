@@ -22,9 +22,13 @@ def require_room(destination: Location, nbytes: int, *, written: int = 0) -> Non
             f"{destination} would take at least {format_size(nbytes)}, past the limit of "
             f"{format_size(MAX_RESULT_BYTES)} for one result. Check the sizes of its tables, or write it in parts."
         )
-    free = destination.store.free_bytes(destination.path)
-    if free is not None and nbytes - written > free:
+    require_free(str(destination), nbytes - written, destination.store.free_bytes(destination.path))
+
+
+def require_free(place: str, nbytes: int, free: int | None) -> None:
+    """Raises if a disk is known to have less room than a place on it needs."""
+    if free is not None and nbytes > free:
         raise StorageError(
-            f"{destination} needs at least {format_size(nbytes - written)}, and its disk has {format_size(free)} "
+            f"{place} needs at least {format_size(nbytes)}, and its disk has {format_size(free)} "
             "free. Nothing has been written. Free some space or choose another destination."
         )

@@ -164,6 +164,10 @@ class Store(ABC):
         """Whether this host reads the file from a disk. Of the ranks that need the same bytes, such a one fetches."""
         return self.is_local
 
+    def restore_copies(self, folder: str) -> builtins.list[str]:
+        """Where files are kept several times, replaces a step's bad copies by sound ones. Returns their paths."""
+        return []
+
     def is_link(self, path: str) -> bool:
         """Whether the path itself is a symbolic link."""
         return False

@@ -18,6 +18,8 @@ class Report:
         missing: the keys that the state has and the checkpoint lacks.
         unused: the keys that the checkpoint has and nothing took.
         left_out: the keys of the state that keep their values because of `include` and `exclude`.
+        bytes_from: after a manager's load, the data that all ranks together have read from the root on their own
+            "disk", from a "peer", and from the "mirror".
     """
 
     path: str
@@ -25,6 +27,7 @@ class Report:
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    bytes_from: dict[str, int] = field(default_factory=dict)
 
     @property
     def cast(self) -> list[str]:

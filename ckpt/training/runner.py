@@ -104,10 +104,15 @@ class Runner:
         with self._idle_team() as team:
             return work(team)
 
+    def is_current(self, channel: Channel) -> bool:
+        """Whether a channel still joins the participants. It waits for no other rank."""
+        group = self._participants.group()
+        return not channel.is_closed and channel.size == (dist.get_world_size(group) if group else 1)
+
     def channel(self) -> Channel:
         """Returns the channel between the ranks. Every rank must call it, since it connects them if they are not."""
         with self._idle_team() as team:
-            is_open = self._channel is not None and not self._channel.is_closed and self._channel.size == team.size
+            is_open = self._channel is not None and self.is_current(self._channel)
             if not team.gather_and_broadcast(lambda: is_open, all):
                 self._close_channel()
                 self._channel = team.open_channel() if isinstance(team, GlooTeam) else Channel()
@@ -136,7 +141,8 @@ class Runner:
             self._hashes = RowHashes()
             if self._team:
                 self._team.close()
-            self._close_channel()
+            if self._channel and self._channel.size > 1:  # that of one rank holds nothing, and an upload may need it
+                self._close_channel()
             release_pinned_memory()
 
     def _close_channel(self) -> None:

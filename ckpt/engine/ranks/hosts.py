@@ -1,12 +1,13 @@
 """Which ranks see the same disk under a root. Names would not tell: containers share disks, and may share a name."""
 
+import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from ckpt.core.errors import ExistsError, StorageError
+from ckpt.core.errors import ExistsError, StorageError, UsageError
 from ckpt.core.text import KiB
 from ckpt.engine.ranks.team import Team
 from ckpt.storage.location import Location
@@ -51,6 +52,60 @@ def find_hosts(root: Location, team: Team) -> Hosts:
     firsts = sorted(set(first_ranks.values()))
     ranks = [[rank for rank in range(team.size) if first_ranks[rank] == first] for first in firsts]
     return Hosts(ranks, own=firsts.index(first_ranks[team.rank]))
+
+
+def require_shared(root: Location, team: Team) -> None:
+    """Refuses a local root unless all ranks see a file that rank 0 writes there. Every rank must call it.
+
+    It leaves nothing behind, not even the root. One that rank 0 may not write to passes: no save will go there.
+    """
+    if team.size == 1 or root.is_remote:
+        return
+    name = team.run_on_rank0(lambda: TEMPORARY + secrets.token_hex(8))
+    mark = root / name
+    made: list[Location] = []  # the folders, from the root upwards
+
+    def write_mark() -> bool:
+        made.extend(itertools.takewhile(lambda folder: folder.info() is None, _upwards(root)))
+        try:
+            mark.write_bytes(b"")
+        except StorageError:
+            return False
+        return True
+
+    try:
+        is_written = team.run_on_rank0(write_mark)
+        sees_mark = team.gather_and_broadcast(lambda: not is_written or _is_there(mark), list)
+    finally:
+        if team.rank == 0:
+            with suppress(StorageError):  # another job may have begun to use the folders
+                for place in (mark, *made):
+                    place.remove()
+    team.run_on_all(lambda: None)  # no rank goes on, or ends the job, before the mark is gone
+    if not all(sees_mark):
+        raise UsageError(
+            f"Rank {sees_mark.index(False)} does not see the files that rank 0 writes to {root}, so no save could be "
+            "committed there. If each host has that disk for itself, give the manager copies=2. Otherwise give all "
+            "ranks the same folder."
+        )
+
+
+def _upwards(folder: Location) -> Iterator[Location]:
+    """Yields a folder and those above it."""
+    yield folder
+    while folder.parent != folder:
+        folder = folder.parent
+        yield folder
+
+
+def _is_there(file: Location) -> bool:
+    """A network file system may remember that a folder was missing, until the one above it is listed again."""
+    if file.info():
+        return True
+    for folder in reversed(list(_upwards(file.parent))):
+        with suppress(StorageError):
+            folder.children()
+    return file.info() is not None
 
 
 def _token_in(root: Location) -> bytes:

@@ -1,4 +1,4 @@
-"""Restores the damaged files of a step from a copy of the same save in another root."""
+"""Restores the damaged files of a step from a copy of the same save, on another host or in another root."""
 
 import logging
 from collections.abc import Mapping
@@ -31,6 +31,9 @@ def mend(step: Location, history: History, allow: Globals, *, from_failed: bool)
     Args:
         from_failed: whether to look into copies with a recorded failure too, which may lie in another file.
     """
+    restored = restore_copies(step)
+    if restored:
+        return restored
     others = [other.location for other in history.all_steps() if other.location.parent != step.parent]
     if not others:
         return []
@@ -56,6 +59,18 @@ def mend(step: Location, history: History, allow: Globals, *, from_failed: bool)
     if mended:
         forget_failure(step)
     return mended
+
+
+def restore_copies(step: Location) -> list[Location]:
+    """Mends a step that lies on several hosts from its own other copies, and returns the files. It never raises."""
+    try:
+        restored = step.store.restore_copies(step.path)
+    except CheckpointError as error:
+        _log.warning("%s is not mended: %s", step, error)
+        return []
+    if restored:
+        forget_failure(step)
+    return [Location(step.store, path) for path in restored]
 
 
 def _id_in_names(step: Location, save_ids: list[str]) -> str:

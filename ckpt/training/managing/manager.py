@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -15,11 +15,13 @@ import torch.distributed as dist
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
+from ckpt.engine.ranks.hosts import require_shared
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.runs.hosts.names import Detours
 from ckpt.runs.keeping.pruning import prune_run
 from ckpt.runs.keeping.retention import Best, Retention
-from ckpt.runs.lines.forking import JobHistory
+from ckpt.runs.lines.forking import JobHistory, NextSave
 from ckpt.runs.resuming import StepSearch, complete_steps
 from ckpt.runs.steps.patterns import step_number, writable_pattern
 from ckpt.runs.steps.run import Run
@@ -28,6 +30,7 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
 from ckpt.training.managing.agreement import new_agreement
+from ckpt.training.managing.disks import HostDisks
 from ckpt.training.managing.mirror import Mirror
 from ckpt.training.managing.resume import resume
 from ckpt.training.managing.schedule import Schedule
@@ -52,6 +55,8 @@ class CheckpointManager:
         save_every: for `should_save`, a number of steps or a timedelta.
         save_on: signals that make `should_save` true. Earlier handlers get them after the save.
         full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
+        copies: says that each host has the root for itself, under any path, and on how many hosts every file must lie.
+            With fewer hosts it lies on all. The ranks then meet when they make the manager.
         mirror: another root, to which steps are uploaded in the background. If it falls behind, it misses some.
         mirror_every: the number of saves to one upload. The job's last save, and one for a signal, are uploaded too.
         mirror_keep: how many of the newest steps stay in the mirror. By default `max_to_keep`.
@@ -73,6 +78,7 @@ class CheckpointManager:
         save_every: int | timedelta | None = None,
         save_on: Iterable[int] = (),
         full_every: int | None = None,
+        copies: int | None = None,
         mirror: PathLike | None = None,
         mirror_every: int | None = None,
         mirror_keep: int | None = None,
@@ -103,6 +109,15 @@ class CheckpointManager:
         self._retention = Retention(max_to_keep, keep_every, Best.parse(keep_best))
         self._allow = resolve(allow)
         self._root = locate(root, storage_options)
+        mirror_root = locate(mirror, storage_options) if mirror else None
+        self._is_root_shared = False  # whether the ranks have made sure of that
+        self._disks: HostDisks | None = None
+        if copies is not None:
+            budget = Resources.of(memory, workers).memory
+            self._disks = HostDisks(
+                self._root, mirror_root, self._pattern, copies=copies, allow=self._allow, memory=budget
+            )
+            self._root = self._disks.store.root
         self._roots = [self._root]
         self._options = SaveOptions(
             overwrite=overwrite,
@@ -114,8 +129,8 @@ class CheckpointManager:
         )
         self._mirror: Mirror | None = None
         self._upload_team: UploadTeam | None = None
-        if mirror:
-            self._roots.append(locate(mirror, storage_options))
+        if mirror_root:
+            self._roots.append(mirror_root)
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
             uploaders = Uploaders(locate(root, storage_options), self._roots[1], uploading.resources)
@@ -134,6 +149,8 @@ class CheckpointManager:
         self._job = JobHistory(
             self._roots, self._pattern, self._allow, full_every=self._full_every, overwrite=overwrite
         )
+        if self._disks and self._participants.group():
+            self._disks.meet(self._runner)  # so that one rank alone can ask for the steps
         # This comes last, so that a refused argument leaves no handler installed.
         self._schedule = Schedule(save_every, save_on, partial(new_agreement, self._participants))
 
@@ -162,6 +179,8 @@ class CheckpointManager:
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None) -> Report:
         """Saves `state` as the step's folder, and then prunes. `metrics` are numbers for `keep_best` and `ckpt ls`."""
         report = self._runner.save(self._prepare_save(step, state, metrics))
+        if self._disks:
+            self._disks.remember_steps(self._runner)
         self._schedule.note_stored(step)
         return report
 
@@ -178,6 +197,10 @@ class CheckpointManager:
 
         It looks afresh, on this rank alone.
         """
+        if self._disks:
+            if not self._disks.has_met and self._participants.group() is None:
+                self._disks.meet(self._runner)
+            return self._disks.steps(self._job)
         return complete_steps(self._job.look(), self._allow)
 
     def wait(self) -> None:
@@ -186,6 +209,8 @@ class CheckpointManager:
             self._upload_team.wait()
         else:
             self._runner.wait()
+        if self._disks:
+            self._disks.wait(self._runner)
 
     def load(
         self,
@@ -217,6 +242,10 @@ class CheckpointManager:
         runner = self._runner
         if collective is not None and collective != self._participants.collective:
             runner = Runner(replace(self._participants, collective=collective))
+        if runner is self._runner or (self._disks and self._participants.group() is None):
+            self._open_root()
+        if self._disks:
+            self._disks.begin_load(runner)
         own = self._options
         allow = own.allow if allow is None else allow
 
@@ -239,6 +268,8 @@ class CheckpointManager:
             edits=edits,
         )
         found = resume(runner, request, self._roots, self._job, start_search)
+        if self._disks and runner is self._runner:
+            self._disks.finish_load(runner, found.name if found else None)
         if found is None:
             return None
         self.report = found.report
@@ -248,6 +279,14 @@ class CheckpointManager:
             runner.run_on_rank0(partial(self._mirror.catch_up, self._pattern.name_of(found.step)))
         return found.step
 
+    def _open_root(self) -> None:
+        """Has the hosts meet, or else makes sure that all ranks see one root. Every rank must call it."""
+        if self._disks:
+            self._disks.meet(self._runner)
+        elif not self._is_root_shared:
+            self._runner.run_with_team(partial(require_shared, self._root))
+            self._is_root_shared = True
+
     def _run(self) -> Run:
         return Run(self._root, [self._pattern])
 
@@ -255,14 +294,15 @@ class CheckpointManager:
         """Finds a step's place in the run's history, and returns the request to save it. Every rank must call it."""
         self._runner.wait()
         step = self._runner.run_on_all(partial(step_number, step))
-        turn = self._mirror.turn if self._mirror else None
+        self._open_root()
         if self._upload_team:
             self._upload_team.connect()
-        begun = self._runner.run_on_rank0(partial(self._job.begin_save, step, turn))
+        begun, detours = self._runner.run_on_rank0(partial(self._begin_save, step))
         for message in begun.warnings:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
+        name = self._pattern.name_of(step)
         return SaveRequest(
-            self._root / self._pattern.name_of(step),
+            self._root / name,
             state,
             self._options,
             parent=self._root / begun.parent if begun.parent else None,
@@ -270,7 +310,13 @@ class CheckpointManager:
             line=begun.line,
             after_commit=partial(self._after_commit, step, is_urgent=self._schedule.answers_signal),
             keeps_hashes=self._full_every > 1,
+            on_hosts=self._disks.new_step(name, detours) if self._disks else None,
         )
+
+    def _begin_save(self, step: int) -> tuple[NextSave, Detours]:
+        """Runs on rank 0, while training stands still."""
+        begun = self._job.begin_save(step, self._mirror.turn if self._mirror else None)
+        return begun, self._disks.begin_save(begun.line) if self._disks else Detours()
 
     def _after_commit(self, step: int, *, is_urgent: bool) -> None:
         """Runs on rank 0, in the background if the save does. It prunes, and starts the upload."""
@@ -279,9 +325,12 @@ class CheckpointManager:
         self._written.add(name)
         if self._mirror:
             self._mirror.update(name, is_urgent=is_urgent)
-            return
-        if self._retention.keep is None:
-            return
+        elif self._retention.keep is not None:
+            self._prune(step, name)
+        if self._disks:
+            self._disks.after_commit(self._retention, self._mirror.turn if self._mirror else nullcontext())
+
+    def _prune(self, step: int, name: str) -> None:
         try:
             prune_run(self._run(), self._retention, self._allow, own_only=True, protected=[name], checked=self._written)
         except CheckpointError as error:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, some
@@ -12,12 +12,14 @@ from ckpt.runs.lines.forking import JobHistory
 from ckpt.runs.resuming import COPY_FAILURES, FoundStep, StepSearch
 from ckpt.storage.location import Location
 from ckpt.training.loading.request import LoadRequest
+from ckpt.training.managing.origins import load_and_count
 from ckpt.training.report import Report
 from ckpt.training.runner import Runner
 
 
 class Resumed(NamedTuple):
     step: int
+    name: str
     report: Report
 
 
@@ -43,8 +45,9 @@ def resume(
             warnings.warn(message, CheckpointWarning, stacklevel=3)
         if found is None:
             return None
+        copy = roots[found.root] / found.name
         try:
-            report = runner.load(replace(request, path=roots[found.root] / found.name))
+            report = runner.run_with_team(partial(load_and_count, request, copy, found.root > 0))
         except (RankLostError, Warning):
             raise
         except Exception as error:
@@ -56,7 +59,7 @@ def resume(
             continue
         _require_all_overwritten(found, request, report)
         runner.run_on_rank0(note_loaded)
-        return Resumed(found.step, report)
+        return Resumed(found.step, found.name, report)
 
 
 def _is_failure_of_copy(runner: Runner, error: Exception) -> bool:

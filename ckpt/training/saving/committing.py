@@ -39,6 +39,8 @@ def _publish(plan: SavePlan, by_rank: list[WrittenShards]) -> Report:
     stored = parent.stored_catalog(catalog) if parent else catalog
     items = _without_clashes([item for written in by_rank for item in written.items])
 
+    if plan.on_hosts:
+        plan.on_hosts.take_stock()
     if parent:
         hold_parent(parent.checkpoint.location, plan.destination.location)
         parent.checkpoint.files.check_unchanged(side_files=False)

@@ -20,7 +20,7 @@ def run_save(request: SaveRequest, hashes: RowHashes, team: Team) -> Report:
 
 def finish_save(plan: SavePlan, team: Team) -> Report:
     """Writes and commits a planned save. If the plan is staged, this may run in the background."""
-    with discarding_on_failure(plan.destination, plan.save_id, team):
+    with discarding_on_failure(plan.destination, plan.save_id, plan.on_hosts, team):
         written = write_shards(plan, team)
         report = commit(plan, written, team)
     if plan.delta:

@@ -1,11 +1,12 @@
 """The part of a save during which training must stand still. Its result is a `SavePlan`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt.commit.destination import Destination
+from ckpt.core.errors import CheckpointError
 from ckpt.engine.ranks.rounds import DeferredFailure, RoundResult, consult_rank0
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
@@ -15,6 +16,8 @@ from ckpt.formats.names import new_save_id
 from ckpt.live.devices import wait_for
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, resources_for
+from ckpt.runs.hosts.sending import NewStep
+from ckpt.storage.location import Location
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.saving.admission import CheckedArguments, admit_save
@@ -53,7 +56,13 @@ class SavePlan:
     metrics: Metrics
     line: Line | None
     after_commit: Callable[[], None] | None
+    on_hosts: NewStep | None
     failure: DeferredFailure
+
+    @property
+    def own_folder(self) -> Location:
+        """Where this rank writes its files."""
+        return self.on_hosts.own_folder if self.on_hosts else self.destination.folder
 
 
 class _OwnState(NamedTuple):
@@ -91,7 +100,7 @@ def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
     delta = None
     if arguments.parent is not None or request.keeps_hashes:
         base = DeltaBase(hashes=hashes, location=arguments.parent, opened=admission.parent, allow=request.options.allow)
-        with discarding_on_failure(arguments.destination, save_id, team):
+        with discarding_on_failure(arguments.destination, save_id, request.on_hosts, team):
             delta = plan_delta(own.tensors, base, planner, save_id, own.resources, team)
     by_rows = set(delta.flat) if delta else set()
 
@@ -115,6 +124,7 @@ def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
         metrics=arguments.metrics,
         line=request.line,
         after_commit=request.after_commit,
+        on_hosts=request.on_hosts,
         failure=failure,
     )
 
@@ -130,12 +140,17 @@ def stage_save(plan: SavePlan, staging: Staging) -> SavePlan:
 
 
 @contextmanager
-def discarding_on_failure(destination: Destination, save_id: str, team: Team) -> Iterator[None]:
+def discarding_on_failure(
+    destination: Destination, save_id: str, on_hosts: NewStep | None, team: Team
+) -> Iterator[None]:
     """Has rank 0 remove the files of a save that fails in the block."""
     try:
         yield
     except BaseException:
         if team.rank == 0:
+            if on_hosts:
+                with suppress(CheckpointError):  # without a host, the next job tidies up
+                    on_hosts.take_stock()
             destination.discard(save_id)
         raise
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.lines import Line
+from ckpt.runs.hosts.sending import NewStep
 from ckpt.storage.location import Location, PathLike, StorageOptions
 
 
@@ -32,6 +33,7 @@ class SaveRequest:
         line: that of its run, if a manager makes it.
         after_commit: runs on rank 0 once the checkpoint exists, before any rank's save has ended.
         keeps_hashes: whether to hash the rows even without a parent, so that the next save can be a delta of this one.
+        on_hosts: where this rank's files go, if each host has a disk of its own.
     """
 
     path: PathLike | Location
@@ -42,3 +44,4 @@ class SaveRequest:
     line: Line | None = None
     after_commit: Callable[[], None] | None = None
     keeps_hashes: bool = False
+    on_hosts: NewStep | None = None

@@ -20,6 +20,7 @@ from ckpt.training.saving.planner import Assignment
 from ckpt.training.saving.replicas.averaging import Averaged, Averager
 from ckpt.training.saving.replicas.checksums import checksums_of
 from ckpt.training.saving.replicas.copies import Checksums, HeldPiece
+from ckpt.training.saving.room import Demand, require_room_for
 
 Sources = Mapping[str, LazyTensor]  # what is written under each key
 
@@ -47,8 +48,20 @@ def write_shards(plan: SavePlan, team: Team) -> WrittenShards:
         return RoundResult(kept=None, sent=of_rank0(plan.planner).assign(checksums))
 
     assigned = consult_rank0(team, prepare, assign)
+    share = assigned.answer
+
+    def demand() -> Demand:
+        nonlocal share
+        if plan.delta:
+            share = plan.delta.translate(share)
+        return Demand.of(plan, _bytes_of(share, sources, plan.values), team.rank)
+
+    team.gather_and_broadcast(demand, require_room_for)
     with plan.failure.catching():
-        return _write_share(plan, sources, assigned.answer, assigned.own, team)
+        written = _write_share(plan, sources, share, assigned.own, team)
+        if plan.on_hosts:
+            plan.on_hosts.send(written.files)
+        return written
     return WrittenShards(items=[], files={}, non_finite=set())  # this rank has failed
 
 
@@ -62,8 +75,6 @@ def _checksums(plan: SavePlan, sources: Sources) -> Checksums:
 def _write_share(
     plan: SavePlan, sources: Sources, assignment: Assignment, averager: Averager, team: Team
 ) -> WrittenShards:
-    if plan.delta:
-        assignment = plan.delta.translate(assignment)
     with averager.averaging(assignment.means):
         packer = _new_packer(plan, sources, assignment)
         receipts = _write_means(plan, sources, assignment, averager, packer, team.rank)
@@ -71,10 +82,13 @@ def _write_share(
     return WrittenShards(packer.items, files_of(receipts), plan.finite.non_finite)
 
 
+def _bytes_of(assignment: Assignment, sources: Sources, values: Mapping[str, bytes]) -> int:
+    return sum(box.numel * sources[key].dtype.itemsize if box else len(values[key]) for key, box in assignment.writes)
+
+
 def _new_packer(plan: SavePlan, sources: Sources, assignment: Assignment) -> DcpPacker:
-    nbytes = sum(box.numel * sources[key].dtype.itemsize for key, box in assignment.writes if box)
-    unit_bytes = plan.resources.live_unit_bytes(nbytes)
-    return DcpPacker(plan.destination.folder, "", plan.save_id, unit_bytes, plan.resources)
+    unit_bytes = plan.resources.live_unit_bytes(_bytes_of(assignment, sources, plan.values))
+    return DcpPacker(plan.own_folder, "", plan.save_id, unit_bytes, plan.resources)
 
 
 def _write_means(

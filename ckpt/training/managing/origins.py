@@ -1,0 +1,39 @@
+"""Counts where the bytes of a manager's load come from."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckpt.engine.ranks.team import Team
+from ckpt.formats.dcp.metadata import METADATA
+from ckpt.runs.hosts.store import HostsStore
+from ckpt.storage.location import Location
+from ckpt.storage.metered import MeteredStore
+from ckpt.training.loading.job import run_load
+from ckpt.training.loading.request import LoadRequest
+from ckpt.training.report import Report
+
+ORIGINS = ("disk", "peer", "mirror")
+
+
+def load_and_count(request: LoadRequest, step: Location, is_mirror: bool, team: Team) -> Report:
+    """Loads a copy of a step, and fills in the report's `bytes_from`. Every rank must call it."""
+    store = step.store
+    if isinstance(store, HostsStore):
+        store.restored = team.run_on_rank0(lambda: store.restored)
+
+    def origin_of(path: str) -> str | None:
+        if posixpath.basename(path) == METADATA:
+            return None
+        if isinstance(store, HostsStore):
+            return store.origin_of(path)
+        return "mirror" if is_mirror else "disk"
+
+    metered = MeteredStore(store, origin_of)
+    report = run_load(replace(request, path=Location(metered, step.path)), team)
+    return replace(report, bytes_from=team.gather_and_broadcast(lambda: metered.counts, _summed))
+
+
+def _summed(by_rank: Sequence[Counter[str]]) -> dict[str, int]:
+    return {origin: sum(counts[origin] for counts in by_rank) for origin in ORIGINS}
