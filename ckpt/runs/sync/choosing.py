@@ -1,6 +1,6 @@
 """Which steps of a run a sync sends: those of the current line that the destination's retention would keep."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
@@ -17,7 +17,7 @@ def choose_steps(
     looks: Looks,
     *,
     is_mirror: bool,
-    due: Collection[str] | None,
+    is_due: Callable[[str], bool] | None,
     failed: Collection[str],
     allow: Globals,
     notes: list[Note],
@@ -29,7 +29,7 @@ def choose_steps(
     Args:
         history: of the source and the destination, in this order.
         is_mirror: whether the source's own job is asking.
-        due: the names of the steps to choose from, or None for all. Others are chosen only if the retention singles
+        is_due: says by its name whether a step is one to choose from. Others are chosen only if the retention singles
             them out, if the destination has them already, or if no newer one is good.
         failed: the names of steps that have turned out not to be copyable. They stand in for no older one.
         notes: gets one for each step that is left out, unless newer ones displace it.
@@ -54,15 +54,19 @@ def choose_steps(
     awaits_metric = False
     if is_mirror and retention.best and not best:
         awaits_metric = any(metrics for _, metrics in metrics_of_steps(steps.values(), contents_of, allow))
-    if due is not None:
-        due = {*due, *(step.name for step in history.steps(destination) if looks.at(step.location).is_finished)}
+    theirs = {step.name for step in history.steps(destination)}
+
+    def is_wanted(step: SavedStep) -> bool:
+        if is_due is None or is_due(step.name) or retention.is_milestone(step.number) or step == best:
+            return True
+        return step.name in theirs and looks.at(destination / step.name).is_finished
+
     chosen = []
     has_newer = False
     for step in reversed(oldest_first(steps.values())):
         if step == ours.get(step.name):
             look = looks.at(step.location)
-            is_wanted = due is None or step.name in due or retention.is_milestone(step.number) or step == best
-            if not is_wanted and not (has_newer and kept.is_last_good(step, contents_of(step.location))):
+            if not is_wanted(step) and not (has_newer and kept.is_last_good(step, contents_of(step.location))):
                 continue
             is_displaced = kept.displace(step, look.contents or Contents())
             stays = retention.pins(step.number) or step == best or awaits_metric

@@ -108,7 +108,7 @@ class Syncer:
         retention: Retention,
         *,
         saved: Collection[str] = (),
-        due: Collection[str] | None = None,
+        is_due: Callable[[str], bool] | None = None,
         is_overtaken: Callable[[], bool] | None = None,
     ) -> Round:
         """Runs a round. One step's failure holds up no other, and is returned. Nothing is pruned.
@@ -117,7 +117,7 @@ class Syncer:
             run: says what the steps are called. The source is listed afresh.
             retention: the destination's.
             saved: the steps that the caller has just written. They take the place of other saves in a mirror.
-            due: as for `choose_steps`.
+            is_due: as for `choose_steps`.
             is_overtaken: says whether a newer step waits for the next round. This one then ends after its next copy.
         """
         team = self._options.team
@@ -125,7 +125,7 @@ class Syncer:
         sent: set[str] = set()
         skipped: list[Note] = []
         for passes_left in reversed(range(_MAX_PASSES)):
-            names, skipped = team.run_on_rank0(lambda: self._plan(run, retention, due, this))
+            names, skipped = team.run_on_rank0(lambda: self._plan(run, retention, is_due, this))
             copier = Copier(self._options, self._allow, this.result, self._uploaders)
             must_choose_again = False
             for name in names:
@@ -154,7 +154,7 @@ class Syncer:
         return this
 
     def _plan(
-        self, run: Run, retention: Retention, due: Collection[str] | None, this: Round
+        self, run: Run, retention: Retention, is_due: Callable[[str], bool] | None, this: Round
     ) -> tuple[list[str], list[Note]]:
         """Runs on rank 0. Returns the steps to send, and the notes on those that are left out."""
         refuse_overlap(self._source, self._destination)
@@ -168,7 +168,7 @@ class Syncer:
             retention,
             self.looks,
             is_mirror=self._is_mirror,
-            due=due,
+            is_due=is_due,
             failed=this.failures,
             allow=self._allow,
             notes=notes,

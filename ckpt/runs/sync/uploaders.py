@@ -179,7 +179,8 @@ class _TriedCopy:
         try:
             return self._unit.run(context, advance)
         except (DamagedError, ExistsError, MissingFileError) as error:
-            _log.info("A file is left to another host: %s", error)
+            level = logging.WARNING if isinstance(error, DamagedError) else logging.INFO
+            _log.log(level, "The upload of a file is left to another host: %s", error)
             return Receipt()
 
 

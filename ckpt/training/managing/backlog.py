@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from ckpt.core.tensors.catalog import Globals
 from ckpt.runs.keeping.pruning import prune_run
@@ -34,10 +35,12 @@ class Backlog:
         self._allow = allow
         self._records = StepRecords(allow)
         self._is_all_due = is_all_due
-        self._lock = threading.Lock()  # for the sets below
+        self._lock = threading.Lock()  # for all below
         self._due: set[str] = set()
         self._new: set[str] = set()  # those that have become due since the last round began
         self._settled: set[str] = set()
+        self._newest = ""
+        self._aim = ""  # the newest step of the running round
 
     def add(self, name: str) -> None:
         """Makes a step due."""
@@ -45,24 +48,34 @@ class Backlog:
             self._due.add(name)
             self._new.add(name)
             self._settled.discard(name)
+            self._newest = name
 
     def has_news(self) -> bool:
         """Whether a step has become due that the running round does not know of."""
         return bool(self._new)
 
-    def begin_round(self) -> frozenset[str] | None:
-        """Returns the steps that are due, or None if all are."""
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        """Keeps the newest due step for a round, which then has one to send however long it takes to choose it."""
         with self._lock:
             self._new = set()
-            return None if self._is_all_due else frozenset(self._due)
+            self._aim = self._newest
+        try:
+            yield
+        finally:
+            self._aim = ""
 
-    def end_round(self, settled: set[str]) -> None:
+    def is_for_round(self, name: str) -> bool:
+        """Whether the step was due when the running round began."""
+        return (self._is_all_due or name in self._due) and name not in self._new
+
+    def note_settled(self, settled: set[str]) -> None:
         """Takes note of the steps of which the mirror needs nothing more."""
         with self._lock:
             self._settled = settled - self._new
 
     def prune(self, root: Run, *, in_use: Collection[str], checked: Collection[str]) -> None:
-        """Prunes the root. Beyond its retention only `in_use` and the newest waiting steps stay, with their ancestors.
+        """Prunes the root. Beyond its retention only steps in use and the newest waiting ones stay, with ancestors.
 
         The caller holds `turn`.
         """
@@ -76,7 +89,7 @@ class Backlog:
             self._retention,
             self._allow,
             own_only=True,
-            protected=[*in_use, *(step.name for step in waiting[-MAX_WAITING:])],
+            protected=[*in_use, self._aim, *(step.name for step in waiting[-MAX_WAITING:])],
             checked=checked,
             abandoned=[step.name for step in history.abandoned()],
         )

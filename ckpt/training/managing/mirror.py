@@ -124,13 +124,13 @@ class Mirror:
         with self._running:
             with self._state:
                 self._is_round_queued = False
-                due = self._backlog.begin_round()
             try:
-                sent = self._upload(due)
+                with self._backlog.round():
+                    sent = self._upload()
                 # A job that has only loaded may be an evaluator. It prunes only to finish the round of one that died.
                 if self._saved or sent.result.copied:
                     if self._prune_mirror(sent):
-                        self._upload(due)  # this may be the job's last round, so what pruning has found is mended now
+                        self._upload()  # this may be the job's last round, so what pruning has found is mended now
                     self._prune_root()
             except CheckpointError as error:
                 self._is_behind = True
@@ -138,18 +138,18 @@ class Mirror:
                 raise
             self._is_behind = False
 
-    def _upload(self, due: frozenset[str] | None) -> Round:
+    def _upload(self) -> Round:
         """Raises unless the mirror has all that it can get. An older step that has rotted here holds nothing up."""
         current = self._current
         sent = self._syncer.send(
             Run(self._root, [self._pattern], children={}),
             self._mirror_retention,
             saved=self._saved,
-            due=due,
+            is_due=self._backlog.is_for_round,
             is_overtaken=self._backlog.has_news,
         )
         damaged = {name: error for name, error in sent.failures.items() if isinstance(error, DamagedError)}
-        self._backlog.end_round(sent.settled | damaged.keys())
+        self._backlog.note_settled(sent.settled | damaged.keys())
         for name, error in sent.failures.items():
             if name not in damaged or (name == current and name in self._saved):
                 raise error

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import ckpt
-from ckpt.runs.sync import copier
+from ckpt.runs.sync import copier, rounds
 from ckpt.training.managing.backlog import MAX_WAITING
+from ckpt.training.managing.mirror import Mirror
 from tests.runs.test_converging import state_at, train
 
 
@@ -144,6 +145,30 @@ def test_a_slow_mirror_neither_holds_up_saves_nor_fills_the_disk(tmp_path, gate,
     assert gate.names[:2] == ["step-1", "step-13"]
     assert numbers(mirror) == [1, 11, 12, 13] and numbers(root) == [13]
     assert_resumes(mirror, 13)
+
+
+def test_a_mirror_that_is_slow_to_list_still_gets_steps(tmp_path, monkeypatch):
+    is_planning, may_plan = threading.Event(), threading.Event()
+    choose, prune = rounds.choose_steps, Mirror._prune_mirror
+    after_rounds = []
+
+    def slow_choice(*args, **options):
+        is_planning.set()
+        assert may_plan.wait(60)
+        return choose(*args, **options)
+
+    def noting_prune(mirror, sent):
+        after_rounds.append(numbers(tmp_path / "mirror"))
+        return prune(mirror, sent)
+
+    monkeypatch.setattr(rounds, "choose_steps", slow_choice)
+    monkeypatch.setattr(Mirror, "_prune_mirror", noting_prune)
+    with ckpt.CheckpointManager(tmp_path / "run", mirror=tmp_path / "mirror", max_to_keep=1) as manager:
+        for step in range(1, 7):
+            manager.save(step, state_at(step))
+            assert is_planning.wait(60)
+        may_plan.set()
+    assert after_rounds == [[1], [1, 6]]
 
 
 def test_a_new_save_overtakes_the_backlog(tmp_path, gate):
