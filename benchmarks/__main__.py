@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import buckets, live, offline, runs, scale, tables_in, tables_out
+from benchmarks import buckets, hosts, live, offline, runs, scale, tables_in, tables_out
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
@@ -35,6 +35,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "gpu": live.gpu,
     "deltas": live.deltas,
     "deltas_s3": live.deltas_s3,
+    "hosts": hosts.hosts,
 }
 
 

@@ -39,8 +39,8 @@ def timed(call: Callable[[], object]) -> list[float]:
     return figures.tolist()
 
 
-def build() -> Any:
-    bags = EmbeddingBagCollection([EmbeddingBagConfig(ROWS, 128, "t")], device=torch.device("meta"))
+def build(rows: int = ROWS) -> Any:
+    bags = EmbeddingBagCollection([EmbeddingBagConfig(rows, 128, "t")], device=torch.device("meta"))
     _apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": 0.1})
     plan = sharding_plan.construct_module_sharding_plan(bags, {"t": sharding_plan.row_wise()}, device_type="cpu")
     return DistributedModelParallel(torch.nn.ModuleDict({"ebc": bags}), plan=ShardingPlan({"ebc": plan}))
