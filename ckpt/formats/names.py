@@ -14,6 +14,7 @@ MOVING = f"{SCRATCH}moving"  # lies in the new folder of a step that a bucket ha
 JOINING = f"{SCRATCH}joining-"  # with a save id: a step's metadata, until the hosts have sent all its files
 
 _ABANDONED = re.compile(r"(.+)\.abandoned-[0-9A-Za-z]+")
+_BESIDE_STRANGER = re.compile(r"(.+)\.run-([0-9]+)")
 _SCRATCH_BESIDE = re.compile(rf"{re.escape(SCRATCH)}[0-9a-f]{{8}}-")
 _OWN_DATA_FILE = re.compile(r"__\d+_[1-9]\d{17,}\.distcp|model-\d+-of-\d+-[1-9]\d{14}\.safetensors")
 
@@ -32,6 +33,12 @@ def name_before_abandoning(name: str) -> str | None:
     """Returns the name that such a step had, or None if this is no such name."""
     match = _ABANDONED.fullmatch(name)
     return match[1] if match else None
+
+
+def split_run(folder: str) -> tuple[str, str]:
+    """Returns a folder's name in its run, and that run's id if another run has the plain name on this host."""
+    match = _BESIDE_STRANGER.fullmatch(folder)
+    return (match[1], match[2]) if match else (folder, "")
 
 
 def is_scratch(path: str) -> bool:

@@ -3,18 +3,22 @@
 import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import ckpt
+from ckpt.commit.destination import Destination
 from ckpt.core.errors import DamagedError, ExistsError
 from ckpt.engine.ranks.hosts import HOST_TOKEN
 from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.runs.steps.health import record_failure
 from ckpt.storage.local import LocalStore
 from ckpt.storage.location import locate
+from tests import hosts as on_hosts
+from tests.rank_pool import POOL
 from tests.runs.test_converging import held, rot
 
 HOSTS = 3
@@ -112,6 +116,7 @@ def test_rollback_on_one_host_reaches_the_joined_run(tmp_path):
     assert held(tmp_path / "out") == ["step-1", "step-2"]
 
 
+@pytest.mark.long_except("2")
 @pytest.mark.parametrize("copies", [1, 2, 3])
 def test_hosts_join_a_run_in_any_order(tmp_path, copies):
     hosts = dead_job(tmp_path, copies=copies, full_every=3)
@@ -187,6 +192,17 @@ def test_a_damaged_file_is_never_sent_and_another_copy_takes_its_place(tmp_path,
     ckpt.sync(hosts[1], root)
     assert contents(root) == contents(tmp_path / "run")
     assert ckpt.sync(hosts[0], root).unchanged
+
+
+def test_hosts_finish_an_upload_that_was_killed(tmp_path, monkeypatch):
+    hosts = dead_job(tmp_path, numbers=(1,))
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="killed"):
+        patch.setattr(Destination, "commit", mock.Mock(side_effect=KeyboardInterrupt("killed")))
+        ckpt.sync(tmp_path / "run", out)
+    assert list(out.glob("step-1/.ckpt-*"))
+    assert ckpt.sync(hosts[0], out).bytes == 0
+    assert contents(out) == contents(tmp_path / "run")
 
 
 def test_hosts_mend_the_joined_step(tmp_path):
@@ -266,3 +282,36 @@ def test_a_delta_is_committed_by_a_host_that_has_only_its_parent(tmp_path):
     assert len(ckpt.sync(hosts[0], tmp_path / "out").waiting) == 2
     assert len(ckpt.sync(hosts[1], tmp_path / "out").copied) == 2
     assert contents(tmp_path / "out") == contents(tmp_path / "run")
+
+
+def _save_on_hosts(roots, steps, start=None):
+    with on_hosts.manager_on(roots, full_every=3) as manager:
+        manager.load(on_hosts.state_at(0), step=start)
+        for step in steps:
+            manager.async_save(step, on_hosts.state_at(step))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_real_job_is_joined_without_one_host_and_beside_another_run(tmp_path):
+    roots = [tmp_path / name for name in "abc"]
+    POOL.run(3, _save_on_hosts, roots, [1], node_size=1)
+    # A host that has served another job, which went back once, takes the place of the first.
+    shutil.rmtree(roots[0])
+    train(roots[0], (1, 2, 9))
+    train(roots[0], (2,), resume=1)
+    POOL.run(3, _save_on_hosts, roots, [2, 3], node_size=1)
+    listing = ckpt.ls(roots[0])
+    assert [(step.step, step.status, step.abandoned) for step in listing.steps] == [
+        (n, "part", False) for n in (1, 2, 3)
+    ]
+    assert {"step-1", "step-9"} <= {note.key for note in listing.notes if "another run" in note.message}
+    before = contents(roots[0])
+    ckpt.prune(roots[0], keep=1, abandoned=True)
+    assert contents(roots[0]) == before
+    for index, survivors in enumerate(itertools.permutations(roots, 2)):
+        out = tmp_path / f"out{index}"
+        for root in survivors:
+            ckpt.sync(root, out, keep=1)
+        assert held(out) == ["step-1", "step-2", "step-3"]
+        assert (ckpt.open(out / "step-3")["table"][:] == on_hosts.table_at(3).numpy()).all()

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.manifest import READABLE_COPY
-from ckpt.formats.names import HOLDS, is_scratch
+from ckpt.formats.names import HOLDS, is_scratch, split_run
 from ckpt.runs.lines.history import HISTORY
 from ckpt.runs.steps.patterns import StepPattern
 
 _SET_ASIDE = re.compile(r"(.+)\.(?:abandoned|broken)-[0-9A-Za-z]+")
-_BESIDE_STRANGER = re.compile(r"(.+)\.run-([0-9]+)")
 
 
 def top_of(path: str) -> str:
@@ -24,12 +23,6 @@ def step_name(folder: str) -> str:
     """Returns the name that a step was saved under, also if it has been set aside since."""
     match = _SET_ASIDE.fullmatch(folder)
     return match[1] if match else folder
-
-
-def split_run(folder: str) -> tuple[str, str]:
-    """Returns a folder's name in its run, and that run's id if it is in the name. See `Detours`."""
-    match = _BESIDE_STRANGER.fullmatch(folder)
-    return (match[1], match[2]) if match else (folder, "")
 
 
 def is_of_run(path: str, pattern: StepPattern) -> bool:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ckpt.core.errors import UsageError, some
 from ckpt.formats.dcp.metadata import METADATA
-from ckpt.formats.names import abandoned_name
-from ckpt.runs.hosts.names import Detours, is_data_file, split_run, step_name
+from ckpt.formats.names import abandoned_name, split_run
+from ckpt.runs.hosts.names import Detours, is_data_file, step_name
 from ckpt.runs.hosts.scanning import HostFile, HostFolder, HostReport
 from ckpt.runs.lines.history import HISTORY
 

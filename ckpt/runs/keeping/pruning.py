@@ -11,7 +11,7 @@ from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
-from ckpt.formats.names import name_before_abandoning
+from ckpt.formats.names import name_before_abandoning, split_run
 from ckpt.runs.keeping.holds import Holds
 from ckpt.runs.keeping.removal import may_remove, remove_steps, without_needed
 from ckpt.runs.keeping.retention import Best, Contents, KeptSteps, Retention, metrics_of_steps
@@ -66,7 +66,11 @@ def prune(
     require_existing(location)
     allowed = resolve(allow)
     run = find_run(location, step_pattern, allowed)
-    result = prune_run(run, retention, allowed, dry_run=dry_run, verify=verify, remove_abandoned=abandoned)
+    # Only the job finds the parents of deltas among the steps that lie beside another run's.
+    renamed = [step.name for step in run.steps if run.id and split_run(step.name)[1]]
+    result = prune_run(
+        run, retention, allowed, protected=renamed, dry_run=dry_run, verify=verify, remove_abandoned=abandoned
+    )
     others = [name for name in run.others if name_before_abandoning(name) is None]
     notes = [*result.notes, *run.passed_over(others)]
     if is_host_root(location):

@@ -69,7 +69,7 @@ class History:
         requests = max(run.root.requests for run in runs)
         self._saved_on = dict(zip(locations, overlapped(self._records.line, locations, requests)))
 
-        self._known = {root: self._lines_in(root) for root in self._steps}
+        self._known = {run.root: self._lines_in(run) for run in runs}
         own = {root: max(lines, key=_age, default=None) for root, lines in self._known.items()}
         first = next(filter(None, own.values()), None)
         strangers = {root: line for root, line in own.items() if first and line and line.run != first.run}
@@ -166,9 +166,10 @@ class History:
         (root / HISTORY / f"fork-{noted.id}.json").write_bytes(msgspec.json.encode(note))
         self._notes[root][noted.id] = note
 
-    def _lines_in(self, root: Location) -> list[Line]:
-        saved_on = (self._saved_on[step.location] for step in self._steps[root])
-        return [*filter(None, saved_on), *(note.line for note in self._notes[root].values())]
+    def _lines_in(self, run: Run) -> list[Line]:
+        saved_on = (self._saved_on[step.location] for step in self._steps[run.root])
+        noted = (note.line for note in self._notes[run.root].values() if run.id in (None, note.line.run))
+        return [*filter(None, saved_on), *noted]
 
     def _is_left(self, step: SavedStep, line: Line) -> bool:
         """Whether a step without a record was there before a fork that went back behind it."""

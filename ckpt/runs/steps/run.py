@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ckpt.checkpoint.files import is_host_root
 from ckpt.checkpoint.parents import parents_below
 from ckpt.checkpoint.registry import looks_like_checkpoint, markers_in
 from ckpt.checkpoint.status import Committed, Empty, Foreign, Lineage, Status, probe
@@ -10,8 +11,10 @@ from ckpt.core.errors import MissingFileError, NotACheckpointError, UsageError, 
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.format import DCP
-from ckpt.formats.names import is_scratch
+from ckpt.formats.dcp.metadata import METADATA
+from ckpt.formats.names import is_scratch, split_run
 from ckpt.runs.steps.patterns import BARE_NUMBERS, OTHER_TRAINERS, STEP_N, Position, StepPattern
+from ckpt.runs.steps.records import StepRecords
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
@@ -47,6 +50,8 @@ class Run:
     Attributes:
         steps: family by family, and oldest first in each.
         others: all else in the root, by name.
+        id: the run's id, in a host's own root. Other jobs may have left files there.
+        strangers: the names of those jobs' steps, which are in neither `steps` nor `others`.
     """
 
     def __init__(
@@ -65,6 +70,8 @@ class Run:
         self.steps = [step for pattern in patterns for step in _steps_among(children, root, pattern)]
         names = {step.name for step in self.steps}
         self.others = {name: info for name, info in children.items() if name not in names and not is_scratch(name)}
+        self.id: str | None = None
+        self.strangers: list[str] = []
 
     def at(self, root: Location) -> "Run":
         """Returns the steps of the same families in another root."""
@@ -76,7 +83,9 @@ class Run:
         message = f"it is not a step by the pattern {families}" if self.steps else "it is not named as a step"
         if not self.steps:
             advice = "; for steps of other names give --pattern, as in 'snapshot_{step}'"
-        return [Note("skipped", name, message + advice) for name in names]
+        notes = [Note("skipped", name, message + advice) for name in names]
+        of_stranger = "it is of another run, which has used this host earlier"
+        return [*notes, *(Note("skipped", name, of_stranger) for name in self.strangers)]
 
     def doubt(self, allow: Globals) -> str:
         """Says why a guess is not good enough to remove anything by it, and what to do. Empty if it is."""
@@ -121,11 +130,37 @@ def find_run(root: Location, pattern: StepPattern | None, allow: Globals) -> Run
     """Returns the steps with a user's pattern. Without one, the `step-N` folders, or else those of other trainers."""
     children = root.children()
     run = Run(root, [pattern or STEP_N], children=children)
+    if is_host_root(root):
+        run = _last_run_on_host(run, children, allow)
     if pattern:
         _check_pattern(run, allow)
     if pattern or run.steps:
         return run
     return Run(root, families_in(root, children, allow), is_guess=True, children=children)
+
+
+def _last_run_on_host(found: Run, children: dict[str, Info], allow: Globals) -> Run:
+    """Returns the run that has saved on a host last. One host has one clock, so the times can tell."""
+    root = found.root
+    records = StepRecords(allow)
+    numbered = [name for name, info in children.items() if info.is_folder and any(map(str.isdigit, name))]
+    lines = {name: records.line(root / name) for name in numbered}
+    run_ids = {name: line.run for name, line in lines.items() if line}
+    times = {name: info.modified for name in run_ids if (info := (root / name / METADATA).info())}
+    if not times:
+        return found
+    run_id = run_ids[max(times, key=times.__getitem__)]
+    own = {name: info for name, info in children.items() if run_ids.get(name, run_id) == run_id}
+    run = Run(root, found.patterns, children=own)
+    run.id = run_id
+    run.strangers = sorted(children.keys() - own.keys())
+    for name in list(run.others):
+        plain_name, named_run = split_run(name)
+        position = run.patterns[0].position(plain_name)
+        if named_run == run_id and position is not None:
+            run.steps = oldest_first([*run.steps, SavedStep(position, root / name)])
+            del run.others[name]
+    return run
 
 
 def families_in(root: Location, children: dict[str, Info], allow: Globals) -> list[StepPattern]:

@@ -23,7 +23,7 @@ from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA, read_metadata
 from ckpt.formats.lines import Line
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, READABLE_COPY, Manifest, parse_manifest
-from ckpt.formats.names import JOINING, REMOVING, abandoned_name, has_save_id
+from ckpt.formats.names import FAILED, JOINING, REMOVING, abandoned_name, has_save_id, is_leftover
 from ckpt.formats.output import Footprint
 from ckpt.formats.source import Source
 from ckpt.runs.sync.copier import Copier
@@ -31,7 +31,6 @@ from ckpt.runs.sync.result import SyncResult
 from ckpt.storage.local import LOCAL
 from ckpt.storage.location import Location
 from ckpt.storage.privacy import Privacy
-from ckpt.storage.store import TEMPORARY
 
 
 class JoinedStep:
@@ -169,8 +168,9 @@ class JoinedStep:
             (folder / READABLE_COPY).restrict((folder / METADATA).privacy())
         ended = [name for name, manifest in announced.items() if not self._replaces(manifest, committed)]
         if all(name in ended for name in names if name.startswith(JOINING)):
-            for name in names:
-                if name.startswith(TEMPORARY) or (has_save_id(name) and name not in committed.files):
+            in_use = {*committed.files, *ended, FAILED, REMOVING}
+            for name, info in names.items():  # the job's own upload may have left some, too
+                if is_leftover(name) and name not in in_use and not info.is_folder:
                     (folder / name).remove()
             with suppress(StorageError):
                 folder.store.abort_uploads(folder.path, has_save_id)  # those of killed hosts would be billed

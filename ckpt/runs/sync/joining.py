@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.status import Committed, HostPart, Status, probe
 from ckpt.commit.job import JobOptions
 from ckpt.commit.permissions import privacy_of_data
@@ -17,10 +18,12 @@ from ckpt.core.tensors.catalog import Globals
 from ckpt.engine.pool import Advance, run_units
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.writing import OutFile
+from ckpt.formats.names import split_run
 from ckpt.runs.keeping.retention import Contents, KeptSteps, Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.health import HealthCheck
-from ckpt.runs.steps.run import Run, SavedStep, oldest_first, probe_step, with_ancestors
+from ckpt.runs.steps.records import StepRecords
+from ckpt.runs.steps.run import Run, SavedStep, oldest_first, probe_step
 from ckpt.runs.sync.copier import Copier
 from ckpt.runs.sync.copy_unit import CopyUnit
 from ckpt.runs.sync.joined_step import JoinedStep
@@ -40,6 +43,7 @@ class Joiner:
         self._allow = allow
         self._result = result
         self._history: History | None = None
+        self._records = StepRecords(allow)
         self._sent: dict[Location, StoredFiles] = {}  # by their targets
         self._changed: set[Location] = set()  # the targets that this host has added to
         self._damage: dict[Location, DamagedError] = {}  # of this host's files, which matters until the step is whole
@@ -47,9 +51,9 @@ class Joiner:
     def send_single(self, source: Location, target: Location) -> None:
         """Sends a step that was given by itself. If it keeps its name, its ancestors are sent beside it."""
         refuse_overlap(source, target)
-        if source.name == target.name:
-            for name in with_ancestors(source.parent, [source.name])[:-1]:
-                self._send(source.parent / name, target.parent / name)
+        if split_run(source.name)[0] == target.name:
+            for ancestor in self._with_ancestors(source)[:-1]:
+                self._send(ancestor, target.parent / split_run(ancestor.name)[0])
         self._send(source, target)
         for error in self._conclude().values():
             raise error
@@ -57,7 +61,7 @@ class Joiner:
     def send_run(self, run: Run, destination: Location, retention: Retention) -> Round:
         """Sends the steps of the current line that the destination would keep, newest first. Nothing is pruned."""
         refuse_overlap(run.root, destination)
-        history = History([run, run.at(destination)], self._allow)
+        history = History([run, run.at(destination)], self._allow, records=self._records)
         self._history = history
         if not self._options.dry_run:
             history.write_forks(destination)
@@ -74,12 +78,13 @@ class Joiner:
             if not stays and self._is_displaced(step, run.at(destination), retention, looks):
                 continue
             this.chosen.append(step.name)
-            for name in with_ancestors(run.root, [step.name]):
+            for source in self._with_ancestors(step.location):
+                name, _ = split_run(source.name)
                 if name in this.needed:
                     continue
                 this.needed.append(name)
                 try:
-                    self._send(run.root / name, destination / name)
+                    self._send(source, destination / name)
                 except CheckpointError as error:
                     if isinstance(error, (StorageError, UsageError)) and not isinstance(error, ExistsError):
                         raise  # the other steps would fail alike
@@ -91,6 +96,19 @@ class Joiner:
                 self._commit(step.location)
         this.failures.update(self._conclude())
         return this
+
+    def _with_ancestors(self, step: Location) -> list[Location]:
+        """Returns a step after those of its ancestors that this host has a part of, under whichever name."""
+        chain = [step]
+        line = self._records.line(step)
+        while links := parents_of(chain[0]):
+            name = links[0].location.name
+            places = [step.parent / name, *([step.parent / f"{name}.run-{line.run}"] if line else [])]
+            found = [place for place in places if place not in chain and self._records.save_id(place) == links[0].id]
+            if not found:
+                break
+            chain.insert(0, found[0])
+        return chain
 
     def _contents_of_part(self, step: Location) -> Contents | None:
         status = probe_step(step, self._allow)
