@@ -81,10 +81,14 @@ class Rounds:
         """The first background save makes the staging memory, so the second is timed."""
         with ckpt.CheckpointManager(root, max_to_keep=1, **options) as manager:
             manager.load(self._state)
-            self._time(f"{name}: save", lambda: (manager.save(1, self._state), manager.wait()))
+            self._time(f"{name}: save", lambda: self._save_and_wait(manager))
             manager.async_save(2, self._state)
             manager.wait()
             self._time(f"{name}: async_save, the pause", lambda: manager.async_save(3, self._state))
+
+    def _save_and_wait(self, manager: ckpt.CheckpointManager) -> None:
+        manager.save(1, self._state)
+        manager.wait()
 
     def shared_disk(self) -> None:
         root = self._folder / "shared"
