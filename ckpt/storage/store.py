@@ -164,9 +164,12 @@ class Store(ABC):
         """Whether this host reads the file from a disk. Of the ranks that need the same bytes, such a one fetches."""
         return self.is_local
 
-    def restore_copies(self, folder: str) -> builtins.list[str]:
-        """Where files are kept several times, replaces a step's bad copies by sound ones. Returns their paths."""
-        return []
+    def restore_copies(self, folder: str) -> builtins.list[str] | None:
+        """Has the copies of a step and its ancestors checked where they lie, and the bad ones replaced.
+
+        Returns the paths of those, or None if the store cannot do that. Raises DamagedError if no copy is sound.
+        """
+        return None
 
     def is_link(self, path: str) -> bool:
         """Whether the path itself is a symbolic link."""

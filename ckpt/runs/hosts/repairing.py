@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt.core.background import overlapped
-from ckpt.core.errors import DamagedError, StorageError
+from ckpt.core.errors import DamagedError, IncompleteError, StorageError, some
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.manifest import READABLE_COPY
@@ -21,7 +21,7 @@ from ckpt.storage.store import TEMPORARY
 
 
 class Restore(NamedTuple):
-    """Has rank 0 make these steps sound if it can. The answer is the list of `Restored` copies."""
+    """Has rank 0 make these steps sound. It answers with the `Restored` copies, or None if one has no manifest."""
 
     steps: Sequence[str]
 
@@ -102,8 +102,11 @@ class Repairer:
             return [host for host in self._peers.all if host not in file.holders]
         # A data file that differs is damaged. A side file that does may be that host's own, and stays.
         damaged = list(file.differing) if is_data_file(path) else []
+        lacking = self._peers.copies - len(file.holders) - len(damaged)
+        if lacking <= 0:
+            return damaged
         free = [host for host in self._peers.ring_for(path) if host not in (*file.holders, *file.differing)]
-        return damaged + free[: max(0, self._peers.copies - len(file.holders) - len(damaged))]
+        return damaged + free[:lacking]
 
     def _make_copies(self, wanted: Sequence[_Wanted]) -> None:
         inventory = self._keeper.inventory
@@ -137,13 +140,13 @@ class Repairer:
                 raise
             self._keeper.copy(copy.path, source, copy.host, turn)
 
-    def _restore(self, request: Restore) -> list[Restored]:
+    def _restore(self, request: Restore) -> list[Restored] | None:
         """Fetches lost files from the mirror. If none is lost, each host reads its own copies to find the damage."""
         with self._keeper.changing:
             self._keeper.refresh()
             inventory = self._keeper.inventory
-            if any(step not in inventory.data_files for step in request.steps):
-                return []
+            if not all(map(inventory.data_files.get, request.steps)):
+                return None
             lost = {path: record for step in request.steps for path, record in inventory.lost_files(step).items()}
             if lost:
                 return self._fetch_lost(lost)
@@ -160,8 +163,9 @@ class Repairer:
         """Fetches nothing unless the mirror has them all. Its copy of the step need not be committed."""
         paths = list(lost)
         sources = overlapped(lambda path: self._in_mirror(path, lost[path].size), paths)
-        if not all(sources):
-            return []
+        gone = [path for path, source in zip(paths, sources) if not source]
+        if gone:
+            raise IncompleteError(f"No host has {some(gone, 3)}. Bring one back that has, or use an earlier step.")
 
         def fetch(turn: int) -> Restored:
             path = paths[turn]
@@ -187,7 +191,7 @@ class Repairer:
         if not sound:
             source = self._in_mirror(path, file.size)
             if not source:
-                return []
+                raise DamagedError(f"{path} is corrupt: it does not match its CRC on any host. Use an earlier step.")
             first = damaged[0]
             self._peers.ask(first, Fetch(inventory.detours.path_on(first, path), file.size, file.crc, None, source))
             sound = [first]

@@ -139,11 +139,14 @@ class HostsStore(Store):
     def check_destination(self, folder: str) -> None:
         LOCAL.check_destination(self._disk.root.path)
 
-    def restore_copies(self, folder: str) -> builtins.list[str]:
+    def restore_copies(self, folder: str) -> builtins.list[str] | None:
         relative = self._in_run(folder)
         if relative is None:
-            return []
-        restored: builtins.list[Restored] = self._ask_rank0(Restore(with_ancestors(self.root, [top_of(relative)])))
+            return None
+        steps = with_ancestors(self.root, [top_of(relative)])
+        restored: builtins.list[Restored] | None = self._ask_rank0(Restore(steps))
+        if restored is None:
+            return None
         self.restored += restored
         return sorted({(self.root / copy.path).path for copy in restored})
 

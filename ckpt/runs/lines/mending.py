@@ -31,7 +31,7 @@ def mend(step: Location, history: History, allow: Globals, *, from_failed: bool)
     Args:
         from_failed: whether to look into copies with a recorded failure too, which may lie in another file.
     """
-    restored = restore_copies(step)
+    restored = _mend_from_copies(step)
     if restored:
         return restored
     others = [other.location for other in history.all_steps() if other.location.parent != step.parent]
@@ -61,10 +61,12 @@ def mend(step: Location, history: History, allow: Globals, *, from_failed: bool)
     return mended
 
 
-def restore_copies(step: Location) -> list[Location]:
+def _mend_from_copies(step: Location) -> list[Location]:
     """Mends a step that lies on several hosts from its own other copies, and returns the files. It never raises."""
     try:
-        restored = step.store.restore_copies(step.path)
+        restored = step.store.restore_copies(step.path) or []
+    except DamagedError:
+        return []
     except CheckpointError as error:
         _log.warning("%s is not mended: %s", step, error)
         return []

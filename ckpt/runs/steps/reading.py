@@ -51,6 +51,8 @@ def _as_path(step: Location) -> PathLike:
 
 
 def _damage(step: Location, allow: Globals) -> str:
+    if step.store.restore_copies(step.path) is not None:
+        return ""  # each host has read its own disk, where this process would fetch the whole step from its peers
     problems = verify(_as_path(step), allow=allow.values()).problems
     return f"{problems[0].file} {problems[0].problem.rstrip('.')}." if problems else ""
 

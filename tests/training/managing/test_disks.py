@@ -125,7 +125,7 @@ def test_a_chain_of_deltas_loads_on_other_hosts_under_another_plan(tmp_path, cop
     assert load(roots)[0] == 4
 
 
-def _count_sent(roots, copies):
+def _count_sent(roots, step, options):
     sent = Counter()
     ask = GlooChannel.ask
 
@@ -136,19 +136,30 @@ def _count_sent(roots, copies):
             sent["largest"] = max(sent["largest"], len(answer))
         return answer
 
-    with mock.patch.object(GlooChannel, "ask", counting), manager_on(roots, copies=copies, memory="1MiB") as manager:
-        manager.save(1, state_at(1))
+    with mock.patch.object(GlooChannel, "ask", counting), manager_on(roots, memory="1MiB", **options) as manager:
+        manager.load(state_at(0))
+        manager.save(step, state_at(step))
     return sent
 
 
 @pytest.mark.parametrize("copies", [1, 3])
 def test_a_save_sends_each_byte_once_for_each_further_copy(tmp_path, copies):
     roots = roots_in(tmp_path)
-    sent = run(_count_sent, roots, copies)
+    sent = run(_count_sent, roots, 1, {"copies": copies})
     stored = {file.name: file.stat().st_size for root in roots for file in data_files(root)}
     assert sum(one[True] for one in sent) == (copies - 1) * sum(stored.values())
     assert max(one["largest"] for one in sent) <= 64 << 10
     assert copy_counts(roots, "step-1") == {copies}
+
+
+def test_pruning_has_each_host_check_its_own_copies(tmp_path):
+    roots = roots_in(tmp_path)
+    save(roots, [1, 2, 3], full_every=2)
+    flip_a_bit(data_files(roots[1], 3)[0])  # a second copy, which no load reads
+    sent = run(_count_sent, roots, 4, {"full_every": 2, "max_to_keep": 1})
+    stored = {file.name: file.stat().st_size for root in roots for file in data_files(root, 4)}
+    assert sum(one[True] for one in sent) == sum(stored.values()) + data_files(roots[1], 3)[0].stat().st_size
+    assert (names_in(roots[0]), copy_counts(roots, "step-3")) == (["step-3", "step-4"], {2})
 
 
 def cut_short(file):
@@ -257,8 +268,9 @@ def test_a_torchrec_job_that_is_preempted_goes_on_without_one_host(tmp_path, sav
     roots = roots_in(tmp_path, "abcd")
     step, truth = saved_by.run(_train_and_save, roots)[0]
     for spec, hosts, rank in [(saved_by, roots, 0), (jobs.Spec(2), [roots[3], roots[1]], 6)]:
-        found, values, own, _ = spec.run(_resume, hosts)[0]
+        found, values, own, bytes_from = spec.run(_resume, hosts)[0]
         assert (found, own) == (step, rank)
+        assert spec != saved_by or bytes_from["peer"] == 0, bytes_from
         jobs.assert_follows(values, truth)
 
 
