@@ -12,7 +12,7 @@ from ckpt.formats.base import Format, head_of
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.parts import join_parts
 from ckpt.formats.loose_files import LooseFiles, several_checkpoints
-from ckpt.formats.names import CLAIM, FAILED, REMOVING, is_leftover, is_scratch_beside
+from ckpt.formats.names import CLAIM, FAILED, JOINING, REMOVING, is_leftover, is_scratch_beside
 from ckpt.formats.safetensors.format import SAFETENSORS, refuse_lfs_pointer
 from ckpt.formats.safetensors.index import is_index
 from ckpt.formats.source import Source
@@ -122,6 +122,8 @@ def _read_marked(listing: FolderListing, allow: Globals) -> Source | None:
 def _read_unmarked(listing: FolderListing, allow: Globals) -> Source:
     folder = listing.location
     files = listing.without_overwriting_job(listing.files)
+    if any(name.startswith(JOINING) for name in files):
+        raise IncompleteError(f"{folder} lacks some hosts' parts, or a delta's parent. Run `ckpt sync` on each host.")
     if DCP.is_begun(files):
         return DCP.read(folder, allow)  # which says what is missing
     if dlrm_v3.is_step(listing):

@@ -131,6 +131,7 @@ def test_hosts_join_a_run_in_any_order(tmp_path, copies):
             sent += result.bytes
             is_whole = count + copies > HOSTS
             assert [step.complete for step in ckpt.ls(out).steps] == [is_whole] * 3
+            assert all("on each host" in step.problem for step in ckpt.ls(out).steps if not step.complete)
             assert len(result.waiting) == (0 if is_whole else 3)
             assert ckpt.sync(host, out).files == 0
         assert contents(out) == whole

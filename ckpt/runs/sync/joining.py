@@ -227,6 +227,7 @@ class Joiner:
             if damage:
                 advice = "The other files are sent. Run this on the other hosts too, which may have a sound copy."
                 failures[target.name] = DamagedError(f"{damage} {advice}")
+        result.waiting.sort()
         return failures
 
     def _is_whole(self, files: StoredFiles, target: Location) -> bool:
