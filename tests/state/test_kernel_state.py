@@ -24,14 +24,18 @@ KNOWN = {
     "given by the job or its plan": """
         D_offsets feature_dims hash_size_cumsum rows_per_table cache_hash_size_cumsum cache_index_table_map
         total_cache_hash_size cache_algorithm max_prefetch_depth prefetch_stream lxu_cache_locations_empty
-        optimizer_args gwd_lower_bound""",
+        optimizer_args gwd_lower_bound cache_assoc""",
     "the cache, which a save flushes and a load empties": """
         lxu_cache_weights lxu_cache_state lxu_state lxu_cache_locking_counter timestep timesteps_prefetched
         lxu_cache_locations_list""",
     "of one step": "lxu_cache_locations _indices _offsets _vbe_B_offsets _vbe_max_B _writeback_precomputed_index",
     "rows on their way to a stream's readers": """
         prefetched_info prefetched_info_list res_copy_done res_count res_identities res_indices res_runtime_meta
-        res_weights""",
+        res_weights res_enabled_feature_mask _res_D_offsets_cpu _res_all_features_device_placed
+        _res_all_features_enabled _res_cache_copy_done_token _res_compacted_rows _res_device_features
+        _res_drain_count_cpu _res_drain_counter _res_drain_event _res_hbm_copy_done _res_hbm_copy_done_token
+        _res_hbm_count_buf _res_hbm_dim _res_hbm_dims_equal _res_hbm_indices_buf _res_hbm_linear_mask
+        _res_hbm_weights_buf _res_num_features _res_rows_per_table_cpu _res_rows_seen _res_weights_offsets_cpu""",
     "for logs": """
         step debug_step bounds_check_warning cache_miss_counter table_wise_cache_miss uvm_cache_stats
         local_uvm_cache_stats last_reported_step last_reported_uvm_stats last_uvm_cache_print_state
