@@ -21,7 +21,7 @@ from ckpt.runs.steps.records import StepRecords
 from ckpt.runs.steps.run import Run, SavedStep
 from ckpt.storage.location import Location
 
-_PATIENCE_SECONDS = 2
+_PATIENCE_SECONDS = 1
 
 _log = logging.getLogger("ckpt")
 
@@ -71,6 +71,10 @@ class JobHistory:
         self._base = history.base(step)
         self._at_load = history
         self._partial = {one.location for one in partial}
+
+    def note_new_run(self, history: History) -> None:
+        """Remembers the look of a load that has found no step to go on from."""
+        self._at_load = history
 
     def begin_save(self, step: int, turn: AbstractContextManager[object] | None) -> NextSave:
         """Chooses a step's line and parent, and frees its name. `turn` keeps other pruning away meanwhile."""
@@ -147,7 +151,7 @@ class JobHistory:
 
         if numbers:
             message = f"The run goes on with step {step}, and abandons {some(numbers, 5)}. `ckpt rollback` undoes that."
-            if self._at_load:
+            if self._at_load and base:
                 _log.warning("%s", message)
             else:  # the job has not asked for an earlier step, so this may be a mistake
                 warnings.append(message)

@@ -49,6 +49,7 @@ class Round:
         chosen: the steps that the destination's retention keeps.
         needed: those with their ancestors, in the order in which they are sent.
         settled: the finished steps of the source of which the destination needs nothing more.
+        abandoned: the steps of the source that are off the current line, as both roots together have it.
     """
 
     result: SyncResult
@@ -56,6 +57,7 @@ class Round:
     chosen: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)
     settled: set[str] = field(default_factory=set)
+    abandoned: set[str] = field(default_factory=set)
 
     def raise_failures(self) -> None:
         errors = list(self.failures.values())
@@ -176,6 +178,7 @@ class Syncer:
         this.needed = [name for name in with_ancestors(self._source, this.chosen) if not self._is_moved_copy(name)]
         needed = set(this.needed)
         this.settled = opened - needed
+        this.abandoned = {step.name for step in history.abandoned(self._source)}
         self._find_rotten_copies(this.needed)
         self._equal = {name: looks for name, looks in self._equal.items() if name in needed}
         if not self._options.dry_run:

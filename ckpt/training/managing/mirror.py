@@ -155,7 +155,17 @@ class Mirror:
                 raise error
         for name, error in damaged.items():
             _warn(f"{name} is damaged, and is not in the mirror: {error}")
+        if current in self._saved and current in sent.abandoned:
+            self._require_abandoned_here(current)
         return sent
+
+    def _require_abandoned_here(self, name: str) -> None:
+        """The job may have gone back itself. Otherwise it has not seen the mirror's line, and would upload nothing."""
+        if not History([Run(self._root, [self._pattern])], self._allow).is_abandoned(self._root / name):
+            raise CheckpointError(
+                f"{name} is not uploaded, since {self._mirror} holds another run, or has gone on from another step. "
+                f"To keep this job's steps, `ckpt sync` them from {self._root} to another mirror."
+            )
 
     def _prune_root(self) -> None:
         if self._retention.keep is None:

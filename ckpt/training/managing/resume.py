@@ -44,6 +44,8 @@ def resume(
         for message in messages:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
         if found is None:
+            for search in searches:
+                job.note_new_run(search.history)
             return None
         copy = roots[found.root] / found.name
         try:

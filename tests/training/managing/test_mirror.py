@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import ckpt
+from ckpt.runs.lines import forking
 from ckpt.runs.sync import copier, rounds
+from ckpt.storage.local import LocalStore
 from ckpt.training.managing.backlog import MAX_WAITING
 from ckpt.training.managing.mirror import Mirror
 from tests.runs.test_converging import state_at, train
@@ -205,6 +207,39 @@ def test_an_absent_mirror_gets_the_newest_steps_when_it_is_back(tmp_path):
         mirror.unlink()
         manager.save(13, state_at(13))
     assert numbers(mirror)[-3:] == [10, 12, 13] and numbers(root) == [13]
+
+
+def test_the_first_save_after_a_load_does_not_wait_for_a_silent_mirror(tmp_path, monkeypatch):
+    root, mirror = tmp_path / "run", tmp_path / "mirror"
+    may_answer, listing = threading.Event(), LocalStore.list
+
+    def silent(store, path):
+        assert not path.startswith(str(mirror)) or may_answer.wait(60)
+        return listing(store, path)
+
+    with ckpt.CheckpointManager(root, mirror=mirror, max_to_keep=1) as manager:
+        manager.load(state_at(0))
+        monkeypatch.setattr(forking, "_PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr(LocalStore, "list", silent)
+        for step in (1, 2):
+            manager.save(step, state_at(step))
+        may_answer.set()
+    assert_resumes(mirror, 2)
+
+
+def test_a_job_that_the_mirror_has_left_behind_is_told(tmp_path):
+    root, mirror = tmp_path / "run", tmp_path / "mirror"
+    manager = ckpt.CheckpointManager(root, mirror=mirror)
+    for step in (1, 2):
+        manager.save(step, state_at(step))
+    manager.wait()
+    ckpt.rollback(mirror, to=1)
+    with (
+        pytest.warns(ckpt.CheckpointWarning, match="step-3 is not uploaded"),
+        pytest.raises(ckpt.CheckpointError, match="gone on from another step"),
+        manager,
+    ):
+        manager.save(3, state_at(3))
 
 
 @pytest.mark.parametrize(
