@@ -29,6 +29,7 @@ from ckpt.runs.steps.records import StepRecords
 from ckpt.runs.steps.run import Run, with_ancestors
 from ckpt.storage.location import Location
 from ckpt.training.runner import Runner
+from ckpt.training.saving.request import SaveRequest
 
 
 class HostDisks:
@@ -79,6 +80,7 @@ class HostDisks:
         """Finds the hosts and connects them, unless that is done. Every rank must call it."""
         if self._peers and runner.is_current(self._peers.channel):
             return
+        runner.run_with_team(lambda team: team.gather_and_broadcast(lambda: self._copies, _require_equal))
         hosts = runner.run_with_team(partial(find_hosts, self._disk.root))
         shown_root = runner.run_on_rank0(lambda: self._disk.root.path)
         channel = runner.channel()
@@ -115,6 +117,13 @@ class HostDisks:
 
     def new_step(self, name: str, detours: Detours) -> NewStep:
         return NewStep(name=name, own_root=self._disk.root, detours=detours, peers=self.store.peers)
+
+    def mend_parent(self, runner: Runner, request: SaveRequest) -> bool:
+        """Returns whether it has replaced damaged copies of a delta's parent. Every rank must call it."""
+        parent = request.parent
+        if not isinstance(parent, Location):
+            return False
+        return bool(runner.run_on_rank0(partial(self.store.restore_copies, parent.path)))
 
     def after_commit(self, retention: Retention, turn: AbstractContextManager[object]) -> None:
         """Runs on rank 0, after the prune. It only warns of a failure, since the step is saved."""
@@ -189,6 +198,11 @@ class HostDisks:
             self.store.peers.channel.ask(0, Replenish(folders))
         except CheckpointError as error:
             _warn(f"Some files of older steps are on too few hosts, and will be copied after the next save: {error}")
+
+
+def _require_equal(copies: list[int]) -> None:
+    if len(set(copies)) > 1:
+        raise UsageError(f"The ranks give copies={min(copies)} and copies={max(copies)}. Give all the same number.")
 
 
 def _warn(message: str) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, CheckpointWarning, UsageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, UsageError
 from ckpt.engine.ranks.hosts import require_shared
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
@@ -39,6 +39,8 @@ from ckpt.training.report import Report
 from ckpt.training.runner import DEFAULT_TIMEOUT, Participants, Runner
 from ckpt.training.saving.request import SaveOptions, SaveRequest
 from ckpt.transforms.keys.renaming import Renames
+
+T = TypeVar("T")
 
 
 class CheckpointManager:
@@ -178,7 +180,7 @@ class CheckpointManager:
 
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None) -> Report:
         """Saves `state` as the step's folder, and then prunes. `metrics` are numbers for `keep_best` and `ckpt ls`."""
-        report = self._runner.save(self._prepare_save(step, state, metrics))
+        report = self._run_save(self._runner.save, self._prepare_save(step, state, metrics))
         if self._disks:
             self._disks.remember_steps(self._runner)
         self._schedule.note_stored(step)
@@ -188,7 +190,7 @@ class CheckpointManager:
         self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None
     ) -> Future[Report]:
         """Does what `save` does, but returns as soon as the state is copied."""
-        pending = self._runner.async_save(self._prepare_save(step, state, metrics))
+        pending = self._run_save(self._runner.async_save, self._prepare_save(step, state, metrics))
         self._schedule.note_stored(step)
         return pending
 
@@ -312,6 +314,15 @@ class CheckpointManager:
             keeps_hashes=self._full_every > 1,
             on_hosts=self._disks.new_step(name, detours) if self._disks else None,
         )
+
+    def _run_save(self, run: Callable[[SaveRequest], T], request: SaveRequest) -> T:
+        """A delta may read a copy of its parent that the load has not. If that is damaged, it is replaced."""
+        try:
+            return run(request)
+        except DamagedError:
+            if not (self._disks and self._disks.mend_parent(self._runner, request)):
+                raise
+        return run(request)
 
     def _begin_save(self, step: int) -> tuple[NextSave, Detours]:
         """Runs on rank 0, while training stands still."""

@@ -178,6 +178,31 @@ def test_damaged_copies_are_read_around_and_replaced(tmp_path, damage):
     assert not list(tmp_path.rglob(".ckpt-failed"))
 
 
+def _damage_after_the_load(roots):
+    with manager_on(roots, full_every=2) as manager:
+        manager.load(state_at(0))
+        if dist.get_rank() == 1:
+            flip_a_bit(next(file for file in data_files(roots[1]) if file.name.startswith("__1_")))
+        manager.async_save(2, state_at(2))
+
+
+def test_a_delta_is_saved_although_a_copy_of_its_parent_is_damaged(tmp_path):
+    roots = roots_in(tmp_path, "ab")
+    save(roots, [1])
+    run(_damage_after_the_load, roots)
+    assert sum(file.stat().st_size for file in data_files(roots[0], 2)) < TABLE_BYTES / 2
+    assert (copy_counts(roots, "step-1"), load(roots)[0]) == ({2}, 2)
+
+
+def _give_own_number(roots):
+    with pytest.raises(UsageError, match="copies=1 and copies=2"):
+        ckpt.CheckpointManager(own_root(roots), copies=1 + dist.get_rank())
+
+
+def test_ranks_must_agree_on_the_number_of_copies(tmp_path):
+    run(_give_own_number, roots_in(tmp_path, "ab"))
+
+
 def remove(file):
     file.unlink()
 
