@@ -1,7 +1,7 @@
 """`update_model`: brings a served model to another checkpoint, in place."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ def update_model(
     model: nn.Module,
     path: PathLike,
     *,
+    lock: AbstractContextManager[object] | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
     allow: Allow = (),
@@ -31,11 +32,12 @@ def update_model(
     """Gives a served model the values that a fresh `load_model` of this checkpoint would.
 
     If a chain of deltas leads there from the save that the model holds, it reads only those. Otherwise it reads
-    everything twice: to check it, and to load it. The model must not be called meanwhile.
+    everything twice: to check it, and to load it.
 
     Args:
         model: What `load_model` has returned. It keeps its plan, its devices and the bits of its tables.
         path: An export, or a training checkpoint.
+        lock: What requests hold while they call the model. Without one, the model must not be called meanwhile.
         memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
         workers: The number of threads.
         allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
@@ -52,7 +54,7 @@ def update_model(
     resources = Resources.of(memory, workers).between(checkpoint.location)
     modules = {name: quantized_in(model.get_submodule(name)) for name in served.keys}
 
-    with _without_tables(model, served.remainders) as dense_part:
+    with nullcontext() if lock is None else lock, _without_tables(model, served.remainders) as dense_part:
         with resources.context() as context:
             contents = contents_for(
                 checkpoint,
