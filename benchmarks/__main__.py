@@ -35,6 +35,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "gpu": live.gpu,
     "deltas": live.deltas,
     "deltas_s3": live.deltas_s3,
+    "update": live.update,
     "hosts": hosts.hosts,
 }
 

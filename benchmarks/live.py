@@ -77,3 +77,14 @@ def deltas_s3(bench: Bench) -> None:
     bench.target(
         "a delta's time, times a whole save's", got["delta save"].seconds / got["whole save"].seconds, at_most=0.2
     )
+
+
+def update(bench: Bench) -> None:
+    """`update_model` with 1% of 2 GiB changed, while a thread sends requests."""
+    seconds = json.loads(run(script("update_job", bench.folder, bench.repeats)).output.splitlines()[-1])
+    for name, value in seconds.items():
+        bench.note(f"{name}, ms", value * 1000)
+    for kind in ("delta", "whole"):
+        lock = seconds[f"{kind}: the lock"]
+        bench.target(f"{kind}: the update's time, times the lock's", seconds[f"{kind}: the update"] / lock, at_least=10)
+        bench.target(f"{kind}: load_model's time, times the lock's", seconds["load_model"] / lock, at_least=50)

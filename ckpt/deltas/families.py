@@ -41,7 +41,8 @@ def families_of(
 ) -> list[Family]:
     """Returns the families of the keys that may be stored by rows.
 
-    A table's weight heads a family with all its state that lines up with it. Any other tensor is a family by itself.
+    A table's weight heads a family with all its state that lines up with it. Scales and biases that do not, since
+    they are stored in one piece, are a family together. Any other tensor is a family by itself.
     Which rows are paired decides how small the delta is, and never whether it is right.
 
     Args:
@@ -58,11 +59,12 @@ def families_of(
 
     families = []
     for table in catalog.tables.values():
-        if table.key in shards and _has_fitting_rows(catalog.tensor(table.key), shards[table.key]):
-            outline = _outline(shards[table.key], by_rank)
-            keys = [key for key in catalog.row_keys(table) if key in shards]
-            keys = [key for key in keys if _outline(shards[key], by_rank) == outline]
-            families.append(_family(catalog, {key: shards.pop(key) for key in keys}))
+        for candidates in (catalog.row_keys(table), table.scales):
+            head = next(iter(candidates), None)
+            if head in shards and _has_fitting_rows(catalog.tensor(head), shards[head]):
+                outline = _outline(shards[head], by_rank)
+                keys = [key for key in candidates if key in shards and _outline(shards[key], by_rank) == outline]
+                families.append(_family(catalog, {key: shards.pop(key) for key in keys}))
     for key, own in shards.items():
         tensor = catalog.tensor(key)
         if tensor.nbytes >= _MIN_BYTES and _has_fitting_rows(tensor, own, _MIN_ROW_BYTES):

@@ -172,6 +172,19 @@ class LiveTensor(LazyTensor):
         with working_on(shard, box) as tensor:
             as_torch(out).copy_(as_integers(tensor)[torch.from_numpy(rows).to(tensor.device)].view(tensor.dtype))
 
+    def get(self, box: Box, rows: Array, out: Array) -> None:
+        """Fills `out` with what `put` would overwrite."""
+        for part, shard, array in self._under(box):
+            start, stop = np.searchsorted(rows, [part.rows.start, part.rows.stop]).tolist()
+            own_rows = rows[start:stop] - part.offsets[0]
+            own_out = out[(slice(start, stop), *part.within(box)[1:])]
+            if array is not None:
+                own_out[...] = array[own_rows]
+            elif start < stop:
+                with working_on(shard, part) as tensor:
+                    taken = as_integers(tensor)[torch.from_numpy(own_rows).to(tensor.device)]
+                    as_torch(own_out).copy_(taken.view(tensor.dtype))
+
     def put(self, box: Box, rows: Array, values: Array) -> None:
         """Fills some whole rows of a box, as far as they are local. They are global, and ascend."""
         for part, shard, array in self._under(box):

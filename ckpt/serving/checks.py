@@ -9,8 +9,6 @@ from ckpt.core.reading.context import Context
 from ckpt.live.tensors import LiveTensor
 from ckpt.storage.location import Location
 from ckpt.tables.classify import is_running_statistic
-from ckpt.tables.table import Table
-from ckpt.transforms.rows.quantize import require_quantizable
 
 
 def weights_of(model: nn.Module) -> list[str]:
@@ -25,36 +23,18 @@ def require_finite(key: str, location: Location, values: Array) -> None:
 
 
 class FiniteTarget:
-    """Checks values on their way to a target. Without a target, they are only read."""
+    """Checks values on their way to a target."""
 
     is_on_device = False
 
-    def __init__(self, key: str, location: Location, target: LiveTensor | None, *, must_be_finite: bool) -> None:
+    def __init__(self, key: str, location: Location, target: LiveTensor) -> None:
         self._key = key
         self._location = location
         self._target = target
-        self._must_be_finite = must_be_finite
 
     def view(self, box: Box) -> None:
         return None
 
     def write(self, box: Box, values: Array, context: Context) -> None:
-        if self._must_be_finite:
-            require_finite(self._key, self._location, values)
-        if self._target is not None:
-            self._target.write(box, values, context)
-
-
-class QuantizableRows:
-    """A target that keeps nothing, and refuses the rows of a float table that quantizing it would."""
-
-    is_on_device = False
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-
-    def view(self, box: Box) -> None:
-        return None
-
-    def write(self, box: Box, values: Array, context: Context) -> None:
-        require_quantizable(self._table, values, box.rows)
+        require_finite(self._key, self._location, values)
+        self._target.write(box, values, context)

@@ -32,6 +32,7 @@ class ModelContents:
         values: The entries that are not tensors, such as a module's extra state.
         bits: The bits of each table, by the key of its weight.
         notes: What is not exact about them.
+        unused: The keys under the prefix that the model does not take.
         floats: The tables that are quantized on the way and keep their rows, by the key of their weight.
         saved_keys: The checkpoint's key for each tensor that is taken from it row for row, `floats` included.
     """
@@ -40,6 +41,7 @@ class ModelContents:
     values: Mapping[str, Value]
     bits: Mapping[str, int]
     notes: list[Note]
+    unused: list[str]
     floats: Mapping[str, Table]
     saved_keys: Mapping[str, str]
 
@@ -124,6 +126,7 @@ def contents_for(
         values=values,
         bits={key.removeprefix(prefix): count for key, count in bits.items()},
         notes=[*table_notes, *notes, *adapted.notes, *copy_notes],
+        unused=stray,
         floats=floats,
         saved_keys=saved_keys,
     )

@@ -1,17 +1,16 @@
 """Fills a served model's tensors: whole, or only with the rows that have changed since the save that it holds."""
 
-import threading
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, tiles_exactly
 from ckpt.core.errors import CheckpointWarning, UsageError
+from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.deltas.bands import GroupBand, Work, bands_of, run_on_bands
 from ckpt.deltas.families import GroupMember
@@ -27,7 +26,7 @@ from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, live_fill, resources_for
 from ckpt.live.values import decode
-from ckpt.serving.checks import FiniteTarget, QuantizableRows, require_finite, weights_of
+from ckpt.serving.checks import FiniteTarget, require_finite
 from ckpt.serving.contents import ModelContents
 from ckpt.serving.served import ChangesToApply
 from ckpt.state.compat.inference import quantized_shards
@@ -51,6 +50,7 @@ class Filler:
     """Fills tensors from one checkpoint, and checks what it reads.
 
     Args:
+        weights: The keys of the dense tensors that must be finite.
         changes: The way from the save that the tensors hold to this one. Without it, they are read whole.
     """
 
@@ -59,6 +59,8 @@ class Filler:
         checkpoint: Checkpoint,
         contents: ModelContents,
         resources: Resources,
+        *,
+        weights: Iterable[str],
         changes: ChangesToApply | None = None,
     ) -> None:
         self._checkpoint = checkpoint
@@ -67,60 +69,26 @@ class Filler:
         self._changes = changes or ChangesToApply()
         self._notes = list(contents.notes)
         self._finite_keys = {key + suffix for key in contents.bits for suffix in (QSCALE, QBIAS)}
-        self._checked_rows: dict[GroupBand, list[_ChangedRows]] = {}
+        self._finite_keys.update(weights)
 
-    def check(self, model: nn.Module, targets: Mapping[str, LiveTensor]) -> None:
-        """Reads all that `fill_dense` and `fill` will, and raises what they would, without changing anything.
-
-        Changed rows are kept for `fill`, as far as half of the memory holds them.
-        """
-        self._finite_keys.update(weights_of(model))
-        for value in self._contents.values.values():
-            decode(value, self._checkpoint.allow)
-        patched = self._patched([*model.state_dict(), *targets])
-        fills = []
-        for key in self._whole_keys(self._contents.tensors, patched):
-            table = self._contents.floats.get(key)
-            if table:  # its range shows that it can be quantized, which is far less work than doing it
-                source = self._checkpoint.catalog.tensor(table.key)
-                fills.append(Fill(source, QuantizableRows(table), [Box.whole(source.shape)]))
-            elif key.removesuffix(QSCALE).removesuffix(QBIAS) not in self._contents.floats:
-                fills.append(self._checked_fill(key, target=None))
-        room = self._resources.memory // 2
-        lock = threading.Lock()
-
-        def check_band(band: GroupBand, context: Context) -> None:
-            nonlocal room
-            changes = list(self._changed_rows(band, patched, context))
-            with lock:
-                room -= sum(change.rows.nbytes + change.values.nbytes for change in changes)
-                if room >= 0:
-                    self._checked_rows[band] = changes
-
-        self._run(fills, check_band, patched, self._resources)
-        self._checkpoint.files.check_unchanged(side_files=False)
-
-    def fill_dense(self, model: nn.Module) -> None:
-        """Loads a model that has no tables in it."""
-        self._finite_keys.update(weights_of(model))
-        dense = model.state_dict()
-        self.fill({key: LiveTensor.of(key, value) for key, value in dense.items() if isinstance(value, torch.Tensor)})
-        values = {key: decode(value, self._checkpoint.allow) for key, value in self._contents.values.items()}
-        model.load_state_dict({**dense, **values})
+    def values(self) -> dict[str, Any]:
+        """Returns the entries that are not tensors."""
+        return {key: decode(value, self._checkpoint.allow) for key, value in self._contents.values.items()}
 
     def fill(self, targets: Mapping[str, LiveTensor]) -> None:
         """Returns once the devices have the values."""
         patched = self._patched(targets)
         fills = []
         for key in self._whole_keys(targets, patched):
+            source = self._contents.tensors[key]
+            target = targets[key]
             if key in self._finite_keys:
-                fills.append(self._checked_fill(key, targets[key]))
+                fills.append(Fill(source, FiniteTarget(key, self._checkpoint.location, target), target.boxes))
             else:
-                fills.append(live_fill(self._contents.tensors[key], targets[key]))
+                fills.append(live_fill(source, target))
 
         def update(band: GroupBand, context: Context) -> None:
-            checked = self._checked_rows.pop(band, None)
-            for key, rows, values in self._changed_rows(band, patched, context) if checked is None else checked:
+            for key, rows, values in self._changed_rows(band, patched, context):
                 targets[key].put(Box.whole(targets[key].shape), rows, values)
 
         devices = devices_of(targets.values())
@@ -139,11 +107,6 @@ class Filler:
         with resources.context() as context:
             settle(receipts, self._checkpoint.source.stored_tensors(), context)
         return receipts
-
-    def _checked_fill(self, key: str, target: LiveTensor | None) -> Fill:
-        source = self._contents.tensors[key]
-        checked = FiniteTarget(key, self._checkpoint.location, target, must_be_finite=key in self._finite_keys)
-        return Fill(source, checked, [Box.whole(source.shape)] if target is None else target.boxes)
 
     def _whole_keys(self, keys: Collection[str], patched: Mapping[str, Patched]) -> list[str]:
         """Returns those of the keys that are not updated by rows, in the checkpoint's order."""
@@ -176,12 +139,13 @@ class Filler:
             for suffix, part in parts.items():
                 yield _ChangedRows(key + suffix, rows, part)
 
-    def finish(self) -> None:
-        """Refuses a checkpoint that was saved again meanwhile, and warns of what was not exact."""
+    def finish(self) -> list[Note]:
+        """Refuses a checkpoint that was saved again meanwhile. Returns what was not exact, and warns of it."""
         self._checkpoint.files.check_unchanged(side_files=False)
         for note in self._notes:
             if note.kind in _WARNED_OF:
                 warnings.warn(str(note), CheckpointWarning, stacklevel=_CALLER)
+        return self._notes
 
 
 class _Repeated(LiveTensor):
@@ -193,6 +157,11 @@ class _Repeated(LiveTensor):
 
     def view(self, box: Box) -> Array | None:
         return None
+
+
+def dense_targets(state_dict: Mapping[str, Any]) -> dict[str, LiveTensor]:
+    """Returns the memory of the tensors in a state dict that has no tables."""
+    return {key: LiveTensor.of(key, value) for key, value in state_dict.items() if isinstance(value, torch.Tensor)}
 
 
 def table_targets(keys: Mapping[str, str], module: Any, contents: ModelContents) -> dict[str, LiveTensor]:

@@ -12,11 +12,12 @@ from ckpt.core.errors import UsageError
 from ckpt.core.text import Overrides
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
+from ckpt.serving.checks import weights_of
 from ckpt.serving.collections import child_path, collections_of
 from ckpt.serving.contents import contents_for
-from ckpt.serving.filling import Filler, table_targets
+from ckpt.serving.filling import Filler, dense_targets, table_targets
 from ckpt.serving.placement import ModelPlacement
-from ckpt.serving.served import ATTRIBUTE, Served, replaced
+from ckpt.serving.served import ATTRIBUTE, HeldSave, Served, replaced
 from ckpt.state.compat.inference import materialize
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
@@ -76,8 +77,9 @@ def load_model(
         )
 
     # The dense part comes first, because sharding copies the feature processors.
-    filler = Filler(checkpoint, contents, resources)
-    filler.fill_dense(model)
+    filler = Filler(checkpoint, contents, resources, weights=weights_of(model))
+    filler.fill(dense_targets(dense))
+    model.load_state_dict({**dense, **filler.values()})
 
     modules = {}
     targets = {}
@@ -91,8 +93,7 @@ def load_model(
 
     model = replaced(model, modules).eval().requires_grad_(False)
     keys = {collection.path: collection.keys for collection in collections}
-    record = Served(remainders, keys, configs, dict(contents.bits), prefix, strict)
-    record.note_contents(checkpoint, contents)
+    record = Served(remainders, keys, configs, dict(contents.bits), prefix, strict, HeldSave.of(checkpoint, contents))
     setattr(model, ATTRIBUTE, record)
     return model
 

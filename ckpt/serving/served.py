@@ -9,6 +9,7 @@ from torch import nn
 from ckpt.checkpoint.identity import content_id
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.formats.safetensors.format import SAFETENSORS
+from ckpt.serving.collections import quantized_in
 from ckpt.serving.contents import ModelContents
 
 ATTRIBUTE = "_ckpt_served"
@@ -19,6 +20,13 @@ class HeldSave(NamedTuple):
 
     id: str
     saved_keys: Mapping[str, str]
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, contents: ModelContents) -> "HeldSave | None":
+        """Returns None if naming the save would mean reading it all again."""
+        if checkpoint.source.format == SAFETENSORS.name:  # which has no checksums
+            return None
+        return HeldSave(content_id(checkpoint.source), contents.saved_keys)
 
 
 class ChangesToApply(NamedTuple):
@@ -49,10 +57,9 @@ class Served:
     strict: bool
     held: HeldSave | None = None
 
-    def note_contents(self, checkpoint: Checkpoint, contents: ModelContents) -> None:
-        """Records that the model now holds this checkpoint, unless naming that would mean reading it all again."""
-        if checkpoint.source.format != SAFETENSORS.name:  # which has no checksums
-            self.held = HeldSave(content_id(checkpoint.source), contents.saved_keys)
+    def quantized_modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Returns the model's quantized module for the path of each collection."""
+        return {path: quantized_in(model.get_submodule(path)) for path in self.keys}
 
     def changes_to(self, checkpoint: Checkpoint, contents: ModelContents) -> ChangesToApply:
         """Returns the way from the held save to this one. It has no keys if no chain of deltas leads there."""

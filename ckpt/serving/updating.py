@@ -1,21 +1,30 @@
-"""`update_model`: brings a served model to another checkpoint, in place."""
+"""`update_model`: brings a served model to another checkpoint, in place, while it answers requests."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+import time
+import weakref
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
 
 from ckpt.checkpoint.opened import Checkpoint
-from ckpt.core.errors import CheckpointError, UsageError
+from ckpt.core.errors import UsageError
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
-from ckpt.serving.collections import quantized_in
+from ckpt.serving.checks import weights_of
 from ckpt.serving.contents import contents_for
-from ckpt.serving.filling import Filler, table_targets
-from ckpt.serving.served import ATTRIBUTE, Served, replaced
-from ckpt.state.compat.inference import empty_caches, processor_copies
+from ckpt.serving.filling import Filler, dense_targets, table_targets
+from ckpt.serving.served import ATTRIBUTE, HeldSave, Served
+from ckpt.serving.staging import StagedTensor
+from ckpt.serving.switching import Switch
+from ckpt.state.compat.inference import view_with
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.training.report import Report
+
+# An update keeps only what differs from the model, so no other may change the model meanwhile. These locks are not
+# kept in the models, which could then not be copied.
+_TURNS: weakref.WeakKeyDictionary[nn.Module, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -28,75 +37,62 @@ def update_model(
     workers: int | None = None,
     allow: Allow = (),
     storage_options: StorageOptions = None,
-) -> None:
+) -> Report:
     """Gives a served model the values that a fresh `load_model` of this checkpoint would.
 
-    If a chain of deltas leads there from the save that the model holds, it reads only those. Otherwise it reads
-    everything twice: to check it, and to load it.
+    It reads, checks and quantizes first, and keeps the rows that have changed. Then it takes the lock, once, and puts
+    them in. If a chain of deltas leads there from the save that the model holds, it reads only those.
 
     Args:
         model: What `load_model` has returned. It keeps its plan, its devices and the bits of its tables.
         path: An export, or a training checkpoint.
-        lock: What requests hold while they call the model. Without one, the model must not be called meanwhile.
-        memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
+        lock: Any context manager that keeps requests out. Without one, the model must not be called meanwhile.
+        memory: The most memory to use for buffers, in bytes or as text such as "2GiB". The changed rows come on top.
         workers: The number of threads.
         allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
         storage_options: Passed on to fsspec.
 
     Raises:
-        CheckpointError: If the checkpoint does not fit the model, is damaged or holds NaN. The model is then
-            unchanged. If the storage fails after that check, the message says that the model is partly updated.
+        CheckpointError: If the checkpoint does not fit the model, is damaged or holds NaN. After this or any other
+            failure, the model is as it was.
     """
+    started = time.perf_counter()
     served: Served | None = getattr(model, ATTRIBUTE, None)
     if served is None:
         raise UsageError(f"This {type(model).__name__} is not a model that load_model has returned. Give that one.")
     checkpoint = Checkpoint(locate(path, storage_options), allow)
     resources = Resources.of(memory, workers).between(checkpoint.location)
-    modules = {name: quantized_in(model.get_submodule(name)) for name in served.keys}
 
-    with nullcontext() if lock is None else lock, _without_tables(model, served.remainders) as dense_part:
-        with resources.context() as context:
-            contents = contents_for(
-                checkpoint,
-                dense_part.state_dict(),
-                served.configs,
-                context,
-                prefix=served.prefix,
-                quantize=(),
-                strict=served.strict,
-                built_bits=served.bits,
-            )
-        targets = {}
-        for name, module in modules.items():
+    with _TURNS.setdefault(model, threading.Lock()), resources.context() as context:
+        dense_part = view_with(model, served.remainders)
+        dense = dense_part.state_dict()
+        contents = contents_for(
+            checkpoint,
+            dense,
+            served.configs,
+            context,
+            prefix=served.prefix,
+            quantize=(),
+            strict=served.strict,
+            built_bits=served.bits,
+        )
+        targets = dense_targets(dense)
+        for name, module in served.quantized_modules(model).items():
             targets.update(table_targets(served.keys[name], module, contents))
-        filler = Filler(checkpoint, contents, resources, served.changes_to(checkpoint, contents))
-        filler.check(dense_part, targets)
-        for module in modules.values():
-            empty_caches(module)
-        served.held = None
-        try:
-            filler.fill_dense(dense_part)
-            for name, module in modules.items():
-                _copy_processors(served.remainders[name], module)
-            filler.fill(targets)
-            filler.finish()
-        except CheckpointError as error:
-            raise type(error)(f"{error} The model is partly updated: update it again before it serves.") from error
-    served.note_contents(checkpoint, contents)
+        staged = {key: StagedTensor(target) for key, target in targets.items()}
 
+        changes = served.changes_to(checkpoint, contents)
+        filler = Filler(checkpoint, contents, resources, weights=weights_of(dense_part), changes=changes)
+        values = filler.values()
+        filler.fill(staged)
+        held = HeldSave.of(checkpoint, contents)
+        notes = filler.finish()
+        patches = [patch for tensor in staged.values() for patch in tensor.take_patches()]
+        switch = Switch(model, served, dense=dense, values=values, patches=patches, held=held)
 
-@contextmanager
-def _without_tables(model: nn.Module, remainders: Mapping[str, nn.Module]) -> Iterator[nn.Module]:
-    """Lends the model as it was when `load_model` filled its dense part, so that the same keys and hooks apply."""
-    modules = {path: model.get_submodule(path) for path in remainders}
-    try:
-        yield replaced(model, remainders)
-    finally:
-        replaced(model, modules)
-
-
-def _copy_processors(remainder: nn.Module, module: nn.Module) -> None:
-    """A sharded collection has a copy of its feature processors for each rank."""
-    values = remainder.state_dict().values()
-    for processor in processor_copies(module):
-        processor.load_state_dict(dict(zip(processor.state_dict(), values, strict=True)))
+        with nullcontext() if lock is None else lock:
+            locked = time.perf_counter()
+            switch.apply(context)
+            pause_seconds = time.perf_counter() - locked
+    seconds = time.perf_counter() - started
+    return Report(str(checkpoint.location), notes, unused=contents.unused, seconds=seconds, pause_seconds=pause_seconds)

@@ -1,4 +1,4 @@
-"""What `save` and `load` return. Every rank gets the same."""
+"""What `save`, `load` and `update_model` return. Every rank gets the same."""
 
 import warnings
 from collections.abc import Iterable
@@ -20,6 +20,8 @@ class Report:
         left_out: the keys of the state that keep their values because of `include` and `exclude`.
         bytes_from: after a manager's load, the data that all ranks together have read from the root on their own
             "disk", from a "peer", and from the "mirror".
+        seconds: after `update_model`, how long it took.
+        pause_seconds: the part of that for which it held the lock, or would have.
     """
 
     path: str
@@ -28,6 +30,8 @@ class Report:
     unused: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     bytes_from: dict[str, int] = field(default_factory=dict)
+    seconds: float | None = field(default=None, compare=False)
+    pause_seconds: float | None = field(default=None, compare=False)
 
     @property
     def cast(self) -> list[str]:

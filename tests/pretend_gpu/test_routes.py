@@ -1,5 +1,6 @@
 """Every live route on the pretend GPU, and planted faults that it must catch."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -201,10 +202,24 @@ def test_a_served_model_is_updated(tmp_path, is_delta):
     model.sparse.embedding_bags["user"].weight.data[7] += 1
     ckpt.save(tmp_path / "1", {"model": model}, parent=tmp_path / "0" if is_delta else None)
     served, fresh = (ckpt.serving.load_model(new_model("meta"), tmp_path / name, device="cpu") for name in "01")
-    with PretendGpu() as gpu:
-        gpu.adopt([kernel.weights_host for kernel in served.sparse._emb_modules])
-        ckpt.serving.update_model(served, tmp_path / "1")
+    (kernel,) = served.sparse._emb_modules
+    old = kernel.weights_host.clone()
+    seen = torch.empty_like(old)
+    gpu = PretendGpu()
+
+    @contextmanager
+    def lock():
+        """The last request has left a kernel running, and the next must find nothing still queued."""
+        assert not gpu.calls["index_put_"]
+        gpu.launch(lambda: seen.copy_(kernel.weights_host))
+        yield
+        gpu.assert_left_in_order()
+
+    with gpu:
+        gpu.adopt([kernel.weights_host, seen])
+        ckpt.serving.update_model(served, tmp_path / "1", lock=lock())
     gpu.assert_left_in_order()
-    assert gpu.calls["index_put_" if is_delta else "copy_"]
+    assert gpu.calls["index_put_"]
+    assert torch.equal(seen, old)
     ids = KeyedJaggedTensor(["user"], torch.arange(500), lengths=torch.ones(500, dtype=torch.int32))
     assert torch.equal(served.sparse(ids).values(), fresh.sparse(ids).values())

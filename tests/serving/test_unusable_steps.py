@@ -29,9 +29,8 @@ def serve(path):
 
 def assert_refused(served, path, words):
     before = copy.deepcopy(served.state_dict())
-    with pytest.raises(ckpt.CheckpointError, match=words) as caught:
+    with pytest.raises(ckpt.CheckpointError, match=words):
         ckpt.serving.update_model(served, path)
-    assert "partly" not in str(caught.value)
     torch.testing.assert_close(served.state_dict(), before, rtol=0, atol=0)
     with pytest.raises(ckpt.CheckpointError, match=words):
         serve(path)

@@ -1,6 +1,6 @@
 """TorchRec's quantized inference modules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -29,6 +29,21 @@ def materialize(model: nn.Module, device: torch.device) -> None:
     """Moves a model to a device, as `to_empty` does for meta tensors and as `to` does for the rest."""
     require_attributes(model, "_apply", feature="Serving", library="torch")
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+
+def view_with(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Module:
+    """Returns the model as it would be with other modules at these paths. It shares all else, and changes nothing."""
+    if not modules or "" in modules:
+        return modules.get("", model)
+    require_attributes(model, "_modules", feature="Updating a served model", library="torch")
+    children = dict(model._modules)
+    for name, child in children.items():
+        below = {path.partition(".")[2]: module for path, module in modules.items() if path.partition(".")[0] == name}
+        if child is not None:
+            children[name] = view_with(child, below)
+    view = object.__new__(type(model))  # `copy.copy` would run the class's own pickling, which may refuse
+    vars(view).update(vars(model), _modules=children)
+    return view
 
 
 def quantized_shards(module: Any) -> Iterator[tuple[str, tuple[int, int], tuple[torch.Tensor, ...]]]:

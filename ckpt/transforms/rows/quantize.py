@@ -105,14 +105,6 @@ def quantize_rows(table: Table, rows: Array, values: Array, bits: int, context: 
     return {"": fused[:, :-4], QSCALE: fused[:, -4:-2].view(_HALF), QBIAS: fused[:, -2:].view(_HALF)}
 
 
-def require_quantizable(table: Table, values: Array, rows: range) -> None:
-    """Refuses these rows of a table if `quantize` would."""
-    with np.errstate(all="ignore"):
-        floats = values.astype(_FLOAT, copy=False)
-        if not (floats.min() >= -_LARGEST_HALF and floats.max() <= _LARGEST_HALF):
-            _refuse_unrepresentable(table, floats.min(axis=1, keepdims=True), floats.max(axis=1, keepdims=True), rows)
-
-
 def _refuse_unrepresentable(table: Table, low: Array, high: Array, rows: range | Array) -> None:
     bad = np.flatnonzero(~((low >= -_LARGEST_HALF) & (high <= _LARGEST_HALF)))
     if len(bad):
