@@ -179,7 +179,8 @@ class LiveTensor(LazyTensor):
             own_rows = rows[start:stop] - part.offsets[0]
             own_out = out[(slice(start, stop), *part.within(box)[1:])]
             if array is not None:
-                own_out[...] = array[own_rows]
+                source, destination = _rows_as_elements(array, own_out)
+                destination[...] = source[own_rows]
             elif start < stop:
                 with working_on(shard, part) as tensor:
                     taken = as_integers(tensor)[torch.from_numpy(own_rows).to(tensor.device)]
@@ -192,7 +193,8 @@ class LiveTensor(LazyTensor):
             own_rows = rows[start:stop] - part.offsets[0]
             own_values = values[(slice(start, stop), *part.within(box)[1:])]
             if array is not None:
-                array[own_rows] = own_values
+                destination, source = _rows_as_elements(array, own_values)
+                destination[own_rows] = source
             elif start < stop:
                 with working_on(shard, part) as tensor:
                     uploaded = as_integers(_uploaded(own_values, tensor.device))
@@ -227,6 +229,13 @@ class LiveTensor(LazyTensor):
                 tensor.copy_(source)
                 overflows += int(torch.count_nonzero(source.isfinite() & ~tensor.isfinite()))
         return overflows
+
+
+def _rows_as_elements(*arrays: Array) -> Sequence[Array]:
+    """Returns views in which each row is one element, if all allow that. numpy indexes those twice as fast."""
+    if not all(array.ndim == 2 and array.strides[1] == array.itemsize for array in arrays):
+        return arrays
+    return [array.view(f"V{array.shape[1] * array.itemsize}")[:, 0] for array in arrays]
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:

@@ -60,6 +60,8 @@ def update_model(
     served: Served | None = getattr(model, ATTRIBUTE, None)
     if served is None:
         raise UsageError(f"This {type(model).__name__} is not a model that load_model has returned. Give that one.")
+    if lock is not None and not isinstance(lock, AbstractContextManager):
+        raise UsageError(f"lock must be a context manager, such as a threading.Lock(), not a {type(lock).__name__}.")
     checkpoint = Checkpoint(locate(path, storage_options), allow)
     resources = Resources.of(memory, workers).between(checkpoint.location)
 

@@ -195,10 +195,12 @@ def test_a_manager_saves_and_resumes(tmp_path):
 def test_a_served_model_is_updated(tmp_path, is_delta):
     def new_model(device):
         table = EmbeddingBagConfig(500, 16, "user", feature_names=["user"])
-        return nn.ModuleDict({"sparse": EmbeddingBagCollection([table], device=torch.device(device))})
+        sparse = EmbeddingBagCollection([table], device=torch.device(device))
+        return nn.ModuleDict({"sparse": sparse, "head": nn.Linear(16, 4)})
 
     model = new_model("cpu")
     ckpt.save(tmp_path / "0", {"model": model})
+    model.head.weight.data += 1
     model.sparse.embedding_bags["user"].weight.data[7] += 1
     ckpt.save(tmp_path / "1", {"model": model}, parent=tmp_path / "0" if is_delta else None)
     served, fresh = (ckpt.serving.load_model(new_model("meta"), tmp_path / name, device="cpu") for name in "01")
@@ -216,10 +218,11 @@ def test_a_served_model_is_updated(tmp_path, is_delta):
         gpu.assert_left_in_order()
 
     with gpu:
-        gpu.adopt([kernel.weights_host, seen])
+        gpu.adopt([kernel.weights_host, seen, served.head.weight])
         ckpt.serving.update_model(served, tmp_path / "1", lock=lock())
     gpu.assert_left_in_order()
     assert gpu.calls["index_put_"]
     assert torch.equal(seen, old)
+    assert torch.equal(served.head.weight, model.head.weight)
     ids = KeyedJaggedTensor(["user"], torch.arange(500), lengths=torch.ones(500, dtype=torch.int32))
     assert torch.equal(served.sparse(ids).values(), fresh.sparse(ids).values())

@@ -87,6 +87,8 @@ def test_all_is_read_before_the_lock_and_changed_under_it(tmp_path, kind):
     assert events[0] == "read" and events.index("locked") == len(events) - 1
     assert isinstance(report, Report) and report.path == str(tmp_path / "1")
     assert 0 < report.pause_seconds < report.seconds
+    with pytest.raises(ckpt.CheckpointError, match="lock must be a context manager"):
+        update_model(served, tmp_path / "2", lock=lock)
 
 
 @KINDS
