@@ -16,7 +16,8 @@ from ckpt.core import background
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.text import KiB
 from ckpt.engine.ranks.channel import Channel
-from ckpt.engine.ranks.team import RankLostError, attempt, describe
+from ckpt.engine.ranks.connections import rank_lost
+from ckpt.engine.ranks.team import attempt, describe
 
 _IDLE = timedelta(days=3650)  # gloo ends its connections when a wait runs out, and a job may ask nothing for days
 _OPENING_TAG = 0  # of the header that opens a request; all that follows has the request's own tag
@@ -38,6 +39,8 @@ class GlooChannel(Channel):
         store: an empty one, which all ranks share.
         timeout: how long a rank waits for an answer.
     """
+
+    SOCKETS_PER_RANK = 4  # from each of two ends to each of the other rank's
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__()
@@ -67,9 +70,7 @@ class GlooChannel(Channel):
                 raise failure.error_type(failure.message)
             return answer
         self.close()
-        raise RankLostError(
-            f"Rank {rank} has died, or did not answer within {timeout} ({cause}). The last checkpoint is unharmed."
-        )
+        raise rank_lost(f"Rank {rank}", "answer", cause, timeout)
 
     def close(self) -> None:
         with self._changed:

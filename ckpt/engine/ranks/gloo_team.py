@@ -16,6 +16,7 @@ from torch.distributed.distributed_c10d import _get_process_group_store
 
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import UsageError
+from ckpt.engine.ranks.connections import make_room_for, rank_lost
 from ckpt.engine.ranks.gloo_channel import GlooChannel
 from ckpt.engine.ranks.team import RankLostError, Team
 
@@ -45,6 +46,7 @@ class GlooTeam(Team):
         self.size = dist.get_world_size(group)
         self._timeout = timeout
         self._gloo: Any = None
+        make_room_for(self.size)
         try:
             self._gloo = dist.ProcessGroupGloo(own_store(group, "team"), self.rank, self.size, timeout)
         except RuntimeError as error:
@@ -61,6 +63,7 @@ class GlooTeam(Team):
 
     def open_channel(self) -> GlooChannel:
         """Returns a new channel between the same ranks, which its caller closes. Every rank must call it."""
+        self.run_on_all(lambda: make_room_for(GlooChannel.SOCKETS_PER_RANK * self.size))
         try:
             return GlooChannel(own_store(self.process_group, "channel"), self.rank, self.size, self._timeout)
         except RuntimeError as error:
@@ -110,7 +113,7 @@ class GlooTeam(Team):
         failure = self._try(*transfers)
         if failure:
             self.close()
-            raise self._lost(failure)
+            raise rank_lost("Another rank", "make this call", failure, self._timeout)
 
     def _try(self, *transfers: _Transfer) -> str | None:
         """Returns a failure as text, since an exception's frames would keep the connections open."""
@@ -128,12 +131,6 @@ class GlooTeam(Team):
         return RankLostError(
             f"The ranks could not connect to each other ({cause}). Checkpoints use gloo, also in a job on NCCL. "
             f"{_interface_advice()} Every rank must also make this call within {self._timeout}."
-        )
-
-    def _lost(self, cause: object) -> RankLostError:
-        return RankLostError(
-            f"Another rank has died, or did not make this call within {self._timeout} ({cause}). "
-            "The last checkpoint is unharmed."
         )
 
 

@@ -1,0 +1,49 @@
+"""What a team's and a channel's gloo connections have in common: room for their sockets, and words for their end."""
+
+import os
+import resource
+from contextlib import suppress
+from datetime import timedelta
+
+from ckpt.core.errors import LimitError
+from ckpt.engine.ranks.team import RankLostError
+
+_SPARE_FILES = 1024  # for the files that a save or a load opens, and for the job's own
+
+
+def make_room_for(sockets: int) -> None:
+    """Raises this process's soft limit of open files, as far as the hard limit lets it, if the sockets need that.
+
+    gloo connects each end to every other, and the usual soft limit of 1024 does not last for a few hundred ranks.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    needed = _open_files() + sockets
+    wanted = needed + _SPARE_FILES
+    if hard != resource.RLIM_INFINITY:
+        if needed > hard:
+            raise LimitError(
+                f"The connections between the ranks need {sockets} more sockets, and this process may open only {hard} "
+                f"files. Start the job with `ulimit -n {wanted}` or more."
+            )
+        wanted = min(wanted, hard)
+    if wanted > soft:
+        with suppress(ValueError, OSError):  # macOS has a further limit, and gloo will say if this one is too low
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _open_files() -> int:
+    try:
+        return len(os.listdir("/dev/fd"))
+    except OSError:
+        return 0
+
+
+def rank_lost(who: str, awaited: str, cause: str, timeout: timedelta) -> RankLostError:
+    """Returns the error for a failed transfer. Only gloo's message tells a wait that has run out from a reset."""
+    if "Timed out" in cause:
+        what = f"has died, or did not {awaited} within {timeout}"
+    else:
+        what = "has died, or has left the job. Its own log may say why"
+    return RankLostError(f"{who} {what} ({cause}). The last checkpoint is unharmed.")
