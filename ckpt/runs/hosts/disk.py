@@ -1,6 +1,7 @@
 """The requests that a rank answers about its own host's disk. Paths are relative to that host's root."""
 
 import posixpath
+import threading
 from contextlib import closing
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from ckpt.runs.hosts.scanning import HostFile, HostReport, Scanner
 from ckpt.runs.steps.patterns import StepPattern
 from ckpt.storage.location import Location
 
-COPIES_AT_ONCE = 4  # that one rank sends, or one host is asked to take
+COPIES_AT_ONCE = 4  # that one rank sends, and that it takes
 _MAX_PIECE_BYTES = 4 * MiB
+_PIECES_PER_COPY = 10  # as measured: three are in use, and malloc keeps freed ones for each thread
 
 
 class Scan(NamedTuple):
@@ -84,8 +86,8 @@ class Remove(NamedTuple):
 
 
 def piece_bytes(memory: int) -> int:
-    """Returns how much travels in one answer. Both ends of each copy hold that much."""
-    return max(64 * KiB, min(_MAX_PIECE_BYTES, memory // (8 * COPIES_AT_ONCE)))
+    """Returns how much travels in one answer. Copies take a part of `memory`, since a save and an upload run too."""
+    return max(64 * KiB, min(_MAX_PIECE_BYTES, memory // 4 // (COPIES_AT_ONCE * _PIECES_PER_COPY)))
 
 
 class PeerHandle(Handle):
@@ -124,6 +126,7 @@ class OwnDisk:
         self._mirror = mirror
         self._pattern = pattern
         self._scanner = Scanner(root, pattern, allow)
+        self._fetching = threading.Semaphore(COPIES_AT_ONCE)  # the host before this one may have more ranks
 
     def serve(self, channel: Channel) -> None:
         """Answers on this channel from now on."""
@@ -132,7 +135,7 @@ class OwnDisk:
         channel.serve(ListDataFiles, self._list_data_files)
         channel.serve(ReadRange, self._read_range)
         channel.serve(Checksum, self._checksum)
-        channel.serve(Fetch, lambda request: self._fetch(request, channel))
+        channel.serve(Fetch, lambda request: self._fetch_in_turn(request, channel))
         channel.serve(Move, self._move)
         channel.serve(Remove, self._remove)
 
@@ -162,6 +165,10 @@ class OwnDisk:
     def _checksum(self, request: Checksum) -> int:
         with Reader(self.piece_bytes) as reader:
             return reader.crc(self._place(request.path), 0, request.size)
+
+    def _fetch_in_turn(self, request: Fetch, channel: Channel) -> None:
+        with self._fetching:
+            self._fetch(request, channel)
 
     def _fetch(self, request: Fetch, channel: Channel) -> None:
         target = self._place(request.path)
