@@ -53,13 +53,22 @@ class StepSearch:
     Args:
         wanted: the only step to consider, or None for all. It may be abandoned, or hold NaN.
         names: the job's top-level names. A step that lacks some comes after the older ones that have them all.
+        mirror_failure: why the history lacks the mirror. It is raised unless the root's newest finished step loads.
 
     Attributes:
         found: the copy that `next` has returned last.
         partial: the steps that were passed over for lacking such names.
     """
 
-    def __init__(self, history: History, wanted: int | None, names: Collection[str], allow: Globals) -> None:
+    def __init__(
+        self,
+        history: History,
+        wanted: int | None,
+        names: Collection[str],
+        allow: Globals,
+        *,
+        mirror_failure: StorageError | None = None,
+    ) -> None:
         self.history = history
         self.found: SavedStep | None = None
         self.partial: list[SavedStep] = []
@@ -69,6 +78,12 @@ class StepSearch:
         self._roots = [run.root for run in history.runs]
         self._check = HealthCheck(allow)
         self._warnings: list[str] = []
+        if mirror_failure:
+            self._warnings.append(
+                "The job goes on without the mirror, and so without any step or rollback that only the mirror has: "
+                f"{mirror_failure}"
+            )
+        self._mirror_failure = mirror_failure
         self._problems: list[str] = []
         self._failure: CheckpointError | None = None
         self._obstacle: CheckpointError | None = None
@@ -184,6 +199,8 @@ class StepSearch:
         return bool(mended)
 
     def _pass_over(self, step: SavedStep, problem: str, is_of_copy: bool = True) -> None:
+        if is_of_copy and self._mirror_failure and _was_finished(step.location):
+            raise self._mirror_failure  # the mirror may have a sound copy
         where = f" in {step.location.parent}" if is_of_copy and len(self._roots) > 1 else ""
         message = f"Step {step.number}{where} is passed over: {problem}"
         if message not in self._problems:
@@ -192,6 +209,8 @@ class StepSearch:
 
     def _require_new_run(self) -> None:
         """Raises unless no step has ever been finished here. A job that starts afresh would hide that work is lost."""
+        if self._mirror_failure:
+            raise self._mirror_failure
         run = self.history.runs[0]
         problems = " ".join(self._problems[:3])
         if not run.steps and markers_in(run.others):

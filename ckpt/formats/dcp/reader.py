@@ -33,6 +33,12 @@ _MAX_OFFSET = 1 << 62
 StorageInfos = Mapping[tuple[str, Shape | None], Any]  # DCP's `_StorageInfo` by key and offsets
 
 
+def writer_of(name: str) -> int | None:
+    """Returns the rank in a data file's name. It is only a hint, since ranks get new numbers after a restart."""
+    match = DATA_FILE.fullmatch(name)
+    return int(match[1]) if match else None
+
+
 def is_dcp(names: Collection[str]) -> bool:
     """Returns whether these are the files of a DCP folder, complete or not."""
     return METADATA in names or any(DATA_FILE.fullmatch(name) or RANK_METADATA.fullmatch(name) for name in names)

@@ -1,6 +1,6 @@
 """How one rank reaches the hosts of its job."""
 
-import re
+import posixpath
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from ckpt.core.background import overlapped
 from ckpt.engine.ranks.channel import Channel
 from ckpt.engine.ranks.hosts import Hosts
+from ckpt.formats.dcp.reader import writer_of
 
 T = TypeVar("T")
-_WRITER = re.compile(r"(?:^|/)__(\d+)_[^/]*$")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,5 @@ class Peers:
         A data file's name has the rank that wrote it, which will need it again if the job restarts unchanged. That
         is a preference only: files are found by asking who has them.
         """
-        match = _WRITER.search(path)
-        rank = int(match[1]) % self.channel.size if match else 0
+        rank = (writer_of(posixpath.basename(path)) or 0) % self.channel.size
         return self.hosts.ring_from(next(host for host in self.all if rank in self.hosts.ranks[host]))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckpt.formats.dcp.reader import DATA_FILE
+from ckpt.formats.dcp.reader import writer_of
 
 
 class Offer(NamedTuple):
@@ -26,7 +26,7 @@ def deal_files(sizes: Mapping[str, int], offers: Mapping[int, Offer]) -> dict[in
     holders = {name: hosts for name, hosts in holders.items() if hosts}
 
     # A file starts with the host that has written it. That is nearly even already, and finds the file in its cache.
-    writers = {name: _writer_of(name) for name in holders}
+    writers = {name: writer_of(name) or 0 for name in holders}
     host_of = {}
     for name, hosts in holders.items():
         writer = offers.get(writers[name])
@@ -40,12 +40,6 @@ def deal_files(sizes: Mapping[str, int], offers: Mapping[int, Offer]) -> dict[in
         shares[rank].append(name)
         loads[rank] += sizes[name]
     return dict(shares)
-
-
-def _writer_of(name: str) -> int:
-    """Returns the rank in a data file's name, or -1. It is only a hint, since ranks get new numbers after a restart."""
-    match = DATA_FILE.fullmatch(name)
-    return int(match[1]) if match else -1
 
 
 def _even_out(host_of: dict[str, str], holders: Mapping[str, list[str]], sizes: Mapping[str, int]) -> None:

@@ -53,8 +53,6 @@ class HostDisks:
         allow: Globals,
         memory: int,
     ) -> None:
-        if type(copies) is not int or copies < 1:
-            raise UsageError(f"copies is a number of hosts, and at least 1, not {copies!r}.")
         if root.is_remote:
             raise UsageError(f"copies is for a root on each host's own disk, not for {root}. Give that as mirror=.")
         self._disk = OwnDisk(root.resolved(), mirror, pattern, allow, memory)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, UsageError
+from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, DeniedError, StorageError, UsageError
 from ckpt.engine.ranks.hosts import require_shared
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
@@ -94,10 +94,9 @@ class CheckpointManager:
         timeout: timedelta = DEFAULT_TIMEOUT,
         collective: bool = True,
     ) -> None:
-        if full_every is not None and (type(full_every) is not int or full_every < 1):
-            raise UsageError(f"full_every is a number of saves, and at least 1, not {full_every!r}.")
-        if mirror_every is not None and (type(mirror_every) is not int or mirror_every < 1):
-            raise UsageError(f"mirror_every is a number of saves, and at least 1, not {mirror_every!r}.")
+        _check_count("full_every", full_every, of="saves")
+        _check_count("mirror_every", mirror_every, of="saves")
+        _check_count("copies", copies, of="hosts")
         if mirror_every is not None and not mirror:
             raise UsageError("mirror_every is the number of saves to one upload. Give mirror= too.")
         if mirror_keep is not None and not mirror:
@@ -110,16 +109,16 @@ class CheckpointManager:
         self._runner = Runner(self._participants)
         self._retention = Retention(max_to_keep, keep_every, Best.parse(keep_best))
         self._allow = resolve(allow)
-        self._root = locate(root, storage_options)
+        own_root = locate(root, storage_options)
         mirror_root = locate(mirror, storage_options) if mirror else None
         self._is_root_shared = False  # whether the ranks have made sure of that
         self._disks: HostDisks | None = None
         if copies is not None:
             budget = Resources.of(memory, workers).memory
             self._disks = HostDisks(
-                self._root, mirror_root, self._pattern, copies=copies, allow=self._allow, memory=budget
+                own_root, mirror_root, self._pattern, copies=copies, allow=self._allow, memory=budget
             )
-            self._root = self._disks.store.root
+        self._root = self._disks.store.root if self._disks else own_root
         self._roots = [self._root]
         self._options = SaveOptions(
             overwrite=overwrite,
@@ -135,10 +134,10 @@ class CheckpointManager:
             self._roots.append(mirror_root)
             uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
             in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
-            uploaders = Uploaders(locate(root, storage_options), self._roots[1], uploading.resources)
+            uploaders = Uploaders(own_root, mirror_root, uploading.resources)
             self._mirror = Mirror(
                 self._root,
-                self._roots[1],
+                mirror_root,
                 self._pattern,
                 every=mirror_every or 1,
                 retention=self._retention,
@@ -254,10 +253,6 @@ class CheckpointManager:
         edits = Edits.of(include, exclude, rename, resize)
         needed = [] if edits else [str(name) for name in state]  # a warm start may ask for other names than were saved
 
-        def start_search() -> StepSearch:
-            history = self._job.look(allow=None if allow is own.allow else resolve(allow))
-            return StepSearch(history, step, needed, resolve(allow))
-
         request = LoadRequest(
             path=self._root,
             state=state,
@@ -269,6 +264,7 @@ class CheckpointManager:
             storage_options=None,  # the root is open already
             edits=edits,
         )
+        start_search = partial(self._start_search, step, needed, allow)
         found = resume(runner, request, self._roots, self._job, start_search)
         if self._disks and runner is self._runner:
             self._disks.finish_load(runner, found.name if found else None)
@@ -280,6 +276,17 @@ class CheckpointManager:
             self._upload_team.connect()
             runner.run_on_rank0(partial(self._mirror.catch_up, self._pattern.name_of(found.step)))
         return found.step
+
+    def _start_search(self, step: int | None, names: list[str], allow: Allow) -> StepSearch:
+        """Runs on rank 0. With `copies` the hosts outlast a loss, so they can do without a mirror that is down."""
+        allowed = resolve(allow)
+        look = partial(self._job.look, allow=None if allow is self._options.allow else allowed)
+        try:
+            return StepSearch(look(), step, names, allowed)
+        except StorageError as error:
+            if not (self._disks and self._mirror) or isinstance(error, DeniedError):  # that would not pass by itself
+                raise
+            return StepSearch(look([self._root]), step, names, allowed, mirror_failure=error)
 
     def _open_root(self) -> None:
         """Has the hosts meet, or else makes sure that all ranks see one root. Every rank must call it."""
@@ -346,3 +353,8 @@ class CheckpointManager:
             prune_run(self._run(), self._retention, self._allow, own_only=True, protected=[name], checked=self._written)
         except CheckpointError as error:
             warnings.warn(f"Step {step} is saved, but old steps are left: {error}", CheckpointWarning, stacklevel=1)
+
+
+def _check_count(option: str, value: int | None, *, of: str) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise UsageError(f"{option} is a number of {of}, and at least 1, not {value!r}.")

@@ -17,8 +17,12 @@ from ckpt.training.report import Report
 ORIGINS = ("disk", "peer", "mirror")
 
 
-def load_and_count(request: LoadRequest, step: Location, is_mirror: bool, team: Team) -> Report:
-    """Loads a copy of a step, and fills in the report's `bytes_from`. Every rank must call it."""
+def load_and_count(request: LoadRequest, step: Location, team: Team, *, is_mirror: bool, read: Counter[str]) -> Report:
+    """Loads a copy of a step, and fills in the report's `bytes_from`. Every rank must call it.
+
+    Args:
+        read: this rank's bytes in the attempts so far, by origin. Those of this one are added, also if it fails.
+    """
     store = step.store
     if isinstance(store, HostsStore):
         store.restored = team.run_on_rank0(lambda: store.restored)
@@ -31,8 +35,11 @@ def load_and_count(request: LoadRequest, step: Location, is_mirror: bool, team: 
         return "mirror" if is_mirror else "disk"
 
     metered = MeteredStore(store, origin_of)
-    report = run_load(replace(request, path=Location(metered, step.path)), team)
-    return replace(report, bytes_from=team.gather_and_broadcast(lambda: metered.counts, _summed))
+    try:
+        report = run_load(replace(request, path=Location(metered, step.path)), team)
+    finally:
+        read.update(metered.counts)
+    return replace(report, bytes_from=team.gather_and_broadcast(lambda: read, _summed))
 
 
 def _summed(by_rank: Sequence[Counter[str]]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Loads the copies that rank 0 proposes until one is sound. Every rank must take part."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -39,6 +40,7 @@ def resume(
         assert search.found
         job.note_loaded(search.history, search.found, search.partial)
 
+    read: Counter[str] = Counter()
     while True:
         found, messages = runner.run_on_rank0(lambda: searches[0].next())
         for message in messages:
@@ -49,7 +51,7 @@ def resume(
             return None
         copy = roots[found.root] / found.name
         try:
-            report = runner.run_with_team(partial(load_and_count, request, copy, found.root > 0))
+            report = runner.run_with_team(partial(load_and_count, request, copy, is_mirror=found.root > 0, read=read))
         except (RankLostError, Warning):
             raise
         except Exception as error:

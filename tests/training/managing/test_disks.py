@@ -174,6 +174,7 @@ def test_damaged_copies_are_read_around_and_replaced(tmp_path, damage):
     damage(roots[0] / "step-2" / ".metadata")
     step, bytes_from, _ = load(roots)
     assert step == 2 and 0 < bytes_from["peer"] <= FRAMES * TABLE_BYTES / 3
+    assert damage is cut_short or bytes_from["disk"] > TABLE_BYTES  # the attempt that has found the bit counts too
     assert copy_counts(roots, "step-1") == copy_counts(roots, "step-2") == {2}
     assert not list(tmp_path.rglob(".ckpt-failed"))
 
@@ -232,6 +233,47 @@ def test_if_too_much_is_lost_the_mirror_or_an_older_step_is_taken(tmp_path, harm
         load(roots)
     step, bytes_from, _ = load(roots_in(tmp_path, "xy"), mirror=mirror)
     assert (step, bytes_from["disk"], bytes_from["peer"]) == (2, 0, 0) and bytes_from["mirror"] >= TABLE_BYTES
+
+
+def _resume_without_mirror(roots, mirror):
+    """Returns the step, or the error."""
+
+    def absent(call):
+        def fail_for_mirror(store, path):
+            if path.startswith(str(mirror)):
+                raise StorageError("The mirror is down.")
+            return call(store, path)
+
+        return fail_for_mirror
+
+    state = state_at(-1)
+    with manager_on(roots, mirror=mirror) as manager, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ckpt.CheckpointWarning)
+        with mock.patch.multiple(LocalStore, list=absent(LocalStore.list), info=absent(LocalStore.info)):
+            try:
+                step = manager.load(state)
+            except StorageError as error:
+                return str(error)
+            manager.save(step + 1, state_at(step + 1))
+        manager.save(step + 2, state_at(step + 2))
+    assert holds(state, step) and "goes on without the mirror" in " ".join(str(one.message) for one in caught)
+    return step
+
+
+def test_an_absent_mirror_holds_up_a_restart_only_if_the_hosts_lack_their_newest_step(tmp_path):
+    roots = roots_in(tmp_path)
+    mirror = tmp_path / "mirror"
+    save(roots, [1], mirror=mirror)
+    shutil.rmtree(roots[0])
+    (roots[1] / "step-2").mkdir()  # a killed save
+    assert run(_resume_without_mirror, roots, mirror) == [1] * 3
+    assert ckpt.ls(mirror).steps[-1].step == 3
+
+    for file in tmp_path.glob("*/job-*/step-3/__2_*"):
+        file.unlink()
+    for hosts in (roots, roots_in(tmp_path, "xy")):
+        assert set(run(_resume_without_mirror, hosts, mirror)) == {"The mirror is down."}
+    assert load(roots, mirror=mirror)[0] == 3
 
 
 def test_a_host_that_comes_back_brings_no_old_save_to_life(tmp_path):

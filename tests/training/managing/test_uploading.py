@@ -90,15 +90,20 @@ def test_hosts_that_share_a_disk_share_the_upload(tmp_path):
     assert not list((tmp_path / "mirror").rglob(".ckpt-*"))
 
 
-def _job_with_environment(environment, *args):
+def _with_environment(environment, work, *args):
     os.environ.update(environment)
-    return job(*args)
+    return work(*args)
+
+
+def run_with_bucket(ranks, work, *args, node_size):
+    """Gives the ranks this test's address and credentials, which the fork server may not have."""
+    environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "FSSPEC_"))}
+    return run_ranks(ranks, _with_environment, environment, work, *args, node_size=node_size)
 
 
 @pytest.mark.long
 def test_hosts_share_the_upload_to_a_bucket(tmp_path, s3):
-    environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "FSSPEC_"))}
-    results = run_ranks(4, _job_with_environment, environment, tmp_path / "run", s3, [1], {}, node_size=2)
+    results = run_with_bucket(4, job, tmp_path / "run", s3, [1], {}, node_size=2)
     sent = [sent for _, sent in results]
     assert_even([sent[0] + sent[1], sent[2] + sent[3]], [1])
     ckpt.sync(f"{s3}/step-1", tmp_path / "back")
@@ -215,6 +220,15 @@ def test_hosts_upload_from_their_own_disks_and_the_mirror_outlives_them(tmp_path
     assert_even(sent, [5, 6])
     assert not any(of_host["step-3"] or of_host["step-4"] for of_host in sent)
     assert ckpt.verify(mirror / "step-6").ok
+
+
+@pytest.mark.long
+def test_a_bucket_gives_the_hosts_only_the_files_that_they_have_all_lost(tmp_path, s3):
+    roots = roots_in(tmp_path, "abc")
+    results = run_with_bucket(3, _on_own_disks, roots, s3, [1], {}, node_size=1)
+    assert_even([sent for _, _, sent in results], [1])
+    resumed, bytes_from, _ = run_with_bucket(1, _on_own_disks, roots[1:2], s3, [], {}, node_size=1)[0]
+    assert resumed == 1 and bytes_from["mirror"] == pytest.approx(bytes_from["disk"] / 2, rel=0.1)
 
 
 @pytest.mark.long
