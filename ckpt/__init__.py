@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from ckpt.diagnose.opened import open as open
     from ckpt.diagnose.statistics import stats as stats
     from ckpt.diagnose.verification import verify as verify
+    from ckpt.runs.following import follow as follow
     from ckpt.runs.keeping.pruning import prune as prune
     from ckpt.runs.lines.rolling_back import rollback as rollback
     from ckpt.runs.listing import ls as ls
+    from ckpt.runs.recording import record as record
     from ckpt.runs.sync.syncing import sync as sync
     from ckpt.state.models import state_dict as state_dict
     from ckpt.state.pipelines import batches_in_flight as batches_in_flight
@@ -44,6 +46,8 @@ _HOMES = {
     "diff": "diagnose.comparison",
     "stats": "diagnose.statistics",
     "ls": "runs.listing",
+    "follow": "runs.following",
+    "record": "runs.recording",
     "prune": "runs.keeping.pruning",
     "rollback": "runs.lines.rolling_back",
     "sync": "runs.sync.syncing",

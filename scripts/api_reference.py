@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 _SECTIONS = {
     "Offline": """converters.reshard ckpt.Topology converters.convert converters.export ckpt.open ckpt.inspect
-        ckpt.verify ckpt.stats ckpt.diff ckpt.ls ckpt.rollback ckpt.prune ckpt.sync""",
+        ckpt.verify ckpt.stats ckpt.diff ckpt.ls ckpt.follow ckpt.record ckpt.rollback ckpt.prune ckpt.sync""",
     "In a training job": """ckpt.save ckpt.async_save ckpt.load ckpt.PerRank ckpt.DataPosition ckpt.CheckpointManager
         ckpt.Checkpointer ckpt.detached ckpt.batches_in_flight ckpt.save_plan ckpt.load_plan ckpt.state_dict""",
     "Serving": "ckpt.serving.load_model ckpt.serving.update_model",

@@ -9,6 +9,7 @@ CLAIM = f"{SCRATCH}claim"  # lies in a folder while a job commits there
 REMOVING = f"{SCRATCH}removing"  # lies in a step while it is pruned
 FAILED = f"{SCRATCH}failed"  # lies in a step whose data has failed a check
 HOLDS = f"{SCRATCH}holds"  # a folder beside the steps of a run, with a file for each reader that needs one
+METRICS = f"{SCRATCH}metrics"  # likewise, with a file for each time that a step was given metrics after its save
 OVERWRITING = f"{SCRATCH}overwriting"  # says that the unfinished files here are no part of the checkpoint beside them
 MOVING = f"{SCRATCH}moving"  # lies in the new folder of a step that a bucket has not finished moving there
 JOINING = f"{SCRATCH}joining-"  # with a save id: a step's metadata, until the hosts have sent all its files

@@ -1,6 +1,6 @@
 """`ls`: the steps of a run, and the state that each is in."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.registry import require_existing
@@ -9,9 +9,10 @@ from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow, resolve
 from ckpt.formats.manifest import Metrics
 from ckpt.runs.lines.history import History
-from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.health import Health, HealthCheck
 from ckpt.runs.steps.patterns import parse_pattern
-from ckpt.runs.steps.run import files_of, find_run
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics
+from ckpt.runs.steps.run import SavedStep, files_of, find_run
 from ckpt.storage.location import PathLike, StorageOptions, locate
 
 
@@ -62,31 +63,13 @@ def ls(
     require_existing(location)
     allowed = resolve(allow)
     run = find_run(location, step_pattern, allowed)
-    summaries = []
     check = HealthCheck(allowed)
     history = History([run], allowed)
     steps = history.all_steps()
     if len(run.patterns) > 1:  # they are listed family by family
         steps = [*run.steps, *(step for step in steps if step.name in run.others)]
-    for step in steps:
-        health = check.of(step.location)
-        status = health.status
-        problem = health.problem
-        size = sum(info.size for info in files_of(step.location).values())
-        source = status.source if isinstance(status, (Committed, HostPart)) else None
-        parents = source.parents if source else parents_of(step.location)
-        parent = next((str(link.location) for link in parents), None)
-        kind = "part" if isinstance(status, HostPart) else type(status).__name__.lower()
-        path = str(step.location)
-        summary = StepSummary(step.number, step.name, path, not problem, size, problem, kind, parent)
-        summary = replace(summary, abandoned=history.is_abandoned(step.location))
-        manifest = source.manifest if source else None
-        if manifest:
-            summary = replace(summary, non_finite=manifest.non_finite or [], metrics=manifest.metrics)
-        if isinstance(status, HostPart):
-            rest = sum(status.source.data_files[name] for name in status.files.elsewhere)
-            summary = replace(summary, step_bytes=size + rest)
-        summaries.append(summary)
+    recorded = RecordedMetrics([location], history.save_id)
+    summaries = [summarize(step, check.of(step.location), history, recorded) for step in steps]
     listed = {summary.name for summary in summaries}
     notes = run.passed_over(name for name in run.others if name not in listed)
     if any(summary.status == "part" for summary in summaries):
@@ -96,3 +79,29 @@ def ls(
     if doubt:
         notes.append(Note("inferred", "", doubt))
     return Listing(summaries, notes)
+
+
+def summarize(step: SavedStep, health: Health, history: History, recorded: RecordedMetrics) -> StepSummary:
+    """Returns what `ls` and `follow` say of a step."""
+    status = health.status
+    size = sum(info.size for info in files_of(step.location).values())
+    source = status.source if isinstance(status, (Committed, HostPart)) else None
+    parents = source.parents if source else parents_of(step.location)
+    manifest = source.manifest if source else None
+    step_bytes = None
+    if isinstance(status, HostPart):
+        step_bytes = size + sum(status.source.data_files[name] for name in status.files.elsewhere)
+    return StepSummary(
+        step=step.number,
+        name=step.name,
+        path=str(step.location),
+        complete=not health.problem,
+        bytes=size,
+        problem=health.problem,
+        status="part" if isinstance(status, HostPart) else type(status).__name__.lower(),
+        parent=next((str(link.location) for link in parents), None),
+        non_finite=list(health.non_finite),
+        metrics={**(manifest.metrics if manifest else {}), **recorded.of(step.location)},
+        abandoned=history.is_abandoned(step.location),
+        step_bytes=step_bytes,
+    )

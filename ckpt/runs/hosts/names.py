@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.manifest import READABLE_COPY
-from ckpt.formats.names import HOLDS, is_scratch, split_run
+from ckpt.formats.names import HOLDS, METRICS, is_scratch, split_run
 from ckpt.runs.lines.history import HISTORY
 from ckpt.runs.steps.patterns import StepPattern
 
@@ -28,7 +28,7 @@ def step_name(folder: str) -> str:
 def is_of_run(path: str, pattern: StepPattern) -> bool:
     """Whether a relative path lies in a step or among the run's records. Hosts serve and change nothing else."""
     name, _ = split_run(top_of(path))
-    return name in (HISTORY, HOLDS) or pattern.position(step_name(name)) is not None
+    return name in (HISTORY, HOLDS, METRICS) or pattern.position(step_name(name)) is not None
 
 
 def is_data_file(path: str) -> bool:

@@ -8,12 +8,13 @@ from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.dcp.reader import read_dcp
-from ckpt.formats.manifest import Manifest
+from ckpt.formats.manifest import Manifest, Metrics
 from ckpt.runs.keeping.holds import Holds
 from ckpt.runs.keeping.removal import remove_steps, without_needed
 from ckpt.runs.keeping.retention import Best, Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics
 from ckpt.storage.location import Location
 
 
@@ -26,6 +27,7 @@ def remove_remnants(history: History, retention: Retention, allow: Globals) -> b
         return False
     run = history.runs[0]
     check = HealthCheck(allow)
+    recorded = RecordedMetrics([run.root], history.save_id)
     good = {}
     remnants = {}
     for step in history.steps():
@@ -33,9 +35,9 @@ def remove_remnants(history: History, retention: Retention, allow: Globals) -> b
             continue
         health = check.of(step.location)
         if health.is_good and isinstance(health.status, Committed):
-            good[step] = _score(health.status.source.manifest, retention.best)
+            good[step] = _score(health.status.source.manifest, recorded.of(step.location), retention.best)
         elif isinstance(health.status, Incomplete) and not retention.pins(step.number):
-            remnants[step] = _score(_manifest_of(step.location, allow), retention.best)
+            remnants[step] = _score(_manifest_of(step.location, allow), recorded.of(step.location), retention.best)
 
     best = max(filter(None, good.values()), default=())
     expired = [
@@ -55,9 +57,9 @@ def _manifest_of(step: Location, allow: Globals) -> Manifest | None:
         return None
 
 
-def _score(manifest: Manifest | None, best: Best | None) -> tuple[float, ...]:
+def _score(manifest: Manifest | None, recorded: Metrics, best: Best | None) -> tuple[float, ...]:
     """Returns something that is greater for a better step, and empty for one without the metric."""
-    value = manifest.metrics.get(best.metric) if manifest and best else None
+    value = {**manifest.metrics, **recorded}.get(best.metric) if manifest and best else None
     if value is None or best is None:
         return ()
     return (value if best.is_highest else -value,)

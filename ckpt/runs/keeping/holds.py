@@ -17,10 +17,13 @@ from ckpt.checkpoint.status import Committed, probe
 from ckpt.core.errors import CheckpointError, CheckpointWarning, IncompleteError, MissingFileError, StorageError
 from ckpt.core.text import MiB
 from ckpt.formats.digest import digest_of
-from ckpt.formats.names import HOLDS, REMOVING, is_leftover
+from ckpt.formats.names import HOLDS, REMOVING, abandoned_name, is_leftover
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics
+from ckpt.runs.steps.run import files_of
 from ckpt.storage.location import Location
 
 IDLE_SECONDS = 6 * 3600  # no save goes this long without finishing a file
+_WRITES = 5
 
 
 class Hold(msgspec.Struct, frozen=True, tag_field="kind"):
@@ -28,8 +31,12 @@ class Hold(msgspec.Struct, frozen=True, tag_field="kind"):
 
     step: str
 
-    def held_steps(self, root: Location) -> dict[str, str]:
-        """Returns who needs the step, by the name that it has now. Empty once the hold has ended."""
+    def held_steps(self, root: Location, age: float) -> dict[str, str]:
+        """Returns who needs the step, by the name that it has now. Empty once the hold has ended.
+
+        Args:
+            age: the seconds since the hold's file was last written.
+        """
         raise NotImplementedError
 
 
@@ -38,7 +45,7 @@ class DeltaHold(Hold, frozen=True, tag="delta"):
 
     delta: str
 
-    def held_steps(self, root: Location) -> dict[str, str]:
+    def held_steps(self, root: Location, age: float) -> dict[str, str]:
         root = root.resolved()
         delta = Location(root.store, posixpath.normpath(posixpath.join(root.path, self.delta)))
         try:
@@ -52,23 +59,65 @@ class DeltaHold(Hold, frozen=True, tag="delta"):
         return dict.fromkeys(names, f"the delta {delta} builds on it")
 
 
+class FollowerHold(Hold, frozen=True, tag="follower"):
+    """Lasts for `seconds`, and its follower writes it again before they are over. `follower` is random."""
+
+    save_id: str
+    follower: str
+    seconds: float
+
+    def held_steps(self, root: Location, age: float) -> dict[str, str]:
+        if age > self.seconds:
+            return {}
+        moved = abandoned_name(self.step, self.save_id)
+        return {moved if (root / moved).info() else self.step: "a follower is reading it"}
+
+
 def place_hold(root: Location, hold: Hold) -> None:
     """Leaves a hold, and raises IncompleteError if it has come too late."""
-    (root / HOLDS / digest_of(repr(hold))).write_bytes(msgspec.json.encode(hold))
-    step = root / hold.step
+    write_hold(root, hold)
+    require_unpruned(root / hold.step)
+
+
+def write_hold(root: Location, hold: Hold) -> None:
+    """Writes a hold's file, which also renews it."""
+    content = msgspec.json.encode(hold)
+    for _ in range(_WRITES - 1):
+        with suppress(MissingFileError):  # another reader has removed the empty folder just then
+            return _file_of(root, hold).write_bytes(content)
+    return _file_of(root, hold).write_bytes(content)
+
+
+def remove_hold(root: Location, hold: Hold) -> None:
+    _file_of(root, hold).remove()
+    _remove_empty_folder(root)
+
+
+def removal_note(step: Location, *, is_folder: bool) -> Location:
+    """Returns the file that says that a step is being pruned. For a step that is one file, it lies beside it."""
+    return step / REMOVING if is_folder else step.parent / f"{REMOVING}-{step.name}"
+
+
+def require_unpruned(step: Location) -> None:
+    """Raises IncompleteError if a prune may have missed what the caller has just written about the step."""
     info = step.info()
-    if info is None or (info.is_folder and (step / REMOVING).info()):
+    # The note goes after the step, so the step is looked for again.
+    if info is None or removal_note(step, is_folder=info.is_folder).info() or not files_of(step):
         raise IncompleteError(f"{step} has just been pruned. Use another step.")
+
+
+def step_around(location: Location) -> Location | None:
+    """Returns the step that a checkpoint may be, or be one part of. Links are followed."""
+    place = location.resolved()
+    return next(filter(_has_number, (place, place.parent)), None)
 
 
 def hold_parent(parent: Location, delta: Location) -> None:
     """Holds the parent of a delta that is about to be committed, if the parent's run could not see that delta."""
-    step = parent.resolved()
-    if not _has_number(step):
-        step = step.parent  # it may be one part of a step
-    root = step.parent
-    if not _has_number(step) or root.contains(delta):
+    step = step_around(parent)
+    if step is None or step.parent.contains(delta):
         return
+    root = step.parent
     try:
         place_hold(root, DeltaHold(step.name, posixpath.relpath(f"/{delta.resolved().path}", f"/{root.path}")))
     except (StorageError, UnicodeEncodeError) as error:
@@ -80,10 +129,16 @@ def hold_parent(parent: Location, delta: Location) -> None:
 
 
 class Holds:
-    """The holds in one root, as a prune sees them."""
+    """The holds in one root, as a prune sees them.
 
-    def __init__(self, root: Location) -> None:
+    Args:
+        recorded: the metrics by which the prune has chosen the best step. A step that gets more is held too, since
+            its evaluator may have come and gone in the meantime.
+    """
+
+    def __init__(self, root: Location, recorded: RecordedMetrics | None = None) -> None:
         self._root = root
+        self._recorded = recorded
         self._seen: set[str] = set()
         self._ended: list[Location] = []
 
@@ -93,29 +148,43 @@ class Holds:
         for name in sorted((self._root / HOLDS).children().keys() - self._seen):
             self._seen.add(name)
             file = self._root / HOLDS / name
-            hold = None if is_leftover(name) else _read_hold(file)
-            if hold is None:
+            held = None if is_leftover(name) else _held_by(file, self._root)
+            if held is None:
                 continue
-            held = hold.held_steps(self._root)
             reasons.update(held)
             if not held:
                 self._ended.append(file)
+        # These come second, since an evaluator records before it lets go.
+        if self._recorded:
+            reasons.update(dict.fromkeys(self._recorded.news(), "it has just been given metrics"))
         return reasons
 
     def remove_ended(self) -> None:
         """Removes the holds that have ended, unless their readers have come back, and then their folder if it can."""
         with suppress(StorageError):
             for file in self._ended:
-                hold = _read_hold(file)
-                if hold and not hold.held_steps(self._root):
+                if _held_by(file, self._root) == {}:
                     file.remove()
-            if self._ended and not (self._root / HOLDS).children():
-                self._root.store.remove_folder((self._root / HOLDS).path)
+            if self._ended:
+                _remove_empty_folder(self._root)
 
 
-def _read_hold(file: Location) -> Hold | None:
+def _file_of(root: Location, hold: Hold) -> Location:
+    return root / HOLDS / digest_of(repr(hold))
+
+
+def _remove_empty_folder(root: Location) -> None:
+    if not (root / HOLDS).children():
+        root.store.remove_folder((root / HOLDS).path)
+
+
+def _held_by(file: Location, root: Location) -> dict[str, str] | None:
+    """Returns the `held_steps` of the hold in a file, or None if that is gone."""
+    info = file.info()
+    if info is None:
+        return None
     try:
-        return msgspec.json.decode(file.read_bytes(MiB), type=DeltaHold)
+        hold: Hold = msgspec.json.decode(file.read_bytes(MiB), type=DeltaHold | FollowerHold)
     except MissingFileError:
         return None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -123,6 +192,7 @@ def _read_hold(file: Location) -> Hold | None:
             f"Nothing is removed: the hold {file} is damaged, or of a later release ({error}). "
             "Upgrade torchrec-ckpt, or delete it if nothing needs its step."
         ) from error
+    return hold.held_steps(root, age=time.time() - info.modified)
 
 
 def _has_number(location: Location) -> bool:

@@ -1,6 +1,7 @@
 """Removes the old steps of a run."""
 
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ckpt.core.errors import CheckpointError, UsageError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.codecs.unpickle import Allow, resolve
+from ckpt.formats.manifest import Metrics
 from ckpt.formats.names import name_before_abandoning, split_run
 from ckpt.runs.keeping.holds import Holds
 from ckpt.runs.keeping.removal import may_remove, remove_steps, without_needed
@@ -18,8 +20,12 @@ from ckpt.runs.keeping.retention import Best, Contents, KeptSteps, Retention, me
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.health import Health, HealthCheck
 from ckpt.runs.steps.patterns import parse_pattern
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics
+from ckpt.runs.steps.records import StepRecords
 from ckpt.runs.steps.run import Run, SavedStep, find_run, oldest_first
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
+
+_log = logging.getLogger("ckpt")
 
 
 @dataclass(frozen=True)
@@ -123,21 +129,30 @@ def prune_run(
     steps = [step for step in oldest_first({*saved, *arriving}) if not _is_link(step)]
     current = [step for step in steps if step.name not in left_behind]
 
-    expired, notes = _expired_steps(current, retention, looks, set(protected), allow)
+    recorded = RecordedMetrics([run.root], StepRecords(allow).save_id)
+    best = retention.best.among(current, looks.contents_of, recorded, allow) if retention.best else None
+    expired, notes = _expired_steps(current, retention, looks, set(protected), best)
+    unscored: set[Location] = set()
     if expired and retention.best:
-        _require_metric(run.root, current, retention.best, looks, allow, is_yet_to_come=own_only)
+        metrics = dict(metrics_of_steps(current, looks.contents_of, recorded, allow))
+        _require_metric(run.root, metrics.values(), retention.best, is_yet_to_come=own_only)
+        if best and retention.best.metric in recorded.of(best.location):  # so an evaluator is at work
+            unscored = {step.location for step, names in metrics.items() if retention.best.metric not in names}
     if remove_abandoned:
         unprotected = left_behind.difference(protected)
         expired += _removable_abandoned([step for step in steps if step.name in unprotected], current, looks, notes)
     notes += looks.notes()
 
-    holds = Holds(run.root)
+    holds = Holds(run.root, recorded if retention.best else None)
     going = [step.location for step in oldest_first(expired)]
     if going:
         going = without_needed(run, going, holds.look(), also_linked_from, notes)
     if not dry_run:
         going = remove_steps(going, holds, notes)
         holds.remove_ended()
+        recorded.remove_orphans([*(step.name for step in run.steps), *run.others])
+        for folder in filter(unscored.__contains__, going):
+            _log.warning("%s has been pruned before it was scored. Keep more steps if the evaluator lags.", folder)
     return PruneResult([str(folder) for folder in going], dry_run, notes)
 
 
@@ -214,11 +229,10 @@ class _Looks:
 
 
 def _expired_steps(
-    steps: list[SavedStep], retention: Retention, looks: _Looks, protected: Collection[str], allow: Globals
+    steps: list[SavedStep], retention: Retention, looks: _Looks, protected: Collection[str], best: SavedStep | None
 ) -> tuple[list[SavedStep], list[Note]]:
     """Returns the steps that newer ones displace, and notes on those that stay although they are old."""
     kept = KeptSteps(retention.keep, looks.contents_of, looks.proves_good)
-    best = retention.best.among(steps, looks.contents_of, allow) if retention.best else None
     expired = []
     notes = []
     for step in reversed(steps):
@@ -255,12 +269,10 @@ def _removable_abandoned(
     return []
 
 
-def _require_metric(
-    root: Location, steps: list[SavedStep], best: Best, looks: _Looks, allow: Globals, is_yet_to_come: bool
-) -> None:
+def _require_metric(root: Location, of_steps: Iterable[Metrics], best: Best, *, is_yet_to_come: bool) -> None:
     """A mistyped name would cost the best step. A running job, though, may not have evaluated anything so far."""
     names: set[str] = set()
-    for _, metrics in metrics_of_steps(steps, looks.contents_of, allow):
+    for metrics in of_steps:
         if best.metric in metrics:
             return
         names.update(metrics)

@@ -10,7 +10,7 @@ from ckpt.checkpoint.status import Committed, Incomplete, Status
 from ckpt.core.background import overlapped
 from ckpt.core.notes import Note
 from ckpt.formats.names import FAILED, REMOVING, is_leftover
-from ckpt.runs.keeping.holds import IDLE_SECONDS, Holds
+from ckpt.runs.keeping.holds import IDLE_SECONDS, Holds, removal_note
 from ckpt.runs.steps.run import Run, files_of
 from ckpt.storage.links import link_targets
 from ckpt.storage.location import Location
@@ -80,19 +80,21 @@ def remove_steps(steps: list[Location], holds: Holds, notes: list[Note]) -> list
         info = step.info()
         if info is None:
             continue  # another prune has been here
-        was_whole = info.is_folder and (step / REMOVING).info() is None
+        note = removal_note(step, is_folder=info.is_folder)
+        was_whole = not info.is_folder or note.info() is None
         if was_whole:
-            (step / REMOVING).write_bytes(b"")  # empty, so that it fits on a full disk
+            note.write_bytes(b"")  # empty, so that it fits on a full disk
         held.update(holds.look())
         if step.name in held:
             if was_whole:
-                (step / REMOVING).remove()
+                note.remove()
             notes.append(Note("skipped", step.name, f"it stays with the older steps, because {held[step.name]}"))
             return steps[index + 1 :]
         if info.is_folder:
             _remove_folder(step)
         else:
             step.remove()
+            note.remove()
     return steps
 
 

@@ -19,6 +19,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.manifest import Metrics
 from ckpt.runs.steps.patterns import Position
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics
 from ckpt.runs.steps.run import SavedStep, oldest_first
 from ckpt.runs.steps.trainer_metrics import TrainerMetrics
 from ckpt.storage.location import Location
@@ -42,11 +43,11 @@ class Best(NamedTuple):
         return Best(metric, mode.lower() == "max")
 
     def among(
-        self, steps: Iterable[SavedStep], contents_of: ContentsOf, allow: Globals | None = None
+        self, steps: Iterable[SavedStep], contents_of: ContentsOf, recorded: RecordedMetrics, allow: Globals
     ) -> SavedStep | None:
         """Returns the best complete step with finite weights, and of equal ones the newest. A link is none."""
         scores = {}
-        for step, metrics in metrics_of_steps(steps, contents_of, allow or {}):
+        for step, metrics in metrics_of_steps(steps, contents_of, recorded, allow):
             contents = contents_of(step.location)
             value = metrics.get(self.metric)
             if value is not None and contents and not contents.non_finite:
@@ -55,14 +56,14 @@ class Best(NamedTuple):
 
 
 def metrics_of_steps(
-    steps: Iterable[SavedStep], contents_of: ContentsOf, allow: Globals
+    steps: Iterable[SavedStep], contents_of: ContentsOf, recorded: RecordedMetrics, allow: Globals
 ) -> Iterator[tuple[SavedStep, Metrics]]:
-    """Yields the complete steps, newest first, with the metrics that their trainer has kept and those of their save."""
+    """Yields the complete steps, newest first, with the metrics of their trainer, of their save and of `record`."""
     of_trainer = TrainerMetrics(allow)
     for step in oldest_first(steps)[::-1]:
         contents = None if step.location.store.is_link(step.location.path) else contents_of(step.location)
         if contents:
-            yield step, {**of_trainer.of(step), **contents.metrics}
+            yield step, {**of_trainer.of(step), **contents.metrics, **recorded.of(step.location)}
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Run:
             return f"{self.root} has steps with several kinds of names ({names}). Choose one: {choices}."
         fix = f"If they are the steps of one run, give --pattern '{self.patterns[0].text}'."
         is_bare = self.patterns[0] is BARE_NUMBERS
-        if self._has_own_save() or (is_bare and self.is_one_checkpoint(allow)):
+        if self.has_own_save() or (is_bare and self.is_one_checkpoint(allow)):
             return f"{self.root} is a checkpoint itself, and {names} may belong to it. {fix}"
         if is_bare:
             return f"The numbers in {self.root} ({names}) may be dates, seeds, widths or the ids of jobs. {fix}"
@@ -111,9 +111,10 @@ class Run:
 
     def is_one_checkpoint(self, allow: Globals) -> bool:
         """Whether the root is a checkpoint that has more in it than the names that look like steps."""
-        return self._has_own_save() or (bool(self.others) and isinstance(probe(self.root, allow), Committed))
+        return self.has_own_save() or (bool(self.others) and isinstance(probe(self.root, allow), Committed))
 
-    def _has_own_save(self) -> bool:
+    def has_own_save(self) -> bool:
+        """Whether a checkpoint has been saved or begun in the root itself."""
         return bool(markers_in(self.others)) or DCP.is_begun(self.others)
 
 

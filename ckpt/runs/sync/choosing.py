@@ -6,6 +6,7 @@ from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.runs.keeping.retention import Contents, KeptSteps, Retention, metrics_of_steps
 from ckpt.runs.lines.history import History
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics
 from ckpt.runs.steps.run import SavedStep, oldest_first
 from ckpt.runs.sync.looks import Looks
 from ckpt.storage.location import Location
@@ -49,11 +50,12 @@ def choose_steps(
         return look.contents if look.is_sound and folder.name not in failed else None
 
     kept = KeptSteps(retention.keep, contents_of)
-    best = retention.best.among(steps.values(), contents_of, allow) if retention.best else None
+    recorded = RecordedMetrics([source, destination] if retention.best else [], history.save_id)
+    best = retention.best.among(steps.values(), contents_of, recorded, allow) if retention.best else None
     # A prune removes nothing while the steps have other metrics and not that one, and a job's may be yet to come.
     awaits_metric = False
     if is_mirror and retention.best and not best:
-        awaits_metric = any(metrics for _, metrics in metrics_of_steps(steps.values(), contents_of, allow))
+        awaits_metric = any(metrics for _, metrics in metrics_of_steps(steps.values(), contents_of, recorded, allow))
     theirs = {step.name for step in history.steps(destination)}
 
     def is_wanted(step: SavedStep) -> bool:

@@ -22,6 +22,7 @@ from ckpt.formats.names import split_run
 from ckpt.runs.keeping.retention import Contents, KeptSteps, Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.health import HealthCheck
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics, copy_metrics
 from ckpt.runs.steps.records import StepRecords
 from ckpt.runs.steps.run import Run, SavedStep, oldest_first, probe_step
 from ckpt.runs.sync.copier import Copier
@@ -71,7 +72,8 @@ class Joiner:
 
         this = Round(self._result)
         ours = history.steps(run.root)
-        best = retention.best.among(ours, self._contents_of_part, self._allow) if retention.best else None
+        recorded = RecordedMetrics([run.root, destination], history.save_id)
+        best = retention.best.among(ours, self._contents_of_part, recorded, self._allow) if retention.best else None
         looks = Looks(self._allow)
         for step in reversed(ours):
             stays = retention.pins(step.number) or step == best
@@ -95,6 +97,8 @@ class Joiner:
             if step.name not in this.failures:
                 self._commit(step.location)
         this.failures.update(self._conclude())
+        if not self._options.dry_run:
+            copy_metrics(run.root, destination)
         return this
 
     def _with_ancestors(self, step: Location) -> list[Location]:

@@ -49,13 +49,17 @@ class Look:
 
     @property
     def is_being_written(self) -> bool:
-        """Whether Hugging Face's Trainer is at work in it. Its model opens long before the step is finished."""
-        is_recent = any(time.time() - info.modified < _WRITING_SECONDS for info in self.files.values())
-        return is_recent and hugging_face.is_begun(self.files)
+        return is_being_written(self.files)
 
     def shares_a_save_with(self, other: "Look") -> bool:
         """Whether both have a data file of one save of ours. That shows even if one of them no longer opens."""
         return any(has_save_id(name) and name in other.files for name in self.files)
+
+
+def is_being_written(files: dict[str, Info]) -> bool:
+    """Whether Hugging Face's Trainer is at work in a step. Its model opens long before the step is finished."""
+    is_recent = any(time.time() - info.modified < _WRITING_SECONDS for info in files.values())
+    return is_recent and hugging_face.is_begun(files)
 
 
 class Looks:

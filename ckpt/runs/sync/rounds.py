@@ -17,6 +17,7 @@ from ckpt.runs.keeping.retention import Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.lines.moving import free_name
 from ckpt.runs.steps.health import HealthCheck, forget_failure, record_failure
+from ckpt.runs.steps.recorded_metrics import copy_metrics
 from ckpt.runs.steps.records import StepRecords
 from ckpt.runs.steps.run import Run, files_of, with_ancestors
 from ckpt.runs.sync.choosing import choose_steps
@@ -183,6 +184,7 @@ class Syncer:
         self._equal = {name: looks for name, looks in self._equal.items() if name in needed}
         if not self._options.dry_run:
             history.write_forks(self._destination)
+            copy_metrics(self._source, self._destination, also_for=this.needed)
         return this.needed, [note for note in notes if note.key not in needed]
 
     def _is_moved_copy(self, name: str) -> bool:

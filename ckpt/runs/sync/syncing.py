@@ -20,6 +20,7 @@ from ckpt.runs.keeping.pruning import PruneResult, prune_run
 from ckpt.runs.keeping.retention import Best, Contents, Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.patterns import StepPattern, parse_pattern
+from ckpt.runs.steps.recorded_metrics import RecordedMetrics, copy_metrics_of_step
 from ckpt.runs.steps.run import Run, SavedStep, find_run
 from ckpt.runs.steps.run_files import copy_run_files, run_files
 from ckpt.runs.steps.trainer_metrics import TrainerMetrics
@@ -138,6 +139,8 @@ class _Sync:
                 Joiner(self.options, self.allow, result).send_single(self.source, self.destination)
             else:
                 Copier(self.options, self.allow, result).copy_single(self.source, self.destination)
+            if not self.options.dry_run:
+                team.run_on_rank0(lambda: copy_metrics_of_step(self.source.resolved(), self.destination))
             return result
 
         if self._joins(self.source):
@@ -204,13 +207,15 @@ class _Sync:
     def _arriving(self, sent: Round) -> dict[SavedStep, Contents | None]:
         """For a dry run: returns the steps that the real one would find at the destination."""
         of_trainer = TrainerMetrics(self.allow)
+        recorded = RecordedMetrics([self.source, self.destination], self._syncer.records.save_id)
         chosen = set(sent.chosen)
         arriving = {}
         for step in self._run.steps:
             if step.name in chosen:
                 look = self._syncer.looks.at(step.location)
                 contents = look.contents if look.is_sound else None
-                if contents and self.retention.best:  # the trainer's file of metrics has not arrived either
-                    contents = replace(contents, metrics={**of_trainer.of(step), **contents.metrics})
+                if contents and self.retention.best:  # the files of metrics have not arrived either
+                    metrics = {**of_trainer.of(step), **contents.metrics, **recorded.of(step.location)}
+                    contents = replace(contents, metrics=metrics)
                 arriving[SavedStep(step.position, self.destination / step.name)] = contents
         return arriving

@@ -53,7 +53,7 @@ class CheckpointManager:
         pattern: their names, as "model.ckpt-{step}" or "{step:08d}". Folders of other names are left alone.
         max_to_keep: how many of the newest steps stay. By default all do.
         keep_every: each step that is a multiple of this stays too.
-        keep_best: "max:METRIC" or "min:METRIC". The step that was saved with that value stays too.
+        keep_best: "max:METRIC" or "min:METRIC". The step that was saved or recorded with that value stays too.
         save_every: for `should_save`, a number of steps or a timedelta.
         save_on: signals that make `should_save` true. Earlier handlers get them after the save.
         full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.

@@ -13,9 +13,11 @@ from ckpt.runs.keeping.pruning import prune_run
 from ckpt.runs.keeping.retention import Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.patterns import StepPattern
+from ckpt.runs.steps.recorded_metrics import copy_metrics
 from ckpt.runs.steps.run import Run
 from ckpt.runs.sync.rounds import Round, Syncer
 from ckpt.runs.sync.uploaders import Uploaders
+from ckpt.storage.local import LOCAL
 from ckpt.storage.location import Location
 from ckpt.training.managing.backlog import Backlog
 
@@ -64,6 +66,7 @@ class Mirror:
         self._passed_over: str | None = None  # the last save, if it was not its turn
         self._is_behind = False  # whether the last round has failed
         self._is_round_queued = False
+        self._has_put_off_pruning = False
         self._last: WatchedFuture[None] | None = None
         self._running = threading.Lock()  # held by the one round that runs
 
@@ -77,7 +80,11 @@ class Mirror:
             self._passed_over = None if is_due else saved
             if is_due:
                 self._backlog.add(saved)
-        self._prune_root()
+        # An evaluator may have found the best step in the mirror. A round that can start at once asks there first.
+        if self._retention.best and is_due and not self._is_behind and not self._is_busy():
+            self._has_put_off_pruning = True
+        else:
+            self._prune_root()
         if is_due or self._is_behind:
             self._queue_round()
 
@@ -103,13 +110,19 @@ class Mirror:
         if last:
             last.result()
         with self._running:
-            pass
+            if self._saved and not self._is_behind:
+                # Metrics may have come since the last round. The hosts' inventory has none since the last commit.
+                own_root = self._root if self._root.is_remote else Location(LOCAL, self._root.path)
+                copy_metrics(own_root, self._mirror)
 
     def join(self, patience: timedelta) -> None:
         """Waits a while for the rounds so far, and leaves their failure for `wait`."""
         last = self._last
         if last:
             futures.wait([last], patience.total_seconds())
+
+    def _is_busy(self) -> bool:
+        return self._is_round_queued or self._running.locked()
 
     def _queue_round(self) -> None:
         with self._state:
@@ -126,6 +139,7 @@ class Mirror:
                 self._is_round_queued = False
             try:
                 with self._backlog.round():
+                    self._fetch_metrics()
                     sent = self._upload()
                 # A job that has only loaded may be an evaluator. It prunes only to finish the round of one that died.
                 if self._saved or sent.result.copied:
@@ -137,6 +151,15 @@ class Mirror:
                 _warn(f"The mirror is behind, and will be tried again after the next save: {error}")
                 raise
             self._is_behind = False
+
+    def _fetch_metrics(self) -> None:
+        """Brings what has been recorded in the mirror to the root, and prunes that if it has waited for them."""
+        try:
+            copy_metrics(self._mirror, self._root)
+        finally:
+            if self._has_put_off_pruning:
+                self._has_put_off_pruning = False
+                self._prune_root()
 
     def _upload(self) -> Round:
         """Raises unless the mirror has all that it can get. An older step that has rotted here holds nothing up."""

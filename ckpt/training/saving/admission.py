@@ -14,9 +14,9 @@ from ckpt.formats.dcp.format import DCP
 from ckpt.formats.dcp.metadata import METADATA
 from ckpt.formats.manifest import Metrics
 from ckpt.formats.output import Footprint
+from ckpt.runs.steps.metrics import as_metrics
 from ckpt.storage.location import Location, locate
 from ckpt.training.saving.deltas.planner import DeltaParent, open_parent
-from ckpt.training.saving.metrics import as_metrics
 from ckpt.training.saving.planner import POLICIES
 from ckpt.training.saving.request import SaveRequest
 

@@ -1,4 +1,4 @@
-"""The numbers that a job stores with a checkpoint."""
+"""The numbers that a job or an evaluator stores with a checkpoint."""
 
 import math
 from collections.abc import Mapping
