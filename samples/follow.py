@@ -2,7 +2,7 @@
 
 python -m samples.follow runs/follow
 
-They are three processes, and share nothing but the run's folder. The queue and the barrier only serve the printed times.
+The three processes meet in the run's folder. The queue and the barrier are only there for the printed times.
 """
 
 import multiprocessing

@@ -147,6 +147,7 @@ class _Follower:
                     self._polled = None  # a prune has come first, and may yet yield to the hold
                     continue
                 except SourceChangedError:  # `history` knows another save, or none; it must not be passed over
+                    self._records = StepRecords(self._allow)
                     self._polled = None
                     return None
                 if summary:
@@ -177,10 +178,10 @@ class _Follower:
         is_newest = location == self._watched[-1]
         if self._not_good.get(location) == files or (is_newest and is_being_written(files)):
             return None
-        save_id = history.save_id(location)
         if not HealthCheck(self._allow).of(location).is_good:
             return None
 
+        save_id = history.save_id(location)
         self._hold(location, save_id, held)
         # Only what is seen under the hold is sure to stay so.
         health = self._health(location)

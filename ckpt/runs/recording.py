@@ -10,10 +10,11 @@ from ckpt.checkpoint.registry import require_existing
 from ckpt.checkpoint.status import Committed, HostPart
 from ckpt.core.errors import CheckpointWarning, UsageError
 from ckpt.formats.codecs.unpickle import Allow, resolve
-from ckpt.runs.keeping.holds import require_unpruned, step_around
+from ckpt.runs.keeping.holds import require_unpruned
 from ckpt.runs.steps.metrics import as_metrics
+from ckpt.runs.steps.patterns import STEP_N
 from ckpt.runs.steps.recorded_metrics import add_metrics
-from ckpt.runs.steps.run import probe_step
+from ckpt.runs.steps.run import Run, may_be_step, probe_step
 from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 # The saves that this process's followers have handed out, as pairs of a path and a save id.
@@ -35,8 +36,8 @@ def record(
     """
     numbers = as_metrics(metrics)
     location = locate(path, storage_options)
-    step = step_around(location)
-    if step is None:
+    step = location.resolved()
+    if not may_be_step(step) or _holds_steps(step):
         require_existing(location)
         raise UsageError(f"{location} is not a step of a run. Give a path such as RUN/step-100.")
     status = probe_step(step, resolve(allow))
@@ -63,6 +64,13 @@ def being_read(step: Location, save_id: str) -> Iterator[None]:
         yield
     finally:
         _being_read.remove(entry)
+
+
+def _holds_steps(location: Location) -> bool:
+    """A run's root may have a number in its name too, and with one step it opens as a checkpoint."""
+    info = location.info()
+    run = Run(location, [STEP_N]) if info and info.is_folder else None
+    return bool(run and run.steps and not run.has_own_save())
 
 
 def _canonical(step: Location) -> str:

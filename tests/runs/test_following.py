@@ -194,7 +194,7 @@ def test_a_store_that_fails_is_tried_again_until_the_timeout(tmp_path, monkeypat
 
 
 def test_bad_input_is_refused(tmp_path):
-    root = tmp_path / "run"
+    root = tmp_path / "run2"
     train(root, {1: 1})
     for call, match in [
         (lambda: ckpt.follow(root, timeout="1h"), "timedelta"),
@@ -202,7 +202,7 @@ def test_bad_input_is_refused(tmp_path):
         (lambda: next(ckpt.follow(root / "step-1")), "one checkpoint"),
         (lambda: ckpt.record(root / "step-1", {"auc": "high"}), "one number"),
         (lambda: ckpt.record(root / "step-2", {"auc": 1}), "step-2"),
-        (lambda: ckpt.record(root, {"auc": 1}), "run|step"),
+        (lambda: ckpt.record(root, {"auc": 1}), "not a step"),
     ]:
         with pytest.raises(ckpt.CheckpointError, match=match):
             call()

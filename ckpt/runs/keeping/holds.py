@@ -19,7 +19,7 @@ from ckpt.core.text import MiB
 from ckpt.formats.digest import digest_of
 from ckpt.formats.names import HOLDS, REMOVING, abandoned_name, is_leftover
 from ckpt.runs.steps.recorded_metrics import RecordedMetrics
-from ckpt.runs.steps.run import files_of
+from ckpt.runs.steps.run import files_of, may_be_step
 from ckpt.storage.location import Location
 
 IDLE_SECONDS = 6 * 3600  # no save goes this long without finishing a file
@@ -106,18 +106,14 @@ def require_unpruned(step: Location) -> None:
         raise IncompleteError(f"{step} has just been pruned. Use another step.")
 
 
-def step_around(location: Location) -> Location | None:
-    """Returns the step that a checkpoint may be, or be one part of. Links are followed."""
-    place = location.resolved()
-    return next(filter(_has_number, (place, place.parent)), None)
-
-
 def hold_parent(parent: Location, delta: Location) -> None:
     """Holds the parent of a delta that is about to be committed, if the parent's run could not see that delta."""
-    step = step_around(parent)
-    if step is None or step.parent.contains(delta):
-        return
+    step = parent.resolved()
+    if not may_be_step(step):
+        step = step.parent  # it may be one part of a step
     root = step.parent
+    if not may_be_step(step) or root.contains(delta):
+        return
     try:
         place_hold(root, DeltaHold(step.name, posixpath.relpath(f"/{delta.resolved().path}", f"/{root.path}")))
     except (StorageError, UnicodeEncodeError) as error:
@@ -193,11 +189,6 @@ def _held_by(file: Location, root: Location) -> dict[str, str] | None:
             "Upgrade torchrec-ckpt, or delete it if nothing needs its step."
         ) from error
     return hold.held_steps(root, age=time.time() - info.modified)
-
-
-def _has_number(location: Location) -> bool:
-    """No pattern takes a name without a number for a step."""
-    return any(character.isdigit() for character in location.name)
 
 
 def _is_being_written(folder: Location) -> bool:

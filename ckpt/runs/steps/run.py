@@ -198,6 +198,11 @@ def probe_step(location: Location, allow: Globals, lineage: Lineage | None = Non
     return status
 
 
+def may_be_step(location: Location) -> bool:
+    """No pattern takes a name without a number for a step."""
+    return any(character.isdigit() for character in location.name)
+
+
 def files_of(location: Location) -> dict[str, Info]:
     """Returns the files in a step, or the one that it is."""
     files = location.walk()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ckpt.checkpoint.files import is_host_root
 from ckpt.checkpoint.status import Committed, probe
 from ckpt.commit.job import JobOptions
-from ckpt.core.errors import CheckpointError, MissingFileError, UsageError
+from ckpt.core.errors import CheckpointError, MissingFileError, StorageError, UsageError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Globals
 from ckpt.engine.pool import Progress
@@ -21,7 +21,7 @@ from ckpt.runs.keeping.retention import Best, Contents, Retention
 from ckpt.runs.lines.history import History
 from ckpt.runs.steps.patterns import StepPattern, parse_pattern
 from ckpt.runs.steps.recorded_metrics import RecordedMetrics, copy_metrics_of_step
-from ckpt.runs.steps.run import Run, SavedStep, find_run
+from ckpt.runs.steps.run import Run, SavedStep, find_run, may_be_step
 from ckpt.runs.steps.run_files import copy_run_files, run_files
 from ckpt.runs.steps.trainer_metrics import TrainerMetrics
 from ckpt.runs.sync.copier import Copier
@@ -139,8 +139,7 @@ class _Sync:
                 Joiner(self.options, self.allow, result).send_single(self.source, self.destination)
             else:
                 Copier(self.options, self.allow, result).copy_single(self.source, self.destination)
-            if not self.options.dry_run:
-                team.run_on_rank0(lambda: copy_metrics_of_step(self.source.resolved(), self.destination))
+            result.notes += team.run_on_rank0(self._copy_metrics_of_single)
             return result
 
         if self._joins(self.source):
@@ -159,6 +158,17 @@ class _Sync:
             result.removed = pruned.removed
             result.notes += pruned.notes
         return result
+
+    def _copy_metrics_of_single(self) -> list[Note]:
+        """They lie beside the step on both sides, where the credentials need not reach."""
+        step = self.source.resolved()
+        if self.options.dry_run or not may_be_step(step) or not may_be_step(self.destination):
+            return []
+        try:
+            copy_metrics_of_step(step, self.destination)
+        except StorageError as error:
+            return [Note("skipped", step.name, f"any metrics that were recorded for it are left behind: {error}")]
+        return []
 
     def _joins(self, root: Location) -> bool:
         """Whether other hosts may send the same steps. The workers of one sync must all see the same files."""
