@@ -49,7 +49,7 @@ def train(root: Path, ready: Barrier, saves: "SimpleQueue[tuple[float, list[floa
         for step in range(1, STEPS + 1):
             time.sleep(STEP_SECONDS)
             optimizer.zero_grad()
-            loss_of(model, seed=step).backward()  # type: ignore[no-untyped-call]
+            loss_of(model, seed=step).backward()
             optimizer.step()
             manager.save(step, {"model": model, "optim": optimizer})
             saves.put((time.time(), model(request(torch.tensor([WATCHED_USER]))).values()[0].tolist()))
