@@ -124,22 +124,26 @@ def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @main.command("export")
 @options(click.argument("src", type=PATH), click.argument("table"), click.argument("out", type=PATH, required=False))
 @click.option("--ids", multiple=True, metavar="5,9", help="Only these ids, in this order. Repeatable.")
+@click.option("--since", type=PATH, metavar="EARLIER", help="Only the ids that are new, changed or gone since then.")
+@click.option("--trained-only", is_flag=True, help="Leave out the rows that training has never touched.")
 @click.option("--bits", type=int, metavar="8|4", help="Of a quantized table, where SRC does not record them.")
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing.")
-@click.option("--overwrite", is_flag=True, help="Replace OUT and its file of ids, once the new ones are whole.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT and its files of ids, once the new ones are whole.")
 @click.option("--resume", is_flag=True, help="Go on from the finished work of the same command.")
 @options(working, reading, as_json)
 def export_command(src: str, table: str, out: str | None, ids: tuple[str, ...], as_json: bool, **args: Any) -> None:
     """Write one table's vectors to a .parquet or .npy file, or print them.
 
     A managed-collision or dynamic table is exported by raw id, and a quantized one as float32. Parquet has the columns
-    id and embedding. Unless row i of x.npy is id i, the ids go into x.ids.npy.
+    id and embedding. Unless row i of x.npy is id i, the ids go into x.ids.npy. With --since, the ids that are gone
+    are marked in a column removed, or go into x.removed.npy.
 
     \b
     Examples:
       ckpt export A user user.parquet
       ckpt export A user user.npy
       ckpt export A user --ids 5,9
+      ckpt export B user changes.parquet --since A --trained-only
     """
     with progress_bar("exporting") as progress:
         result = converters.export(src, table, out, ids=",".join(ids) if ids else None, progress=progress, **args)

@@ -3,7 +3,9 @@
 import operator
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from ckpt.core.arrays import ID, Array
 from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.checksums import crc32
+from ckpt.core.reading.context import Context
 from ckpt.core.text import format_size
 from ckpt.diagnose.opened import Tensor
 from ckpt.engine.pool import Progress
@@ -30,7 +33,10 @@ from ckpt.table_files.writing.npy import NPY, npy_layout
 from ckpt.tables.dumps import Dump
 from ckpt.transforms.cast import Cast
 from ckpt.transforms.rows.vectors import Vectors, select_ids
-from converters.exports.table_vectors import find_table, vectors_of
+from converters.exports.chain import layers_of
+from converters.exports.selecting import Selector
+from converters.exports.table_vectors import find_table, rows_of
+from converters.exports.trained import require_start_at_zero
 from converters.formats import choose_table_format
 
 _BYTES_PER_PRINTED_VALUE = 128  # as a Python float in a list, and then as text
@@ -41,9 +47,12 @@ class Export:
     """What `export` has written or, without a destination, read.
 
     Attributes:
+        rows: The number of vectors. Removed ids do not count.
+        removed: With `since`, the number of ids that are gone.
         ids_file: The second file of a `.npy`, if its rows are not numbered by their ids.
+        removed_file: With `since`, the third file of a `.npy`, which has the ids that are gone.
         bytes: The size of the vectors.
-        ids: Only without a destination, as are the `embeddings`.
+        ids: Only without a destination, as are the `embeddings` and the `removed_ids`.
     """
 
     source: str
@@ -60,6 +69,19 @@ class Export:
     ids_file: str | None = None
     ids: list[int] | None = None
     embeddings: list[list[float]] | None = None
+    removed: int | None = None
+    removed_file: str | None = None
+    removed_ids: list[int] | None = None
+
+
+class _Request(NamedTuple):
+    """Which vectors the user wants."""
+
+    table: str
+    ids: Array | None
+    earlier: Checkpoint | None
+    trained_only: bool
+    bits: int | None
 
 
 def export(
@@ -68,6 +90,8 @@ def export(
     out: PathLike | None = None,
     *,
     ids: Iterable[int] | str | None = None,
+    since: PathLike | None = None,
+    trained_only: bool = False,
     bits: int | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -88,15 +112,18 @@ def export(
         out: A file that ends in `.parquet` or `.npy`. Unless row i of `x.npy` is id i, the ids go into `x.ids.npy`.
             Without it, the result holds the rows.
         ids: The only ids to export, in this order: integers, or text such as "5,9".
+        since: Another checkpoint. Only the ids whose vectors are new or differ from its are exported, and those that
+            are gone. Parquet marks these in a column `removed`, and beside `x.npy` they go into `x.removed.npy`.
+        trained_only: Whether to leave out the rows whose optimizer state shows that they were never trained.
         bits: 8 or 4, for a quantized table whose checkpoint does not record it.
-        overwrite: Whether a file at `out`, and its file of ids, may be replaced.
+        overwrite: Whether a file at `out`, and its files of ids, may be replaced.
         dry_run: Whether to only work out and check the job, and write nothing.
         resume: Whether to continue the same job where it was interrupted.
         memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
         workers: The number of threads.
         progress: Is called with the bytes done and the bytes in all.
         allow: Classes that a pickled value of the checkpoint may contain, besides the safe ones.
-        storage_options: Passed on to fsspec, for `src` and `out`.
+        storage_options: Passed on to fsspec, for `src`, `since` and `out`.
 
     Raises:
         CheckpointError: If the job is refused or fails. The message names the cause and the fix.
@@ -104,59 +131,107 @@ def export(
     started = time.monotonic()
     if bits not in (None, 8, 4):
         raise UsageError(f"A quantized table has 8 or 4 bits, not {bits!r}.")
+    is_selective = since is not None or trained_only
+    if ids is not None and is_selective:
+        raise UsageError("--ids names the rows, so --since and --trained-only cannot choose them. Give either.")
     wanted = None if ids is None else _parse_ids(ids)
     target = None if out is None else locate(out, storage_options)
     format = NPY if target is None else choose_table_format(target)
     format.check_installed()
     resources = Resources.of(memory, workers)
     checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True)
-    resources = resources.between(checkpoint.location, target)
+    earlier = None if since is None else Checkpoint(locate(since, storage_options), allow, or_dumps=True)
+    job_resources = resources.between(checkpoint.location, target)
+    if earlier:
+        resources = resources.between(earlier.location)
+    resources = resources.between(checkpoint.location)
 
+    request = _Request(table, wanted, earlier, trained_only, bits)
     found = find_table(checkpoint, table)
-    with resources.context() as context:
-        vectors, notes = vectors_of(checkpoint, found, bits, context)
-        if wanted is not None:
-            vectors = select_ids(vectors, wanted, context)
-    vectors, cast_notes = _in_dtype_of(format, vectors)
-    result = Export(
-        source=str(checkpoint.location),
-        table=vectors.table,
-        rows=vectors.count,
-        dim=vectors.dim,
-        dtype=vectors.embeddings.dtype.name,
-        bytes=vectors.embeddings.nbytes,
-        dry_run=dry_run,
-        notes=[*notes, *cast_notes],
-    )
     is_dump = isinstance(found, Dump)
+    if target and is_selective:  # choosing the rows may take long, so these refusals come first
+        for source in filter(None, (checkpoint, earlier)):
+            refuse_overlap_with(source.files, target)
+        Destination(Footprint(target, format), overwrite, checkpoint.allow, source=checkpoint.files).refuse_existing()
 
-    if target is None:
-        result = _with_rows(result, vectors, resources)
-        checkpoint.files.check_unchanged(side_files=is_dump)
-    else:
-        output = _output(checkpoint, format, target, vectors)
-        destination = Destination(output.footprint, overwrite, checkpoint.allow, source=checkpoint.files)
-        settings = [
-            found.folder if isinstance(found, Dump) else found.key,
-            vectors.table,
-            bits,
-            None if wanted is None else crc32(wanted.tobytes()),
-        ]
-        Job(
-            output=output,
-            destination=destination,
-            source=checkpoint.files,
-            identity=Identity(checkpoint.files.digest(), digest_of(settings)),
-            options=JobOptions(overwrite, dry_run, resume, resources, progress),
-            nbytes=vectors.embeddings.nbytes,
-            admit=destination.refuse_existing,
-            before_commit=lambda receipts: None,
-            reads_side_files=is_dump,
-        ).run()
-        ids_file = format.ids_file(target) if vectors.ids else None
-        result = replace(result, destination=str(target), format=format.name)
-        result = replace(result, ids_file=str(ids_file) if ids_file else None)
+    with ExitStack() as temporary_files:
+        with resources.context() as context:
+            selector = Selector(resources, context, progress, temporary_files)
+            vectors, notes = _chosen_vectors(checkpoint, request, selector, context)
+        vectors, cast_notes = _in_dtype_of(format, vectors)
+        result = Export(
+            source=str(checkpoint.location),
+            table=vectors.table,
+            rows=vectors.count,
+            dim=vectors.dim,
+            dtype=vectors.embeddings.dtype.name,
+            bytes=vectors.embeddings.nbytes,
+            dry_run=dry_run,
+            notes=[*notes, *cast_notes],
+            removed=vectors.removed.shape[0] if vectors.removed else None,
+        )
+
+        if target is None:
+            result = _with_rows(result, vectors, resources)
+            checkpoint.files.check_unchanged(side_files=is_dump)
+        else:
+            output = _output(checkpoint, format, target, vectors)
+            destination = Destination(output.footprint, overwrite, checkpoint.allow, source=checkpoint.files)
+            settings = [
+                found.folder if isinstance(found, Dump) else found.key,
+                vectors.table,
+                bits,
+                None if wanted is None else crc32(wanted.tobytes()),
+                earlier.files.digest() if earlier else None,
+                trained_only,
+            ]
+            Job(
+                output=output,
+                destination=destination,
+                source=checkpoint.files,
+                identity=Identity(checkpoint.files.digest(), digest_of(settings)),
+                options=JobOptions(overwrite, dry_run, resume, job_resources, progress),
+                nbytes=vectors.embeddings.nbytes,
+                admit=destination.refuse_existing,
+                before_commit=lambda receipts: None,
+                reads_side_files=is_dump,
+            ).run()
+            ids_file = format.ids_file(target) if vectors.ids else None
+            removed_file = format.removed_file(target) if vectors.removed else None
+            result = replace(
+                result,
+                destination=str(target),
+                format=format.name,
+                ids_file=str(ids_file) if ids_file else None,
+                removed_file=str(removed_file) if removed_file else None,
+            )
     return replace(result, seconds=round(time.monotonic() - started, 3))
+
+
+def _chosen_vectors(
+    checkpoint: Checkpoint, request: _Request, selector: Selector, context: Context
+) -> tuple[Vectors, list[Note]]:
+    table, ids, earlier, trained_only, bits = request
+    rows, notes = rows_of(checkpoint, find_table(checkpoint, table), context, bits=bits, trained_only=trained_only)
+    if ids is not None:
+        return select_ids(rows.vectors, ids, context), notes
+    if earlier is None and not trained_only:
+        return rows.vectors, notes
+    if earlier is None:
+        require_start_at_zero(checkpoint, rows, context)
+        vectors = selector.listed(rows)
+        context.reader.settle()
+        return vectors, notes
+
+    found = find_table(earlier, table)
+    old_rows, _ = rows_of(earlier, found, context, bits=bits, trained_only=trained_only)
+    layers = layers_of(checkpoint, rows, earlier, old_rows)
+    if trained_only and not layers[0]:  # along a chain, this would read more than the changes
+        require_start_at_zero(checkpoint, rows, context)
+    vectors = selector.changed(rows, old_rows, layers)
+    context.reader.settle()
+    earlier.files.check_unchanged(side_files=isinstance(found, Dump))
+    return vectors, [*notes, *selector.notes]
 
 
 def _parse_ids(ids: Iterable[int] | str) -> Array:
@@ -192,7 +267,7 @@ def _in_dtype_of(format: TableFormat, vectors: Vectors) -> tuple[Vectors, list[N
 
 
 def _with_rows(result: Export, vectors: Vectors, resources: Resources) -> Export:
-    needed = vectors.count * vectors.dim * _BYTES_PER_PRINTED_VALUE
+    needed = (vectors.count * vectors.dim + (result.removed or 0)) * _BYTES_PER_PRINTED_VALUE
     if needed > resources.memory:
         raise UsageError(
             f"Printing {vectors.count:,} rows of table {vectors.table!r} would take {format_size(needed)}. "
@@ -200,19 +275,23 @@ def _with_rows(result: Export, vectors: Vectors, resources: Resources) -> Export
         )
     with resources.context() as context:
         ids = vectors.ids_of(range(vectors.count), context)
+        removed_ids = vectors.removed.numpy(context).tolist() if vectors.removed else None
     embeddings = np.asarray(Tensor(vectors.embeddings, resources))
-    return replace(result, ids=ids.tolist(), embeddings=embeddings.tolist())
+    return replace(result, ids=ids.tolist(), embeddings=embeddings.tolist(), removed_ids=removed_ids)
 
 
 def _output(checkpoint: Checkpoint, format: TableFormat, target: Location, vectors: Vectors) -> Output:
     refuse_overlap_with(checkpoint.files, target)
-    ids_file = format.ids_file(target)
-    # The ids of an earlier export count too, since they must not stay beside other vectors.
-    if ids_file is None or not (vectors.ids or ids_file.info()):
-        return format.table_output(Footprint(target, format), vectors)
-    refuse_overlap_with(checkpoint.files, ids_file)
-    refuse_wrong_type(Footprint(ids_file, format))
-    output = format.table_output(Footprint(target, format, other_files=[ids_file.name]), vectors)
-    if vectors.ids is None:
-        return output
-    return WithSideFiles(output, [one_file(ids_file.name, npy_layout(ids_file.name, vectors.ids))])
+    names = []
+    side_files = []
+    for file, ids in ((format.ids_file(target), vectors.ids), (format.removed_file(target), vectors.removed)):
+        # The ids of an earlier export count too, since they must not stay beside other vectors.
+        if file is None or not (ids or file.info()):
+            continue
+        refuse_overlap_with(checkpoint.files, file)
+        refuse_wrong_type(Footprint(file, format))
+        names.append(file.name)
+        if ids:
+            side_files.append(one_file(file.name, npy_layout(file.name, ids)))
+    output = format.table_output(Footprint(target, format, other_files=names), vectors)
+    return WithSideFiles(output, side_files) if side_files else output

@@ -17,18 +17,24 @@ def export_lines(result: Export) -> Iterator[str]:
 
 def _summary_lines(result: Export) -> Iterator[str]:
     what = f"{result.rows:,} x {result.dim} {result.dtype} ({format_size(result.bytes)}) of {result.table}"
+    if result.removed is not None:
+        what += f", and {result.removed:,} removed ids,"
     if result.dry_run:
         yield f"would write {what} to {result.destination}"
     else:
         yield f"wrote {what} to {result.destination} in {result.seconds:.1f} s"
     if result.ids_file:
         yield f"the id of each row {'would be' if result.dry_run else 'is'} in {result.ids_file}"
+    if result.removed_file:
+        yield f"the removed ids {'would be' if result.dry_run else 'are'} in {result.removed_file}"
 
 
 def _row_lines(result: Export) -> Iterator[str]:
     """Yields each id with its values, in the fewest digits that give them back."""
     for id_, embedding in zip(result.ids or (), result.embeddings or ()):
         yield f"{id_}: {' '.join(map(str, np.array(embedding, result.dtype)))}"
+    for id_ in result.removed_ids or ():
+        yield f"{id_}: removed"
 
 
 def as_strict_json(result: Export) -> Export:

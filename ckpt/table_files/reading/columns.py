@@ -1,4 +1,4 @@
-"""Decides which column of a Parquet file holds the vectors."""
+"""Decides which column of a Parquet file holds the vectors, and which marks removed ids."""
 
 from typing import Any, NamedTuple
 
@@ -35,6 +35,15 @@ def choose_vectors(file: str, schema: Any) -> VectorColumn:
     list_type = _storage_type(fields[0])
     width = list_type.list_size if pa.types.is_fixed_size_list(list_type) else None
     return VectorColumn(fields[0].name, np.dtype(f"f{list_type.value_type.bit_width // 8}"), width)
+
+
+def choose_removed(schema: Any) -> str | None:
+    """Returns the column `removed` that `export --since` writes, which a database may have turned into numbers."""
+    for field in schema:
+        is_flag = pa.types.is_boolean(field.type) or pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        if field.name.strip().lower() == "removed" and is_flag:
+            return str(field.name)
+    return None
 
 
 def _storage_type(field: Any) -> Any:

@@ -20,7 +20,7 @@ from ckpt.core.reading.reader import Reader
 from ckpt.core.text import MiB
 from ckpt.formats.codecs.streams import ExtentFile
 from ckpt.storage.location import Location
-from ckpt.table_files.reading.columns import VectorColumn, choose_vectors
+from ckpt.table_files.reading.columns import VectorColumn, choose_removed, choose_vectors
 from ckpt.table_files.reading.ids import INDEX, IdRequest, Ids, ambiguous_ids, choose_ids
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import Table
@@ -40,6 +40,7 @@ class _PartFile(NamedTuple):
     metadata: Any
     vectors: VectorColumn
     ids: Ids
+    removed: str | None  # the column that marks the ids which are gone, and so have no vector
 
 
 class _Stretch(NamedTuple):
@@ -69,7 +70,8 @@ class ParquetRows(ListedRows):
         self._parts = [part for part in overlapped(open_part, list(sizes), location.requests) if part]
         if not self._parts:
             raise UsageError(f"{location} has no rows. Check the job that wrote it.")
-        self.count = sum(part.metadata.num_rows for part in self._parts)
+        removed = sum(overlapped(_count_removed, self._parts, location.requests))
+        self.count = sum(part.metadata.num_rows for part in self._parts) - removed
         self.has_ids = any(part.ids.are_given for part in self._parts)
         self.dtypes = list(dict.fromkeys(part.vectors.dtype for part in self._parts))
         ids = self._parts[0].ids
@@ -84,6 +86,8 @@ class ParquetRows(ListedRows):
                 )
             assumption = f"{location} has no id column, so its rows are taken in their order"
         self.assumptions = [] if ids.is_named else [assumption]
+        if removed:
+            self.assumptions.append(f"{removed:,} ids are marked as removed, so their rows stay as they are")
 
     def _require_like_columns(self) -> None:
         model = next(part for part in self._parts if part.ids.are_given)
@@ -149,8 +153,8 @@ class ParquetRows(ListedRows):
 
     def _read(self, stretch: _Stretch, height: int, *, with_vectors: bool) -> Iterator[tuple[Array, Any]]:
         """Yields ids, and their vectors as an Arrow array if those are wanted."""
-        file, size, metadata, vectors, reading = stretch.part
-        names = [] if reading.column is None else [reading.column]
+        file, _, _, vectors, reading, removed = stretch.part
+        names = [name for name in (reading.column, removed) if name is not None]
         if with_vectors:
             names.append(vectors.name)
         implied = range(stretch.place, stretch.place + _count(stretch))
@@ -162,21 +166,43 @@ class ParquetRows(ListedRows):
             return
 
         done = 0
-        with Reader() as file_reader, _parsing_parquet(file):
-            stream = ExtentFile(Extent(file, 0, size), file_reader)
-            reader = pq.ParquetFile(
-                stream, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-            )
+        with _opened(stretch.part) as reader:
             for batch in reader.iter_batches(height, stretch.groups, names, use_threads=False):
                 if reading.column is None:
                     ids = _as_array(implied[done : done + len(batch)])
                 else:
                     ids = _as_ids(batch.column(reading.column), file, stretch.first + done)
                 done += len(batch)
+                if removed is not None:
+                    is_removed = _is_removed(batch.column(removed))
+                    ids = ids[~is_removed]
+                    batch = batch.filter(pa.array(~is_removed))
                 if len(batch):
                     yield ids, batch.column(vectors.name) if with_vectors else None
             if done != len(implied):
                 raise ValueError(f"its row groups hold {done:,} rows of {len(implied):,}")
+
+
+@contextmanager
+def _opened(part: _PartFile) -> Iterator[Any]:
+    with Reader() as file_reader, _parsing_parquet(part.file):
+        stream = ExtentFile(Extent(part.file, 0, part.size), file_reader)
+        yield pq.ParquetFile(
+            stream, metadata=part.metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+
+
+def _count_removed(part: _PartFile) -> int:
+    if part.removed is None:
+        return 0
+    with _opened(part) as reader:
+        batches = reader.iter_batches(_IDS_IN_A_BATCH, columns=[part.removed], use_threads=False)
+        return sum(int(_is_removed(batch.column(0)).sum()) for batch in batches)
+
+
+def _is_removed(column: Any) -> Array:
+    """A null marks nothing: a join with a full export leaves those."""
+    return _values(column.cast(pa.bool_()).fill_null(False).cast(pa.uint8())).astype(bool)
 
 
 @contextmanager
@@ -213,10 +239,13 @@ def _open_part(file: Location, size: int, request: IdRequest, partition_keys: Se
         schema = reader.schema_arrow
         vectors = choose_vectors(str(file), schema)
         others = schema.remove(schema.get_field_index(vectors.name))
+        removed = choose_removed(others)
+        if removed is not None:
+            others = others.remove(others.get_field_index(removed))
         ids = choose_ids(str(file), others, rows, request, partition_keys=partition_keys, first_values=first_values)
         if ids.column is not None:
             _require_integers(file, ids, schema.field(ids.column).type, has_int128)
-        return _PartFile(file, size, reader.metadata, vectors, ids)
+        return _PartFile(file, size, reader.metadata, vectors, ids, removed)
 
 
 def _without_arrow_schema(file: Location, size: int, reader: Reader) -> Any:

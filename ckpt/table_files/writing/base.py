@@ -31,6 +31,10 @@ class TableFormat(Format):
         """Returns where the ids of the file at `location` lie, if it has no room for them."""
         return None
 
+    def removed_file(self, location: Location) -> Location | None:
+        """Returns where the ids that are gone lie, if the file at `location` has no room for them."""
+        return None
+
     @abstractmethod
     def table_output(self, footprint: Footprint, vectors: Vectors) -> Output:
         """Returns the means of writing the file at the footprint's location."""

@@ -1,6 +1,7 @@
 """Writes numpy's `.npy`, which is a header and then the elements."""
 
 import io
+import posixpath
 
 import numpy as np
 
@@ -20,6 +21,10 @@ class NpyFormat(TableFormat):
 
     def ids_file(self, location: Location) -> Location:
         return ids_beside(location)
+
+    def removed_file(self, location: Location) -> Location:
+        stem, suffix = posixpath.splitext(location.name)
+        return location.parent / f"{stem}.removed{suffix}"
 
     def table_output(self, footprint: Footprint, vectors: Vectors) -> Output:
         return file_output(footprint, lambda save_id: npy_layout(vectors.table, vectors.embeddings))

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,11 @@ _ROW_GROUP_BYTES = 32 * MiB
 _ROW_GROUPS_IN_BUDGET = 8
 _BATCH_BYTES = MiB // 4  # pyarrow makes four more bytes for each value of a batch, and all should stay in the cache
 
-RowGroup = tuple[Array, Array]  # ids and embeddings
+
+class RowGroup(NamedTuple):
+    ids: Array
+    embeddings: Array
+    is_removed: bool = False
 
 
 class ParquetFormat(TableFormat):
@@ -73,7 +77,8 @@ class _ParquetUnit:
         self._row_bytes = ID.itemsize + vectors.dim * vectors.embeddings.dtype.itemsize
         group_bytes = min(_ROW_GROUP_BYTES, attempt.resources.memory // _ROW_GROUPS_IN_BUDGET)
         self._height = max(1, group_bytes // self._row_bytes)
-        self.nbytes = vectors.count * self._row_bytes
+        self._removed_count = vectors.removed.shape[0] if vectors.removed else 0
+        self.nbytes = (vectors.count + self._removed_count) * self._row_bytes
         self.memory = 2 * min(group_bytes, self.nbytes) + footprint.location.store.upload_memory(self.nbytes)
 
     def run(self, context: Context, advance: Advance) -> Receipt:
@@ -96,25 +101,32 @@ class _ParquetUnit:
             context.reader.settle()
             self._attempt.before_publish()
 
-    def _bands(self) -> Iterator[range]:
-        rows = range(self._vectors.count)
+    def _bands(self, count: int) -> Iterator[range]:
+        rows = range(count)
         return (rows[start : start + self._height] for start in rows[:: self._height])
 
     def _buffer(self) -> Array:
         vectors = self._vectors
-        return np.zeros((min(self._height, vectors.count), vectors.dim), vectors.embeddings.dtype)
+        height = min(self._height, max(vectors.count, self._removed_count))
+        return np.zeros((height, vectors.dim), vectors.embeddings.dtype)
 
     def _row_groups(self, context: Context, advance: Advance) -> Iterator[RowGroup]:
         """Yields arrays that are valid until the next are asked for."""
         tensor = self._vectors.embeddings
         buffer = self._buffer()
-        for rows in self._bands():
+        for rows in self._bands(self._vectors.count):
             band = Box.whole(tensor.shape).along(0, rows.start, rows.stop)
             blocks = tensor.blocks(band, context.block_bytes // tensor.dtype.itemsize, context)
             for block in context.reader.ahead(blocks, lambda block: tensor.extents(block, context)):
                 tensor.read(block, buffer[block.within(band)], context)
-            yield self._vectors.ids_of(rows, context), buffer[: len(rows)]
+            yield RowGroup(self._vectors.ids_of(rows, context), buffer[: len(rows)])
             advance(len(rows) * self._row_bytes)
+        if self._vectors.removed:
+            buffer[...] = 0  # not null, which many readers cannot take in a list of a fixed size
+            for rows in self._bands(self._removed_count):
+                ids = self._vectors.removed.numpy(context, Box((rows.start,), (len(rows),)))
+                yield RowGroup(ids, buffer[: len(rows)], is_removed=True)
+                advance(len(rows) * self._row_bytes)
 
     def _encode(self, row_groups: Iterable[RowGroup], upload: Upload | None) -> int:
         """Writes the file to an upload, or nowhere, and returns its size."""
@@ -123,6 +135,8 @@ class _ParquetUnit:
 
         embedding_type = pa.list_(pa.from_numpy_dtype(self._vectors.embeddings.dtype), self._vectors.dim)
         schema = pa.schema([("id", pa.int64()), ("embedding", embedding_type)])
+        if self._vectors.removed:
+            schema = schema.append(pa.field("removed", pa.bool_()))
         height = max(1, _BATCH_BYTES // self._row_bytes)
         sink = _Sink(upload)
         # Trained floats neither repeat nor compress. The statistics of the ids let a query skip row groups.
@@ -130,13 +144,17 @@ class _ParquetUnit:
             sink, schema, compression="none", use_dictionary=False, write_statistics=["id"], write_page_checksum=True
         )
         try:
-            for ids, embeddings in row_groups:
+            for ids, embeddings, is_removed in row_groups:
                 batches = [embeddings[start : start + height] for start in range(0, len(ids), height)]
                 lists = [
                     pa.Array.from_buffers(embedding_type, len(batch), [None], children=[_flat_array(batch)])
                     for batch in batches
                 ]
-                table = pa.Table.from_arrays([_flat_array(ids), pa.chunked_array(lists)], schema=schema)
+                columns = [_flat_array(ids), pa.chunked_array(lists)]
+                if self._vectors.removed:
+                    bits = np.packbits(np.full(len(ids), is_removed), bitorder="little")
+                    columns.append(pa.Array.from_buffers(pa.bool_(), len(ids), [None, pa.py_buffer(bits)]))
+                table = pa.Table.from_arrays(columns, schema=schema)
                 writer.write_table(table, row_group_size=len(ids))
         except BaseException:
             sink.upload = None  # pyarrow writes a footer whenever it closes, and that must not hide the cause

@@ -22,11 +22,13 @@ class Vectors:
     Attributes:
         table: The table's name, for messages.
         ids: None if each id is the number of its row.
+        removed: Set if these are the changes since another checkpoint: the ids that are gone.
     """
 
     table: str
     embeddings: LazyTensor
     ids: LazyTensor | None = None
+    removed: LazyTensor | None = None
 
     @property
     def count(self) -> int:
@@ -43,8 +45,8 @@ class Vectors:
         return self.ids.numpy(context, Box((rows.start,), (len(rows),)))
 
 
-def by_raw_id(saved: SavedIds, weight: LazyTensor) -> Vectors:
-    """Returns the rows of a managed-collision table that an id has, in the order in which they are stored."""
+def unique_raw_ids(saved: SavedIds) -> tuple[Array, Array]:
+    """Returns the rows of a managed-collision table that an id has, and the id of each. No id may have two."""
     table = saved.table
     rows, ids = used_rows(saved)
     in_order = np.sort(ids)
@@ -55,7 +57,7 @@ def by_raw_id(saved: SavedIds, weight: LazyTensor) -> Vectors:
             f"Table {table.full_name!r} has several rows for the id {repeated[0]}, so its id map does not hold raw "
             "ids, or mixes the shards of different jobs. Read its rows and its id map with ckpt.open."
         )
-    return Vectors(table.full_name, _Compacted(weight, rows), ArrayTensor(ids))
+    return rows, ids
 
 
 def select_ids(vectors: Vectors, ids: Array, context: Context) -> Vectors:
@@ -87,7 +89,7 @@ def _search(vectors: Vectors, ids: Array, context: Context) -> Array:
     return np.asarray(rows[positions])
 
 
-class _Compacted(LazyTensor):
+class Compacted(LazyTensor):
     """A tensor without some of its rows.
 
     The rows that are left out are read too. Their CRC needs them anyway, and so the reads have no gaps.
