@@ -17,6 +17,8 @@ from ckpt.formats.source import Source
 from converters.exports.scattered import read_runs, runs_of
 from converters.exports.table_rows import RowPart, TableRows
 
+_Index = tuple[Array | slice, ...]  # some rows, and then the columns
+
 
 def layers_of(checkpoint: Checkpoint, new: TableRows, earlier: Checkpoint, old: TableRows) -> list[list[Layer]]:
     """Returns for each part of a table the layers that make it from the earlier one. It has none if no chain does."""
@@ -154,7 +156,7 @@ class ChainedPart(PartChanges):
         is_filled = np.zeros(new.shape, bool)
         for layer, (band, start, own, columns) in self._stored:
             values = layer.values.numpy(self._context, band.values(start, start + len(own)))
-            index = (positions.searchsorted(own), *columns)
+            index: _Index = (positions.searchsorted(own), *columns)
             new[index] = values.reshape(len(own), *band.box.sizes[1:])
             is_filled[index] = True
         self.unchecked_rows += int(np.count_nonzero(_has_gaps(is_filled)))
@@ -167,7 +169,7 @@ class ChainedPart(PartChanges):
         places = np.full(self._box.sizes[0], -1)
         places[positions] = np.arange(len(positions))
 
-        def fill(index: tuple[Array | slice, ...], values: Array) -> None:
+        def fill(index: _Index, values: Array) -> None:
             out[index] = np.where(is_filled[index], out[index], values)
             is_filled[index] = True
 
@@ -176,7 +178,8 @@ class ChainedPart(PartChanges):
                 break
             for band, start, own, columns in layer.stored_in(self._box):
                 hits = np.flatnonzero(places[own] >= 0)
-                hits = hits[_has_gaps(is_filled[(places[own[hits]], *columns)])]
+                index: _Index = (places[own[hits]], *columns)
+                hits = hits[_has_gaps(is_filled[index])]
                 elements = band.first_value + runs_of(start + hits) * row_numel(band.box)
                 values = read_runs(layer.values, elements, self._unchecked)
                 fill((places[own[hits]], *columns), values.reshape(len(hits), *band.box.sizes[1:]))
