@@ -96,6 +96,9 @@ class Selector:
         """Yields what both tables list of the rows in which anything may have changed."""
         context = self._context
         with replace(self._resources, fetches_gaps=False).context() as unchecked:
+            if any(layers):
+                context.reader.holds_tiny_chunks = False
+                unchecked.reader.holds_tiny_chunks = False
             parts: list[PartChanges] = [
                 ChainedPart(old_part, own, context, unchecked) if own else ComparedPart(new_part, old_part, context)
                 for new_part, old_part, own in zip(new.parts, old.parts, layers, strict=True)

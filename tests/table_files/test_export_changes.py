@@ -204,22 +204,21 @@ def test_quantized_tables(tmp_path, bits):
 
 @pytest.mark.parametrize("kind", ["plain", "trained", "mapped", "quantized"])
 def test_a_chain_reads_at_most_twice_the_changed_bytes(tmp_path, bytes_read, kind):
-    """The table is so tall that no chunk is of the tiny ones, which are read whole with their headers."""
     steps = []
-    for number, (weight, state) in enumerate(training(rows=40_000, dim=64)):
-        saved = one_table(cut(weight, 0, [18_000, 22_000]), cut(state, 0, [18_000, 22_000]))
+    for number, (weight, state) in enumerate(training(rows=16_000, dim=128)):
+        saved = one_table(cut(weight, 0, [3000, 13_000]), cut(state, 0, [3000, 13_000]))
         if kind == "mapped":
-            saved = {IDENTITIES: torch.arange(40_000)[:, None] * 3, collisions.WEIGHT: weight}
+            saved = {IDENTITIES: torch.arange(16_000)[:, None] * 3, collisions.WEIGHT: weight}
         steps.append(write_dcp(tmp_path / str(number), saved))
     chain = as_chain(steps, quantize=8 if kind == "quantized" else None)
-    id_maps = 2 * 40_000 * 8 if kind == "mapped" else 0
+    id_maps = 2 * 16_000 * 8 if kind == "mapped" else 0
     headers = 40_000  # of about a dozen chunks
     for first, last in ((0, 1), (2, 3), (1, 3)):
         changed = sum(file.stat().st_size for step in chain[first + 1 : last + 1] for file in step.iterdir())
         bytes_read.clear()
         out = tmp_path / f"{first}.parquet"
         result = converters.export(chain[last], "t", out, since=chain[first], trained_only=kind == "trained")
-        assert result.rows >= 2000
+        assert result.rows >= 800
         assert sum(bytes_read) <= 2 * changed + id_maps + headers
 
 

@@ -28,7 +28,12 @@ class Reader:
         block_bytes: how much it reads at a time, where it chooses the size itself.
         prefetch_bytes: how much it may fetch ahead from a remote store.
         fetches_gaps: whether it may then fetch bytes that it does not need, to save requests.
+
+    Attributes:
+        holds_tiny_chunks: whether a tiny chunk is read whole with its headers. That suits all who want most of it.
     """
+
+    holds_tiny_chunks = True
 
     def __init__(self, block_bytes: int = MiB, prefetch_bytes: int = 0, fetches_gaps: bool = True) -> None:
         self._prefetcher = Prefetcher(prefetch_bytes, fetches_gaps) if prefetch_bytes else None

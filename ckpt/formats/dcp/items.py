@@ -81,7 +81,8 @@ class StoredItem(Chunk):
                 self._check(tensor, dtype, shape)
                 payload = Payload(blob, extent.start, extent.stop - extent.start, None, tensor.key)
                 return Elements(payload, row_major(shape))
-            data = reader.hold(self.extent) if stop - start <= _TINY_ITEM else None
+            is_held = reader.holds_tiny_chunks and stop - start <= _TINY_ITEM
+            data = reader.hold(self.extent) if is_held else None
             archive = Archive(self.extent, tensor.key, reader)
             elements = self._parse_zip(archive, tensor)
             if data is not None:
