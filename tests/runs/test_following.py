@@ -40,11 +40,11 @@ def spy(monkeypatch, owner, name, before):
 
 
 @pytest.mark.filterwarnings("ignore:.*NaN")
-def test_the_newest_good_step_comes_first_and_then_each_later_one(any_root):
-    train(any_root, {1: 1, 2: 2, 3: NAN})
-    steps = ckpt.follow(any_root, timeout=timedelta(0))
-    assert next(steps) == ckpt.ls(any_root).steps[1]
-    train(any_root, {4: 4, 5: NAN, 6: 6})
+def test_the_newest_good_step_comes_first_and_then_each_later_one(root):
+    train(root, {1: 1, 2: 2, 3: NAN})
+    steps = ckpt.follow(root, timeout=timedelta(0))
+    assert next(steps) == ckpt.ls(root).steps[1]
+    train(root, {4: 4, 5: NAN, 6: 6})
     assert [step.step for step in steps] == [4, 6]
 
 
