@@ -16,8 +16,7 @@ from ckpt.core import background
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.text import KiB
 from ckpt.engine.ranks.channel import Channel
-from ckpt.engine.ranks.connections import rank_lost
-from ckpt.engine.ranks.team import attempt, describe
+from ckpt.engine.ranks.team import attempt, describe, rank_lost
 
 _IDLE = timedelta(days=3650)  # gloo ends its connections when a wait runs out, and a job may ask nothing for days
 _OPENING_TAG = 0  # of the header that opens a request; all that follows has the request's own tag

@@ -16,9 +16,9 @@ from torch.distributed.distributed_c10d import _get_process_group_store
 
 from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import UsageError
-from ckpt.engine.ranks.connections import make_room_for, rank_lost
 from ckpt.engine.ranks.gloo_channel import GlooChannel
-from ckpt.engine.ranks.team import RankLostError, Team
+from ckpt.engine.ranks.team import RankLostError, Team, rank_lost
+from ckpt.storage.open_files import make_room_for
 
 _OFFLINE_TIMEOUT = timedelta(hours=12)  # one worker may have far more to do than the others
 _JOIN_SECONDS = 900

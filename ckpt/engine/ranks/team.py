@@ -1,6 +1,7 @@
 """The processes that work on one job. This class is a team of one."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from ckpt.core.arrays import Array
@@ -12,6 +13,15 @@ U = TypeVar("U")
 
 class RankLostError(CheckpointError):
     """Another process has died. Trying again may work."""
+
+
+def rank_lost(who: str, awaited: str, cause: str, timeout: timedelta) -> RankLostError:
+    """Returns the error for a failed transfer. Only gloo's message tells a wait that has run out from a reset."""
+    if "Timed out" in cause:
+        what = f"has died, or did not {awaited} within {timeout}"
+    else:
+        what = "has died, or has left the job. Its own log may say why"
+    return RankLostError(f"{who} {what} ({cause}). The last checkpoint is unharmed.")
 
 
 class _Failure(NamedTuple):

@@ -86,8 +86,8 @@ class Remove(NamedTuple):
 
 
 def piece_bytes(memory: int) -> int:
-    """Returns how much travels in one answer. Copies take a part of `memory`, since a save and an upload run too."""
-    return max(64 * KiB, min(_MAX_PIECE_BYTES, memory // 4 // (COPIES_AT_ONCE * _PIECES_PER_COPY)))
+    """Returns how much travels in one answer, so that a rank's copies together hold at most `memory`."""
+    return max(64 * KiB, min(_MAX_PIECE_BYTES, memory // (COPIES_AT_ONCE * _PIECES_PER_COPY)))
 
 
 class PeerHandle(Handle):

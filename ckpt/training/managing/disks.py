@@ -1,8 +1,9 @@
 """A manager's root when each host has it for itself."""
 
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from ckpt.core import background
@@ -37,7 +38,7 @@ class HostDisks:
 
     Args:
         root: this rank's own.
-        memory: the budget of one process.
+        memory: what this rank's copies between hosts may hold.
 
     Attributes:
         store: shows the whole run, once the hosts have met.
@@ -96,6 +97,15 @@ class HostDisks:
         """Looks at all hosts afresh. Every rank of the load must call it."""
         self.store.restored = []
         runner.run_on_rank0(self._refresh)
+
+    @contextmanager
+    def naming_lost_hosts(self) -> Iterator[None]:
+        """Adds to a load's failure that files may be missing only because their hosts are."""
+        try:
+            yield
+        except DamagedError as error:
+            advice = "If files are missing and an earlier host still has its disk, start the job with that one too."
+            raise type(error)(f"{error} {advice}") from error
 
     def finish_load(self, runner: Runner, loaded: str | None) -> None:
         """Makes the loaded step's missing copies, and begins those of the others. Every rank must call it."""

@@ -113,10 +113,11 @@ class CheckpointManager:
         mirror_root = locate(mirror, storage_options) if mirror else None
         self._is_root_shared = False  # whether the ranks have made sure of that
         self._disks: HostDisks | None = None
+        resources = Resources.of(memory, workers)
+        for_copies = resources.memory // 2 if copies else 0  # they run beside an upload, which gets the rest
         if copies is not None:
-            budget = Resources.of(memory, workers).memory
             self._disks = HostDisks(
-                own_root, mirror_root, self._pattern, copies=copies, allow=self._allow, memory=budget
+                own_root, mirror_root, self._pattern, copies=copies, allow=self._allow, memory=for_copies
             )
         self._root = self._disks.store.root if self._disks else own_root
         self._roots = [self._root]
@@ -132,7 +133,8 @@ class CheckpointManager:
         self._upload_team: UploadTeam | None = None
         if mirror_root:
             self._roots.append(mirror_root)
-            uploading = JobOptions(overwrite, resources=Resources.of(memory, workers).between(*self._roots))
+            for_uploads = replace(resources, memory=resources.memory - for_copies)
+            uploading = JobOptions(overwrite, resources=for_uploads.between(*self._roots))
             in_mirror = self._retention if mirror_keep is None else replace(self._retention, keep=mirror_keep)
             uploaders = Uploaders(own_root, mirror_root, uploading.resources)
             self._mirror = Mirror(
@@ -265,7 +267,8 @@ class CheckpointManager:
             edits=edits,
         )
         start_search = partial(self._start_search, step, needed, allow)
-        found = resume(runner, request, self._roots, self._job, start_search)
+        with self._disks.naming_lost_hosts() if self._disks else nullcontext():
+            found = resume(runner, request, self._roots, self._job, start_search)
         if self._disks and runner is self._runner:
             self._disks.finish_load(runner, found.name if found else None)
         if found is None:

@@ -229,7 +229,7 @@ def test_if_too_much_is_lost_the_mirror_or_an_older_step_is_taken(tmp_path, harm
     step, _, said = load(roots)
     assert step == 1 and "Step 2 is passed over" in said
     lose(1)
-    with pytest.raises(DamagedError, match="No step of the run"):
+    with pytest.raises(DamagedError, match=r"No step of the run.* start the job with that one too"):
         load(roots)
     step, bytes_from, _ = load(roots_in(tmp_path, "xy"), mirror=mirror)
     assert (step, bytes_from["disk"], bytes_from["peer"]) == (2, 0, 0) and bytes_from["mirror"] >= TABLE_BYTES

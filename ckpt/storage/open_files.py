@@ -1,12 +1,10 @@
-"""What a team's and a channel's gloo connections have in common: room for their sockets, and words for their end."""
+"""This process's limit of open files."""
 
 import os
 import resource
 from contextlib import suppress
-from datetime import timedelta
 
 from ckpt.core.errors import LimitError
-from ckpt.engine.ranks.team import RankLostError
 
 _SPARE_FILES = 1024  # for the files that a save or a load opens, and for the job's own
 
@@ -38,12 +36,3 @@ def _open_files() -> int:
         return len(os.listdir("/dev/fd"))
     except OSError:
         return 0
-
-
-def rank_lost(who: str, awaited: str, cause: str, timeout: timedelta) -> RankLostError:
-    """Returns the error for a failed transfer. Only gloo's message tells a wait that has run out from a reset."""
-    if "Timed out" in cause:
-        what = f"has died, or did not {awaited} within {timeout}"
-    else:
-        what = "has died, or has left the job. Its own log may say why"
-    return RankLostError(f"{who} {what} ({cause}). The last checkpoint is unharmed.")
