@@ -73,7 +73,6 @@ def main(folder: Path, repeats: int) -> None:
         for kind in ("delta", "whole"):  # the way back changes the same rows
             with requests(served, lock) as times:
                 report = ckpt.serving.update_model(served, folder / kind, lock=lock)
-            assert report.seconds is not None and report.pause_seconds is not None
             figures[f"{kind}: the update"].append(report.seconds)
             figures[f"{kind}: the lock"].append(report.pause_seconds)
             figures[f"{kind}: the slowest request"].append(max(times))

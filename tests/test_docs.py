@@ -71,6 +71,7 @@ def run_blocks(page):
 
 def comparable(text, flags):
     """Leaves out what differs from run to run."""
+    text = re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "", text)
     text = re.sub(r" in [\d.]+ s\b", "", text)
     if "varies" in flags:
         return re.sub(r"[-\d.,█ ]+(e-\d*)?", "", text).split()

@@ -1,6 +1,8 @@
 """`ls`: the steps of a run, and the state that each is in."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 
 from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.registry import require_existing
@@ -14,6 +16,7 @@ from ckpt.runs.steps.patterns import parse_pattern
 from ckpt.runs.steps.recorded_metrics import RecordedMetrics
 from ckpt.runs.steps.run import SavedStep, files_of, find_run
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.storage.store import Info
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class StepSummary:
     `non_finite` lists the weights in which its save has found NaN or infinity. A metric of such a value is None.
     A committed step is not `complete` if it has lost a side file, or has failed a checksum. An `abandoned` one has
     been left behind by a job that went back. A `part` is what one host has of a step, in `bytes` of `step_bytes`.
+    `saved_at` is when its metadata was written there, in UTC and ISO 8601. A step without metadata has none.
     """
 
     step: int
@@ -37,14 +41,19 @@ class StepSummary:
     metrics: Metrics = field(default_factory=dict)
     abandoned: bool = False
     step_bytes: int | None = None
+    saved_at: str | None = None
 
 
 @dataclass(frozen=True)
 class Listing:
-    """`notes` name what else lies in the root, and say so if `prune` would ask for a pattern."""
+    """`notes` name what else lies in the root, and say so if `prune` would ask for a pattern.
+
+    `bytes` is the size of all steps together.
+    """
 
     steps: list[StepSummary]
     notes: list[Note]
+    bytes: int = 0
 
 
 def ls(
@@ -78,13 +87,14 @@ def ls(
     doubt = run.doubt(allowed)
     if doubt:
         notes.append(Note("inferred", "", doubt))
-    return Listing(summaries, notes)
+    return Listing(summaries, notes, bytes=sum(summary.bytes for summary in summaries))
 
 
 def summarize(step: SavedStep, health: Health, history: History, recorded: RecordedMetrics) -> StepSummary:
     """Returns what `ls` and `follow` say of a step."""
     status = health.status
-    size = sum(info.size for info in files_of(step.location).values())
+    files = files_of(step.location)
+    size = sum(info.size for info in files.values())
     source = status.source if isinstance(status, (Committed, HostPart)) else None
     parents = source.parents if source else parents_of(step.location)
     manifest = source.manifest if source else None
@@ -104,4 +114,12 @@ def summarize(step: SavedStep, health: Health, history: History, recorded: Recor
         metrics={**(manifest.metrics if manifest else {}), **recorded.of(step.location)},
         abandoned=history.is_abandoned(step.location),
         step_bytes=step_bytes,
+        saved_at=_saved_at(files, source.markers) if source else None,
     )
+
+
+def _saved_at(files: Mapping[str, Info], markers: Iterable[str]) -> str | None:
+    """Returns the time of the files that complete a step. Others may have been added since."""
+    infos = [files[name] for name in markers if name in files] or files.values()
+    modified = max((info.modified for info in infos), default=0)
+    return datetime.fromtimestamp(modified, timezone.utc).isoformat(timespec="seconds") if modified else None

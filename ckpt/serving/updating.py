@@ -1,7 +1,6 @@
 """`update_model`: brings a served model to another checkpoint, in place, while it answers requests."""
 
 import threading
-import time
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.core.errors import UsageError
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.serving.checks import weights_of
@@ -20,6 +20,7 @@ from ckpt.serving.staging import StagedTensor
 from ckpt.serving.switching import Switch
 from ckpt.state.compat.inference import view_with
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.training.costs import ReadMeter, Stopwatch, log_costs, with_costs
 from ckpt.training.report import Report
 
 # An update keeps only what differs from the model, so no other may change the model meanwhile. These locks are not
@@ -56,16 +57,21 @@ def update_model(
         CheckpointError: If the checkpoint does not fit the model, is damaged or holds NaN. After this or any other
             failure, the model is as it was.
     """
-    started = time.perf_counter()
+    stopwatch = Stopwatch()
+    stopwatch.begin("open")
     served: Served | None = getattr(model, ATTRIBUTE, None)
     if served is None:
         raise UsageError(f"This {type(model).__name__} is not a model that load_model has returned. Give that one.")
     if lock is not None and not isinstance(lock, AbstractContextManager):
         raise UsageError(f"lock must be a context manager, such as a threading.Lock(), not a {type(lock).__name__}.")
-    checkpoint = Checkpoint(locate(path, storage_options), allow)
-    resources = Resources.of(memory, workers).between(checkpoint.location)
+    location = locate(path, storage_options)
+    meter = ReadMeter(location)
+    checkpoint = Checkpoint(meter.location, allow)
+    resources = Resources.of(memory, workers).between(location)
 
+    stopwatch.begin("wait")
     with _TURNS.setdefault(model, threading.Lock()), resources.context() as context:
+        stopwatch.begin("plan")
         dense_part = view_with(model, served.remainders)
         dense = dense_part.state_dict()
         contents = contents_for(
@@ -85,6 +91,7 @@ def update_model(
 
         changes = served.changes_to(checkpoint, contents)
         filler = Filler(checkpoint, contents, resources, weights=weights_of(dense_part), changes=changes)
+        stopwatch.begin("read")
         values = filler.values()
         filler.fill(staged)
         held = HeldSave.of(checkpoint, contents)
@@ -92,9 +99,14 @@ def update_model(
         patches = [patch for tensor in staged.values() for patch in tensor.take_patches()]
         switch = Switch(model, served, dense=dense, values=values, patches=patches, held=held)
 
+        stopwatch.begin("lock")
         with nullcontext() if lock is None else lock:
-            locked = time.perf_counter()
+            stopwatch.begin("switch")
             switch.apply(context)
-            pause_seconds = time.perf_counter() - locked
-    seconds = time.perf_counter() - started
-    return Report(str(checkpoint.location), notes, unused=contents.unused, seconds=seconds, pause_seconds=pause_seconds)
+            stopwatch.stop()
+    stopwatch.pause_seconds = stopwatch.phases["switch"]
+    alone = Team()
+    report = Report(str(location), notes, unused=contents.unused)
+    report = with_costs(report, stopwatch, alone, own_bytes=meter.bytes)
+    log_costs("Updated the model to", report, alone)
+    return report

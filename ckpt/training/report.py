@@ -10,7 +10,7 @@ from ckpt.core.notes import Note, note_lines
 
 @dataclass(frozen=True)
 class Report:
-    """What a save or a load has done beyond copying values.
+    """What a save or a load has done beyond copying values, and what it has cost.
 
     Attributes:
         path: the checkpoint.
@@ -20,8 +20,12 @@ class Report:
         left_out: the keys of the state that keep their values because of `include` and `exclude`.
         bytes_from: after a manager's load, the data that all ranks together have read from the root on their own
             "disk", from a "peer", and from the "mirror".
-        seconds: after `update_model`, how long it took.
-        pause_seconds: the part of that for which it held the lock, or would have.
+        seconds: how long it took, from the first rank's call.
+        pause_seconds: the part of that for which training stood still, which is all of it except in `async_save`.
+            After `update_model`, the part for which it held the lock, or would have.
+        bytes: the data that all ranks together have written or read.
+        slowest_rank: the rank that the others have waited for the longest.
+        phases: the seconds of each phase, in their order. They add up to `seconds`.
     """
 
     path: str
@@ -30,8 +34,11 @@ class Report:
     unused: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     bytes_from: dict[str, int] = field(default_factory=dict)
-    seconds: float | None = field(default=None, compare=False)
-    pause_seconds: float | None = field(default=None, compare=False)
+    seconds: float = field(default=0.0, compare=False)
+    pause_seconds: float = field(default=0.0, compare=False)
+    bytes: int = field(default=0, compare=False)
+    slowest_rank: int = field(default=0, compare=False)
+    phases: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def cast(self) -> list[str]:

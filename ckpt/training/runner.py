@@ -18,6 +18,7 @@ from ckpt.engine.ranks.channel import Channel
 from ckpt.engine.ranks.gloo_team import GlooTeam
 from ckpt.engine.ranks.team import Team
 from ckpt.live.devices import release_pinned_memory
+from ckpt.training.costs import Stopwatch, log_costs
 from ckpt.training.loading.job import run_load
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.report import Report
@@ -68,26 +69,44 @@ class Runner:
         self._hashes = RowHashes()
         self._pending: Future[Report] | None = None
 
+    def start(self, stopwatch: Stopwatch) -> None:
+        """Begins to time a call, unless its caller has. The first phase is the wait for the background save."""
+        if stopwatch.has_begun:
+            return
+        stopwatch.begin("wait")
+        self.join()
+        if self._team:
+            self._team.forget_waits()
+
     def save(self, request: SaveRequest) -> Report:
         """Saves from the live tensors. It first raises the failure of the background save, if there is one."""
+        self.start(request.stopwatch)
         self.wait()
+        request.stopwatch.begin("plan")
         with self._idle_team() as team:
             return run_save(request, self._hashes, team)
 
     def async_save(self, request: SaveRequest) -> Future[Report]:
         """Does what `save` does, but returns as soon as the state is copied."""
+        self.start(request.stopwatch)
         self.wait()
+        request.stopwatch.begin("plan")
         with self._idle_team() as team:
             plan = plan_save(request, self._hashes, team)
             staged = stage_save(plan, self._staging)
+        request.stopwatch.end_pause()
         pending = start_watched("the last async_save", finish_save, staged, team)  # no rank can cancel it
         self._pending = pending
         return pending
 
     def load(self, request: LoadRequest) -> Report:
         """Restores a state, once the background save has ended."""
+        self.start(request.stopwatch)
+        request.stopwatch.begin("open")
         with self._idle_team() as team:
-            return run_load(request, team)
+            report = run_load(request, team)
+        log_costs("Loaded", report, team)
+        return report
 
     def run_on_all(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank, once the background save has ended. Each keeps its own result."""
@@ -167,5 +186,5 @@ class Runner:
         if group is None:
             return Team()
         if self._team is None or self._team.is_closed or self._team.process_group is not group:
-            self._team = GlooTeam(group, self._participants.timeout)
+            self._team = GlooTeam(group, self._participants.timeout, logs_waits=True)
         return self._team

@@ -46,7 +46,7 @@ def test_each_family_is_listed_synced_and_pruned(family, tmp_path, run):
     names = FAMILIES[family]
     source = folders(tmp_path / "run", *names, "best")
     listed = run("ls", source)
-    assert [line.split()[0] for line in listed.stdout.splitlines()] == names
+    assert [line.split()[0] for line in listed.stdout.splitlines()] == [*names, "total:"]
     assert "skipped: best" in listed.stderr
     pattern = "{step}" if family == "bare" else None
     ckpt.sync(source, tmp_path / "copy", keep=2, pattern=pattern)

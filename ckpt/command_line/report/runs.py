@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 from ckpt.command_line.report.render import columns
 from ckpt.core.errors import some
@@ -51,5 +52,13 @@ def listing_lines(listing: Listing) -> Iterable[str]:
         if step.non_finite:
             state += f", NaN or infinity in {some(step.non_finite, 2)}"
         metrics = [f"{name}={'nan' if value is None else f'{value:g}'}" for name, value in step.metrics.items()]
-        rows.append([step.name, format_size(step.bytes), *([" ".join(metrics)] if has_metrics else []), state])
-    return columns(rows) if rows else ["there are no steps"]
+        cells = [step.name, _local_time(step.saved_at), format_size(step.bytes)]
+        rows.append([*cells, *([" ".join(metrics)] if has_metrics else []), state])
+    if not rows:
+        return ["there are no steps"]
+    count = "1 step" if len(rows) == 1 else f"{len(rows):,} steps"
+    return [*columns(rows), f"total: {format_size(listing.bytes)} in {count}"]
+
+
+def _local_time(moment: str | None) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}" if moment else ""

@@ -18,6 +18,7 @@ from ckpt.core.arrays import BYTE, Array
 from ckpt.core.errors import UsageError
 from ckpt.engine.ranks.gloo_channel import GlooChannel
 from ckpt.engine.ranks.team import RankLostError, Team, rank_lost
+from ckpt.engine.ranks.waiting import WaitWatch
 from ckpt.storage.open_files import make_room_for
 
 _OFFLINE_TIMEOUT = timedelta(hours=12)  # one worker may have far more to do than the others
@@ -37,9 +38,12 @@ class GlooTeam(Team):
     Args:
         process_group: By default the whole world.
         timeout: How long a rank waits for another. Once they have met, one that dies is noticed at once.
+        logs_waits: Whether a rank that waits long says for which others.
     """
 
-    def __init__(self, process_group: Any = None, timeout: timedelta = _OFFLINE_TIMEOUT) -> None:
+    def __init__(
+        self, process_group: Any = None, timeout: timedelta = _OFFLINE_TIMEOUT, *, logs_waits: bool = False
+    ) -> None:
         group: Any = process_group or dist.group.WORLD
         self.process_group = group
         self.rank = dist.get_rank(group)
@@ -48,8 +52,18 @@ class GlooTeam(Team):
         self._gloo: Any = None
         make_room_for(self.size)
         try:
-            self._gloo = dist.ProcessGroupGloo(own_store(group, "team"), self.rank, self.size, timeout)
+            store = own_store(group, "team")
         except RuntimeError as error:
+            raise self._not_connected(error) from error
+        self._watch = WaitWatch(store, self.rank, self.size)
+        weakref.finalize(self, self._watch.stop)
+        if logs_waits:
+            self._watch.start()
+        try:
+            with self._watch.waiting():
+                self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        except RuntimeError as error:
+            self.close()
             raise self._not_connected(error) from error
         _open_teams.add(self)
 
@@ -57,9 +71,18 @@ class GlooTeam(Team):
     def is_closed(self) -> bool:
         return self._gloo is None
 
+    @property
+    def waited_seconds(self) -> float:
+        return self._watch.seconds
+
+    def forget_waits(self) -> None:
+        """Counts `waited_seconds` from now on."""
+        self._watch.seconds = 0.0
+
     def close(self) -> None:
         """Ends the connections and joins gloo's threads. Ranks that wait for this one get an error."""
         self._gloo = None
+        self._watch.stop()
 
     def open_channel(self) -> GlooChannel:
         """Returns a new channel between the same ranks, which its caller closes. Every rank must call it."""
@@ -71,7 +94,8 @@ class GlooTeam(Team):
 
     def gather(self, item: Any) -> list[Any]:
         if self.rank == 0:
-            return [item, *(self._receive_object(rank) for rank in range(1, self.size))]
+            with self._watch.waiting():
+                return [item, *(self._receive_object(rank) for rank in range(1, self.size))]
         self._send_object(item, 0)
         return []
 
@@ -80,12 +104,14 @@ class GlooTeam(Team):
         if self.rank != 0:
             item = self._receive_object(0)
             self._try(("send", np.zeros(1, BYTE), 0))
+            self._watch.round += 1
             return item
         for rank in range(1, self.size):
             for array in _as_message(items[rank]):
                 self._try(("send", array, rank))
         for rank in range(1, self.size):  # if this process ended at once, it could cut off an answer on its way
             self._try(("recv", np.zeros(1, BYTE), rank))
+        self._watch.round += 1
         return items[0]
 
     def send(self, array: Array, rank: int) -> None:
@@ -121,8 +147,9 @@ class GlooTeam(Team):
             return "the connections are closed"
         try:
             works = [getattr(self._gloo, name)([torch.from_numpy(array)], rank, 0) for name, array, rank in transfers]
-            for work in works:
-                work.wait(self._timeout)
+            with self._watch.waiting():
+                for work in works:
+                    work.wait(self._timeout)
         except RuntimeError as error:
             return str(error)
         return None

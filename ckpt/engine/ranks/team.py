@@ -48,6 +48,11 @@ class Team:
     resumes = False
     is_restart = False
 
+    @property
+    def waited_seconds(self) -> float:
+        """How long this rank has waited for others, since the team was made or last forgot that."""
+        return 0.0
+
     def gather(self, item: Any) -> list[Any]:
         """Returns every rank's item on rank 0, and an empty list on the others."""
         return [item]

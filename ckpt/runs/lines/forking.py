@@ -27,11 +27,22 @@ _log = logging.getLogger("ckpt")
 
 
 class NextSave(NamedTuple):
-    """What all ranks need to know of a save: its line, the name of its parent if it is a delta, and warnings."""
+    """What all ranks need to know of a save: its line, the name of its parent if it is a delta, and warnings.
+
+    `why_whole` is the reason if a delta was due, and the save has no parent all the same.
+    """
 
     line: Line
     parent: str | None
     warnings: list[str]
+    why_whole: str = ""
+
+
+class _Parent(NamedTuple):
+    """The name of a save's parent, or the reason why a delta that is due cannot have one."""
+
+    name: str | None = None
+    why_none: str = ""
 
 
 class JobHistory:
@@ -87,7 +98,8 @@ class JobHistory:
             history = self.look([root])
             history.adopt(line)
         self._begun = history, Leftovers(history, root, step, self._allow, after_restart=self._line is None)
-        return NextSave(line, self._parent_for(step, history), warnings)
+        parent = self._parent_for(step, history)
+        return NextSave(line, parent.name, warnings, why_whole=parent.why_none)
 
     def note_saved(self, step: int) -> None:
         """Takes note of the commit of the save that was begun last. It never raises, since the step is saved."""
@@ -157,25 +169,28 @@ class JobHistory:
                 warnings.append(message)
         return history.fork(min(after, step - 1), goes_back=True, start=start)
 
-    def _parent_for(self, step: int, history: History) -> str | None:
-        """Returns the name of the step that the job has loaded or saved last, if the new one is to be its delta."""
+    def _parent_for(self, step: int, history: History) -> _Parent:
+        """Returns the step that the job has loaded or saved last, if the new one is to be its delta."""
         if self._full_every == 1:
-            return None
+            return _Parent()
         last = self._base.number if self._base else None
         named = history.runs[0].steps
         earlier = [one for one in named if one.number < step and last in (None, one.number)]
         earlier = [one for one in earlier if not history.is_abandoned(one.location)]
         if not earlier:
-            return None
+            if last is None:
+                return _Parent()
+            return _Parent(why_none=f"the job goes on from step {last}, which is no earlier step in the root")
         parent = earlier[-1].location
         if parent.store.is_link(parent.path):
-            return None  # the delta would name the link's target, which no copy of the run has
+            # The delta would name the link's target, which no copy of the run has.
+            return _Parent(why_none=f"{parent.name} is a link")
         health = HealthCheck(self._allow).of(parent)
         if health.problem or not isinstance(health.status, Committed):
-            return None
+            return _Parent(why_none=f"{parent.name} cannot be a parent: {health.problem}")
         manifest = health.status.source.manifest
         depth = manifest.delta.depth if manifest and manifest.delta else 0
-        return parent.name if depth + 1 < self._full_every else None
+        return _Parent(parent.name if depth + 1 < self._full_every else None)
 
 
 def _damage(folder: Location, allow: Globals) -> str:

@@ -12,6 +12,7 @@ from ckpt.live.devices import wait_for
 from ckpt.storage.location import locate
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import PerRankLeaf, TensorLeaf
+from ckpt.training.costs import ReadMeter, with_costs
 from ckpt.training.loading.changes import outside_inference_mode
 from ckpt.training.loading.filling import fill_targets, plan_fills
 from ckpt.training.loading.id_maps import fetch_id_maps
@@ -30,9 +31,12 @@ _PARTLY_OVERWRITTEN = "The state is partly overwritten: load another checkpoint.
 def run_load(request: LoadRequest, team: Team) -> Report:
     """Restores a state. Every rank must call it, and a failure on one is raised on all."""
     # The ranks agree on the checkpoint before any `state_dict()`, which may itself be collective.
-    checkpoint, resources = team.run_on_all(lambda: _open(request))
+    stopwatch = request.stopwatch
+    stopwatch.begin("open")
+    checkpoint, resources, meter = team.run_on_all(lambda: _open(request))
     require_same_save(checkpoint, team)
 
+    stopwatch.begin("plan")
     with outside_inference_mode():  # the plan makes the optimizers' new state
         live = capture(request.state, team, for_save=False)
         tables = team.gather_and_broadcast(lambda: report_for_load(live, team), recognize_job)
@@ -48,7 +52,9 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     fills = plan_fills(plan.targets, plan.saved.catalog, team, resources)
 
     try:
+        stopwatch.begin("read")
         report.notes.extend(fill_targets(fills, checkpoint, team))
+        stopwatch.begin("restore")
         hooks = team.gather_and_broadcast(
             lambda: _hand_over(plan, live), lambda ranks: judge_hooks(ranks, checkpoint, request.strict)
         )
@@ -58,16 +64,18 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     report.unused.extend(hooks.unused)
     report.left_out.extend(hooks.left_out)
     untouched += untouched_by_hooks(live, set(hooks.missing))
+    report = with_costs(report, stopwatch, team, own_bytes=meter.bytes)
     _conclude(report, live, untouched, is_warm_start=bool(request.edits))
     return report
 
 
-def _open(request: LoadRequest) -> tuple[Checkpoint, Resources]:
+def _open(request: LoadRequest) -> tuple[Checkpoint, Resources, ReadMeter]:
     location = locate(request.path, request.storage_options)
     resources = Resources.of(request.memory, request.workers).between(location)
-    checkpoint = Checkpoint(location, request.allow).with_rank_copies()
+    meter = ReadMeter(location)
+    checkpoint = Checkpoint(meter.location, request.allow).with_rank_copies()
     checkpoint.files.check()
-    return checkpoint, resources
+    return checkpoint, resources, meter
 
 
 def _hand_over(plan: LoadPlan, live: LiveState) -> HookFindings:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import Location, PathLike, StorageOptions
+from ckpt.training.costs import Stopwatch
 from ckpt.training.loading.warm_start import Edits
 
 
@@ -22,3 +23,4 @@ class LoadRequest:
     workers: int | None
     storage_options: StorageOptions
     edits: Edits = field(default_factory=Edits)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)

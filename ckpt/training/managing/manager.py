@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, DeniedError, StorageError, UsageError
+from ckpt.core.notes import Note
 from ckpt.engine.ranks.hosts import require_shared
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, resolve
@@ -27,11 +28,13 @@ from ckpt.runs.steps.patterns import step_number, writable_pattern
 from ckpt.runs.steps.run import Run
 from ckpt.runs.sync.uploaders import Uploaders
 from ckpt.storage.location import PathLike, StorageOptions, locate
+from ckpt.training.costs import Stopwatch
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.loading.warm_start import Edits
 from ckpt.training.managing.agreement import new_agreement
 from ckpt.training.managing.disks import HostDisks
 from ckpt.training.managing.mirror import Mirror
+from ckpt.training.managing.origins import report_resumed
 from ckpt.training.managing.resume import resume
 from ckpt.training.managing.schedule import Schedule
 from ckpt.training.managing.upload_team import UploadTeam
@@ -241,7 +244,7 @@ class CheckpointManager:
             strict, include, exclude, rename, resize, drop_overflow: as for `ckpt.load`.
             allow, memory, workers, collective: in place of the manager's own.
         """
-        self._runner.wait()
+        stopwatch = self._start("search")
         runner = self._runner
         if collective is not None and collective != self._participants.collective:
             runner = Runner(replace(self._participants, collective=collective))
@@ -265,20 +268,30 @@ class CheckpointManager:
             workers=workers or own.workers,
             storage_options=None,  # the root is open already
             edits=edits,
+            stopwatch=stopwatch,
         )
         start_search = partial(self._start_search, step, needed, allow)
         with self._disks.naming_lost_hosts() if self._disks else nullcontext():
             found = resume(runner, request, self._roots, self._job, start_search)
         if self._disks and runner is self._runner:
+            stopwatch.begin("replicate")
             self._disks.finish_load(runner, found.name if found else None)
         if found is None:
             return None
-        self.report = found.report
+        self.report = runner.run_with_team(partial(report_resumed, found.report, stopwatch))
         self._schedule.note_stored(found.step)
         if self._mirror and self._upload_team and step is None and runner is self._runner:
             self._upload_team.connect()
             runner.run_on_rank0(partial(self._mirror.catch_up, self._pattern.name_of(found.step)))
         return found.step
+
+    def _start(self, phase: str) -> Stopwatch:
+        """Waits for the background save, and returns the stopwatch of a new call, in this phase."""
+        stopwatch = Stopwatch()
+        self._runner.start(stopwatch)
+        self._runner.wait()
+        stopwatch.begin(phase)
+        return stopwatch
 
     def _start_search(self, step: int | None, names: list[str], allow: Allow) -> StepSearch:
         """Runs on rank 0. With `copies` the hosts outlast a loss, so they can do without a mirror that is down."""
@@ -304,7 +317,7 @@ class CheckpointManager:
 
     def _prepare_save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> SaveRequest:
         """Finds a step's place in the run's history, and returns the request to save it. Every rank must call it."""
-        self._runner.wait()
+        stopwatch = self._start("prepare")
         step = self._runner.run_on_all(partial(step_number, step))
         self._open_root()
         if self._upload_team:
@@ -320,9 +333,11 @@ class CheckpointManager:
             parent=self._root / begun.parent if begun.parent else None,
             metrics=metrics,
             line=begun.line,
-            after_commit=partial(self._after_commit, step, is_urgent=self._schedule.answers_signal),
+            after_commit=partial(self._after_commit, step, stopwatch, is_urgent=self._schedule.answers_signal),
             keeps_hashes=self._full_every > 1,
             on_hosts=self._disks.new_step(name, detours) if self._disks else None,
+            notes=[Note("whole", "", f"stored whole, since {begun.why_whole}")] if begun.why_whole else [],
+            stopwatch=stopwatch,
         )
 
     def _run_save(self, run: Callable[[SaveRequest], T], request: SaveRequest) -> T:
@@ -339,8 +354,9 @@ class CheckpointManager:
         begun = self._job.begin_save(step, self._mirror.turn if self._mirror else None)
         return begun, self._disks.begin_save(begun.line) if self._disks else Detours()
 
-    def _after_commit(self, step: int, *, is_urgent: bool) -> None:
+    def _after_commit(self, step: int, stopwatch: Stopwatch, *, is_urgent: bool) -> None:
         """Runs on rank 0, in the background if the save does. It prunes, and starts the upload."""
+        stopwatch.begin("prune")
         self._job.note_saved(step)
         name = self._pattern.name_of(step)
         self._written.add(name)

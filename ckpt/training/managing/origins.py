@@ -10,6 +10,7 @@ from ckpt.formats.dcp.metadata import METADATA
 from ckpt.runs.hosts.store import HostsStore
 from ckpt.storage.location import Location
 from ckpt.storage.metered import MeteredStore
+from ckpt.training.costs import Stopwatch, log_costs, with_costs
 from ckpt.training.loading.job import run_load
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.report import Report
@@ -40,6 +41,13 @@ def load_and_count(request: LoadRequest, step: Location, team: Team, *, is_mirro
     finally:
         read.update(metered.counts)
     return replace(report, bytes_from=team.gather_and_broadcast(lambda: read, _summed))
+
+
+def report_resumed(report: Report, stopwatch: Stopwatch, team: Team) -> Report:
+    """Returns a load's report with the costs of the whole search, failed copies included. Every rank must call it."""
+    report = replace(with_costs(report, stopwatch, team, own_bytes=0), bytes=sum(report.bytes_from.values()))
+    log_costs("Loaded", report, team)
+    return report
 
 
 def _summed(by_rank: Sequence[Counter[str]]) -> dict[str, int]:

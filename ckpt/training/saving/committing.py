@@ -26,6 +26,7 @@ def commit(plan: SavePlan, written: WrittenShards, team: Team) -> Report:
 
 def _publish(plan: SavePlan, by_rank: list[WrittenShards]) -> Report:
     """Runs on rank 0, and writes the manifest and DCP's metadata."""
+    plan.stopwatch.begin("commit")  # only now has the last rank written its share
     planner = of_rank0(plan.planner)
     non_finite = frozenset(key for written in by_rank for key in written.non_finite)
     catalog = replace(planner.catalog, non_finite=non_finite)
@@ -47,7 +48,8 @@ def _publish(plan: SavePlan, by_rank: list[WrittenShards]) -> Report:
     plan.destination.commit(dcp_publication([WrittenPart("", stored, items, manifest)]))
     if plan.after_commit:
         plan.after_commit()
-    return Report(str(plan.destination.location), [*planner.notes, *non_finite_notes(manifest.non_finite or ())])
+    notes = [*planner.notes, *non_finite_notes(manifest.non_finite or ()), *(parent.notes if parent else ())]
+    return Report(str(plan.destination.location), notes)
 
 
 def _without_clashes(items: list[Item]) -> list[Item]:

@@ -1,12 +1,13 @@
 """The part of a save during which training must stand still. Its result is a `SavePlan`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt.commit.destination import Destination
 from ckpt.core.errors import CheckpointError
+from ckpt.core.notes import Note
 from ckpt.engine.ranks.rounds import DeferredFailure, RoundResult, consult_rank0
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
@@ -20,6 +21,7 @@ from ckpt.runs.hosts.sending import NewStep
 from ckpt.storage.location import Location
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.costs import Stopwatch
 from ckpt.training.saving.admission import CheckedArguments, admit_save
 from ckpt.training.saving.deltas.plan import DeltaBase, DeltaPlan, plan_delta
 from ckpt.training.saving.deltas.row_hashes import RowHashes
@@ -58,6 +60,8 @@ class SavePlan:
     after_commit: Callable[[], None] | None
     on_hosts: NewStep | None
     failure: DeferredFailure
+    notes: Sequence[Note]
+    stopwatch: Stopwatch
 
     @property
     def own_folder(self) -> Location:
@@ -99,6 +103,7 @@ def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
 
     delta = None
     if arguments.parent is not None or request.keeps_hashes:
+        request.stopwatch.begin("hash")
         base = DeltaBase(hashes=hashes, location=arguments.parent, opened=admission.parent, allow=request.options.allow)
         with discarding_on_failure(arguments.destination, save_id, request.on_hosts, team):
             delta = plan_delta(own.tensors, base, planner, save_id, own.resources, team)
@@ -126,11 +131,14 @@ def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
         after_commit=request.after_commit,
         on_hosts=request.on_hosts,
         failure=failure,
+        notes=request.notes,
+        stopwatch=request.stopwatch,
     )
 
 
 def stage_save(plan: SavePlan, staging: Staging) -> SavePlan:
     """Returns a plan that writes from copies, so that training can go on. It waits for no other rank."""
+    plan.stopwatch.begin("copy")
     copies: dict[str, LiveTensor] = {}
     with plan.failure.catching():
         copies = staging.copy(plan.tensors)

@@ -1,13 +1,15 @@
 """What a save is asked to do. `ckpt.save` documents the fields."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from ckpt.core.notes import Note
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.formats.lines import Line
 from ckpt.runs.hosts.sending import NewStep
 from ckpt.storage.location import Location, PathLike, StorageOptions
+from ckpt.training.costs import Stopwatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class SaveRequest:
         after_commit: runs on rank 0 once the checkpoint exists, before any rank's save has ended.
         keeps_hashes: whether to hash the rows even without a parent, so that the next save can be a delta of this one.
         on_hosts: where this rank's files go, if each host has a disk of its own.
+        notes: the caller's, for the report.
     """
 
     path: PathLike | Location
@@ -45,3 +48,5 @@ class SaveRequest:
     after_commit: Callable[[], None] | None = None
     keeps_hashes: bool = False
     on_hosts: NewStep | None = None
+    notes: Sequence[Note] = ()
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)

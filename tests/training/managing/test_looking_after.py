@@ -83,7 +83,7 @@ def test_nan_does_not_cost_the_last_good_step(tmp_path, run, full_every, kept, a
         assert [save(manager, step, model) for step in range(3, 9)] == [[TABLE]] * 6  # a delta has no such row
         manager.wait()
         assert steps_in(root) == steps_in(tmp_path / "mirror") == kept
-        assert [line.split()[0] for line in run("ls", root).stdout.splitlines() if "NaN" not in line][-1] == "step-2"
+        assert [line.split()[0] for line in run("ls", root).stdout.splitlines() if "NaN" not in line][-2] == "step-2"
         assert "NaN" in run("verify", root / "step-8").output
 
         run("sync", root, tmp_path / "copy", "--keep", 1)

@@ -9,6 +9,7 @@ from msgspec import structs
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.checkpoint.parents import next_record
 from ckpt.commit.refusals import refuse_overlap_with
+from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.deltas.changes import Summary
 from ckpt.deltas.families import Group, families_of
@@ -21,6 +22,7 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import Location
 from ckpt.training.saving.deltas.row_hashes import HeldGroup
+from ckpt.training.saving.deltas.stored_whole import whole_notes
 from ckpt.training.saving.planner import SavePlanner
 
 
@@ -30,10 +32,12 @@ class DeltaParent:
 
     Attributes:
         record: for the delta's manifest. It has no families until the changed rows are known.
+        notes: on what is stored whole, once that is known.
     """
 
     checkpoint: Checkpoint
     record: DeltaRecord
+    notes: Sequence[Note] = ()
 
     @property
     def non_finite(self) -> list[str] | None:
@@ -95,6 +99,7 @@ class DeltaPlanner:
         parent_catalog = parent.checkpoint.source.catalog if parent else None
         self._families = families_of(planner.catalog, planner.holders_by_box(), parent_catalog)
         self._sharded_keys = planner.sharded_keys
+        self._catalog = planner.catalog
         self._parent = parent
         self._world_size = world_size
 
@@ -129,7 +134,8 @@ class DeltaPlanner:
         self, summaries: Sequence[Mapping[Group, Summary]]
     ) -> RoundResult[DeltaParent | None, list[RowsToStore]]:
         """Chooses what is stored by rows, and keeps the parent with the finished record."""
-        arrangement = arrange_delta(self._families, self._agreed(summaries))
+        agreed = self._agreed(summaries)
+        arrangement = arrange_delta(self._families, agreed)
         keys = {key for record in arrangement.records for key in record.shapes}
         answers = [RowsToStore(keys, {}) for _ in summaries]
         for group, ranks in self._held_groups():
@@ -138,7 +144,9 @@ class DeltaPlanner:
                     answers[rank].placements[group] = arrangement.placements[group]
         parent = self._parent
         if parent:
-            parent = replace(parent, record=structs.replace(parent.record, families=arrangement.records))
+            saved = parent.checkpoint.source.catalog
+            notes = whole_notes(self._catalog, saved, self._families, compared=agreed, by_rows=keys)
+            parent = replace(parent, record=structs.replace(parent.record, families=arrangement.records), notes=notes)
         return RoundResult(kept=parent, sent=answers)
 
     def _agreed(self, summaries: Sequence[Mapping[Group, Summary]]) -> dict[Group, Summary]:
