@@ -1,6 +1,7 @@
 """numpy arrays and their dtypes, which go by torch's names."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,9 @@ def is_finite(array: Array) -> bool:
     """Returns whether a floating-point array has neither NaN nor infinity, as fast as memory can deliver it."""
     if array.itemsize == 1 or not array.flags.c_contiguous:
         return bool(np.isfinite(array).all())
+    # A sum takes one pass, and `einsum` has the fastest. One that is not finite may just have overflowed.
+    if array.itemsize >= 4 and math.isfinite(np.einsum("i->", array.reshape(-1))):
+        return True
     # As integers, NaN and infinity are the largest values of either sign. numpy has no faster loop than their maximum.
     signed = array.reshape(-1).view(f"i{array.itemsize}")
     unsigned = signed.view(f"u{array.itemsize}")

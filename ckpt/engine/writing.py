@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ from ckpt.storage.location import Location
 from ckpt.storage.store import Upload
 
 _JOIN_BELOW = 64 * KiB  # copying this much is cheaper than two more system calls
+
+Inspect = Callable[[Array], None]  # looks at values, which are valid only during the call
 
 
 @dataclass(slots=True, eq=False)
@@ -66,13 +68,18 @@ class PlaceInFile(NamedTuple):
 
 
 class WriteUnit:
-    """Writes the pieces of its steps to their places. Two pieces of one step may share only a shared file."""
+    """Writes the pieces of its steps to their places. Two pieces of one step may share only a shared file.
+
+    Attributes:
+        inspectors: by key. Each is shown all values of its key, in blocks that the CRC has just brought into the cache.
+    """
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.places: dict[StepPiece, PlaceInFile] = {}
         self.nbytes = 0
         self.memory = 0
+        self.inspectors: Mapping[str, Inspect] = {}
 
     @staticmethod
     def of_layout(file: OutFile, layout: FileLayout) -> WriteUnit:
@@ -95,7 +102,7 @@ class WriteUnit:
         self.nbytes += step.nbytes
 
     def run(self, context: Context, advance: Advance) -> Receipt:
-        writer = _Writer(self.places, context)
+        writer = _Writer(self.places, self.inspectors, context)
         tile_writer = _TileWriter(writer, self.places) if writer.is_local else None
         try:
             stream(self.steps, context, writer, advance, tile_writer)
@@ -115,7 +122,10 @@ class _OpenFile:
 class _Writer(Sink):
     """The sink that appends to each piece, and publishes each file as soon as its last piece is whole."""
 
-    def __init__(self, places: dict[StepPiece, PlaceInFile], context: Context) -> None:
+    def __init__(
+        self, places: dict[StepPiece, PlaceInFile], inspectors: Mapping[str, Inspect], context: Context
+    ) -> None:
+        self.inspectors = inspectors
         self._places = places
         self._context = context
         self._pieces: dict[OutFile, list[StepPiece]] = {}
@@ -133,18 +143,32 @@ class _Writer(Sink):
 
     def deliver(self, piece: StepPiece, box: Box, values: Array) -> None:
         if values.flags.c_contiguous:
-            self._append(piece, raw_bytes(values).data)
+            self._append(piece, values)
             return
         with self._context.buffers.borrow(values.shape, values.dtype) as packed:
             copy_into(packed, values)
-            self._append(piece, raw_bytes(packed).data)
+            self._append(piece, packed)
 
-    def _append(self, piece: StepPiece, data: memoryview) -> None:
+    def _checksum(self, piece: StepPiece, values: Array, crc: int) -> int:
+        """Continues a CRC over contiguous values, and shows them to their inspector on the way."""
+        inspect = self.inspectors.get(piece.key)
+        if inspect is None:
+            return crc32(raw_bytes(values).data, crc)
+        flat = values.reshape(-1)
+        step = self._context.block_bytes // flat.itemsize
+        for start in range(0, len(flat), step):
+            block = flat[start : start + step]
+            crc = crc32(raw_bytes(block).data, crc)
+            inspect(block)
+        return crc
+
+    def _append(self, piece: StepPiece, values: Array) -> None:
+        data = raw_bytes(values).data
         file, offset, frame = self._places[piece]
         upload = self.upload(file)
         before, crc = self._written.get(piece, (0, 0))
         done = before + len(data)
-        crc = crc32(data, crc)
+        crc = self._checksum(piece, values, crc)
         is_last = done == piece.nbytes
 
         head = b"" if before else frame.head
@@ -243,6 +267,8 @@ class _TileWriter(Sink):
         nbytes = piece.nbytes
         done, crc = self._written.get(piece, (0, 0))
 
+        if piece.key in self._writer.inspectors:
+            self._writer.inspectors[piece.key](values)
         data = raw_bytes(np.ascontiguousarray(values)).data
         starts = _run_starts(box, piece.box, values.itemsize)
         length = len(data) // len(starts)

@@ -1,14 +1,13 @@
 """Finds the weights that hold NaN or infinity, so that a run does not lose its last good step to them."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import torch
 from torch import nn
 
 from ckpt.core.arrays import Array, is_finite, is_float
-from ckpt.core.boxes import Box
-from ckpt.core.reading.context import Context
-from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
+from ckpt.engine.writing import Inspect
 from ckpt.live.devices import device_of
 from ckpt.live.tensors import LiveTensor
 from ckpt.tables.classify import is_running_statistic, is_table_key, is_weight_name
@@ -64,9 +63,13 @@ class FiniteCheck:
         self.non_finite.update(key for key, own in verdicts.items() if not all(own))
         self._unchecked -= verdicts.keys()
 
-    def while_read(self, key: str, tensor: LazyTensor) -> LazyTensor:
-        """Returns the tensor that is to be written for a key."""
-        return _Checked(key, tensor, self.non_finite) if key in self._unchecked else tensor
+    def inspectors(self, keys: Mapping[str, str]) -> dict[str, Inspect]:
+        """Returns the checks that are left for the writer. `keys` maps what it stores to the keys of the state."""
+        return {stored: partial(self._inspect, key) for stored, key in keys.items() if key in self._unchecked}
+
+    def _inspect(self, key: str, values: Array) -> None:
+        if key not in self.non_finite and not is_finite(values):
+            self.non_finite.add(key)
 
 
 def _verdicts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -75,27 +78,3 @@ def _verdicts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.element_size() > 1:
         return [torch.stack(torch.aminmax(tensor)).isfinite().all()]
     return [block.float().isfinite().all() for block in tensor.reshape(-1).split(_NARROW_BLOCK)]
-
-
-class _Checked(DerivedTensor):
-    """Adds its key to a set if a value that it hands out is not finite."""
-
-    def __init__(self, key: str, source: LazyTensor, non_finite: set[str]) -> None:
-        super().__init__(source)
-        self.is_direct = source.is_direct
-        self._key = key
-        self._non_finite = non_finite
-
-    def _check(self, values: Array) -> None:
-        if self._key not in self._non_finite and not is_finite(values):
-            self._non_finite.add(self._key)
-
-    def view(self, box: Box) -> Array | None:
-        values = self.source.view(box)
-        if values is not None:
-            self._check(values)
-        return values
-
-    def read(self, box: Box, out: Array, context: Context) -> None:
-        self.source.read(box, out, context)
-        self._check(out)

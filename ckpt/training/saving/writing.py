@@ -12,6 +12,8 @@ from ckpt.engine.pool import run_units
 from ckpt.engine.ranks.rounds import RoundResult, consult_rank0, of_rank0
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, files_of
+from ckpt.engine.resources import Resources
+from ckpt.engine.writing import Inspect
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.metadata import Item
 from ckpt.formats.dcp.packer import DcpPacker
@@ -97,9 +99,10 @@ def _write_means(
     """Writes the means of replicas. One worker does it, in the order in which the other replicas send their bands."""
     for mean in assignment.means:
         if mean.writer == rank:
-            tensor = plan.finite.while_read(mean.key, Averaged(mean.key, sources[mean.key], averager))
+            tensor = Averaged(mean.key, sources[mean.key], averager)
             packer.add_tensors([Wanted(mean.key, tensor, [Shard(mean.box, rank)])])
-    return list(run_units(packer.take_units(), replace(plan.resources, workers=1)).values())
+    inspectors = plan.finite.inspectors({mean.key: mean.key for mean in assignment.means})
+    return _write_packed(packer, inspectors, replace(plan.resources, workers=1))
 
 
 def _write_own_values(
@@ -113,10 +116,15 @@ def _write_own_values(
             packer.add_value(stored_key, PickledValue.of_bytes(piece.key, plan.values[piece.key]), rank=team.rank)
         elif piece not in averaged:
             wanted.setdefault((piece.key, stored_key), []).append(Shard(piece.box, team.rank))
-    packer.add_tensors(
-        Wanted(stored_key, plan.finite.while_read(key, sources[key]), shards)
-        for (key, stored_key), shards in wanted.items()
-    )
+    packer.add_tensors(Wanted(stored_key, sources[key], shards) for (key, stored_key), shards in wanted.items())
     if team.rank == team.size - 1:
         packer.mark_last_rank(team.rank)
-    return list(run_units(packer.take_units(), plan.resources).values())
+    inspectors = plan.finite.inspectors({stored_key: key for key, stored_key in wanted})
+    return _write_packed(packer, inspectors, plan.resources)
+
+
+def _write_packed(packer: DcpPacker, inspectors: Mapping[str, Inspect], resources: Resources) -> list[Receipt]:
+    units = packer.take_units()
+    for unit in units.values():
+        unit.inspectors = inspectors
+    return list(run_units(units, resources).values())

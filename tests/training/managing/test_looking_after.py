@@ -65,6 +65,19 @@ def test_weights_are_checked_and_masks_are_not(tmp_path, is_bare, in_background)
     assert sorted(report.non_finite) == [TABLE, "model.head.bias", "model.token"]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_every_block_is_checked_and_large_weights_are_finite(tmp_path, dtype):
+    numel = (5 << 19) // dtype.itemsize + 3  # two and a half blocks
+    state = {"large": nn.Parameter(torch.full((numel,), torch.finfo(dtype).max, dtype=dtype))}  # their sum is infinite
+    for position, value in [(0, torch.nan), (numel // 2, torch.inf), (numel - 1, -torch.inf)]:
+        state[f"at {position}"] = nn.Parameter(torch.zeros(numel, dtype=dtype))
+        state[f"at {position}"].data[position] = value
+    with pytest.warns(ckpt.CheckpointWarning, match="NaN or infinity"):
+        report = ckpt.save(tmp_path / "a", state)
+    assert set(report.non_finite) == state.keys() - {"large"}
+    assert not ckpt.verify(tmp_path / "a").problems
+
+
 @pytest.mark.parametrize(
     ("full_every", "kept", "after_pruning", "at_the_end"),
     [
