@@ -67,6 +67,7 @@ def main() -> None:
     shell_complete=offering(*DENSE_OPTIMIZERS),
     help=f"One of {', '.join(DENSE_OPTIMIZERS)}.",
 )
+@click.option("--link", is_flag=True, help="Reuse the files whose shards stay as they are, and copy only the rest.")
 @options(routing, writing, reading, as_json)
 def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC again for another number of ranks, 1D or 2D.
@@ -77,6 +78,7 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     Examples:
       ckpt reshard A B --world-size 8
       ckpt reshard A B --world-size 16 --sharding-group-size 8 --sharding 'user*=column_wise:2'
+      ckpt reshard A B --world-size 32 --sharding-group-size 8 --link
       ckpt reshard A B --world-size 8 --plan plan.json --dry-run
     """
     with progress_bar("resharding") as progress:

@@ -7,11 +7,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import buckets, hosts, live, offline, runs, scale, tables_in, tables_out
+from benchmarks import buckets, hosts, link, live, offline, runs, scale, tables_in, tables_out
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "reshard": offline.reshard,
+    "link": link.link,
     "convert": offline.convert,
     "export": offline.export,
     "tables_out": tables_out.tables_out,

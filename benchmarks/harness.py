@@ -25,6 +25,7 @@ class Measurement:
     output: str = ""
     read_mib: float = 0
     user_seconds: float = 0
+    written_mib: float = 0
 
     def __str__(self) -> str:
         return f"{self.seconds:6.2f} s {self.peak_mib:6.0f} MiB"
@@ -53,10 +54,11 @@ def run(command: Command) -> Measurement:
     os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters go when it is reaped
     seconds = time.perf_counter() - started
     read = bytes_read(process.pid)
+    written = _bytes_written(process.pid)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
-    return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB, usage.ru_utime)
+    return Measurement(seconds, usage.ru_maxrss / 1024, output, read / MiB, usage.ru_utime, written / MiB)
 
 
 def warm_memory(nbytes: int) -> None:
@@ -67,6 +69,10 @@ def warm_memory(nbytes: int) -> None:
 
 def bytes_read(process: int | str = "self") -> int:
     return int(Path(f"/proc/{process}/io").read_text().split()[1])
+
+
+def _bytes_written(process: int) -> int:
+    return int(Path(f"/proc/{process}/io").read_text().split()[3])
 
 
 @contextmanager

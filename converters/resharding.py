@@ -53,6 +53,7 @@ def reshard(
     dense_optimizer: str | None = None,
     input_hash_size: Overrides = (),
     drop_overflow: bool = False,
+    link: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     resume: bool = False,
@@ -80,6 +81,8 @@ def reshard(
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.
         drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.
+        link: Whether to reuse the files of a checkpoint of ours whose shards stay as they are: by a reflink, a hard
+            link or a copy on the server. Those are not read, and keep their checksums. Notes say what was copied.
         overwrite: Whether a checkpoint at `dst` may be replaced.
         dry_run: Whether to only work out and check the job, and write nothing.
         resume: Whether to continue the same job where it was interrupted.
@@ -126,6 +129,7 @@ def reshard(
         origins=catalog.tables,
         settings=[topology, dense_optimizer, drop_overflow, [table.blocks for table in catalog.tables.values()]],
         rewritten=dumps,
+        link=link,
     )
     return replace(with_dumps(result, moved, dumps), bytes_per_rank=bytes_per_rank)
 

@@ -32,6 +32,7 @@ class Result:
 
     Attributes:
         bytes_per_rank: the weights and optimizer state that the job of a reshard will hold on each device.
+        linked_bytes: with `link`, how much of `bytes` lies in files that were reused, and not written.
     """
 
     source: str
@@ -43,6 +44,7 @@ class Result:
     tables: list[TableChange]
     notes: list[Note]
     bytes_per_rank: list[int] = field(default_factory=list)
+    linked_bytes: int | None = None
 
     @property
     def exact(self) -> bool:
@@ -57,7 +59,10 @@ def result_lines(result: Result) -> Iterator[str]:
         yield from columns([header, *map(_row, result.tables)])
     if result.dry_run and result.bytes_per_rank:
         yield from rank_bars(result.bytes_per_rank)
-    what = f"{format_size(result.bytes)} to {result.destination} as {result.format}"
+    written = result.bytes - (result.linked_bytes or 0)
+    what = f"{format_size(written)} to {result.destination} as {result.format}"
+    if result.linked_bytes is not None:
+        what += f" and {'link' if result.dry_run else 'linked'} {format_size(result.linked_bytes)}"
     done = f"would write {what}" if result.dry_run else f"wrote {what} in {result.seconds:.1f} s"
     yield f"{done}; {'every value is exact' if result.exact else 'the notes name the inexact steps'}"
 

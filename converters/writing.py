@@ -26,6 +26,7 @@ from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.formats.digest import digest_of
 from ckpt.formats.output import Footprint, Output, OutputRequest
 from ckpt.formats.provenance import Provenance
+from ckpt.formats.reuse import Reuse
 from ckpt.formats.safetensors.header import METADATA
 from ckpt.formats.side_files import SideFiles, WithSideFiles, copy_of, one_file
 from ckpt.runs.keeping.holds import hold_parent
@@ -36,6 +37,7 @@ from ckpt.transforms.rows.quantize import quantization_notes
 from converters.deltas import find_delta
 from converters.formats import OutputTarget
 from converters.inputs import Inputs
+from converters.linking import plan_links
 from converters.result import Result, TableChange
 from converters.trainers import rewritten_plan
 
@@ -56,6 +58,7 @@ def write(
     parent: Checkpoint | None = None,
     rewritten: Sequence[SideFiles] = (),
     inputs: Inputs | None = None,
+    link: bool = False,
 ) -> Result:
     """Writes and commits a catalog that was made from `checkpoint`.
 
@@ -68,6 +71,7 @@ def write(
         rewritten: side files that are made anew, and not copied. `notes` tells of them, and `settings` has whatever
             decides their bytes beside the source and the catalog.
         inputs: what else the catalog's tensors are read from.
+        link: whether files of the source are reused where that is safe.
     """
     started = time.monotonic()
     options = replace(options, resources=options.resources.between(checkpoint.source.folder, target.location))
@@ -77,6 +81,8 @@ def write(
     all_read = inputs.joined_with(checkpoint)
     if inputs.settings:
         settings = [settings, inputs.settings]
+    if link:
+        settings = [settings, "link"]
     record = None
     if parent:
         parent.files.check()
@@ -93,6 +99,7 @@ def write(
     provenance.notes += _rank_notes(catalog)
     provenance.metrics = checkpoint.manifest.metrics if checkpoint.manifest else {}
     flat: dict[str, LazyTensor] = {}
+    reuse = Reuse()
     request = OutputRequest(
         location=target.location,
         catalog=catalog,
@@ -102,6 +109,7 @@ def write(
         parts=parts,
         shard_bytes=target.shard_bytes,
         flat=flat,
+        reuse=reuse,
     )
     writer = target.trainer_step or _WRITERS[target.format]
     output = _with_side_files(writer.output(request), checkpoint, catalog, provenance, rewritten)
@@ -114,6 +122,10 @@ def write(
         at_least=inputs.privacy(),
         replaces_state=options.overwrite,
     )
+    linking = plan_links(checkpoint.files, catalog, target, destination, options.team) if link else None
+    if linking:
+        reuse.items.update(linking.reuse.items)
+        reuse.rest.update(linking.reuse.rest)
     stats = Stats()
     scanned = Stats()
     prepared = Stats()
@@ -160,7 +172,7 @@ def write(
         source=all_read.files,
         identity=identity,
         options=options,
-        nbytes=tensor_bytes() + side_bytes if is_size_known else 0,
+        nbytes=tensor_bytes() - reuse.tensor_bytes + side_bytes if is_size_known else 0,
         admit=admit,
         before_commit=note_stats,
     )
@@ -176,7 +188,8 @@ def write(
             _table_change(origins[key], table, catalog, stats.quantization_errors.get(origins[key].key))
             for key, table in catalog.tables.items()
         ],
-        notes=[*provenance.notes, *notes_on_destination],
+        notes=[*provenance.notes, *notes_on_destination, *(linking.notes(stats.uncloned_bytes) if linking else [])],
+        linked_bytes=reuse.tensor_bytes - stats.uncloned_bytes if link else None,
     )
 
 

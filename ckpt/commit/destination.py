@@ -37,6 +37,7 @@ from ckpt.formats.names import OVERWRITING, has_save_id, is_leftover, is_scratch
 from ckpt.formats.output import Footprint, Publication, cannot_remove
 from ckpt.formats.safetensors.format import SINGLE_FILE
 from ckpt.storage.local import LOCAL
+from ckpt.storage.location import Location
 from ckpt.storage.privacy import Privacy
 from ckpt.storage.store import Info
 
@@ -108,6 +109,13 @@ class Destination:
             refuse_taken(self.at_start, others_allowed)
         refuse_replacing_a_parent(self.at_start)
         refuse_obstacles(self.at_start, self.footprint.names)
+
+    def is_private_enough(self, file: Location) -> bool:
+        """Whether a data file could lie here with the mode that this one has: that, or the folder, closes it."""
+        needed = self._permissions.of_data
+        if self.folder.is_remote or file.privacy().covers(needed):
+            return True
+        return self.folder.info() is None or self.folder.privacy().covers(needed)  # `begin` closes a new folder
 
     def begin(self) -> None:
         """Prepares for the first write, so that the old checkpoint opens until the commit."""
@@ -182,7 +190,7 @@ class Destination:
             kept = {*publication.final_names, *self.footprint.names}
             old = self._removable(now) - kept - set(publication.written)
             withdrawn = self._withdrawn(old)
-            for name in publication.written:
+            for name in publication.written.keys() - publication.clones:
                 (self.folder / name).restrict(self._permissions.of(publication.moves.get(name, name)))
             sync_folders(self.folder, publication.written)
             abort_uploads(self.footprint)

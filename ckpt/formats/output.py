@@ -18,6 +18,7 @@ from ckpt.engine.resources import Resources
 from ckpt.engine.writing import OutFile
 from ckpt.formats.names import SCRATCH
 from ckpt.formats.provenance import Provenance
+from ckpt.formats.reuse import Reuse
 from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.tables.table import TableCatalog
@@ -34,6 +35,7 @@ class OutputRequest:
         parts: the subfolders to write, as `Source.parts` has them. Empty for one folder.
         shard_bytes: the largest size of one file, if the checkpoint is to be a folder of shards.
         flat: for a delta, what is stored in place of some keys, and their ids. It is read when the units are made.
+        reuse: what is taken over from the files of `origin`. Only DCP can. It is read when the units are made.
     """
 
     location: Location
@@ -44,6 +46,7 @@ class OutputRequest:
     parts: Mapping[str, tuple[str, ...]]
     shard_bytes: int | None
     flat: Mapping[str, LazyTensor] = field(default_factory=dict)
+    reuse: Reuse = field(default_factory=Reuse)
 
 
 class FileOwner(Protocol):
@@ -138,11 +141,13 @@ class Publication:
         written: the size of each file that must be there, by the name that it has now.
         moves: the final name of each of them that has another name now.
         contents: the small files that are still to be written, such as markers.
+        clones: those of `written` that may be links to another checkpoint's files, and so must keep their mode.
     """
 
     written: dict[str, int]
     moves: dict[str, str] = field(default_factory=dict)
     contents: dict[str, bytes] = field(default_factory=dict)
+    clones: set[str] = field(default_factory=set)
 
     @property
     def final_names(self) -> set[str]:

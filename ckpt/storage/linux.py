@@ -2,12 +2,15 @@
 
 import ctypes
 import errno
+import fcntl
 import functools
 import os
+import sys
 from typing import NamedTuple
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_FICLONE = 0x40049409
 
 # These may make up inode numbers, which then differ between machines, and once the kernel has forgotten a file.
 _MADE_UP_INODES = ("fuse", "virtiofs", "9p", "cifs", "smb", "vfat", "exfat")
@@ -26,6 +29,13 @@ def exchange(first: str, second: str) -> None:
     if libc.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) != 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+
+
+def reflink(source: int, target: int) -> None:
+    """Makes an open file share the blocks of another until one is written, as XFS and btrfs can, or raises OSError."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    fcntl.ioctl(target, _FICLONE, source)
 
 
 @functools.cache

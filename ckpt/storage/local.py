@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckpt.core.arrays import Array
-from ckpt.core.errors import ExistsError, MissingFileError, StorageError
+from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, StorageError
 from ckpt.core.reading.blobs import Handle
 from ckpt.storage import linux
 from ckpt.storage.privacy import Privacy
@@ -91,6 +91,18 @@ def _hard_link(source: str, target: str) -> bool:
             return False
         raise
     return True
+
+
+def _reflink(source: str, target: str) -> bool:
+    """Makes a file of its own on the blocks of another, and as private. Returns False where that is not possible."""
+    with open(source, "rb") as old, open(target, "xb") as new:
+        Privacy.of(source).apply(target)
+        with suppress(OSError):
+            linux.reflink(old.fileno(), new.fileno())
+            os.fsync(new.fileno())
+            return True
+    os.unlink(target)
+    return False
 
 
 def _nearest_folder(path: str) -> str:
@@ -286,6 +298,18 @@ class LocalStore(Store):
                 os.replace(source, target)
         if exclusive:
             self.remove(source)
+
+    def clone(self, source: str, target: str, size: int) -> None:
+        source = self.resolve(source)  # a second name for a symbolic link would still depend on the source
+        self._make_parent(target)
+        self.remove(target)  # a killed attempt may have left a link here, which must not be written to
+        with unless_done(lambda: os.path.samefile(source, target)), _trying("link", f"{source} to {target}"):
+            if not _reflink(source, target) and not _hard_link(source, target):
+                raise CannotCopyError(f"{source} cannot be linked to {target}.")
+
+    def can_clone(self, source: str, folder: str) -> bool:
+        with _trying("look at", source):
+            return os.stat(source).st_dev == os.stat(_nearest_folder(folder)).st_dev
 
     def check_destination(self, folder: str) -> None:
         existing = _nearest_folder(folder)

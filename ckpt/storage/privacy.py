@@ -42,6 +42,10 @@ class Privacy:
             return Privacy(stat.S_IRWXG | stat.S_IRWXO)
         return Privacy(withheld, groups.pop() if groups else None)
 
+    def covers(self, other: Privacy) -> bool:
+        """Whether it keeps out everybody whom the other does."""
+        return self | other == self
+
     def apply(self, path: str) -> None:
         """Closes a file or a folder of ours to these users. It opens it to no further class."""
         if not self.withheld:

@@ -135,6 +135,17 @@ class Store(ABC):
         """Copies on the server, and returns the CRC32 if that reports one. It may raise CannotCopyError."""
         raise CannotCopyError(f"{self.url(source)} cannot be copied on its server.")
 
+    def clone(self, source: str, target: str, size: int) -> int | None:
+        """Makes a file with the bytes of another, without moving them through this process. Otherwise as `copy`.
+
+        The two may be one file on the disk, so neither may be written in place or given another mode afterwards.
+        """
+        return self.copy(source, target, size, exclusive=False)
+
+    def can_clone(self, source: str, folder: str) -> bool:
+        """Whether `clone` is worth trying from this file into a folder, which need not exist."""
+        return True
+
     def check_destination(self, folder: str) -> None:  # noqa: B027
         """Raises if no checkpoint could be committed in this folder, as far as that shows without writing one."""
 

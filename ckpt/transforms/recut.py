@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, Shard, boundaries, even_split
-from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
+from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor, StoredPart
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.kinds.pruned import Pruned
 from ckpt.tables.sharding import DATA_PARALLEL
@@ -32,6 +32,9 @@ class Recut(DerivedTensor):
 
     def view(self, box: Box) -> Array | None:
         return self.source.view(box)
+
+    def stored_as(self, box: Box) -> StoredPart | None:
+        return self.source.stored_as(box)
 
 
 def recut(catalog: TableCatalog, only: Collection[str] | None = None) -> TableCatalog:

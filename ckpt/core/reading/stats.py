@@ -60,6 +60,7 @@ class Stats(msgspec.Struct):
     quantization_errors: dict[str, QuantizationError] = {}
     differences: dict[str, RowDifference] = {}
     unchecked: int = 0  # chunks or files that have no checksum
+    uncloned_bytes: int = 0  # of tensors, in files that were copied because the store refused to clone them
 
     def add_overflows(self, key: str, count: int) -> None:
         self.overflows[key] = self.overflows.get(key, 0) + count
@@ -78,3 +79,4 @@ class Stats(msgspec.Struct):
         for key, difference in other.differences.items():
             self.add_difference(key, difference)
         self.unchecked += other.unchecked
+        self.uncloned_bytes += other.uncloned_bytes

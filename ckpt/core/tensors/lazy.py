@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,13 @@ from ckpt.core.boxes import Box, Shape, Shard
 from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.buffers import HeldRows
 from ckpt.core.reading.context import Context
+
+
+class StoredPart(Protocol):
+    """A box of a tensor, and the part of a file that holds it."""
+
+    box: Box
+    extent: Extent
 
 
 class LazyTensor(ABC):
@@ -48,6 +56,10 @@ class LazyTensor(ABC):
 
     def view(self, box: Box) -> Array | None:
         """Returns the values without a copy, if they are in memory."""
+        return None
+
+    def stored_as(self, box: Box) -> StoredPart | None:
+        """Returns the stored chunk whose values, unchanged, are exactly this box."""
         return None
 
     def as_stored(self, box: Box, context: Context) -> Iterator[tuple[Box, Array]]:

@@ -153,6 +153,9 @@ class StoredTensor(LazyTensor):
             if part:
                 yield chunk, part
 
+    def stored_as(self, box: Box) -> Chunk | None:
+        return next((chunk for chunk, _ in self._overlapping(box) if chunk.box == box), None)
+
     def has_seam(self, column: int) -> bool:
         return not self._index.columns.near(column, column)
 

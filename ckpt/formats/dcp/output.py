@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +20,7 @@ from ckpt.formats.dcp.parts import split_parts
 from ckpt.formats.manifest import READABLE_COPY, Manifest
 from ckpt.formats.output import Attempt, Footprint, Output, OutputRequest, Publication
 from ckpt.formats.restructure import structure_notes
+from ckpt.formats.reuse import CloneUnit
 
 
 class WrittenPart(NamedTuple):
@@ -34,6 +36,8 @@ class DcpOutput(Output):
     def __init__(self, format: Format, request: OutputRequest) -> None:
         self._catalog = request.catalog
         self._flat = request.flat
+        self._reuse = request.reuse
+        self._clones: set[str] = set()
         self._provenance = request.provenance
         self._provenance.notes += structure_notes(request.catalog, request.origin)
         self._parts = split_parts(request.catalog, request.parts)
@@ -47,8 +51,10 @@ class DcpOutput(Output):
         units: list[Unit] = []
         for prefix, part in self._parts.items():
             packer = DcpPacker(self.footprint.folder, prefix, attempt.save_id, size, attempt.resources)
-            packer.add_catalog(as_stored(part, self._flat), world_size)
+            packer.add_catalog(as_stored(part, self._flat), world_size, self._reuse)
             self._items[prefix] = packer.items
+            self._clones.update(file.name for file in packer.clones.values())
+            units += [CloneUnit(file, target) for file, target in packer.clones.items()]
             units += packer.units
         return units
 
@@ -60,7 +66,7 @@ class DcpOutput(Output):
             manifest.files = {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
             manifest.parts = [name.rstrip("/") for name in self._parts if name]
             written.append(WrittenPart(prefix, as_stored(part, self._flat), self._items[prefix], manifest))
-        return dcp_publication(written)
+        return replace(dcp_publication(written), clones=self._clones)
 
 
 def dcp_publication(parts: Iterable[WrittenPart]) -> Publication:

@@ -15,6 +15,7 @@ from ckpt.engine.steps import Step, StepPiece
 from ckpt.engine.writing import OutFile, PlaceInFile, WriteUnit
 from ckpt.formats.codecs.zip_writer import tensor_frame
 from ckpt.formats.dcp.metadata import Item
+from ckpt.formats.reuse import Reuse, ReusedFile, ReusedItem
 from ckpt.storage.location import Location
 
 
@@ -24,11 +25,13 @@ class DcpPacker:
     Attributes:
         units: The work of writing, as far as `take_units` has not taken it.
         items: The place of everything that was added, for the metadata.
+        clones: The new name of each file of the source that holds some of those.
     """
 
     def __init__(self, folder: Location, prefix: str, save_id: str, unit_bytes: int, resources: Resources) -> None:
         self.units: list[WriteUnit] = []
         self.items: list[Item] = []
+        self.clones: dict[ReusedFile, OutFile] = {}
         self._folder = folder
         self._prefix = prefix
         self._save_id = save_id
@@ -38,11 +41,23 @@ class DcpPacker:
         self._files: dict[tuple[int, int], OutFile] = {}  # of the last unit, by rank and number
         self._file_counts: Counter[int] = Counter()
 
-    def add_catalog(self, catalog: Catalog, world_size: int) -> None:
-        self.add_tensors(Wanted(key, tensor, tensor.shards) for key, tensor in catalog.tensors().items())
+    def add_catalog(self, catalog: Catalog, world_size: int, reuse: Reuse) -> None:
+        for key, entry in catalog.entries.items():
+            for item in reuse.items.get(entry, ()):
+                self._add_reused(key, item)
+        self.add_tensors(
+            Wanted(key, tensor, reuse.rest.get(tensor, tensor.shards)) for key, tensor in catalog.tensors().items()
+        )
         for key, value in catalog.values().items():
-            self.add_value(key, value)
+            if value not in reuse.items:
+                self.add_value(key, value)
         self.mark_last_rank(world_size - 1)
+
+    def _add_reused(self, key: str, item: ReusedItem) -> None:
+        if item.file not in self.clones:
+            self.clones[item.file] = self._new_file(item.file.rank)
+        name = self.clones[item.file].name.removeprefix(self._prefix)
+        self.items.append(Item(key, item.box, name, item.extent.start, item.extent.stop - item.extent.start))
 
     def mark_last_rank(self, rank: int) -> None:
         """Gives the last rank a file, since other tools read the world size off the file names."""

@@ -1,24 +1,26 @@
 """Azure's blobs, through the client that adlfs has signed in.
 
 adlfs itself cannot turn off that client's retries, takes a missing container for an empty one, and reads `#` and `?` in
-a name as it would in a URL. Nothing is copied on the server, since such a copy returns before it has finished.
+a name as it would in a URL. A copy on the server reports no checksum and must be waited for, so only `clone` makes one.
 """
 
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from fsspec.asyn import sync
 
-from ckpt.core.errors import MissingFileError, StorageError, UsageError
+from ckpt.core.errors import CannotCopyError, MissingFileError, StorageError, UsageError
 from ckpt.storage.remote.buckets import TOKEN, BucketStore, Page, bucket_of, key_of
 from ckpt.storage.remote.parts import PartBuffer, PartUpload, parts_memory
 from ckpt.storage.store import Info, Upload
 
 T = TypeVar("T")
+_COPY_POLL_SECONDS = 0.5
 _WITH_ACCOUNT = re.compile(r"(?P<container>[^/@]+)@(?P<host>[^/]+)(?P<key>/.*)?", re.DOTALL)
 
 
@@ -131,6 +133,18 @@ class AzureStore(BucketStore):
 
     def upload_memory(self, size: int) -> int:
         return parts_memory(size)
+
+    def clone(self, source: str, target: str, size: int) -> None:
+        url = self._container(source).get_blob_client(key_of(source)).url
+        try:
+            status = self.call("write", "start_copy_from_url", target, url)["copy_status"]
+        except StorageError as error:  # a signature may allow no copy. If the cause is another, a write shows it.
+            raise CannotCopyError(str(error)) from None
+        while status == "pending":
+            time.sleep(_COPY_POLL_SECONDS)
+            status = self.call("look at", "get_blob_properties", target).copy.status
+        if status != "success":
+            raise CannotCopyError(f"The copy of {self.url(source)} on its server has ended as {status}.")
 
     def remove(self, path: str) -> None:
         with suppress(MissingFileError):
