@@ -7,6 +7,7 @@ import functools
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import msgspec
 
@@ -39,6 +40,13 @@ from ckpt.transforms.keys.container_edits import containers_of
 _MAX_PLAN_BYTES = 256 * MiB
 
 
+class Recognition(NamedTuple):
+    """What a checkpoint's keys mean, in a form that can be sent to other ranks: the catalog has no entries."""
+
+    catalog: TableCatalog
+    notes: list[Note]
+
+
 class Checkpoint:
     """A checkpoint in any format. Opening it reads its metadata, and none of its tensors.
 
@@ -58,6 +66,15 @@ class Checkpoint:
     def catalog(self) -> TableCatalog:
         """Its keys, with the tables that they belong to."""
         return self._recognized[0]
+
+    def recognition(self) -> Recognition:
+        catalog, notes = self._recognized
+        return Recognition(replace(catalog, entries={}, paths={}), notes)
+
+    def adopt(self, recognition: Recognition) -> None:
+        """Takes over what another rank has made of the same files, which saves a look at every shard."""
+        stored = self.source.catalog
+        self._recognized = (replace(recognition.catalog, entries=stored.entries, paths=stored.paths), recognition.notes)
 
     def with_only(self, catalog: TableCatalog) -> Checkpoint:
         """Returns the checkpoint as if it held no more than this selection from its catalog."""

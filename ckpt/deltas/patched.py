@@ -191,6 +191,9 @@ class Patched(LazyTensor):
         for layer in layers:
             yield from layer.extents(box, context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return self.chain[0].stored_under(box)
+
     def has_seam(self, column: int) -> bool:
         return self.chain[0].has_seam(column)
 

@@ -93,6 +93,10 @@ class LazyTensor(ABC):
         """Returns the stored bytes that `read` will ask for, as a hint for fetching ahead."""
         return ()
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        """Returns the boxes of stored tensors that `read` will ask for. It is only a hint, and reads nothing."""
+        return ()
+
     def has_seam(self, column: int) -> bool:
         """Whether the two sides of this column can be read apart without reading any byte twice."""
         return True
@@ -173,6 +177,9 @@ class DerivedTensor(LazyTensor):
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         return self.source.extents(box, context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return self.source.stored_under(box if self.shape == self.source.shape else Box.whole(self.source.shape))
+
     def has_seam(self, column: int) -> bool:
         return self.source.has_seam(column)
 
@@ -201,6 +208,9 @@ class Region(LazyTensor):
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         return self._source.extents(self._in_source(box), context)
+
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return self._source.stored_under(self._in_source(box))
 
 
 class Origin:

@@ -145,7 +145,7 @@ class StoredTensor(LazyTensor):
             )
         return BoxIndex(boxes)
 
-    def _overlapping(self, box: Box) -> Iterator[tuple[Chunk, Box]]:
+    def overlapping(self, box: Box) -> Iterator[tuple[Chunk, Box]]:
         """Yields each chunk that holds a part of the box, with that part."""
         for index in self._index.near(box):
             chunk = self.chunks[index]
@@ -154,7 +154,14 @@ class StoredTensor(LazyTensor):
                 yield chunk, part
 
     def stored_as(self, box: Box) -> Chunk | None:
-        return next((chunk for chunk, _ in self._overlapping(box) if chunk.box == box), None)
+        return next((chunk for chunk, _ in self.overlapping(box) if chunk.box == box), None)
+
+    def chunks_under(self, boxes: Iterable[Box]) -> list[Chunk]:
+        """Returns the chunks that hold a part of any of the boxes."""
+        return list(dict.fromkeys(chunk for box in boxes for chunk, _ in self.overlapping(box)))
+
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return [(self, box)]
 
     def has_seam(self, column: int) -> bool:
         return not self._index.columns.near(column, column)
@@ -170,13 +177,13 @@ class StoredTensor(LazyTensor):
         return len({(chunk.box.offsets[1], chunk.box.sizes[1]) for chunk in self.chunks})
 
     def permuted_dims(self, box: Box, context: Context) -> list[int] | None:
-        for chunk, _ in self._overlapping(box):
+        for chunk, _ in self.overlapping(box):
             if not chunk.is_small:  # the header of a small one is not worth waiting for
                 return permuted_dims(chunk.box.sizes, chunk.elements(self, context.reader).strides)
         return None
 
     def read(self, box: Box, out: Array, context: Context) -> None:
-        overlapping = list(self._overlapping(box))
+        overlapping = list(self.overlapping(box))
         if columns.are_many_columns([part for _, part in overlapping], box, out):
             with columns.blocks_of(out, len(overlapping), context) as blocks:
                 for (chunk, part), block in zip(overlapping, blocks):
@@ -206,7 +213,7 @@ class StoredTensor(LazyTensor):
                 copy_into(target, values)
 
     def as_stored(self, box: Box, context: Context) -> Iterator[tuple[Box, Array]]:
-        for chunk, part in self._overlapping(box):
+        for chunk, part in self.overlapping(box):
             elements = chunk.elements(self, context.reader)
             for span in spans(chunk.box, elements, self.dtype.itemsize, part, context.move_bytes):
                 with self._values_of(elements, span, context) as values:
@@ -231,7 +238,7 @@ class StoredTensor(LazyTensor):
             yield np.ndarray(box.sizes, self.dtype, data, first - start, strides)
 
     def extents(self, box: Box, context: Context) -> Iterator[Extent]:
-        for chunk, part in self._overlapping(box):
+        for chunk, part in self.overlapping(box):
             if chunk.is_small:
                 yield chunk.extent
             else:

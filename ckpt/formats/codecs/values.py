@@ -57,6 +57,10 @@ class PickledValue(Value):
     def of_bytes(key: str, data: bytes) -> "PickledValue":
         return PickledValue(key, Extent(MemoryBlob(data, "memory"), 0, len(data)))
 
+    @property
+    def is_compressed(self) -> bool:
+        return self._decompressed is not None
+
     def _zip(self) -> Extent:
         return self._decompressed.extent if self._decompressed else self.stored
 

@@ -46,7 +46,7 @@ def is_dcp(names: Collection[str]) -> bool:
 
 def read_dcp(folder: Location, names: Collection[str], allow: Globals) -> Source:
     """Returns the checkpoint in a folder that has these files. It reads the metadata only."""
-    markers = _markers(folder, names)
+    markers = markers_of(folder, names)
     builder = _Builder(folder, allow)
     with paused_gc():
         for marker in markers:
@@ -77,7 +77,7 @@ def _ranks(pattern: re.Pattern[str], names: Iterable[str]) -> set[int]:
     return {int(match[1]) for match in map(pattern.fullmatch, names) if match}
 
 
-def _markers(folder: Location, names: Collection[str]) -> list[str]:
+def markers_of(folder: Location, names: Collection[str]) -> list[str]:
     """Returns the metadata files. `use_collectives=False` writes one for each rank, and all of them are needed."""
     if METADATA in names:
         return [METADATA]

@@ -50,11 +50,8 @@ class Need(NamedTuple):
 
     @staticmethod
     def of(source: LazyTensor, boxes: Sequence[Box]) -> Need:
-        chunks = _chunks_of(source)
-        stored = list(chunks)
-        index = BoxIndex(stored)
-        used = [stored[number] for box in boxes for number in index.near(box) if stored[number].intersect(box)]
-        return Need(list(dict.fromkeys(boxes)), {box: _is_near(chunks[box]) for box in used})
+        chunks = _chunks_of(source, boxes)
+        return Need(list(dict.fromkeys(boxes)), {box: _is_near(file) for box, file in chunks.items()})
 
 
 class Needs(NamedTuple):
@@ -101,19 +98,21 @@ def content_of(key: str, source: LazyTensor) -> Content:
     return Content(key, source.shape, source.dtype.itemsize, isinstance(saved, Patched), saved is not source)
 
 
-def _chunks_of(source: LazyTensor) -> dict[Box, object]:
-    """Returns the boxes in which a saved tensor is stored, each with its file if that is known."""
+def _chunks_of(source: LazyTensor, boxes: Sequence[Box]) -> dict[Box, object]:
+    """Returns the stored boxes under some boxes of a saved tensor, each with its file if that is known."""
     if isinstance(source, Patched):
-        return _chunks_of(source.chain[0])
+        return _chunks_of(source.chain[0], boxes)
     if isinstance(source, StoredTensor):
-        return {chunk.box: chunk.extent.blob for chunk in source.chunks}
+        return {chunk.box: chunk.extent.blob for chunk in source.chunks_under(boxes)}
     whole = Box.whole(source.shape)
     if not isinstance(source, WholeRows):
         return {whole: None}
     height = source.shape[0]
-    files = {box.rows.start % height: file for box, file in _chunks_of(source.source).items()}
-    edges = [*sorted(files), height]
-    return {whole.along(0, start, stop): files[start] for start, stop in itertools.pairwise(edges)}
+    chunks = _chunks_of(source.source, [part for box in boxes for part in source.whole_rows_in_source(box)])
+    files = {box.rows.start % height: file for box, file in chunks.items()}
+    edges = sorted({0, *files, *(box.rows.stop % height for box in chunks), height})
+    bands = [whole.along(0, start, stop) for start, stop in itertools.pairwise(edges)]
+    return {band: files.get(band.rows.start) for band in bands if any(band.intersect(box) for box in boxes)}
 
 
 def _is_near(file: object) -> bool:

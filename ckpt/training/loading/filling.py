@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.together import fetch_chunks
+from ckpt.core.boxes import Box
 from ckpt.core.notes import Note
-from ckpt.core.tensors.lazy import ArrayTensor
+from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
 from ckpt.engine.filling import Fill, fill_units
 from ckpt.engine.pool import run_units
 from ckpt.engine.ranks.team import Team
@@ -79,14 +82,24 @@ class _Filled(NamedTuple):
     notes: list[Note]
 
 
-def plan_fills(targets: Targets, catalog: TableCatalog, team: Team, resources: Resources) -> FillPlan:
+def plan_fills(
+    targets: Targets, catalog: TableCatalog, checkpoint: Checkpoint, team: Team, resources: Resources
+) -> FillPlan:
     """Agrees with the other ranks on who fetches what. It changes nothing. Every rank must call it."""
     saved_keys = {id(entry): key for key, entry in catalog.entries.items()}
     passes: list[_Fills] = []
 
-    def report() -> list[Needs]:
+    def reads() -> Iterator[tuple[LazyTensor, Box]]:
+        every = list(targets.ordered_fills())
+        for fills in passes:
+            every += itertools.chain(fills.others, *fills.saved.values())
+        return ((fill.source, box) for fill in every for box in fill.boxes)
+
+    def trace() -> None:
         targets.settle()
         passes.extend(_Fills.of(fills, saved_keys) for fills in (targets.fills(), targets.comparisons()))
+
+    def report() -> list[Needs]:
         return [fills.needs(resources) for fills in passes]
 
     def decide(ranks: list[list[Needs]]) -> list[tuple[Share, ...]]:
@@ -98,6 +111,8 @@ def plan_fills(targets: Targets, catalog: TableCatalog, team: Team, resources: R
         own = replace(resources, fetches_gaps=team.size == 1)
         return FillPlan(targets, writing, comparing, resources_for(targets.devices, own))
 
+    team.run_on_all(trace)
+    fetch_chunks(reads, checkpoint.source, team)
     shares = team.gather_and_scatter(report, decide)
     return team.run_on_all(divide)
 

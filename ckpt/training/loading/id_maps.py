@@ -36,6 +36,9 @@ class _Fetched(DerivedTensor):
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         return ()
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return ()
+
 
 def fetch_id_maps(
     checkpoint: Checkpoint, warm_start: WarmStart, tables: Mapping[str, Table], team: Team, resources: Resources
@@ -47,7 +50,7 @@ def fetch_id_maps(
     targets = Targets()
     for key, buffer in buffers.items():
         targets.add(key, buffer.source, buffer.copy)
-    fill_targets(plan_fills(targets, warm_start.catalog, team, resources), checkpoint, team)
+    fill_targets(plan_fills(targets, warm_start.catalog, checkpoint, team, resources), checkpoint, team)
     return dict(buffers)
 
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.together import open_together
 from ckpt.core.errors import CheckpointError, CheckpointWarning
 from ckpt.core.notes import INEXACT, Note
 from ckpt.engine.ranks.team import Team
@@ -33,7 +34,7 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     # The ranks agree on the checkpoint before any `state_dict()`, which may itself be collective.
     stopwatch = request.stopwatch
     stopwatch.begin("open")
-    checkpoint, resources, meter = team.run_on_all(lambda: _open(request))
+    checkpoint, resources, meter = _open(request, team)
     require_same_save(checkpoint, team)
 
     stopwatch.begin("plan")
@@ -49,7 +50,7 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     report, untouched = team.gather_and_broadcast(
         lambda: RankFindings.of(plan), lambda ranks: judge(ranks, plan, checkpoint, request.strict)
     )
-    fills = plan_fills(plan.targets, plan.saved.catalog, team, resources)
+    fills = plan_fills(plan.targets, plan.saved.catalog, checkpoint, team, resources)
 
     try:
         stopwatch.begin("read")
@@ -69,13 +70,19 @@ def run_load(request: LoadRequest, team: Team) -> Report:
     return report
 
 
-def _open(request: LoadRequest) -> tuple[Checkpoint, Resources, ReadMeter]:
-    location = locate(request.path, request.storage_options)
-    resources = Resources.of(request.memory, request.workers).between(location)
-    meter = ReadMeter(location)
-    checkpoint = Checkpoint(meter.location, request.allow).with_rank_copies()
-    checkpoint.files.check()
-    return checkpoint, resources, meter
+def _open(request: LoadRequest, team: Team) -> tuple[Checkpoint, Resources, ReadMeter]:
+    def prepare() -> tuple[Resources, ReadMeter]:
+        location = locate(request.path, request.storage_options)
+        return Resources.of(request.memory, request.workers).between(location), ReadMeter(location)
+
+    def check() -> Checkpoint:
+        checkpoint = stored.with_rank_copies()
+        checkpoint.files.check()
+        return checkpoint
+
+    resources, meter = team.run_on_all(prepare)
+    stored = open_together(lambda: Checkpoint(meter.location, request.allow), team)
+    return team.run_on_all(check), resources, meter
 
 
 def _hand_over(plan: LoadPlan, live: LiveState) -> HookFindings:

@@ -50,6 +50,14 @@ class WholeRows(LazyTensor):
         for part in self._in_source(box):
             yield from self.source.extents(part, context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        for part in self.whole_rows_in_source(box):
+            yield from self.source.stored_under(part)
+
+    def whole_rows_in_source(self, box: Box) -> list[Box]:
+        """Returns the boxes of the source that hold all columns of this box's rows."""
+        return self._in_source(Box.whole(self.shape).along(0, box.rows.start, box.rows.stop))
+
     def _in_source(self, box: Box) -> list[Box]:
         if self._blocks is None:
             return [box]

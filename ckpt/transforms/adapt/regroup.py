@@ -85,6 +85,11 @@ class Regrouped(LazyTensor):
             for part, _ in self._parts(rows, start, stop):
                 yield from self.source.extents(part, context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        for rows, start, stop, _ in self.strips(box):
+            for part, _ in self._parts(rows, start, stop):
+                yield from self.source.stored_under(part)
+
     def strips(self, box: Box) -> Iterator[tuple[range, int, int, tuple[slice, ...]]]:
         """Yields the parts of a box that have one value for each row: rows, table columns, and index in the box."""
         new = self.new

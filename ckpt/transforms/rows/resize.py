@@ -161,5 +161,10 @@ class Resized(LazyTensor):
             if old:
                 yield from self.source.extents(old, context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        for _, old in self.parts(box):
+            if old:
+                yield from self.source.stored_under(old)
+
     def has_seam(self, column: int) -> bool:
         return self.source.has_seam(column)
