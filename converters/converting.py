@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.together import open_together
 from ckpt.commit.job import JobOptions
 from ckpt.commit.room import require_room
 from ckpt.core.errors import UsageError
@@ -126,7 +127,8 @@ def convert(
     is_dcp = target.format == "dcp"
     if parent is not None and not is_dcp:
         raise UsageError("A delta is a DCP folder. Name a folder as the destination, or leave out --parent.")
-    checkpoint = Checkpoint(locate(src, storage_options), allow).with_rank_copies()
+    source = locate(src, storage_options)
+    checkpoint = open_together(lambda: Checkpoint(source, allow), options.team).with_rank_copies()
     catalog, selection_notes = select(checkpoint.catalog, include, exclude)
     catalog, notes = with_source_blocks(checkpoint, catalog, source_blocks)
     notes += selection_notes

@@ -8,12 +8,14 @@ from msgspec import structs
 
 from ckpt.checkpoint.dump_folder import DUMP_FOLDER
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.together import open_together
 from ckpt.commit.job import JobOptions
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, one_of, parse_size
 from ckpt.core.topology import Topology
 from ckpt.engine.pool import Progress
 from ckpt.engine.ranks.launch import team_of
+from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import PathLike, StorageOptions, locate
@@ -102,7 +104,9 @@ def reshard(
     resources = Resources.of(memory, workers)
     options = JobOptions(overwrite, dry_run, resume, resources, progress, team_of(engine))
     folder = locate(dst, storage_options)
-    checkpoint = Checkpoint(locate(src, storage_options), allow, or_dumps=True).with_rank_copies()
+    source = locate(src, storage_options)
+    team = Team() if link else options.team  # to choose the files to reuse, every worker looks at all chunks
+    checkpoint = open_together(lambda: Checkpoint(source, allow, or_dumps=True), team).with_rank_copies()
     catalog, tables, notes, bytes_per_rank = _plan(
         checkpoint, topology, sharding, plan, device_memory, source_blocks, storage_options
     )

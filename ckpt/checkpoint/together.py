@@ -79,7 +79,7 @@ def fetch_chunks(reads: Callable[[], Iterable[tuple[LazyTensor, Box]]], source: 
 
     def ask() -> _Request:
         request: dict[TensorName, list[Box]] = {}
-        for tensor, box in reads():
+        for tensor, box in reads() if team.rank else ():
             for stored, part in tensor.stored_under(box):
                 if isinstance(stored, OutlinedTensor) and part.numel:
                     outlined[stored.outline.name] = stored

@@ -1,15 +1,18 @@
 """Runs a writing job from its first check to its commit."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckpt.checkpoint.files import StoredFiles
 from ckpt.checkpoint.status import Committed
+from ckpt.checkpoint.together import fetch_chunks
 from ckpt.commit.destination import Destination
 from ckpt.commit.journal import Identity, Journal, cannot_resume, unfinished_jobs
 from ckpt.commit.room import require_room
+from ckpt.core.boxes import Box
 from ckpt.core.errors import (
     CheckpointError,
     DamagedError,
@@ -18,10 +21,12 @@ from ckpt.core.errors import (
     SourceChangedError,
     StorageError,
 )
+from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.pool import Progress, Unit, run_units
 from ckpt.engine.ranks.team import RankLostError, Team
 from ckpt.engine.receipts import Receipt, in_order, settle
 from ckpt.engine.resources import Resources
+from ckpt.engine.writing import WriteUnit
 from ckpt.formats.codecs.unpickle import paused_gc
 from ckpt.formats.digest import digest_of
 from ckpt.formats.names import new_save_id
@@ -42,9 +47,17 @@ class JobOptions:
     team: Team = field(default_factory=Team)
 
 
+class _Share(NamedTuple):
+    """One worker's units: their numbers, and their records if the output hands them over. `digest` is that of all."""
+
+    digest: str
+    numbers: list[int]
+    records: list[object]
+
+
 @dataclass(kw_only=True)
 class Job:
-    """Rank 0 begins and commits. Every worker makes the same units, and runs its share of those that are not done.
+    """Rank 0 begins, deals out the units that are not done, and commits. Every worker runs its share.
 
     Attributes:
         source: the files that the units read. They must not change before the commit.
@@ -78,11 +91,10 @@ class Job:
             if self.before_units:
                 self.before_units(attempt)
             with paused_gc():
-                units = self.output.units(attempt)
-            journal = Journal(self.output.footprint, save_id, digest_of([unit.nbytes for unit in units]))
-            share = team.gather_and_scatter(lambda: None, lambda _: self._deal_out(journal, len(units)))
+                journal, units = self._own_units(attempt)
+            fetch_chunks(lambda: _reads(units.values()), self.source.source, team)
             team.gather_and_broadcast(
-                lambda: self._run_units(journal if can_remove else None, {index: units[index] for index in share}),
+                lambda: self._run_units(journal if can_remove else None, units),
                 lambda shares: self._commit(attempt, shares),
             )
         except BaseException as error:
@@ -131,15 +143,40 @@ class Job:
             raise cannot_resume(self.destination.location, self.identity, started.values())
         return None
 
-    def _deal_out(self, journal: Journal, count: int) -> list[list[int]]:
-        """Returns the numbers of the units that each worker is to run."""
+    def _own_units(self, attempt: Attempt) -> tuple[Journal, dict[int, Unit]]:
+        """Returns the units that this worker is to run, by their numbers."""
+        team = self.options.team
+        output = self.output
+        makes_all = team.rank == 0 or not output.hands_over_units
+        units: list[Unit] = []
+
+        def make_all() -> None:
+            units.extend(output.units(attempt) if makes_all else ())
+
+        def take_share() -> dict[int, Unit]:
+            if makes_all:
+                return {number: units[number] for number in share.numbers}
+            return dict(zip(share.numbers, output.units_from(attempt, share.records)))
+
+        share = team.gather_and_scatter(make_all, lambda _: self._deal_out(attempt, units))
+        return Journal(output.footprint, attempt.save_id, share.digest), team.run_on_all(take_share)
+
+    def _deal_out(self, attempt: Attempt, units: Sequence[Unit]) -> list[_Share]:
+        """Returns what each worker is to run."""
+        count = len(units)
+        digest = digest_of([unit.nbytes for unit in units])
+        journal = Journal(self.output.footprint, attempt.save_id, digest)
         if self.output.is_resumable:
             self._finished = journal.receipts(self.destination.at_start.files)
         if self._finished:
             _log.info("Resuming: %d of %d units are done.", len(self._finished), count)
         left = [index for index in range(count) if index not in self._finished]
         workers = self.options.team.size
-        return [left[rank::workers] for rank in range(workers)]
+        shares = [_Share(digest, left[rank::workers], []) for rank in range(workers)]
+        if self.output.hands_over_units:
+            for share in shares[1:]:
+                share.records.extend(self.output.record_of(units[number]) for number in share.numbers)
+        return shares
 
     def _run_units(self, journal: Journal | None, units: dict[int, Unit]) -> dict[int, Receipt]:
         def record(index: int, receipt: Receipt) -> None:
@@ -194,3 +231,9 @@ class Job:
                 _log.warning("The finished work is kept. Run the same command with --resume to go on from there.")
             else:
                 self.destination.discard(save_id, keep_job_record=self.output.writes_fixed_names and not has_lost)
+
+
+def _reads(units: Iterable[Unit]) -> Iterator[tuple[LazyTensor, Box]]:
+    for unit in units:
+        if isinstance(unit, WriteUnit):
+            yield from ((piece.tensor, piece.box) for piece in unit.places if piece.box.numel)

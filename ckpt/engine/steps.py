@@ -122,13 +122,13 @@ class SharedStep(Step):
     def __init__(self, pieces: list[StepPiece], origin: Origin, rows: range) -> None:
         super().__init__(pieces)
         self._origin = origin
-        self._rows = rows
+        self.rows = rows
 
     def blocks(self, context: Context, sink: Sink, allow_tiles: bool = False) -> Iterator[Block]:
         origin = self._origin
         height = origin.height(_cached_bytes(context, len(self.pieces)))
-        for low in range(0, len(self._rows), height):
-            rows = self._rows[low : low + height]
+        for low in range(0, len(self.rows), height):
+            rows = self.rows[low : low + height]
             parts = [(piece, part) for piece in self.pieces for part in origin.parts(piece.box, rows)]
             if parts:
                 yield Block(origin.source, origin.box(rows), parts, origin)

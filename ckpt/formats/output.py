@@ -6,7 +6,7 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from ckpt.core.errors import DeniedError
 from ckpt.core.reading.checksums import crc32
@@ -164,6 +164,19 @@ class Output(ABC):
     @abstractmethod
     def units(self, attempt: Attempt) -> Sequence[Unit]:
         """Returns the work, which is the same on every worker and in every attempt."""
+
+    @property
+    def hands_over_units(self) -> bool:
+        """Whether only rank 0 calls `units`, and the other workers get records of theirs."""
+        return False
+
+    def record_of(self, unit: Unit) -> Any:
+        """Returns one of its units as plain data, if it `hands_over_units`."""
+        raise NotImplementedError
+
+    def units_from(self, attempt: Attempt, records: Sequence[Any]) -> Sequence[Unit]:
+        """Returns the units that rank 0 has made these records of."""
+        raise NotImplementedError
 
     def last_unit(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Unit | None:
         """Returns work that may start only once all the rest is done and checked. Its receipt comes last."""

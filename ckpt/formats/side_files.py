@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ckpt.core.errors import CheckpointError, StorageError, parsing
 from ckpt.core.reading.blobs import Extent, MemoryBlob, Payload
@@ -108,20 +109,36 @@ class WithSideFiles(Output):
         self._output = output
         self._side_files = side_files
         self._files: dict[str, OutFile] = {}
-        self._own_units = 0
+        self._numbers: dict[int, int] = {}  # of its own units, by their `id`
 
     def units(self, attempt: Attempt) -> Sequence[Unit]:
+        own = self._own_units(attempt)
+        self._numbers = {id(unit): number for number, unit in enumerate(own)}
+        return [*own, *self._output.units(attempt)]
+
+    @property
+    def hands_over_units(self) -> bool:
+        return self._output.hands_over_units
+
+    def record_of(self, unit: Unit) -> Any:
+        """Its own units are few and quickly made, so a number will do for them."""
+        return self._numbers[id(unit)] if id(unit) in self._numbers else self._output.record_of(unit)
+
+    def units_from(self, attempt: Attempt, records: Sequence[Any]) -> Sequence[Unit]:
+        own = self._own_units(attempt)
+        inner = iter(self._output.units_from(attempt, [record for record in records if not isinstance(record, int)]))
+        return [own[record] if isinstance(record, int) else next(inner) for record in records]
+
+    def _own_units(self, attempt: Attempt) -> list[Unit]:
         # They count from the end, so that they differ from the numbers of the output within.
         numbers = {name: number for number, name in enumerate(reversed(self.footprint.names))}
         self._files = {name: attempt.scratch_file(self.footprint, f"side-{numbers[name]}") for name in self._names}
-        units = [unit for group in self._side_files for unit in group.units(self._files, attempt)]
-        self._own_units = len(units)
-        return [*units, *self._output.units(attempt)]
+        return [unit for group in self._side_files for unit in group.units(self._files, attempt)]
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
-        written = _whole_files(receipts[: self._own_units])
+        written = _whole_files(receipts[: len(self._numbers)])
         self._records.update({name: written[file.name] for name, file in self._files.items()})
-        publication = self._output.finish(attempt, receipts[self._own_units :])
+        publication = self._output.finish(attempt, receipts[len(self._numbers) :])
         assert publication, "the commit of several files is a step of its own"
         for name, file in self._files.items():
             publication.written[file.name] = written[file.name].size

@@ -103,6 +103,10 @@ class Gathered(LazyTensor):
             for _, rows in self._spans((taken, final), context):
                 yield from self.origin.source.extents(self.origin.box(rows), context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        source = self.origin.source
+        return source.stored_under(Box.whole(source.shape))
+
     def has_seam(self, column: int) -> bool:
         return False
 

@@ -13,7 +13,9 @@ from ckpt.deltas.selection import as_stored
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import unit_bytes
+from ckpt.engine.writing import WriteUnit
 from ckpt.formats.base import Format
+from ckpt.formats.dcp.handover import UnitRecord
 from ckpt.formats.dcp.metadata import METADATA, Item, encode_metadata
 from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.formats.dcp.parts import split_parts
@@ -57,6 +59,18 @@ class DcpOutput(Output):
             units += [CloneUnit(file, target) for file, target in packer.clones.items()]
             units += packer.units
         return units
+
+    @property
+    def hands_over_units(self) -> bool:
+        return not self._reuse.items  # to choose the files to reuse, every worker has looked at all chunks
+
+    def record_of(self, unit: Unit) -> UnitRecord:
+        assert isinstance(unit, WriteUnit)
+        return UnitRecord.of(unit)
+
+    def units_from(self, attempt: Attempt, records: Sequence[UnitRecord]) -> Sequence[Unit]:
+        parts = {prefix: as_stored(part, self._flat) for prefix, part in self._parts.items()}
+        return [record.unit(self.footprint.folder, parts) for record in records]
 
     def finish(self, attempt: Attempt, receipts: Sequence[Receipt]) -> Publication:
         files = files_of(receipts)

@@ -19,6 +19,10 @@ from ckpt.formats.reuse import Reuse, ReusedFile, ReusedItem
 from ckpt.storage.location import Location
 
 
+def empty_file_unit(file: OutFile) -> WriteUnit:
+    return WriteUnit.of_layout(file, FileLayout([Section("", ArrayTensor.of_bytes(b""))]))
+
+
 class DcpPacker:
     """Decides where each item goes. Files are named `__{rank}_{save id}{n}.distcp`, so no two saves share one.
 
@@ -62,8 +66,7 @@ class DcpPacker:
     def mark_last_rank(self, rank: int) -> None:
         """Gives the last rank a file, since other tools read the world size off the file names."""
         if rank not in self._file_counts:
-            nothing = FileLayout([Section("", ArrayTensor.of_bytes(b""))])
-            self.units.append(WriteUnit.of_layout(self._new_file(rank), nothing))
+            self.units.append(empty_file_unit(self._new_file(rank)))
 
     def take_units(self) -> dict[int, WriteUnit]:
         """Returns the units by their numbers. Whatever is added afterwards goes to new ones."""

@@ -131,6 +131,9 @@ class _FusedRows(LazyTensor):
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         return self._source.extents(self._source_box(box.rows), context)
 
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return self._source.stored_under(self._source_box(box.rows))
+
     def read(self, box: Box, out: Array, context: Context) -> None:
         height = max(1, context.block_bytes // (max(4, self._source.dtype.itemsize) * self._table.dim))
         for start in range(0, len(out), height):
@@ -203,6 +206,9 @@ class _Columns(LazyTensor):
 
     def extents(self, box: Box, context: Context) -> Iterable[Extent]:
         return self.origin.source.extents(self.origin.box(box.rows), context)
+
+    def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
+        return self.origin.source.stored_under(self.origin.box(box.rows))
 
     def has_seam(self, column: int) -> bool:
         return False
