@@ -40,6 +40,8 @@ class OutFile:
         name: its path in that folder.
         size: its final size.
         footer: makes its last bytes from the CRCs of its pieces.
+        header: makes its first piece anew from the CRCs of the others. Its store must have `can_rewrite_head`, and
+            its CRC in the receipt is then that of the piece as it first was.
         shared: whether other units write other parts of it. Then the job publishes it, and not the unit.
         exclusive: whether it must not replace another file.
         before_publish: is called first, for a file that counts as soon as it is seen. The CRCs of its source have
@@ -50,6 +52,7 @@ class OutFile:
     name: str
     size: int = 0
     footer: Callable[[Sequence[int]], bytes] | None = None
+    header: Callable[[Sequence[int]], bytes] | None = None
     shared: bool = False
     exclusive: bool = False
     before_publish: Callable[[], None] | None = None
@@ -84,16 +87,21 @@ class WriteUnit:
     @staticmethod
     def of_layout(file: OutFile, layout: FileLayout) -> WriteUnit:
         """Returns a unit that writes one whole file, from front to back."""
+        unit = WriteUnit()
+        unit.add_file(file, layout)
+        return unit
+
+    def add_file(self, file: OutFile, layout: FileLayout) -> None:
+        """Adds a step for each section of a whole file."""
         file.size = layout.size
         file.footer = layout.footer
-        unit = WriteUnit()
+        file.header = layout.header
         offset = 0
         for section in layout.sections:
             piece = StepPiece(section.key, section.tensor, Box.whole(section.tensor.shape))
-            unit.add(Step([piece]), [PlaceInFile(file, offset, section.frame)])
+            self.add(Step([piece]), [PlaceInFile(file, offset, section.frame)])
             offset += section.size
-        unit.memory = file.folder.store.upload_memory(file.size)
-        return unit
+        self.memory += file.folder.store.upload_memory(file.size)
 
     def add(self, step: Step, places: Sequence[PlaceInFile]) -> None:
         """Adds a step, with a place for each of its pieces."""
@@ -194,6 +202,8 @@ class _Writer(Sink):
         if state is None:
             location = file.location
             upload = InPlace(location.path) if file.shared else location.create(file.size, exclusive=file.exclusive)
+            if file.header:
+                upload.keep_head()
             state = _OpenFile(upload, len(self._pieces[file]), [])
             self._open[file] = state
         return state.upload
@@ -221,6 +231,8 @@ class _Writer(Sink):
             if footer:
                 state.upload.write(file.size - len(footer), footer)
                 state.crc = crc32(footer, state.crc)
+            if file.header:
+                state.upload.rewrite_head(file.header(state.piece_crcs[1:]))
             self._records[file.name] = FileRecord(file.size, state.crc)
         if file.before_publish:
             self._context.reader.settle()

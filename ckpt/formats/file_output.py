@@ -18,8 +18,10 @@ from ckpt.engine.receipts import Receipt
 from ckpt.engine.resources import unit_bytes
 from ckpt.engine.steps import Sink, Step, StepPiece, stream
 from ckpt.engine.writing import OutFile, PlaceInFile, WriteUnit
+from ckpt.formats.in_order import InOrderUnit, reading_once
 from ckpt.formats.output import Attempt, Footprint, Output, Publication
 from ckpt.storage.local import InPlace
+from ckpt.storage.store import part_bytes
 
 LayOut = Callable[[str], FileLayout]  # takes the save id
 
@@ -69,15 +71,19 @@ class _StagedFile(Output):
 
 def _upload_unit(file: OutFile, layout: FileLayout) -> Unit:
     if layout.header is None:
-        return WriteUnit.of_layout(file, layout)
-    return _HeaderFirst(file, layout.sections[1:], layout.header, layout.size)
+        return InOrderUnit({file: layout})
+    if not file.folder.store.can_rewrite_head(layout.size, layout.sections[0].size):
+        return _HeaderFirst(file, layout.sections[1:], layout.header, layout.size)
+    unit = InOrderUnit({file: layout})
+    unit.memory += min(layout.size, part_bytes(layout.size))  # the part with the header waits until the end
+    return unit
 
 
 class _HeaderFirst:
-    """An upload goes from front to back. So where the header has the tensors' CRCs, those are read twice."""
+    """For a store that takes a file only from front to back. The header has the tensors' CRCs, so it reads twice."""
 
     def __init__(
-        self, file: OutFile, sections: Sequence[Section], header: Callable[[Sequence[int]], bytes], size: int
+        self, file: OutFile, sections: list[Section], header: Callable[[Sequence[int]], bytes], size: int
     ) -> None:
         file.size = size
         self.nbytes = size + sum(section.size for section in sections)
@@ -87,12 +93,13 @@ class _HeaderFirst:
         self._header = header
 
     def run(self, context: Context, advance: Advance) -> Receipt:
-        pieces = [StepPiece(key, tensor, Box.whole(tensor.shape)) for key, tensor, _ in self._sections]
-        sink = _CrcSink(pieces)
-        uncounted = replace(context, stats=Stats())
-        stream([Step([piece]) for piece in pieces], uncounted, sink, advance)
+        with reading_once([FileLayout(self._sections)]) as (layout,):
+            pieces = [StepPiece(key, tensor, Box.whole(tensor.shape)) for key, tensor, _ in layout.sections]
+            sink = _CrcSink(pieces)
+            uncounted = replace(context, stats=Stats())
+            stream([Step([piece]) for piece in pieces], uncounted, sink, advance)
         header = Section("", ArrayTensor.of_bytes(self._header(list(sink.crcs.values()))))
-        return WriteUnit.of_layout(self._file, FileLayout([header, *self._sections])).run(context, advance)
+        return InOrderUnit({self._file: FileLayout([header, *self._sections])}).run(context, advance)
 
 
 class _CrcSink(Sink):

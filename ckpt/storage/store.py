@@ -75,6 +75,13 @@ class Upload(ABC):
     def write(self, offset: int, data: bytes | memoryview) -> None:
         """Writes `data`, which the caller may reuse afterwards. Only a local store takes offsets out of order."""
 
+    def keep_head(self) -> None:  # noqa: B027
+        """Announces `rewrite_head`, before the first write."""
+
+    def rewrite_head(self, data: bytes) -> None:
+        """Replaces the first bytes after the last write. Only for a store that `can_rewrite_head`."""
+        raise NotImplementedError
+
     @abstractmethod
     def publish(self) -> None:
         """Makes it durable and visible. An exclusive upload raises ExistsError if the name is taken."""
@@ -198,6 +205,10 @@ class Store(ABC):
         """Returns a name that is equal for all spellings of one place, also across stores."""
         return self.url(self.resolve(path))
 
+    def can_rewrite_head(self, size: int, head_bytes: int) -> bool:
+        """Whether an upload of this size can take so many of its first bytes last."""
+        return False
+
     def upload_memory(self, size: int) -> int:
         """Returns the most memory that an upload of this size holds."""
         return 0
@@ -218,6 +229,12 @@ class Staged(Upload):
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         self._upload.write(offset, data)
+
+    def keep_head(self) -> None:
+        self._upload.keep_head()
+
+    def rewrite_head(self, data: bytes) -> None:
+        self._upload.rewrite_head(data)
 
     def publish(self) -> None:
         self._upload.publish()

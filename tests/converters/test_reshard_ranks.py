@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import ckpt
 from tests import jobs
 from tests.jobs import Spec
 
@@ -49,6 +50,21 @@ def test_stock_loads_the_result(saved, run, tmp_path, source, target, sharding):
     path, want = saved(source)
     run("reshard", path, tmp_path / "B", *target.flags(), *(f"--sharding={choice}" for choice in sharding))
     for got in target.run(jobs.stock_load, tmp_path / "B"):
+        jobs.assert_follows(got, want)
+
+
+def save_ours(spec, path):
+    model, optimizer = jobs.build(spec)
+    jobs.train(model, optimizer, range(3))
+    ckpt.save(path, {"model": model, "optim": optimizer})
+    return jobs.truth(model, optimizer)
+
+
+def test_a_job_grows_to_two_groups_on_linked_files(run, tmp_path):
+    want = Spec(2).run(save_ours, tmp_path / "A")[0]
+    result = run("reshard", tmp_path / "A", tmp_path / "B", *TWO_D.flags(), "--link", "--json")
+    assert result["linked_bytes"] == result["bytes"], result["notes"]
+    for got in TWO_D.run(jobs.stock_load, tmp_path / "B"):
         jobs.assert_follows(got, want)
 
 

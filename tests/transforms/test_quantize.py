@@ -1,6 +1,7 @@
 """`--quantize`, against FBGEMM's own quantizer."""
 
 import json
+import uuid
 
 import fbgemm_gpu  # noqa: F401  (registers the operator)
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+import ckpt
 import converters
 from tests import stock
 from tests.stock import MOMENTUM, WEIGHT
@@ -108,3 +110,37 @@ def test_more_than_two_billion_elements(tmp_path):
         got = {key: export.get_slice(key)[rows - 6 :] for key in export.keys()}  # noqa: SIM118
     (tmp_path / "q.safetensors").unlink()
     stock.assert_same(got, fbgemm(torch.cat([torch.zeros(1, dim), marked]), 4))
+
+
+def assert_quantized(path, weight):
+    assert ckpt.verify(path).ok
+    opened = ckpt.open(path)
+    dim = weight.shape[1]
+    expected = fbgemm(torch.cat([weight, weight[:, : dim % 2]], dim=1), 8)  # it takes only even widths
+    expected[WEIGHT] = expected[WEIGHT][:, :dim]
+    for key, want in expected.items():
+        assert stock.bits(opened[key][:]) == stock.bits(want)
+
+
+@pytest.mark.parametrize("shape", [(20_000, 32), (20_001, 33)])
+@pytest.mark.parametrize(
+    ("name", "max_shard_size"), [("b", "1GiB"), ("b", "100KiB"), ("b", 1), ("b.pt", None), ("b.safetensors", None)]
+)
+def test_a_file_that_is_written_in_order_reads_the_source_once(tmp_path, read, shape, name, max_shard_size):
+    weight = stock.rand(*shape)
+    source = stock.write_dcp(tmp_path / "a", stock.one_table(weight, bias=stock.rand(3)))
+    target = f"memory://{uuid.uuid4().hex}/{name}"
+    converters.convert(source, target, quantize=["int8"], max_shard_size=max_shard_size, memory="4MiB")
+    assert weight.nbytes < sum(read) < 1.1 * weight.nbytes
+    assert_quantized(target, weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("store", "readings"), [("s3", 1), ("az", 1), ("gs", 2)])
+def test_the_header_of_a_large_upload_goes_last_where_it_can(tmp_path, read, request, store, readings):
+    weight = stock.rand(70_000, 128)  # more than a part, even as int8
+    source = stock.write_dcp(tmp_path / "a", stock.one_table(weight))
+    target = f"{request.getfixturevalue(store)}/b.safetensors"
+    converters.convert(source, target, quantize=["int8"])
+    assert round(sum(read) / weight.nbytes, 1) == readings
+    assert_quantized(target, weight)

@@ -112,7 +112,7 @@ def safetensors_layout(
     Args:
         holds_crcs: whether its header is to have the CRCs. Those of a shard go into the index instead.
     """
-    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    ordered = dict(sorted(tensors.items(), key=lambda item: -_alignment(item[1])))
     text = _encode_header(ordered, metadata)
 
     def header(crcs: Sequence[int]) -> bytes:
@@ -121,6 +121,13 @@ def safetensors_layout(
     first = Section("", ArrayTensor.of_bytes(header([0] * len(ordered))))
     sections = [first, *(Section(key, tensor) for key, tensor in ordered.items())]
     return FileLayout(sections, header=header if holds_crcs else None)
+
+
+def _alignment(tensor: LazyTensor) -> int:
+    """Quantized rows stay ahead of their fp16 scales if they can, so that only the scales wait to be written."""
+    if tensor.origin and tensor.nbytes % 2 == 0:
+        return max(2, tensor.dtype.itemsize)
+    return tensor.dtype.itemsize
 
 
 def _encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:

@@ -17,7 +17,7 @@ from fsspec.asyn import sync
 from ckpt.core.errors import CannotCopyError, MissingFileError, StorageError, UsageError
 from ckpt.storage.remote.buckets import TOKEN, BucketStore, Page, bucket_of, key_of
 from ckpt.storage.remote.parts import PartBuffer, PartUpload, parts_memory
-from ckpt.storage.store import Info, Upload
+from ckpt.storage.store import Info, Upload, part_bytes
 
 T = TypeVar("T")
 _COPY_POLL_SECONDS = 0.5
@@ -130,6 +130,9 @@ class AzureStore(BucketStore):
 
     def start_upload(self, path: str, size: int, exclusive: bool, token: str) -> Upload:
         return _BlockUpload(self, path, size, exclusive, token)
+
+    def can_rewrite_head(self, size: int, head_bytes: int) -> bool:
+        return head_bytes <= part_bytes(size)
 
     def upload_memory(self, size: int) -> int:
         return parts_memory(size)

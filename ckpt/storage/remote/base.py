@@ -23,7 +23,7 @@ from ckpt.core.errors import CheckpointError, DeniedError, ExistsError, MissingF
 from ckpt.core.reading.blobs import Handle
 from ckpt.storage.remote.retries import Health, Retries
 from ckpt.storage.remote.streamed import Streamed
-from ckpt.storage.store import Info, Staged, Store, Upload, part_bytes
+from ckpt.storage.store import PART_BYTES, Info, Staged, Store, Upload, part_bytes
 
 T = TypeVar("T")
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -216,6 +216,9 @@ class RemoteStore(Store):
     def _open_for_writing(self, path: str, size: int) -> Any:
         self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
         return self.fs.open(path, "wb", block_size=part_bytes(size))
+
+    def can_rewrite_head(self, size: int, head_bytes: int) -> bool:
+        return size <= PART_BYTES
 
     def upload_memory(self, size: int) -> int:
         return min(size, 2 * part_bytes(size))

@@ -143,6 +143,12 @@ class _Recognized(Upload):
     def write(self, offset: int, data: bytes | memoryview) -> None:
         self._upload.write(offset, data)
 
+    def keep_head(self) -> None:
+        self._upload.keep_head()
+
+    def rewrite_head(self, data: bytes) -> None:
+        self._upload.rewrite_head(data)
+
     def publish(self) -> None:
         with unless_done(self._is_ours):
             self._upload.publish()

@@ -41,7 +41,10 @@ class PartUpload(Upload):
         self._size = size
         self._part_bytes = part_bytes(size)
         self._part: PartBuffer | None = None  # the one that is being filled
-        self._parts: list[Future[str]] = []
+        self._keeps_head = False
+        self._head: PartBuffer | None = None  # the first part, if it is full and waits to be sent last
+        self._count = 0  # of the parts that are full
+        self._parts: dict[int, Future[str]] = {}  # by their numbers
         self._under_way: deque[tuple[Future[str], PartBuffer]] = deque()
 
     @abstractmethod
@@ -63,7 +66,7 @@ class PartUpload(Upload):
         rest = memoryview(data)
         while rest:
             if self._part is None:
-                unsent = self._size - len(self._parts) * self._part_bytes
+                unsent = self._size - self._count * self._part_bytes
                 assert unsent > 0, "more is written than was announced"
                 self._part = self._wait_for_room()
                 self._part.start(min(self._part_bytes, unsent))
@@ -71,8 +74,25 @@ class PartUpload(Upload):
             assert count, "more is written than was announced"
             rest = rest[count:]
             if self._part.tell() == self._part.size and self._size > self._part_bytes:
-                self._start_part(self.send_part, self._part)
+                self._count += 1
+                if self._keeps_head and self._count == 1:
+                    self._head = self._part
+                else:
+                    self._start_part(self.send_part, self._count, self._part)
                 self._part = None
+
+    def keep_head(self) -> None:
+        self._keeps_head = True
+
+    def rewrite_head(self, data: bytes) -> None:
+        first = self._head or self._part
+        assert first is not None and len(data) <= first.size, "the head has been sent"
+        first.seek(0)
+        first.write(data)
+        first.seek(first.size)
+        if self._head:
+            self._start_part(self.send_part, 1, self._head)
+            self._head = None
 
     def _wait_for_room(self) -> PartBuffer:
         """Returns the buffer of a part that has arrived, if one has to be waited for. New ones fragment the heap."""
@@ -85,13 +105,14 @@ class PartUpload(Upload):
     def add_part(self, send: Callable[[int], str]) -> None:
         """Adds a part whose bytes do not pass through here. `send` takes its number."""
         self._wait_for_room()
-        self._start_part(lambda number, _: send(number), PartBuffer())
+        self._count += 1
+        self._start_part(lambda number, _: send(number), self._count, PartBuffer())
 
-    def _start_part(self, send: Callable[[int, PartBuffer], str], data: PartBuffer) -> None:
+    def _start_part(self, send: Callable[[int, PartBuffer], str], number: int, data: PartBuffer) -> None:
         if not self._parts:
             self.begin()
-        part = background.start(send, len(self._parts) + 1, data)
-        self._parts.append(part)
+        part = background.start(send, number, data)
+        self._parts[number] = part
         self._under_way.append((part, data))
 
     def publish(self) -> None:
@@ -99,9 +120,9 @@ class PartUpload(Upload):
         self._part = None
         self._under_way.clear()
         if self._parts:
-            self.join([part.result() for part in self._parts])
+            self.join([self._parts[number].result() for number in range(1, self._count + 1)])
         else:
             self.send_whole(whole)
 
     def abort(self) -> None:
-        wait(self._parts)
+        wait(self._parts.values())

@@ -15,7 +15,7 @@ from ckpt.core.errors import CannotCopyError, ExistsError, MissingFileError, Sto
 from ckpt.core.text import GiB, MiB, format_size
 from ckpt.storage.remote.buckets import TOKEN, BucketStore, Page, bucket_of, key_of, prefix_of
 from ckpt.storage.remote.parts import PartBuffer, PartUpload, parts_memory
-from ckpt.storage.store import MAX_PARTS, Info, Upload, with_new_uploads
+from ckpt.storage.store import MAX_PARTS, Info, Upload, part_bytes, with_new_uploads
 
 MAX_FILE_BYTES = MAX_PARTS * 5 * GiB
 _COPY_PART_BYTES = 256 * MiB
@@ -146,6 +146,9 @@ class S3Store(BucketStore):
                 f"{self.url(path)} would have {format_size(size)}, past S3's limit. Write shards or DCP."
             )
         return _Upload(self, path, size, exclusive, token)
+
+    def can_rewrite_head(self, size: int, head_bytes: int) -> bool:
+        return head_bytes <= part_bytes(size)
 
     def upload_memory(self, size: int) -> int:
         return parts_memory(size)

@@ -40,6 +40,10 @@ class Streamed(Upload):
             self._file = self._attempt("write", self._path, self._open_file)
         self._attempt("write", self._path, lambda: self._file.write(data), can_repeat=False)
 
+    def rewrite_head(self, data: bytes) -> None:
+        assert self._size <= PART_BYTES, "the head has been sent"
+        self._small[: len(data)] = data
+
     def publish(self) -> None:
         if self._file is None:
             self._attempt("write", self._path, self._send_whole)
