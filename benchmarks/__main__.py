@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import buckets, hosts, link, live, offline, runs, scale, tables_in, tables_out
+from benchmarks import buckets, hosts, link, live, offline, planning, runs, scale, tables_in, tables_out
 from benchmarks.harness import Bench
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
@@ -22,6 +22,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "dynamic": offline.dynamic,
     "tables": scale.tables,
     "plans": scale.plans,
+    "planning": planning.planning,
     "ranks": scale.ranks,
     "size": scale.size,
     "shapes": scale.shapes,

@@ -54,7 +54,7 @@ def families_of(
     shards = {}
     for key, by_box in holders.items():
         tensor = catalog.tensor(key)
-        if tensor.shape and tensor.nbytes and (parent is None or _is_alike(tensor, parent.entries.get(key))):
+        if tensor.shape and tensor.nbytes and (parent is None or is_alike(tensor, parent.entries.get(key))):
             shards[key] = _in_block_order(by_box)
 
     families = []
@@ -75,7 +75,8 @@ def families_of(
 _Shards = Sequence[tuple[Box, tuple[int, ...]]]
 
 
-def _is_alike(tensor: LazyTensor, saved: object) -> bool:
+def is_alike(tensor: LazyTensor, saved: object) -> bool:
+    """Whether a parent's entry is one that the tensor's rows can be compared with."""
     return isinstance(saved, LazyTensor) and (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype)
 
 

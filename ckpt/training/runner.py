@@ -22,6 +22,7 @@ from ckpt.training.costs import Stopwatch, log_costs
 from ckpt.training.loading.job import run_load
 from ckpt.training.loading.request import LoadRequest
 from ckpt.training.report import Report
+from ckpt.training.saving.cache import PlanCache
 from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.job import finish_save, run_save
 from ckpt.training.saving.plan import plan_save, stage_save
@@ -67,6 +68,7 @@ class Runner:
         self._channel: Channel | None = None
         self._staging = Staging()
         self._hashes = RowHashes()
+        self._plans = PlanCache()
         self._pending: Future[Report] | None = None
 
     def start(self, stopwatch: Stopwatch) -> None:
@@ -84,7 +86,7 @@ class Runner:
         self.wait()
         request.stopwatch.begin("plan")
         with self._idle_team() as team:
-            return run_save(request, self._hashes, team)
+            return run_save(request, self._hashes, self._plans, team)
 
     def async_save(self, request: SaveRequest) -> Future[Report]:
         """Does what `save` does, but returns as soon as the state is copied."""
@@ -92,7 +94,7 @@ class Runner:
         self.wait()
         request.stopwatch.begin("plan")
         with self._idle_team() as team:
-            plan = plan_save(request, self._hashes, team)
+            plan = plan_save(request, self._hashes, self._plans, team)
             staged = stage_save(plan, self._staging)
         request.stopwatch.end_pause()
         pending = start_watched("the last async_save", finish_save, staged, team)  # no rank can cancel it
@@ -158,6 +160,7 @@ class Runner:
         finally:
             self._staging = Staging()
             self._hashes = RowHashes()
+            self._plans = PlanCache()
             if self._team:
                 self._team.close()
             if self._channel and self._channel.size > 1:  # that of one rank holds nothing, and an upload may need it

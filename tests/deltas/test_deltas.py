@@ -289,7 +289,7 @@ def test_a_flipped_bit_anywhere_in_the_chain_is_found(chain, step):
 
 def test_verify_proves_the_assembled_values(tmp_path, monkeypatch):
     """The parent is sound and has the right id, but other values."""
-    monkeypatch.setattr("ckpt.training.saving.plan.new_save_id", lambda: "1" * 15)
+    monkeypatch.setattr("ckpt.training.saving.beginning.new_save_id", lambda: "1" * 15)
     state = {"t": torch.rand(1000, 8)}
     ckpt.save(tmp_path / "a", state)
     ckpt.save(tmp_path / "b", state, parent=tmp_path / "a")

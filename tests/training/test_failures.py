@@ -26,7 +26,7 @@ SAVE_PHASES = {
     "ckpt.commit.destination.Destination.refuse_existing": (0,),
     "torchrec.optim.keyed.KeyedOptimizer.state_dict": ANY_RANK,
     "ckpt.training.saving.plan.report_of_rank": ANY_RANK,
-    "ckpt.training.saving.plan.SavePlanner": (0,),
+    "ckpt.training.saving.beginning.SavePlanner": (0,),
     "ckpt.commit.destination.Destination.begin": (0,),
     "ckpt.training.saving.writing.checksums_of": ANY_RANK,
     "ckpt.training.saving.planner.SavePlanner.assign": (0,),
@@ -71,7 +71,9 @@ def fail_each_phase(spec, path):
 
         assert_raised_on_all(lambda: checkpointer.save(path, state), SAVE_PHASES)
         staging = {"ckpt.training.saving.staging.Staging.copy": ANY_RANK}
-        assert_raised_on_all(save_in_background, {**SAVE_PHASES, **staging})
+        planned = {**SAVE_PHASES, "ckpt.training.saving.planner.SavePlanner.serves": (0,)}
+        del planned["ckpt.training.saving.beginning.SavePlanner"]  # the failed saves have left a plan
+        assert_raised_on_all(save_in_background, {**planned, **staging})
         assert not (path / ".metadata").exists()
         dist.barrier()
 

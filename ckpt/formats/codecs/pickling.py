@@ -76,13 +76,15 @@ def tensor(dtype: DType, shape: Shape, storage_name: str) -> bytes:
 class Memo:
     """Spells out a repeated part once, then refers to it. Call it in the order in which the bytes are written."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_slot: int = 0) -> None:
+        self.next_slot = first_slot
         self._references: dict[bytes, bytes] = {}
 
     def __call__(self, part: bytes) -> bytes:
         reference = self._references.get(part)
         if reference:
             return reference
-        slot = len(self._references)
+        slot = self.next_slot
+        self.next_slot += 1
         self._references[part] = b"h%c" % slot if slot < 256 else struct.pack("<cI", pickle.LONG_BINGET, slot)
         return part + struct.pack("<cI", pickle.LONG_BINPUT, slot)

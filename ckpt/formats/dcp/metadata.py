@@ -88,18 +88,63 @@ class Item(NamedTuple):
     length: int
 
 
-def encode_metadata(catalog: Catalog, items: list[Item], manifest: Manifest) -> bytes:
-    """Returns a `.metadata` that stock DCP reads, with the manifest and a CRC as attributes of our own."""
+class EncodedChunks(NamedTuple):
+    """The bulk of a `.metadata`, which stays the same for as long as the keys and the places of their chunks do.
+
+    Attributes:
+        entries, paths: the pickles of two attributes.
+        storage: the chunks' keys and values in a third. Its only texts are field names, file names and short keys.
+        slots: how many of the pickle's memo these take.
+    """
+
+    entries: bytes
+    paths: bytes
+    storage: bytes
+    slots: int
+
+    def with_save_id(self, save_id: str) -> "EncodedChunks":
+        """Returns the same for one save, if the files were named by `without_save_id`."""
+        return self._replace(storage=self.storage.replace(_blank(save_id).encode(), save_id.encode()))
+
+
+def without_save_id(items: list[Item], save_id: str) -> list[Item]:
+    """Returns the items with a blank in their files' names, so that those of two saves can be equal."""
+    names = {name: name.replace(save_id, _blank(save_id), 1) for name in {item.file for item in items}}
+    return [Item(key, box, names[file], offset, length) for key, box, file, offset, length in items]
+
+
+def _blank(save_id: str) -> str:
+    """It is longer than a short key, and than any number in the pickle."""
+    return "#" * len(save_id)
+
+
+def encode_chunks(catalog: Catalog, items: list[Item]) -> EncodedChunks:
+    """Encodes the catalog's keys, and those of the items that are chunks."""
+    chunks = [item for item in items if item.box is not None]
     boxes: dict[str, list[Box]] = {key: [] for key in catalog.entries}
-    for item in items:
-        if item.box is not None:
-            boxes[item.key].append(item.box)
-    encoder = _Encoder()
-    paths = (pickling.string(key) + _path(path) for key, path in catalog.paths.items())
+    for item in chunks:
+        assert item.box is not None
+        boxes[item.key].append(item.box)
+    memo = pickling.Memo()
+    encoder = _Encoder(memo)
+    return EncodedChunks(
+        entries=pickling.dict_of(encoder.entries(catalog, boxes)),
+        paths=pickling.dict_of(pickling.string(key) + _path(path) for key, path in catalog.paths.items()),
+        storage=b"".join(encoder.storage(chunks)),
+        slots=memo.next_slot,
+    )
+
+
+def encode_metadata(chunks: EncodedChunks, items: list[Item], manifest: Manifest) -> bytes:
+    """Returns a `.metadata` that stock DCP reads, with the manifest and a CRC as attributes of our own.
+
+    Of the items, it takes the plain values.
+    """
+    values = _Encoder(pickling.Memo(first_slot=chunks.slots)).storage([item for item in items if item.box is None])
     attributes = {
-        "state_dict_metadata": pickling.dict_of(encoder.entries(catalog, boxes)),
-        "planner_data": pickling.dict_of(paths),
-        "storage_data": pickling.dict_of(encoder.storage(items)),
+        "state_dict_metadata": chunks.entries,
+        "planner_data": chunks.paths,
+        "storage_data": pickling.dict_of([chunks.storage, *values]),
         "storage_meta": pickling.NONE,
         "version": pickling.string("1.0.0"),
         MANIFEST_ATTRIBUTE: pickling.string(manifest.to_json().decode()),
@@ -144,8 +189,8 @@ def _size(shape: Shape) -> bytes:
 class _Encoder:
     """Sizes, names and file names repeat from chunk to chunk. Sharing them also halves the time to load."""
 
-    def __init__(self) -> None:
-        self._memo = pickling.Memo()
+    def __init__(self, memo: pickling.Memo) -> None:
+        self._memo = memo
 
     def _object(self, cls: str, **fields: bytes) -> bytes:
         memo = self._memo

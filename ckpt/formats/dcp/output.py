@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from ckpt.core.tensors.catalog import Catalog
 from ckpt.deltas.selection import as_stored
 from ckpt.engine.pool import Unit
 from ckpt.engine.receipts import Receipt, files_of
@@ -16,7 +15,7 @@ from ckpt.engine.resources import unit_bytes
 from ckpt.engine.writing import WriteUnit
 from ckpt.formats.base import Format
 from ckpt.formats.dcp.handover import UnitRecord
-from ckpt.formats.dcp.metadata import METADATA, Item, encode_metadata
+from ckpt.formats.dcp.metadata import METADATA, EncodedChunks, Item, encode_chunks, encode_metadata
 from ckpt.formats.dcp.packer import DcpPacker
 from ckpt.formats.dcp.parts import split_parts
 from ckpt.formats.manifest import READABLE_COPY, Manifest
@@ -26,10 +25,13 @@ from ckpt.formats.reuse import CloneUnit
 
 
 class WrittenPart(NamedTuple):
-    """One DCP folder whose data files are written. `prefix` is its name and a slash, or empty for the top folder."""
+    """One DCP folder whose data files are written. `prefix` is its name and a slash, or empty for the top folder.
+
+    `items` has at least its plain values.
+    """
 
     prefix: str
-    catalog: Catalog
+    chunks: EncodedChunks
     items: list[Item]
     manifest: Manifest
 
@@ -79,14 +81,15 @@ class DcpOutput(Output):
             manifest = self._provenance.manifest(part, attempt.save_id)
             manifest.files = {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
             manifest.parts = [name.rstrip("/") for name in self._parts if name]
-            written.append(WrittenPart(prefix, as_stored(part, self._flat), self._items[prefix], manifest))
+            chunks = encode_chunks(as_stored(part, self._flat), self._items[prefix])
+            written.append(WrittenPart(prefix, chunks, self._items[prefix], manifest))
         return replace(dcp_publication(written), clones=self._clones)
 
 
 def dcp_publication(parts: Iterable[WrittenPart]) -> Publication:
     publication = Publication({})
-    for prefix, catalog, items, manifest in parts:
+    for prefix, chunks, items, manifest in parts:
         publication.written.update({prefix + name: record.size for name, record in manifest.files.items()})
-        publication.contents[prefix + METADATA] = encode_metadata(catalog, items, manifest)
+        publication.contents[prefix + METADATA] = encode_metadata(chunks, items, manifest)
         publication.contents[prefix + READABLE_COPY] = msgspec.json.format(manifest.to_json())
     return publication

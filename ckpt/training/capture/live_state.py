@@ -36,18 +36,21 @@ def capture(state: Mapping[str, Any], team: Team, for_save: bool) -> LiveState:
     """Takes the state apart on every rank. A failure on one is raised on all."""
     captured: list[LiveState] = []
 
-    def take_apart() -> _DTensorShapes:
+    def take_apart() -> list[str]:
         builder = TreeBuilder(for_save, is_alone=team.size == 1)
         with only_reading() if for_save else nullcontext():
             captured.append(LiveState(builder.build(state), builder.notes))
             _write_back_caches(captured[0], for_save)
         if not for_save:
             framework().refuse_undone_load(captured[0].unowned_table_shards())
-        return _DTensorShapes(captured[0])
+        return [leaf.key for leaf in captured[0].each(TensorLeaf) if leaf.is_sharded and irregular_shape(leaf.value)]
 
-    local_shapes = team.gather_and_broadcast(take_apart, _irregular_shapes)
-    captured[0].local_shapes = local_shapes
-    return captured[0]
+    # One rank cannot tell that another has more rows of a DTensor than its share.
+    irregular = team.gather_and_broadcast(take_apart, lambda by_rank: {key for keys in by_rank for key in keys})
+    live = captured[0]
+    if irregular:
+        live.local_shapes = team.gather_and_broadcast(lambda: _DTensorShapes(live, irregular), _shapes_by_key)
+    return live
 
 
 def _write_back_caches(live: LiveState, for_save: bool) -> None:
@@ -224,20 +227,17 @@ def _spread(state: Node, parameter: LiveParameter) -> None:
 
 
 class _DTensorShapes:
-    """What a rank holds of each DTensor. One rank cannot tell that another has more rows than its share."""
+    """What a rank holds of the DTensors with these keys."""
 
-    def __init__(self, live: LiveState) -> None:
+    def __init__(self, live: LiveState, keys: set[str]) -> None:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.shapes: dict[str, Shape] = {}
-        self.irregular: list[str] = []
         for leaf in live.each(TensorLeaf):
-            shape = local_shape(leaf.value) if leaf.is_sharded else None
+            shape = local_shape(leaf.value) if leaf.is_sharded and leaf.key in keys else None
             if shape is not None:
                 self.shapes[leaf.key] = shape
-                if irregular_shape(leaf.value):
-                    self.irregular.append(leaf.key)
 
 
-def _irregular_shapes(reports: list[_DTensorShapes]) -> LocalShapes:
-    keys = {key for report in reports for key in report.irregular}
+def _shapes_by_key(reports: list[_DTensorShapes]) -> LocalShapes:
+    keys = {key for report in reports for key in report.shapes}
     return {key: {report.rank: report.shapes[key] for report in reports if key in report.shapes} for key in keys}

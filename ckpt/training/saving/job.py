@@ -6,6 +6,7 @@ Every rank calls the same functions in the same order, and a failure on one rank
 from ckpt.engine.ranks.team import Team
 from ckpt.training.costs import log_costs, with_costs
 from ckpt.training.report import Report, warn
+from ckpt.training.saving.cache import PlanCache
 from ckpt.training.saving.committing import commit
 from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.plan import SavePlan, discarding_on_failure, plan_save
@@ -13,9 +14,9 @@ from ckpt.training.saving.request import SaveRequest
 from ckpt.training.saving.writing import write_shards
 
 
-def run_save(request: SaveRequest, hashes: RowHashes, team: Team) -> Report:
+def run_save(request: SaveRequest, hashes: RowHashes, cache: PlanCache, team: Team) -> Report:
     """Saves straight from the live tensors. Training must stand still until it returns."""
-    plan = plan_save(request, hashes, team)
+    plan = plan_save(request, hashes, cache, team)
     return finish_save(plan, team)
 
 

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from ckpt.commit.destination import Destination
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
-from ckpt.engine.ranks.rounds import DeferredFailure, RoundResult, consult_rank0
+from ckpt.engine.ranks.packed import Packed
+from ckpt.engine.ranks.rounds import DeferredFailure, RoundResult
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.formats.lines import Line
 from ckpt.formats.manifest import Metrics
-from ckpt.formats.names import new_save_id
 from ckpt.live.devices import wait_for
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, resources_for
@@ -21,14 +22,16 @@ from ckpt.runs.hosts.sending import NewStep
 from ckpt.storage.location import Location
 from ckpt.training.capture.live_state import LiveState, capture
 from ckpt.training.capture.nodes import TensorLeaf
+from ckpt.training.capture.settings import Settings
 from ckpt.training.costs import Stopwatch
 from ckpt.training.saving.admission import CheckedArguments, admit_save
+from ckpt.training.saving.beginning import begin_save
+from ckpt.training.saving.cache import PlanCache
 from ckpt.training.saving.deltas.plan import DeltaBase, DeltaPlan, plan_delta
 from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.finite import FiniteCheck, weight_keys
-from ckpt.training.saving.planner import SavePlanner
 from ckpt.training.saving.replicas.copies import HeldPiece
-from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank
+from ckpt.training.saving.report_of_rank import SaveReport, report_of_rank, settings_of_rank
 from ckpt.training.saving.request import SaveRequest
 from ckpt.training.saving.staging import Staging
 
@@ -40,9 +43,10 @@ class SavePlan:
     Attributes:
         tensors: those of this rank that are stored whole. They are the live ones, unless the plan is staged.
         values: the pickle of each of its plain values.
+        settings: those of its optimizers, as they were when training stood still.
         replicated: its pieces that other ranks hold too, and that are compared before one rank writes them.
         delta: what is stored by rows. It is None if the save neither has a parent nor keeps hashes.
-        planner: on rank 0 only.
+        cache: has rank 0's planner.
         failure: of this rank's work since the last round. The next round raises it on all ranks.
     """
 
@@ -51,10 +55,11 @@ class SavePlan:
     resources: Resources
     tensors: Mapping[str, LiveTensor]
     values: Mapping[str, bytes]
+    settings: Packed[dict[str, Settings]]
     replicated: list[HeldPiece]
     finite: FiniteCheck
     delta: DeltaPlan | None
-    planner: SavePlanner | None
+    cache: PlanCache
     metrics: Metrics
     line: Line | None
     after_commit: Callable[[], None] | None
@@ -74,39 +79,28 @@ class _OwnState(NamedTuple):
 
     tensors: dict[str, LiveTensor]
     values: dict[str, bytes]
+    settings: Packed[dict[str, Settings]]
     finite: FiniteCheck
     resources: Resources
 
 
-class _BegunSave(NamedTuple):
-    """Rank 0's answer to one rank's report."""
-
-    save_id: str
-    replicated: list[HeldPiece]
-
-
-def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
+def plan_save(request: SaveRequest, hashes: RowHashes, cache: PlanCache, team: Team) -> SavePlan:
     """Takes the state, begins the checkpoint, and finds a delta's rows. Every rank must call it."""
     # The ranks agree that the save can begin before any `state_dict()`, which may itself be collective.
     admission = admit_save(request, team)
     arguments = admission.arguments
     live = capture(request.state, team, for_save=True)
 
-    reported = consult_rank0(
-        team,
-        lambda: _report_own_state(live, arguments, team.rank),
-        lambda _, reports: _begin_save(reports, arguments.destination, request.options.on_divergence),
-    )
-    own = reported.own
-    planner = reported.decided
-    save_id = reported.answer.save_id
+    describe = partial(_own_state, live, arguments, team.rank)
+    own, save_id = begin_save(describe, arguments.destination, request.options.on_divergence, cache, team)
+    assert cache.plan
 
     delta = None
     if arguments.parent is not None or request.keeps_hashes:
         request.stopwatch.begin("hash")
         base = DeltaBase(hashes=hashes, location=arguments.parent, opened=admission.parent, allow=request.options.allow)
         with discarding_on_failure(arguments.destination, save_id, request.on_hosts, team):
-            delta = plan_delta(own.tensors, base, planner, save_id, own.resources, team)
+            delta = plan_delta(own.tensors, base, cache, save_id, own.resources, team)
     by_rows = set(delta.flat) if delta else set()
 
     # Of a delta only the changed rows are seen, which is enough if the parent's are known to be finite.
@@ -122,10 +116,11 @@ def plan_save(request: SaveRequest, hashes: RowHashes, team: Team) -> SavePlan:
         resources=own.resources,
         tensors={key: tensor for key, tensor in own.tensors.items() if key not in by_rows},
         values=own.values,
-        replicated=reported.answer.replicated,
+        settings=own.settings,
+        replicated=cache.plan.replicated,
         finite=own.finite,
         delta=delta,
-        planner=planner,
+        cache=cache,
         metrics=arguments.metrics,
         line=request.line,
         after_commit=request.after_commit,
@@ -163,22 +158,13 @@ def discarding_on_failure(
         raise
 
 
-def _report_own_state(live: LiveState, arguments: CheckedArguments, rank: int) -> RoundResult[_OwnState, SaveReport]:
+def _own_state(live: LiveState, arguments: CheckedArguments, rank: int) -> RoundResult[_OwnState, SaveReport]:
     live.find_memory()
     tensors = {leaf.key: leaf.tensor for leaf in live.each(TensorLeaf)}
     devices = devices_of(tensors.values())
     wait_for(devices)
     finite = FiniteCheck(weight_keys(live))
     report, values = report_of_rank(live, rank, arguments.allow)
-    own = _OwnState(tensors, values, finite, resources_for(devices, arguments.resources))
+    settings = Packed(settings_of_rank(live, arguments.allow))
+    own = _OwnState(tensors, values, settings, finite, resources_for(devices, arguments.resources))
     return RoundResult(kept=own, sent=report)
-
-
-def _begin_save(
-    reports: list[SaveReport], destination: Destination, on_divergence: str
-) -> RoundResult[SavePlanner, list[_BegunSave]]:
-    """Runs on rank 0. The planner comes first, so that a state that it refuses leaves nothing behind."""
-    planner = SavePlanner(reports, on_divergence, destination.folder)
-    destination.begin()
-    save_id = new_save_id()
-    return RoundResult(kept=planner, sent=[_BegunSave(save_id, pieces) for pieces in planner.replicated_pieces()])

@@ -47,12 +47,11 @@ class WhenDifferent(enum.Enum):
 
 @dataclass
 class SaveReport(RankState):
-    """One rank's report for a save.
+    """One rank's report for a save. It has nothing that training changes, so that a plan can serve many saves.
 
     Attributes:
         rules: by key, where it is not the default.
         containers: what the keys do not show of a dict or list, by its key.
-        settings: by the optimizer's key.
         positions: by the optimizer's key and the parameter's name, what the state dict calls that parameter.
         parameters: its embeddings, its tied weights and the owners of its optimizers' state.
         layout: how its tables appear in a state dict.
@@ -61,7 +60,6 @@ class SaveReport(RankState):
 
     rules: dict[str, WhenDifferent] = field(default_factory=dict)
     containers: dict[str, ContainerRecord] = field(default_factory=dict)
-    settings: dict[str, Settings] = field(default_factory=dict)
     positions: dict[str, dict[str, int | str]] = field(default_factory=dict)
     parameters: ParameterRecord = field(default_factory=ParameterRecord)
     layout: str = "sharded"
@@ -94,15 +92,21 @@ def report_of_rank(live: LiveState, rank: int, allow: Globals) -> tuple[SaveRepo
         if record:
             report.containers[branch.key] = record
     for branch in live.each(OptimizerBranch):
-        optimizer = branch.optimizer
-        settings = settings_of(branch.key, optimizer, allow)
-        if settings or optimizer.is_keyed:
-            report.settings[branch.key] = settings
-        if optimizer.groups:
+        if branch.optimizer.groups:
             report.positions[branch.key] = _positions(branch)
     if live.tables:
         report.layout = framework().sharding_of(next(reversed(live.tables.values()))).layout
     return report, values
+
+
+def settings_of_rank(live: LiveState, allow: Globals) -> dict[str, Settings]:
+    """Returns the rates and counters of each optimizer, by its key. Only the commit needs them."""
+    by_key = {}
+    for branch in live.each(OptimizerBranch):
+        settings = settings_of(branch.key, branch.optimizer, allow)
+        if settings or branch.optimizer.is_keyed:
+            by_key[branch.key] = settings
+    return by_key
 
 
 def _rules(branch: Branch) -> dict[str, WhenDifferent]:

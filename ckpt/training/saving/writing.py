@@ -9,7 +9,8 @@ from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.engine.cutting import Wanted
 from ckpt.engine.pool import run_units
-from ckpt.engine.ranks.rounds import RoundResult, consult_rank0, of_rank0
+from ckpt.engine.ranks.packed import Packed
+from ckpt.engine.ranks.rounds import RoundResult, consult_rank0
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.receipts import Receipt, files_of
 from ckpt.engine.resources import Resources
@@ -17,11 +18,11 @@ from ckpt.engine.writing import Inspect
 from ckpt.formats.codecs.values import PickledValue
 from ckpt.formats.dcp.metadata import Item
 from ckpt.formats.dcp.packer import DcpPacker
+from ckpt.training.saving.dealing import Assignment
 from ckpt.training.saving.plan import SavePlan
-from ckpt.training.saving.planner import Assignment
 from ckpt.training.saving.replicas.averaging import Averaged, Averager
 from ckpt.training.saving.replicas.checksums import checksums_of
-from ckpt.training.saving.replicas.copies import Checksums, HeldPiece
+from ckpt.training.saving.replicas.copies import HeldPiece
 from ckpt.training.saving.room import Demand, require_room_for
 
 Sources = Mapping[str, LazyTensor]  # what is written under each key
@@ -42,15 +43,15 @@ def write_shards(plan: SavePlan, team: Team) -> WrittenShards:
     """
     sources: Sources = {**plan.tensors, **(plan.delta.flat if plan.delta else {})}
 
-    def prepare() -> RoundResult[Averager, Checksums]:
+    def prepare() -> RoundResult[Averager, list[int]]:
         plan.failure.raise_if_any()
         return RoundResult(kept=Averager(sources, team), sent=_checksums(plan, sources))
 
-    def assign(_: Averager, checksums: list[Checksums]) -> RoundResult[None, list[Assignment]]:
-        return RoundResult(kept=None, sent=of_rank0(plan.planner).assign(checksums))
+    def assign(_: Averager, checksums: list[list[int]]) -> RoundResult[None, list[Packed[Assignment]]]:
+        return RoundResult(kept=None, sent=plan.cache.planner.assign(checksums))
 
     assigned = consult_rank0(team, prepare, assign)
-    share = assigned.answer
+    share = assigned.answer.unpack()
 
     def demand() -> Demand:
         nonlocal share
@@ -67,11 +68,12 @@ def write_shards(plan: SavePlan, team: Team) -> WrittenShards:
     return WrittenShards(items=[], files={}, non_finite=set())  # this rank has failed
 
 
-def _checksums(plan: SavePlan, sources: Sources) -> Checksums:
+def _checksums(plan: SavePlan, sources: Sources) -> list[int]:
     """Returns a checksum of each replicated piece. Those that a delta has hashed are not read again."""
     known = plan.delta.digests if plan.delta else {}
     pieces = [piece for piece in plan.replicated if piece not in known and (not piece.box or piece.box.numel)]
-    return {**known, **checksums_of(pieces, sources, plan.values, plan.resources)}
+    checksums = {**known, **checksums_of(pieces, sources, plan.values, plan.resources)}
+    return [checksums.get(piece, 0) for piece in plan.replicated]  # an empty piece has none
 
 
 def _write_share(
@@ -112,11 +114,13 @@ def _write_own_values(
     averaged = {HeldPiece(mean.key, mean.box) for mean in assignment.means}
     wanted: dict[tuple[str, str], list[Shard]] = {}  # by the key, and the key that it is stored under
     for piece, stored_key in assignment.writes.items():
-        if piece.box is None:
-            packer.add_value(stored_key, PickledValue.of_bytes(piece.key, plan.values[piece.key]), rank=team.rank)
-        elif piece not in averaged:
+        if piece.box is not None and piece not in averaged:
             wanted.setdefault((piece.key, stored_key), []).append(Shard(piece.box, team.rank))
     packer.add_tensors(Wanted(stored_key, sources[key], shards) for (key, stored_key), shards in wanted.items())
+    # Plain values come last, so that one whose length changes moves no chunk.
+    for piece, stored_key in assignment.writes.items():
+        if piece.box is None:
+            packer.add_value(stored_key, PickledValue.of_bytes(piece.key, plan.values[piece.key]), rank=team.rank)
     if team.rank == team.size - 1:
         packer.mark_last_rank(team.rank)
     inspectors = plan.finite.inspectors({stored_key: key for key, stored_key in wanted})

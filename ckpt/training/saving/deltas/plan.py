@@ -19,6 +19,8 @@ from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow
 from ckpt.storage.location import Location
+from ckpt.training.saving.cache import PlanCache
+from ckpt.training.saving.dealing import Assignment
 from ckpt.training.saving.deltas.planner import (
     DeltaParent,
     DeltaPlanner,
@@ -28,7 +30,6 @@ from ckpt.training.saving.deltas.planner import (
     ScanReport,
 )
 from ckpt.training.saving.deltas.row_hashes import LiveRows, RowHashes
-from ckpt.training.saving.planner import Assignment, SavePlanner
 from ckpt.training.saving.replicas.copies import HeldPiece
 
 
@@ -129,16 +130,16 @@ class _OwnChanges(NamedTuple):
 def plan_delta(
     tensors: Mapping[str, LazyTensor],
     base: DeltaBase,
-    save_planner: SavePlanner | None,
+    cache: PlanCache,
     save_id: str,
     resources: Resources,
     team: Team,
 ) -> DeltaPlan:
-    """Finds the changed rows. Every rank must call it while training stands still. Only rank 0 has the planner."""
+    """Finds the changed rows. Every rank must call it while training stands still."""
     resources = resources.between(base.location)
 
     def deal_out(*_: object) -> RoundResult[DeltaPlanner, list[ScanOrder]]:
-        planner = DeltaPlanner(of_rank0(save_planner), base.opened, team.size)
+        planner = DeltaPlanner(cache, base.opened, team.size)
         return RoundResult(kept=planner, sent=planner.scan_orders(save_id))
 
     dealt = consult_rank0(team, lambda: RoundResult(kept=None, sent=None), deal_out)
@@ -170,26 +171,27 @@ def _scan(
     tensors: Mapping[str, LazyTensor], order: ScanOrder, base: DeltaBase, resources: Resources
 ) -> RoundResult[_HashedGroups, ScanReport]:
     """Hashes this rank's rows. It reads the parent only for the groups whose hashes it does not have."""
-    known = base.hashes.begin(order.parent_id, order.groups)
+    groups = order.groups.unpack()
+    known = base.hashes.begin(order.parent_id, groups)
     parent = None
-    if order.parent_id and len(known) < len(order.groups):
+    if order.parent_id and len(known) < len(groups):
         parent = RowHasher(base.checkpoint(order.parent_id).source.catalog.tensors(), order.seed)
     rows = LiveRows(tensors, order.seed, base.hashes)
     receipts = rows.scan(known, parent, resources)
-    digests = {group: base.hashes.digest(group) for group in order.groups}
-    return RoundResult(kept=_HashedGroups(rows, digests), sent=ScanReport(digests, receipts))
+    digests = {group: base.hashes.digest(group) for group in groups}
+    return RoundResult(kept=_HashedGroups(rows, digests), sent=ScanReport(list(digests.values()), receipts))
 
 
 def _summarize(
     hashed: _HashedGroups, diverged: DivergedGroups, order: ScanOrder, team: Team
-) -> RoundResult[_OwnChanges, dict[Group, Summary]]:
+) -> RoundResult[_OwnChanges, list[Summary | None]]:
     """Settles which rows have changed. Tensors of which each rank has its own values are left out, and stored whole."""
     hashed.rows.add_diverged_rows(diverged.shards, team)
     hashed.rows.forget(diverged.unsharded)
     # The digests of those go too, since one key of such a group may be the same on all ranks.
     left_out = set(diverged.unsharded)
-    groups = [group for group in order.groups if group not in left_out]
+    groups = [group for group in hashed.digests if group not in left_out]
     digests = {HeldPiece(key, box): hashed.digests[group] for group in groups for key, box, _ in group}
     changes = hashed.rows.take_changes(groups) if order.parent_id else {}
-    summaries = {group: own.summary for group, own in changes.items()}
+    summaries = [changes[group].summary if group in changes else None for group in hashed.digests]
     return RoundResult(kept=_OwnChanges(changes, digests), sent=summaries)

@@ -1,6 +1,6 @@
 """Rank 0's part of a delta: its parent, which rank compares which rows, and what is stored by rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,18 +12,20 @@ from ckpt.commit.refusals import refuse_overlap_with
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.deltas.changes import Summary
-from ckpt.deltas.families import Group, families_of
+from ckpt.deltas.families import Group
 from ckpt.deltas.records import ID, DeltaRecord
 from ckpt.deltas.scan import arrange_delta
 from ckpt.deltas.selection import FlatPlacement, FlatTensor, as_stored
+from ckpt.engine.ranks.packed import Packed
 from ckpt.engine.ranks.rounds import RoundResult
 from ckpt.engine.receipts import Receipt, settle
 from ckpt.engine.resources import Resources
-from ckpt.formats.codecs.unpickle import Allow
+from ckpt.formats.codecs.unpickle import Allow, paused_gc
 from ckpt.storage.location import Location
+from ckpt.training.saving.cache import PlanCache
+from ckpt.training.saving.deltas.grouping import Grouping
 from ckpt.training.saving.deltas.row_hashes import HeldGroup
 from ckpt.training.saving.deltas.stored_whole import whole_notes
-from ckpt.training.saving.planner import SavePlanner
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def open_parent(location: Location, delta_location: Location, allow: Allow) -> D
 class ScanOrder(NamedTuple):
     """The groups that one rank holds, the seed of their hashes, and the save that it is to compare them with."""
 
-    groups: list[Group]
+    groups: Packed[list[Group]]
     seed: str
     parent_id: str | None
 
@@ -74,7 +76,7 @@ class ScanOrder(NamedTuple):
 class ScanReport(NamedTuple):
     """A checksum of each of one rank's groups, and the receipts of what it has read of the parent."""
 
-    digests: dict[Group, int]
+    digests: list[int]
     receipts: list[Receipt]
 
 
@@ -95,23 +97,23 @@ class RowsToStore(NamedTuple):
 class DeltaPlanner:
     """Makes rank 0's decision in each round of `plan_delta`. Each method returns an answer for every rank."""
 
-    def __init__(self, planner: SavePlanner, parent: DeltaParent | None, world_size: int) -> None:
+    def __init__(self, cache: PlanCache, parent: DeltaParent | None, world_size: int) -> None:
+        planner = cache.planner
         parent_catalog = parent.checkpoint.source.catalog if parent else None
-        self._families = families_of(planner.catalog, planner.holders_by_box(), parent_catalog)
+        if cache.grouping is None or not cache.grouping.serves(planner, parent_catalog):
+            with paused_gc():
+                cache.grouping = Grouping(planner, parent_catalog, world_size)
+        self._grouping = cache.grouping
+        self._families = cache.grouping.families
         self._sharded_keys = planner.sharded_keys
         self._catalog = planner.catalog
         self._parent = parent
-        self._world_size = world_size
 
     def scan_orders(self, save_id: str) -> list[ScanOrder]:
         """Tells each rank what to hash. A save without a parent starts a chain, and its id is the chain's seed."""
         seed = self._parent.record.seed if self._parent else save_id
         parent_id = self._parent.record.parent.id if self._parent else None
-        orders = [ScanOrder([], seed, parent_id) for _ in range(self._world_size)]
-        for group, ranks in self._held_groups():
-            for rank in ranks:
-                orders[rank].groups.append(group)
-        return orders
+        return [ScanOrder(groups, seed, parent_id) for groups in self._grouping.packed]
 
     def compare_replicas(self, reports: Sequence[ScanReport], resources: Resources) -> list[DivergedGroups]:
         """Checks the CRCs of what the ranks have read of the parent, and finds the groups whose holders differ."""
@@ -120,8 +122,9 @@ class DeltaPlanner:
             with resources.context() as context:
                 settle(receipts, self._parent.checkpoint.source.stored_tensors(), context)
         diverged = [DivergedGroups([], []) for _ in reports]
-        for group, ranks in self._held_groups():
-            if len({reports[rank].digests[group] for rank in ranks}) == 1:
+        digests = [dict(zip(groups, own.digests, strict=True)) for groups, own in zip(self._grouping.by_rank, reports)]
+        for group, ranks in self._grouping.held:
+            if len(ranks) == 1 or len({digests[rank][group] for rank in ranks}) == 1:
                 continue
             for rank in ranks:
                 if group[0].key in self._sharded_keys:
@@ -131,34 +134,31 @@ class DeltaPlanner:
         return diverged
 
     def place_rows(
-        self, summaries: Sequence[Mapping[Group, Summary]]
+        self, summaries: Sequence[Sequence[Summary | None]]
     ) -> RoundResult[DeltaParent | None, list[RowsToStore]]:
         """Chooses what is stored by rows, and keeps the parent with the finished record."""
-        agreed = self._agreed(summaries)
-        arrangement = arrange_delta(self._families, agreed)
+        if self._parent is None:
+            return RoundResult(kept=None, sent=[RowsToStore(set(), {})] * len(summaries))
+        with paused_gc():
+            agreed = self._agreed([dict(zip(*own, strict=True)) for own in zip(self._grouping.by_rank, summaries)])
+            arrangement = arrange_delta(self._families, agreed)
         keys = {key for record in arrangement.records for key in record.shapes}
         answers = [RowsToStore(keys, {}) for _ in summaries]
-        for group, ranks in self._held_groups():
+        for group, ranks in self._grouping.held:
             if group in arrangement.placements:
                 for rank in ranks:
                     answers[rank].placements[group] = arrangement.placements[group]
         parent = self._parent
-        if parent:
-            saved = parent.checkpoint.source.catalog
-            notes = whole_notes(self._catalog, saved, self._families, compared=agreed, by_rows=keys)
-            parent = replace(parent, record=structs.replace(parent.record, families=arrangement.records), notes=notes)
+        saved = parent.checkpoint.source.catalog
+        notes = whole_notes(self._catalog, saved, self._families, compared=agreed, by_rows=keys)
+        parent = replace(parent, record=structs.replace(parent.record, families=arrangement.records), notes=notes)
         return RoundResult(kept=parent, sent=answers)
 
-    def _agreed(self, summaries: Sequence[Mapping[Group, Summary]]) -> dict[Group, Summary]:
+    def _agreed(self, summaries: Sequence[Mapping[Group, Summary | None]]) -> dict[Group, Summary]:
         """Returns the summary of each group whose holders have all found the same rows, since any may write it."""
         agreed = {}
-        for group, ranks in self._held_groups():
+        for group, ranks in self._grouping.held:
             first, *others = (summaries[rank].get(group) for rank in ranks)
             if first is not None and all(other == first for other in others):
                 agreed[group] = first
         return agreed
-
-    def _held_groups(self) -> Iterator[HeldGroup]:
-        for family in self._families:
-            for group, ranks in zip(family.groups, family.ranks):
-                yield HeldGroup(group, ranks)
