@@ -67,7 +67,7 @@ def deltas(bench: Bench) -> None:
         "a delta's time, times a whole save's", got["delta save"].seconds / got["whole save"].seconds, at_most=0.5
     )
     loads = got["load of 10 deltas"].seconds / got["whole load"].seconds
-    bench.target("a load of 10 deltas, times a whole load's time", loads, at_most=2)
+    bench.target("a load of 10 deltas, times a whole load's time", loads, at_most=1.4)
 
 
 def deltas_s3(bench: Bench) -> None:

@@ -32,7 +32,7 @@ class StoredFiles:
 
     @functools.cached_property
     def listing(self) -> dict[str, Info]:
-        return self._list()
+        return self.source.listing or self._list()
 
     def _list(self) -> dict[str, Info]:
         source = self.source

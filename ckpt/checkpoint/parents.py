@@ -12,16 +12,18 @@ from typing import NamedTuple
 
 from ckpt.checkpoint.folder import FolderListing
 from ckpt.checkpoint.identity import content_id, has_id
+from ckpt.checkpoint.outlines import recall, remember
 from ckpt.core.boxes import tiles_exactly
 from ckpt.core.errors import (
     DamagedError,
     IncompleteError,
     MissingFileError,
     NotACheckpointError,
+    SourceChangedError,
     UsageError,
     parsing,
 )
-from ckpt.core.tensors.catalog import Catalog
+from ckpt.core.tensors.catalog import Catalog, Entry
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.deltas.patched import Layer, Patched
@@ -78,7 +80,9 @@ class StoredParent:
             ) from error
 
     def tensor(self, key: str, like: Patched) -> LazyTensor:
-        entry = self.source.catalog.entries.get(key)
+        entries = self.source.catalog.entries
+        with self.named_in_errors():  # those of an outline are read only now
+            entry = entries.get(key)
         if not isinstance(entry, LazyTensor) or (entry.shape, entry.dtype) != (like.shape, like.dtype):
             raise DamagedError(f"{self.child} needs {key!r} of its parent {self.location}, which lacks it. Restore it.")
         return entry
@@ -125,10 +129,58 @@ def next_record(child: Location, location: Location, parent: Source) -> DeltaRec
 
 def with_parent(source: Source, read: Read) -> Source:
     """Returns a delta with whole tensors in place of its flat ones. Any other checkpoint is returned as it is."""
-    delta = source.manifest.delta if source.manifest else None
-    if delta is None:
+    if source.manifest is None or source.manifest.delta is None:
         return source
-    parent = StoredParent(source.folder, delta.parent, functools.partial(_read_older, read, delta.depth))
+    parent = _parent_of(source, read)
+    return replace(source, catalog=_whole_catalog(source, parent), parents=[parent])
+
+
+def from_outline(outline: Source, read_own: Callable[[], Source], read: Read) -> Source:
+    """Returns what `with_parent` does, but calls `read_own` for the delta's metadata only once an entry is needed."""
+    parent = _parent_of(outline, read)
+
+    def read_entries() -> Mapping[str, Entry]:
+        source = read_own()
+        if content_id(source) != content_id(outline):
+            raise SourceChangedError(f"{source.folder} has been replaced while it was read. Run it again.")
+        return _whole_catalog(source, parent).entries
+
+    return replace(outline, catalog=Catalog(_LazyEntries(read_entries), outline.catalog.paths), parents=[parent])
+
+
+class _LazyEntries(Mapping[str, Entry]):
+    """Entries that are read on first use."""
+
+    def __init__(self, read: Callable[[], Mapping[str, Entry]]) -> None:
+        self._read = read
+
+    @functools.cached_property
+    def _entries(self) -> Mapping[str, Entry]:
+        return self._read()
+
+    def __getitem__(self, key: str) -> Entry:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def _delta_of(source: Source) -> DeltaRecord:
+    assert source.manifest
+    assert source.manifest.delta
+    return source.manifest.delta
+
+
+def _parent_of(source: Source, read: Read) -> StoredParent:
+    delta = _delta_of(source)
+    return StoredParent(source.folder, delta.parent, functools.partial(_read_older, read, delta.depth))
+
+
+def _whole_catalog(source: Source, parent: StoredParent) -> Catalog:
+    delta = _delta_of(source)
     entries = dict(source.catalog.entries)
     with parsing(f"The manifest in {source.folder / METADATA}"):
         for family in delta.families:
@@ -138,8 +190,7 @@ def with_parent(source: Source, read: Read) -> Source:
                 values = _flat(entries[key], family.stored_numel(key))
                 layer = Layer(family, position, delta.seed, values, ids)
                 entries[key] = _patched(key, layer, shape, parent)
-    paths = {key: source.catalog.paths[key] for key in entries}
-    return replace(source, catalog=Catalog(entries, paths), parents=[parent])
+    return Catalog(entries, {key: source.catalog.paths[key] for key in entries})
 
 
 def _read_older(read: Read, depth: int, location: Location) -> Source:
@@ -148,6 +199,7 @@ def _read_older(read: Read, depth: int, location: Location) -> Source:
     delta = source.manifest.delta if source.manifest else None
     if delta and delta.depth >= depth:
         raise DamagedError("it has been replaced by a later save. Put the original back.")
+    remember(source)
     return source
 
 
@@ -206,8 +258,9 @@ def parents_below(folder: Location, levels: float = math.inf) -> list[ParentLink
 def _link_in(folder: Location, files: Mapping[str, Info]) -> list[ParentLink]:
     if METADATA not in files or files[METADATA].is_folder:
         return []
+    outline = recall(folder, files)
     try:
-        record = parent_in(folder / METADATA, files[METADATA].size)
+        record = _delta_of(outline).parent if outline else parent_in(folder / METADATA, files[METADATA].size)
         return [ParentLink(parent_location(folder, record), record.id)] if record else []
     except (DamagedError, MissingFileError):
         return []  # it has just been removed, or no parent could help it

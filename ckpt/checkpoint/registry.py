@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from ckpt.checkpoint.folder import FolderListing
-from ckpt.checkpoint.parents import with_parent
+from ckpt.checkpoint.outlines import recall
+from ckpt.checkpoint.parents import from_outline, with_parent
 from ckpt.checkpoint.trainers import dlrm_v3, hugging_face, recsys_examples
 from ckpt.checkpoint.undo_log import UNDO_LOG, UndoLog
 from ckpt.core.errors import CheckpointError, IncompleteError, MissingFileError, NotACheckpointError, some, suggestion
@@ -77,6 +78,18 @@ def _read(format: Format, folder: Location, allow: Globals) -> Source:
     return with_parent(format.read(folder, allow), lambda parent: read_source(parent, allow))
 
 
+def _recalled(listing: FolderListing, allow: Globals) -> Source | None:
+    """Returns a delta that this job's saves have opened before, without reading it again."""
+    folder = listing.location
+    outline = recall(folder, listing.files)
+    if outline is None:
+        return None
+    source = from_outline(outline, lambda: DCP.read(folder, allow), lambda parent: read_source(parent, allow))
+    if listing.files == listing.children:
+        source.listing = listing.files
+    return source
+
+
 def _read_file(file: Location, info: Info, allow: Globals) -> Source:
     for folder_format in (DCP, TORCHSNAPSHOT):
         if folder_format.owned_files([file.name]):
@@ -107,7 +120,7 @@ def _read_marked(listing: FolderListing, allow: Globals) -> Source | None:
     marked = [format for format in FORMATS.values() if format.markers(listing.files)]
     if not marked:
         return None
-    source = _read(marked[0], folder, allow)
+    source = _recalled(listing, allow) or _read(marked[0], folder, allow)
     # Format version 1 may have copied another format's marker along, and then says so.
     copied_along = source.manifest.side_files if source.manifest else []
     markers = [format.markers(listing.files)[0] for format in marked]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,13 @@ def is_finite(array: Array) -> bool:
 def raw_bytes(array: Array) -> Array:
     """Returns a flat uint8 view of a contiguous array. The buffer protocol does not know bfloat16 or float8."""
     return array.reshape(-1).view(BYTE)
+
+
+def rows_as_elements(*arrays: Array) -> Sequence[Array]:
+    """Returns views in which each row is one element, if all allow that. numpy indexes those twice as fast."""
+    if not all(array.ndim == 2 and array.strides[1] == array.itemsize for array in arrays):
+        return arrays
+    return [array.view(f"V{array.shape[1] * array.itemsize}")[:, 0] for array in arrays]
 
 
 def copy_into(out: Array, source: Array) -> None:

@@ -4,6 +4,7 @@ Each gets a thread of its own. A shared pool could deadlock when one call waits 
 once the interpreter starts to exit, which is when the last background save of a job still runs.
 """
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -33,7 +34,8 @@ def start_for(future: Future[T], call: Callable[..., T], *args: Any) -> None:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="ckpt-background").start()
+    # The call goes on with its caller's work, so it sees the same context variables.
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="ckpt-background").start()
 
 
 def overlapped(call: Callable[[T], U], items: Iterable[T], width: int = MAX_REQUESTS) -> list[U]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import Array
+from ckpt.core.arrays import Array, rows_as_elements
 from ckpt.core.box_index import BoxIndex
 from ckpt.core.boxes import Box, Shard, ceil_div
 from ckpt.core.errors import DamagedError
@@ -159,7 +159,8 @@ class Patched(LazyTensor):
         for layer in layers:
             for rows, part, values in layer.stored_in(box, context):
                 columns = (slice(None), *part.within(box)[1:])
-                out[columns][rows - box.offsets[0]] = values
+                destination, source = rows_as_elements(out[columns], values)
+                destination[rows - box.offsets[0]] = source
 
     def changed_in(self, box: Box, steps: int, context: Context) -> tuple[Array, Array]:
         """Returns the global rows of a box that any of the newest `steps` layers stores, and their values now.

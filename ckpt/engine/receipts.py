@@ -84,6 +84,8 @@ def settle(receipts: Iterable[Receipt], sources: Iterable[StoredTensor], context
         for name, parts in receipt.unsettled:
             runs.setdefault(name, []).extend(parts)
     runs = {name: parts for name, parts in runs.items() if not _is_sound(name, parts)}
+    if not runs:
+        sources = ()  # to list them could mean decoding the metadata of every ancestor
     files_by_key: dict[str, set[str]] = {}
     for name in runs:
         files_by_key.setdefault(name.key, set()).add(name.file)

@@ -80,6 +80,7 @@ class Source:
         uneven_keys: The tensors whose shape differs between ranks, so that each rank's is under `KEY.rank_N`.
         trainer_step: Set if the folder is laid out in one trainer's own way.
         variant: What reports add to the format's name, such as "from DCP".
+        listing: All files in its folder, if opening it has just shown them.
     """
 
     format: str
@@ -101,6 +102,7 @@ class Source:
     uneven_keys: frozenset[str] = frozenset()
     trainer_step: TrainerLayout | None = None
     variant: str = ""
+    listing: dict[str, Info] | None = None
 
     @property
     def shown_format(self) -> str:

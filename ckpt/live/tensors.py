@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from ckpt.core.arrays import DTYPE_NAMES, Array, DType, copy_into, dtype_named
+from ckpt.core.arrays import DTYPE_NAMES, Array, DType, copy_into, dtype_named, rows_as_elements
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import UsageError
 from ckpt.core.reading.context import Context
@@ -179,7 +179,7 @@ class LiveTensor(LazyTensor):
             own_rows = rows[start:stop] - part.offsets[0]
             own_out = out[(slice(start, stop), *part.within(box)[1:])]
             if array is not None:
-                source, destination = _rows_as_elements(array, own_out)
+                source, destination = rows_as_elements(array, own_out)
                 destination[...] = source[own_rows]
             elif start < stop:
                 with working_on(shard, part) as tensor:
@@ -193,7 +193,7 @@ class LiveTensor(LazyTensor):
             own_rows = rows[start:stop] - part.offsets[0]
             own_values = values[(slice(start, stop), *part.within(box)[1:])]
             if array is not None:
-                destination, source = _rows_as_elements(array, own_values)
+                destination, source = rows_as_elements(array, own_values)
                 destination[own_rows] = source
             elif start < stop:
                 with working_on(shard, part) as tensor:
@@ -229,13 +229,6 @@ class LiveTensor(LazyTensor):
                 tensor.copy_(source)
                 overflows += int(torch.count_nonzero(source.isfinite() & ~tensor.isfinite()))
         return overflows
-
-
-def _rows_as_elements(*arrays: Array) -> Sequence[Array]:
-    """Returns views in which each row is one element, if all allow that. numpy indexes those twice as fast."""
-    if not all(array.ndim == 2 and array.strides[1] == array.itemsize for array in arrays):
-        return arrays
-    return [array.view(f"V{array.shape[1] * array.itemsize}")[:, 0] for array in arrays]
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:

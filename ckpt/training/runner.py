@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
 
+from ckpt.checkpoint.outlines import Outlines, using
 from ckpt.core.errors import UsageError
 from ckpt.core.unheard import start_watched
 from ckpt.engine.ranks.channel import Channel
@@ -69,6 +70,7 @@ class Runner:
         self._staging = Staging()
         self._hashes = RowHashes()
         self._plans = PlanCache()
+        self.outlines = Outlines()
         self._pending: Future[Report] | None = None
 
     def start(self, stopwatch: Stopwatch) -> None:
@@ -85,7 +87,7 @@ class Runner:
         self.start(request.stopwatch)
         self.wait()
         request.stopwatch.begin("plan")
-        with self._idle_team() as team:
+        with self._idle_team() as team, self._in_chain(request):
             return run_save(request, self._hashes, self._plans, team)
 
     def async_save(self, request: SaveRequest) -> Future[Report]:
@@ -93,11 +95,12 @@ class Runner:
         self.start(request.stopwatch)
         self.wait()
         request.stopwatch.begin("plan")
-        with self._idle_team() as team:
+        with self._idle_team() as team, self._in_chain(request):
             plan = plan_save(request, self._hashes, self._plans, team)
             staged = stage_save(plan, self._staging)
         request.stopwatch.end_pause()
-        pending = start_watched("the last async_save", finish_save, staged, team)  # no rank can cancel it
+        finish = using(self.outlines)(finish_save)
+        pending = start_watched("the last async_save", finish, staged, team)  # no rank can cancel it
         self._pending = pending
         return pending
 
@@ -106,6 +109,7 @@ class Runner:
         self.start(request.stopwatch)
         request.stopwatch.begin("open")
         with self._idle_team() as team:
+            self.outlines.clear()  # whatever damage the load finds, the next save must find too
             report = run_load(request, team)
         log_costs("Loaded", report, team)
         return report
@@ -161,11 +165,18 @@ class Runner:
             self._staging = Staging()
             self._hashes = RowHashes()
             self._plans = PlanCache()
+            self.outlines.clear()
             if self._team:
                 self._team.close()
             if self._channel and self._channel.size > 1:  # that of one rank holds nothing, and an upload may need it
                 self._close_channel()
             release_pinned_memory()
+
+    def _in_chain(self, request: SaveRequest) -> AbstractContextManager[None]:
+        """Lets a save use what the earlier ones have read. A new chain starts afresh, which bounds the memory."""
+        if request.parent is None:
+            self.outlines.clear()
+        return using(self.outlines)
 
     def _close_channel(self) -> None:
         if self._channel:

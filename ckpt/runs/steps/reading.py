@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.outlines import using
 from ckpt.checkpoint.registry import read_source
 from ckpt.core.errors import CheckpointError, DamagedError, StorageError
 from ckpt.core.tensors.catalog import Globals
@@ -27,6 +28,7 @@ def is_state_file(name: str) -> bool:
     return name.endswith(_STATE_SUFFIXES)
 
 
+@using(None)  # the metadata may have rotted too
 def read_step(step: Location, allow: Globals, *, checksums: bool, values: bool) -> StepFindings:
     """Reads a committed step for its `checksums`, for its `values`, or for both."""
     try:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.outlines import using
 from ckpt.checkpoint.registry import read_source
 from ckpt.checkpoint.status import Lineage
 from ckpt.checkpoint.trainers import hugging_face
@@ -144,7 +145,8 @@ class Copier:
 
     def _open(self, location: Location) -> Source:
         try:
-            return read_source(location, self._allow)
+            with using(None):  # reading the metadata is what checks it, before it is copied
+                return read_source(location, self._allow)
         except NotACheckpointError:
             if not hugging_face.is_step(location.children()):
                 raise

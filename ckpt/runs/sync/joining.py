@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ckpt.checkpoint.files import StoredFiles
+from ckpt.checkpoint.outlines import using
 from ckpt.checkpoint.parents import parents_of
 from ckpt.checkpoint.status import Committed, HostPart, Status, probe
 from ckpt.commit.job import JobOptions
@@ -137,7 +138,8 @@ class Joiner:
         return kept.displace(step, contents or Contents()) and not kept.is_last_good(step, contents)
 
     def _send(self, source: Location, target: Location) -> None:
-        status = probe_step(source, self._allow)
+        with using(None):  # reading the metadata is what checks it, before it is copied
+            status = probe_step(source, self._allow)
         if not isinstance(status, (Committed, HostPart)) or not status.files.is_on_a_host:
             self._send_other(source, status, target)
             return

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ckpt.checkpoint.outlines import using
 from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError, CheckpointWarning, DamagedError, DeniedError, StorageError, UsageError
 from ckpt.core.notes import Note
@@ -351,7 +352,8 @@ class CheckpointManager:
 
     def _begin_save(self, step: int) -> tuple[NextSave, Detours]:
         """Runs on rank 0, while training stands still."""
-        begun = self._job.begin_save(step, self._mirror.turn if self._mirror else None)
+        with using(self._runner.outlines):
+            begun = self._job.begin_save(step, self._mirror.turn if self._mirror else None)
         return begun, self._disks.begin_save(begun.line) if self._disks else Detours()
 
     def _after_commit(self, step: int, stopwatch: Stopwatch, *, is_urgent: bool) -> None:
