@@ -36,6 +36,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "checks": live.checks,
     "gpu": live.gpu,
     "deltas": live.deltas,
+    "chain": live.chain,
     "deltas_s3": live.deltas_s3,
     "update": live.update,
     "hosts": hosts.hosts,

@@ -70,6 +70,16 @@ def deltas(bench: Bench) -> None:
     bench.target("a load of 10 deltas, times a whole load's time", loads, at_most=1.4)
 
 
+def chain(bench: Bench) -> None:
+    """The 80th delta of a chain beside the 8th, with pruning and a mirror."""
+    figures = json.loads(run(script("chain_job", bench.folder)).output.splitlines()[-1])
+    for delta, costs in figures.items():
+        for name, value in costs.items():
+            bench.note(f"the {delta} delta, {name}", value)
+    opened = figures["80th"]["files opened"] / figures["8th"]["files opened"]
+    bench.target("files that the 80th delta opens, times those of the 8th", opened, at_most=1)
+
+
 def deltas_s3(bench: Bench) -> None:
     """The same saves, to the S3 server."""
     with server():
