@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckpt.checkpoint.opened import Checkpoint, Recognition
 from ckpt.core.boxes import Box
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.core.tensors.outlined import OutlinedTensor, TensorName
+from ckpt.core.tensors.outlined import OutlinedTensor, name_of
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.ranks.team import Team
 from ckpt.formats.codecs.unpickle import paused_gc
@@ -15,7 +15,7 @@ from ckpt.formats.dcp.outline import ChunkRecord, Outline, Outlines, Version, ch
 from ckpt.formats.digest import digest_of
 from ckpt.formats.source import Source
 
-_Request = Mapping[TensorName, Sequence[Box]]
+_Request = Mapping[str, Sequence[Box]]
 
 
 class _Briefing(NamedTuple):
@@ -75,10 +75,10 @@ def fetch_chunks(reads: Callable[[], Iterable[tuple[LazyTensor, Box]]], source: 
     """Gets from rank 0 the chunks under the boxes that this rank is going to read. Every rank must call it."""
     if team.size == 1:
         return
-    outlined: dict[TensorName, OutlinedTensor] = {}
+    outlined: dict[str, OutlinedTensor] = {}
 
     def ask() -> _Request:
-        request: dict[TensorName, list[Box]] = {}
+        request: dict[str, list[Box]] = {}
         for tensor, box in reads() if team.rank else ():
             for stored, part in tensor.stored_under(box):
                 if isinstance(stored, OutlinedTensor) and part.numel:
@@ -92,11 +92,11 @@ def fetch_chunks(reads: Callable[[], Iterable[tuple[LazyTensor, Box]]], source: 
             outlined[name].give(records)
 
 
-def _answer(requests: Sequence[_Request], source: Source) -> list[dict[TensorName, list[ChunkRecord]]]:
+def _answer(requests: Sequence[_Request], source: Source) -> list[dict[str, list[ChunkRecord]]]:
     """Returns the chunks for each rank. It runs on rank 0."""
-    tensors: dict[TensorName, StoredTensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     if any(requests):
-        tensors = {TensorName.of(tensor): tensor for tensor in source.stored_tensors() if len(tensor.chunks) > 1}
+        tensors = {name_of(tensor): tensor for tensor in source.stored_tensors() if len(tensor.chunks) > 1}
     answers = []
     for request in requests:
         known = [name for name in request if name in tensors]

@@ -40,15 +40,9 @@ class PackedShards(Sequence[Shard]):
         return [Shard(Box(tuple(row[:dims]), tuple(row[dims:-1])), row[-1]) for row in rows.tolist()]
 
 
-class TensorName(NamedTuple):
+def name_of(tensor: StoredTensor) -> str:
     """Names a stored tensor in the same way on all ranks. Its key alone may be a parent's or another part's too."""
-
-    key: str
-    first_file: str
-
-    @staticmethod
-    def of(tensor: StoredTensor) -> TensorName:
-        return TensorName(tensor.key, str(tensor.chunks[0].extent.blob))
+    return f"{tensor.chunks[0].extent.blob}\0{tensor.key}"
 
 
 class TensorOutline(NamedTuple):
@@ -58,7 +52,8 @@ class TensorOutline(NamedTuple):
         columns: the different ranges of columns that its chunks have.
     """
 
-    name: TensorName
+    key: str
+    name: str
     dtype: str
     shape: Shape
     shards: PackedShards
@@ -69,7 +64,7 @@ class TensorOutline(NamedTuple):
         places = {(chunk.box.offsets[1:2], chunk.box.sizes[1:2]) for chunk in tensor.chunks}
         columns = [range(offsets[0], offsets[0] + sizes[0]) for offsets, sizes in places if sizes]
         shards = PackedShards(tensor.shards)
-        return TensorOutline(TensorName.of(tensor), tensor.dtype.name, tensor.shape, shards, columns)
+        return TensorOutline(tensor.key, name_of(tensor), tensor.dtype.name, tensor.shape, shards, columns)
 
 
 class OutlinedTensor(StoredTensor):
@@ -84,7 +79,7 @@ class OutlinedTensor(StoredTensor):
         self, outline: TensorOutline, chunk_of: Callable[[Any], Chunk], read_whole: Callable[[], StoredTensor]
     ) -> None:
         LazyTensor.__init__(self, dtype_named(outline.dtype), outline.shape)
-        self.key = outline.name.key
+        self.key = outline.key
         self.replicas = []
         self.outline = outline
         self._chunk_of = chunk_of
@@ -112,6 +107,9 @@ class OutlinedTensor(StoredTensor):
 
     def check_coverage(self) -> None:
         """Only a tensor that has passed this check gets an outline."""
+
+    def _chunk_at(self, box: Box) -> Chunk | None:
+        return None  # the given ones are few
 
     def overlapping(self, box: Box) -> Iterator[tuple[Chunk, Box]]:
         near = [self._given[index] for index in self._given_index.near(box)]

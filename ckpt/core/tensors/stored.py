@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -23,6 +25,7 @@ from ckpt.core.text import KiB, format_shape
 
 _SMALL_CHUNK = 512 * KiB  # fetched whole, with its headers and its neighbours
 _FRAMING = 4 * KiB  # what the headers at either end of a chunk usually fit in
+_BOX = operator.attrgetter("box")
 
 
 class Chunk:
@@ -158,7 +161,17 @@ class StoredTensor(LazyTensor):
 
     def chunks_under(self, boxes: Iterable[Box]) -> list[Chunk]:
         """Returns the chunks that hold a part of any of the boxes."""
-        return list(dict.fromkeys(chunk for box in boxes for chunk, _ in self.overlapping(box)))
+        self.check_coverage()
+        chunks = []
+        for box in boxes:
+            chunk = self._chunk_at(box)
+            chunks += [chunk] if chunk else [other for other, _ in self.overlapping(box)]
+        return list(dict.fromkeys(chunks))
+
+    def _chunk_at(self, box: Box) -> Chunk | None:
+        """Finds the chunk with just this box. A job that keeps its plan asks for no others, so it needs no index."""
+        place = bisect.bisect_left(self.chunks, box, key=_BOX)
+        return self.chunks[place] if place < len(self.chunks) and self.chunks[place].box == box else None
 
     def stored_under(self, box: Box) -> Iterable[tuple[LazyTensor, Box]]:
         return [(self, box)]
