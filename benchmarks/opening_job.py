@@ -20,7 +20,7 @@ from ckpt.checkpoint.opened import Checkpoint
 from ckpt.checkpoint.together import fetch_chunks, open_together
 from ckpt.core.boxes import Box
 from ckpt.core.reading.context import Context
-from ckpt.core.tensors.outlined import name_of
+from ckpt.core.tensors.sketched import name_of
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.ranks.team import Team
 from ckpt.storage.location import locate

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ckpt.checkpoint.opened import Checkpoint, Recognition
 from ckpt.core.boxes import Box
 from ckpt.core.tensors.lazy import LazyTensor
-from ckpt.core.tensors.outlined import OutlinedTensor, name_of
+from ckpt.core.tensors.sketched import SketchedTensor, name_of
 from ckpt.core.tensors.stored import StoredTensor
 from ckpt.engine.ranks.team import Team
 from ckpt.formats.codecs.unpickle import paused_gc
-from ckpt.formats.dcp.outline import ChunkRecord, Outline, Outlines, Version, chunk_record
+from ckpt.formats.dcp.sketch import ChunkRecord, Sketch, Sketches, Version, chunk_record
 from ckpt.formats.digest import digest_of
 from ckpt.formats.source import Source
 
@@ -21,7 +21,7 @@ _Request = Mapping[str, Sequence[Box]]
 class _Briefing(NamedTuple):
     """What rank 0 has found. Its `recognition` holds for the ranks that see the same `files`."""
 
-    outlines: dict[Version, Outline]
+    sketches: dict[Version, Sketch]
     files: str = ""
     recognition: Recognition | None = None
 
@@ -36,16 +36,16 @@ def open_together(open_alone: Callable[[], Checkpoint], team: Team) -> Checkpoin
     opened: list[Checkpoint] = []
 
     def lead() -> bytes:
-        outlines = Outlines()
-        with outlines.in_use():
+        sketches = Sketches()
+        with sketches.in_use():
             opened.append(_with_ancestors(open_alone()))
         with paused_gc():
-            return pickle.dumps(_brief(opened[0], outlines))  # once, and not for each rank
+            return pickle.dumps(_brief(opened[0], sketches))  # once, and not for each rank
 
     def follow() -> Checkpoint:
         with paused_gc():
             briefing: _Briefing = pickle.loads(message)
-        with Outlines(briefing.outlines).in_use():
+        with Sketches(briefing.sketches).in_use():
             checkpoint = _with_ancestors(open_alone())
         if briefing.recognition and _files(checkpoint) == briefing.files:
             checkpoint.adopt(briefing.recognition)
@@ -56,15 +56,15 @@ def open_together(open_alone: Callable[[], Checkpoint], team: Team) -> Checkpoin
 
 
 def _with_ancestors(checkpoint: Checkpoint) -> Checkpoint:
-    """Opens a delta's ancestors now, while the outlines are in use."""
+    """Opens a delta's ancestors now, while the sketches are in use."""
     list(checkpoint.source.ancestors())
     return checkpoint
 
 
-def _brief(checkpoint: Checkpoint, outlines: Outlines) -> _Briefing:
-    if not outlines.read:
+def _brief(checkpoint: Checkpoint, sketches: Sketches) -> _Briefing:
+    if not sketches.read:
         return _Briefing({})
-    return _Briefing(outlines.for_others(), _files(checkpoint), checkpoint.recognition())
+    return _Briefing(sketches.for_others(), _files(checkpoint), checkpoint.recognition())
 
 
 def _files(checkpoint: Checkpoint) -> str:
@@ -75,21 +75,21 @@ def fetch_chunks(reads: Callable[[], Iterable[tuple[LazyTensor, Box]]], source: 
     """Gets from rank 0 the chunks under the boxes that this rank is going to read. Every rank must call it."""
     if team.size == 1:
         return
-    outlined: dict[str, OutlinedTensor] = {}
+    sketched: dict[str, SketchedTensor] = {}
 
     def ask() -> _Request:
         request: dict[str, list[Box]] = {}
         for tensor, box in reads() if team.rank else ():
             for stored, part in tensor.stored_under(box):
-                if isinstance(stored, OutlinedTensor) and part.numel:
-                    outlined[stored.outline.name] = stored
-                    request.setdefault(stored.outline.name, []).append(part)
+                if isinstance(stored, SketchedTensor) and part.numel:
+                    sketched[stored.sketch.name] = stored
+                    request.setdefault(stored.sketch.name, []).append(part)
         return request
 
     with paused_gc():
         answer = team.gather_and_scatter(ask, lambda requests: _answer(requests, source))
         for name, records in answer.items():
-            outlined[name].give(records)
+            sketched[name].give(records)
 
 
 def _answer(requests: Sequence[_Request], source: Source) -> list[dict[str, list[ChunkRecord]]]:

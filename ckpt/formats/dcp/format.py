@@ -5,9 +5,9 @@ from collections.abc import Collection
 from ckpt.core.tensors.catalog import Globals
 from ckpt.formats.base import Format
 from ckpt.formats.dcp.metadata import METADATA
-from ckpt.formats.dcp.outline import open_dcp
 from ckpt.formats.dcp.output import DcpOutput
 from ckpt.formats.dcp.reader import DATA_FILE, RANK_METADATA
+from ckpt.formats.dcp.sketch import open_dcp
 from ckpt.formats.manifest import READABLE_COPY
 from ckpt.formats.output import Output, OutputRequest
 from ckpt.formats.source import Source

@@ -1,4 +1,4 @@
-"""A stored tensor on a rank that has not read the metadata: an outline, and the chunks that it has asked for."""
+"""A stored tensor on a rank that has not read the metadata: a sketch, and the chunks that it has asked for."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def name_of(tensor: StoredTensor) -> str:
     return f"{tensor.chunks[0].extent.blob}\0{tensor.key}"
 
 
-class TensorOutline(NamedTuple):
+class TensorSketch(NamedTuple):
     """All that plans ask of a stored tensor whose chunks hold each element once.
 
     Attributes:
@@ -60,14 +60,14 @@ class TensorOutline(NamedTuple):
     columns: list[range]
 
     @staticmethod
-    def of(tensor: StoredTensor) -> TensorOutline:
+    def of(tensor: StoredTensor) -> TensorSketch:
         places = {(chunk.box.offsets[1:2], chunk.box.sizes[1:2]) for chunk in tensor.chunks}
         columns = [range(offsets[0], offsets[0] + sizes[0]) for offsets, sizes in places if sizes]
         shards = PackedShards(tensor.shards)
-        return TensorOutline(tensor.key, name_of(tensor), tensor.dtype.name, tensor.shape, shards, columns)
+        return TensorSketch(tensor.key, name_of(tensor), tensor.dtype.name, tensor.shape, shards, columns)
 
 
-class OutlinedTensor(StoredTensor):
+class SketchedTensor(StoredTensor):
     """Reads the chunks that it was given. For any other it reads the metadata after all, which is only slower.
 
     Args:
@@ -76,12 +76,12 @@ class OutlinedTensor(StoredTensor):
     """
 
     def __init__(
-        self, outline: TensorOutline, chunk_of: Callable[[Any], Chunk], read_whole: Callable[[], StoredTensor]
+        self, sketch: TensorSketch, chunk_of: Callable[[Any], Chunk], read_whole: Callable[[], StoredTensor]
     ) -> None:
-        LazyTensor.__init__(self, dtype_named(outline.dtype), outline.shape)
-        self.key = outline.key
+        LazyTensor.__init__(self, dtype_named(sketch.dtype), sketch.shape)
+        self.key = sketch.key
         self.replicas = []
-        self.outline = outline
+        self.sketch = sketch
         self._chunk_of = chunk_of
         self._read_whole = read_whole
         self._given: list[Chunk] = []
@@ -103,10 +103,10 @@ class OutlinedTensor(StoredTensor):
 
     @functools.cached_property
     def shards(self) -> Sequence[Shard]:
-        return self.outline.shards
+        return self.sketch.shards
 
     def check_coverage(self) -> None:
-        """Only a tensor that has passed this check gets an outline."""
+        """Only a tensor that has passed this check gets a sketch."""
 
     def _chunk_at(self, box: Box) -> Chunk | None:
         return None  # the given ones are few
@@ -123,8 +123,8 @@ class OutlinedTensor(StoredTensor):
 
     @functools.cached_property
     def _columns(self) -> Intervals:
-        return Intervals(self.outline.columns)
+        return Intervals(self.sketch.columns)
 
     @property
     def column_blocks(self) -> int:
-        return len(self.outline.columns) or 1
+        return len(self.sketch.columns) or 1

@@ -15,7 +15,7 @@ from ckpt.core.boxes import Box, Shape
 from ckpt.core.errors import DamagedError, SourceChangedError
 from ckpt.core.reading.blobs import Extent
 from ckpt.core.tensors.catalog import Catalog, Entry, Globals, KeyPath, Value
-from ckpt.core.tensors.outlined import OutlinedTensor, TensorOutline
+from ckpt.core.tensors.sketched import SketchedTensor, TensorSketch
 from ckpt.core.tensors.stored import Chunk, StoredTensor
 from ckpt.formats.codecs.streams import Decompressed, zstd
 from ckpt.formats.codecs.unsupported import Unsupported, UnsupportedValue, unsupported_notes
@@ -53,14 +53,14 @@ class _Listed(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outline:
+class Sketch:
     """A DCP folder's `Source` as plain data, without the chunks of its sharded tensors.
 
     Attributes:
         entries: for a plain value, the place of each rank's copy.
     """
 
-    entries: dict[str, TensorOutline | _Listed | list[Place] | Unsupported]
+    entries: dict[str, TensorSketch | _Listed | list[Place] | Unsupported]
     paths: Mapping[str, KeyPath]
     markers: list[str]
     data_files: dict[str, int]
@@ -68,8 +68,8 @@ class Outline:
     manifest: Manifest | None
 
     @staticmethod
-    def of(source: Source) -> Outline:
-        return Outline(
+    def of(source: Source) -> Sketch:
+        return Sketch(
             entries={key: _describe(key, source) for key in source.catalog.entries},
             paths=source.catalog.paths,
             markers=source.markers,
@@ -80,7 +80,7 @@ class Outline:
 
 
 @dataclass
-class Outlines:
+class Sketches:
     """While it is in use, it stands between this thread and the metadata of every DCP folder: parts and parents too.
 
     Attributes:
@@ -88,7 +88,7 @@ class Outlines:
         read: what this rank had to read by itself.
     """
 
-    given: Mapping[Version, Outline] = field(default_factory=dict)
+    given: Mapping[Version, Sketch] = field(default_factory=dict)
     read: dict[Version, Source] = field(default_factory=dict)
 
     @contextmanager
@@ -99,26 +99,26 @@ class Outlines:
         finally:
             _in_use.reset(token)
 
-    def for_others(self) -> dict[Version, Outline]:
-        """Returns the outlines of what was read. A record has no room for a data file's subfolder."""
+    def for_others(self) -> dict[Version, Sketch]:
+        """Returns the sketches of what was read. A record has no room for a data file's subfolder."""
         flat = [item for item in self.read.items() if not any("/" in name for name in item[1].data_files)]
-        return {version: Outline.of(source) for version, source in flat}
+        return {version: Sketch.of(source) for version, source in flat}
 
 
-_in_use: ContextVar[Outlines | None] = ContextVar("outlines", default=None)
+_in_use: ContextVar[Sketches | None] = ContextVar("sketches", default=None)
 
 
 def open_dcp(folder: Location, allow: Globals) -> Source:
-    """Returns the checkpoint in a folder, from its outline if this rank has that, and otherwise from its metadata."""
+    """Returns the checkpoint in a folder, from its sketch if this rank has that, and otherwise from its metadata."""
     listing = folder.children()
-    outlines = _in_use.get()
-    if outlines is None:
+    sketches = _in_use.get()
+    if sketches is None:
         return read_dcp(folder, listing, allow)
     version = Version.of(folder, listing)
-    if version in outlines.given:
-        return _OutlinedFolder(folder, version, outlines.given[version], allow).source()
-    outlines.read[version] = read_dcp(folder, listing, allow)
-    return outlines.read[version]
+    if version in sketches.given:
+        return _SketchedFolder(folder, version, sketches.given[version], allow).source()
+    sketches.read[version] = read_dcp(folder, listing, allow)
+    return sketches.read[version]
 
 
 def chunk_record(chunk: Chunk) -> ChunkRecord:
@@ -131,7 +131,7 @@ def _place(extent: Extent, is_compressed: bool) -> Place:
     return file.path.rpartition("/")[2], start, stop, is_compressed
 
 
-def _describe(key: str, source: Source) -> TensorOutline | _Listed | list[Place] | Unsupported:
+def _describe(key: str, source: Source) -> TensorSketch | _Listed | list[Place] | Unsupported:
     entry = source.catalog.entries[key]
     if isinstance(entry, UnsupportedValue):
         return entry.content
@@ -141,7 +141,7 @@ def _describe(key: str, source: Source) -> TensorOutline | _Listed | list[Place]
     # Which of a delta's chunks a rank needs shows only as it reads the ids.
     is_delta = source.manifest is not None and source.manifest.delta is not None
     if not is_delta and _is_divided(entry):
-        return TensorOutline.of(entry)
+        return TensorSketch.of(entry)
     return _Listed(entry.dtype.name, entry.shape, [chunk_record(chunk) for chunk in entry.all_chunks()])
 
 
@@ -156,13 +156,13 @@ def _is_divided(tensor: StoredTensor) -> bool:
     return True
 
 
-class _OutlinedFolder:
-    """Makes a source from an outline, with this rank's own way to the files."""
+class _SketchedFolder:
+    """Makes a source from a sketch, with this rank's own way to the files."""
 
-    def __init__(self, folder: Location, version: Version, outline: Outline, allow: Globals) -> None:
+    def __init__(self, folder: Location, version: Version, sketch: Sketch, allow: Globals) -> None:
         self._folder = folder
         self._version = version
-        self._outline = outline
+        self._sketch = sketch
         self._allow = allow
         self._cache = ItemCache(allow)
         self._file = functools.cache(folder.__truediv__)
@@ -170,15 +170,15 @@ class _OutlinedFolder:
         self._whole: Source | None = None
 
     def source(self) -> Source:
-        outline = self._outline
+        sketch = self._sketch
         entries: dict[str, Entry] = {}
         values: dict[str, list[Value]] = {}
-        for key, entry in outline.entries.items():
-            if isinstance(entry, TensorOutline):
-                entries[key] = OutlinedTensor(entry, self._chunk, functools.partial(self._read_whole, key))
+        for key, entry in sketch.entries.items():
+            if isinstance(entry, TensorSketch):
+                entries[key] = SketchedTensor(entry, self._chunk, functools.partial(self._read_whole, key))
             elif isinstance(entry, _Listed):
                 chunks = map(self._chunk, entry.chunks)
-                is_banded = outline.manifest is not None
+                is_banded = sketch.manifest is not None
                 entries[key] = StoredTensor(key, dtype_named(entry.dtype), entry.shape, chunks, is_banded)
             elif isinstance(entry, Unsupported):
                 values[key] = [UnsupportedValue(key, self._folder, entry)]
@@ -186,15 +186,15 @@ class _OutlinedFolder:
             else:
                 values[key] = [self._value(key, place) for place in entry]
                 entries[key] = values[key][0]
-        catalog = Catalog(entries, outline.paths)
+        catalog = Catalog(entries, sketch.paths)
         return Source(
             "dcp",
             self._folder,
             catalog,
-            outline.markers,
-            outline.data_files,
-            outline.world_size,
-            outline.manifest,
+            sketch.markers,
+            sketch.data_files,
+            sketch.world_size,
+            sketch.manifest,
             value_replicas=values,
             notes=unsupported_notes(catalog),
         )
@@ -220,7 +220,7 @@ class _OutlinedFolder:
         return tensor
 
     def _read_metadata(self) -> Source:
-        source = read_dcp(self._folder, self._outline.markers, self._allow)
+        source = read_dcp(self._folder, self._sketch.markers, self._allow)
         if Version.of(self._folder, self._folder.children()) != self._version:
             raise SourceChangedError(
                 f"{self._folder} changed while it was read, so the result could mix two saves. "
