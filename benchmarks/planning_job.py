@@ -18,6 +18,7 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, SavePlan, filesystem, metadata, planner
 from torch.distributed.checkpoint.storage import WriteResult
 
+from ckpt.checkpoint.outlines import Outlines, using
 from ckpt.commit.destination import Destination
 from ckpt.core.boxes import Box, Shape
 from ckpt.core.tensors.catalog import KeyPath, key_of
@@ -31,12 +32,11 @@ from ckpt.runs.keeping.pruning import prune_run
 from ckpt.runs.keeping.retention import Retention
 from ckpt.runs.lines.forking import JobHistory
 from ckpt.runs.steps.patterns import STEP_N
-from ckpt.runs.steps.run import Run
 from ckpt.storage.location import locate
 from ckpt.training.capture.job_layout import Held
 from ckpt.training.saving.beginning import begin_as_planned, begin_with_new_plan
 from ckpt.training.saving.cache import KeptPlan, PlanCache
-from ckpt.training.saving.committing import CommitReport, written_part
+from ckpt.training.saving.committing import CommitReport, remember_step, written_part
 from ckpt.training.saving.report_of_rank import SaveReport, WhenDifferent
 from ckpt.training.saving.writing import WrittenShards
 
@@ -124,6 +124,7 @@ def ours(job: Job) -> Iterator[Clock]:
     root = locate(job.root)
     history = JobHistory([root], STEP_N, {}, full_every=1, overwrite=False)
     cache = PlanCache()
+    retention = Retention(KEEP, None, None)
     names = []
     for step in range(SAVES):
         clock = Clock()
@@ -152,10 +153,11 @@ def ours(job: Job) -> Iterator[Clock]:
             part = written_part(loaded(written), cache, save_id, None)
             part.manifest.line = line
             destination.commit(dcp_publication([part]))
+            remember_step(destination.folder, part.manifest, cache)
         with clock.phase("prune"):
             history.note_saved(step)
-            retention = Retention(KEEP, None, None)
-            prune_run(Run(root, [STEP_N]), retention, {}, own_only=True, protected=names[-1:], checked=names)
+            run = history.look().runs[0]
+            prune_run(run, retention, {}, own_only=True, protected=names[-1:], checked=names, abandoned=[])
         yield clock
     assert sorted(folder.name for folder in job.root.glob("step-*")) == names[-KEEP:]
 
@@ -201,4 +203,5 @@ def stock(job: Job) -> Iterator[Clock]:
 if __name__ == "__main__":
     save = {"ours": ours, "stock": stock}[sys.argv[1]]
     clocks = save(Job(Path(sys.argv[2]), ranks=int(sys.argv[3]), tables=int(sys.argv[4])))
-    print(json.dumps([clock.seconds for clock in clocks]))
+    with using(Outlines()):
+        print(json.dumps([clock.seconds for clock in clocks]))

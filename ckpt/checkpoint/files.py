@@ -231,7 +231,7 @@ class StoredFiles:
 
     def digest(self) -> str:
         """Changes whenever a file of the checkpoint does."""
-        names = [*self.source.markers, *self.source.data_files, *self.side_files]
+        names = [*self.source.markers, *sorted(self.source.data_files), *self.side_files]
         return digest_of([(name, _version(self.listing.get(name))) for name in names])
 
 

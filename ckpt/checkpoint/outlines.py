@@ -1,4 +1,4 @@
-"""What a job remembers of the deltas that its saves build on, so that it decodes each only once.
+"""What a job remembers of its own steps, and of the deltas that its saves build on, so that it need not decode them.
 
 A save looks at every ancestor several times: to choose its parent, to prune, and to upload. Each look still lists the
 ancestor's folder, and so finds a file that is lost, cut short or replaced. Only the metadata is not read again, as long
@@ -20,11 +20,13 @@ from ckpt.formats.source import Source
 from ckpt.storage.location import Location
 from ckpt.storage.store import Info
 
+_NEWEST = 32  # pruning looks at no step until the run has more than it keeps
+
 _in_use: ContextVar[Outlines | None] = ContextVar("outlines", default=None)
 
 
 class Outlines:
-    """The outline of each delta that has been opened as an ancestor. Threads may share it.
+    """The outline of each of a manager's steps, and of each delta that has been an ancestor. Threads may share it.
 
     An outline is a `Source` without what grows with the number of chunks: its entries, and the manifest's families.
     """
@@ -32,17 +34,31 @@ class Outlines:
     def __init__(self) -> None:
         self._sources: dict[Location, Source] = {}
         self._last: Source | None = None
+        self._used: set[Location] = set()
 
     def clear(self) -> None:
         self._sources = {}
         self._last = None
 
+    def drop_unused(self) -> None:
+        """Bounds the memory. The newest stay, and those that have been added or asked for since the last call."""
+        sources = self._sources.copy()
+        kept = self._used.union(list(sources)[-_NEWEST:])
+        self._used = set()
+        self._sources = {folder: outline for folder, outline in sources.items() if folder in kept}
+
+    def drop(self, folder: Location) -> None:
+        self._sources.pop(folder, None)
+
     def add(self, source: Source) -> None:
         manifest = source.manifest
         info = source.marker_infos.get(METADATA)
-        if manifest is None or manifest.delta is None or source.markers != [METADATA] or not (info and info.stamp):
+        if manifest is None or source.markers != [METADATA] or not (info and info.stamp):
             return
-        manifest = structs.replace(manifest, delta=structs.replace(manifest.delta, families=[]))
+        if manifest.delta is None and manifest.line is None:
+            return
+        delta = structs.replace(manifest.delta, families=[]) if manifest.delta else None
+        manifest = structs.replace(manifest, delta=delta)
         paths = source.catalog.paths
         # These are large, and the same all along a chain, so one copy will do.
         last = self._last
@@ -55,9 +71,11 @@ class Outlines:
         outline = replace(source, catalog=catalog, manifest=manifest, value_replicas={}, parents=[], listing=None)
         self._sources[source.folder] = outline
         self._last = outline
+        self._used.add(source.folder)
 
     def get(self, folder: Location, files: Mapping[str, Info]) -> Source | None:
-        """Returns the outline of the delta in a folder that has just been listed, unless its metadata has changed."""
+        """Returns the outline of the step in a folder that has just been listed, unless its metadata has changed."""
+        self._used.add(folder)
         outline = self._sources.get(folder)
         return outline if outline and outline.marker_infos[METADATA] == files.get(METADATA) else None
 
@@ -77,10 +95,17 @@ def using(outlines: Outlines | None) -> Iterator[None]:
 
 
 def remember(source: Source) -> None:
-    """Adds an ancestor to the outlines that are in use, if any are."""
+    """Adds a checkpoint to the outlines that are in use, if any are."""
     outlines = _in_use.get()
     if outlines:
         outlines.add(source)
+
+
+def forget(folder: Location) -> None:
+    """Has the next look read the metadata, and so find damage that no stamp shows."""
+    outlines = _in_use.get()
+    if outlines:
+        outlines.drop(folder)
 
 
 def recall(folder: Location, files: Mapping[str, Info]) -> Source | None:

@@ -136,16 +136,16 @@ def with_parent(source: Source, read: Read) -> Source:
 
 
 def from_outline(outline: Source, read_own: Callable[[], Source], read: Read) -> Source:
-    """Returns what `with_parent` does, but calls `read_own` for the delta's metadata only once an entry is needed."""
-    parent = _parent_of(outline, read)
+    """Returns what `with_parent` does, but calls `read_own` for the metadata only once an entry is needed."""
+    parents = [_parent_of(outline, read)] if outline.manifest and outline.manifest.delta else []
 
     def read_entries() -> Mapping[str, Entry]:
         source = read_own()
         if content_id(source) != content_id(outline):
             raise SourceChangedError(f"{source.folder} has been replaced while it was read. Run it again.")
-        return _whole_catalog(source, parent).entries
+        return (_whole_catalog(source, parents[0]) if parents else source.catalog).entries
 
-    return replace(outline, catalog=Catalog(_LazyEntries(read_entries), outline.catalog.paths), parents=[parent])
+    return replace(outline, catalog=Catalog(_LazyEntries(read_entries), outline.catalog.paths), parents=list(parents))
 
 
 class _LazyEntries(Mapping[str, Entry]):
@@ -259,6 +259,8 @@ def _link_in(folder: Location, files: Mapping[str, Info]) -> list[ParentLink]:
     if METADATA not in files or files[METADATA].is_folder:
         return []
     outline = recall(folder, files)
+    if outline and outline.manifest and outline.manifest.delta is None:
+        return []
     try:
         record = _delta_of(outline).parent if outline else parent_in(folder / METADATA, files[METADATA].size)
         return [ParentLink(parent_location(folder, record), record.id)] if record else []

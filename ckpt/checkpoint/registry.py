@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ckpt.checkpoint.folder import FolderListing
-from ckpt.checkpoint.outlines import recall
+from ckpt.checkpoint.outlines import recall, remember
 from ckpt.checkpoint.parents import from_outline, with_parent
 from ckpt.checkpoint.trainers import dlrm_v3, hugging_face, recsys_examples
 from ckpt.checkpoint.undo_log import UNDO_LOG, UndoLog
@@ -71,6 +71,8 @@ def read_folder(listing: FolderListing, allow: Globals, chosen: Format | None = 
     # These were listed before the metadata was read, so a save that began in between shows later.
     before = listing.all_files() if "/" in source.markers[0] else listing.files
     source.marker_infos = {name: before.get(name) for name in source.markers}
+    if source.manifest and source.manifest.line:
+        remember(source)
     return source
 
 
@@ -79,7 +81,7 @@ def _read(format: Format, folder: Location, allow: Globals) -> Source:
 
 
 def _recalled(listing: FolderListing, allow: Globals) -> Source | None:
-    """Returns a delta that this job's saves have opened before, without reading it again."""
+    """Returns a checkpoint that this job has saved or opened before, without reading it again."""
     folder = listing.location
     outline = recall(folder, listing.files)
     if outline is None:

@@ -87,7 +87,7 @@ class Runner:
         self.start(request.stopwatch)
         self.wait()
         request.stopwatch.begin("plan")
-        with self._idle_team() as team, self._in_chain(request):
+        with self._idle_team() as team, self._with_outlines():
             return run_save(request, self._hashes, self._plans, team)
 
     def async_save(self, request: SaveRequest) -> Future[Report]:
@@ -95,7 +95,7 @@ class Runner:
         self.start(request.stopwatch)
         self.wait()
         request.stopwatch.begin("plan")
-        with self._idle_team() as team, self._in_chain(request):
+        with self._idle_team() as team, self._with_outlines():
             plan = plan_save(request, self._hashes, self._plans, team)
             staged = stage_save(plan, self._staging)
         request.stopwatch.end_pause()
@@ -172,10 +172,9 @@ class Runner:
                 self._close_channel()
             release_pinned_memory()
 
-    def _in_chain(self, request: SaveRequest) -> AbstractContextManager[None]:
-        """Lets a save use what the earlier ones have read. A new chain starts afresh, which bounds the memory."""
-        if request.parent is None:
-            self.outlines.clear()
+    def _with_outlines(self) -> AbstractContextManager[None]:
+        """Lets a save use what the earlier ones have written and read."""
+        self.outlines.drop_unused()
         return using(self.outlines)
 
     def _close_channel(self) -> None:

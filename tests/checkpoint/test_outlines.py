@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import ckpt
+from ckpt.runs.steps.health import record_failure
 from ckpt.storage.local import LocalStore
+from ckpt.storage.location import locate
 
 
 @pytest.fixture
@@ -115,3 +117,27 @@ def test_a_delta_without_hashes_reads_the_rows_of_remembered_ancestors(tmp_path)
         checkpointer.save(tmp_path / "branch", {"weight": weight}, parent=tmp_path / "2")
     assert ckpt.inspect(tmp_path / "branch").parent
     assert torch.equal(loaded(tmp_path / "branch"), weight)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_manager_decodes_none_of_the_whole_steps_that_it_has_saved(tmp_path, opened, in_background):
+    weight = torch.zeros(512, 16)
+    with ckpt.CheckpointManager(tmp_path, max_to_keep=2) as manager:
+        save_steps(manager, weight, range(5), in_background)
+        assert not [path for path in opened if path.endswith(".metadata")]
+        assert manager.steps() == [3, 4]
+    assert torch.equal(loaded(tmp_path / "step-4"), weight)
+
+
+def fail_a_checksum(step):
+    record_failure(locate(step), "A checksum has failed.", {})
+
+
+@pytest.mark.parametrize("damage", [*(DAMAGE[name] for name in DAMAGE if name != "replaced"), fail_a_checksum])
+def test_a_remembered_step_that_is_damaged_pushes_out_no_other(tmp_path, damage):
+    weight = torch.zeros(512, 16)
+    with ckpt.CheckpointManager(tmp_path, max_to_keep=2) as manager:
+        save_steps(manager, weight, range(3))
+        damage(tmp_path / "step-2")
+        save_steps(manager, weight, [3])
+    assert (tmp_path / "step-1" / ".metadata").exists()

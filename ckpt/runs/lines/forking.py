@@ -6,6 +6,7 @@ from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+from ckpt.checkpoint.outlines import forget
 from ckpt.checkpoint.status import Committed, Incomplete, Unreadable
 from ckpt.core import background
 from ckpt.core.errors import CheckpointError, DamagedError, StorageError, some
@@ -185,6 +186,7 @@ class JobHistory:
         if parent.store.is_link(parent.path):
             # The delta would name the link's target, which no copy of the run has.
             return _Parent(why_none=f"{parent.name} is a link")
+        forget(parent)  # no delta may build on metadata that nobody has read back
         health = HealthCheck(self._allow).of(parent)
         if health.problem or not isinstance(health.status, Committed):
             return _Parent(why_none=f"{parent.name} cannot be a parent: {health.problem}")

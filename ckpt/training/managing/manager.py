@@ -26,7 +26,6 @@ from ckpt.runs.keeping.retention import Best, Retention
 from ckpt.runs.lines.forking import JobHistory, NextSave
 from ckpt.runs.resuming import StepSearch, complete_steps
 from ckpt.runs.steps.patterns import step_number, writable_pattern
-from ckpt.runs.steps.run import Run
 from ckpt.runs.sync.uploaders import Uploaders
 from ckpt.storage.location import PathLike, StorageOptions, locate
 from ckpt.training.costs import Stopwatch
@@ -313,9 +312,6 @@ class CheckpointManager:
             self._runner.run_with_team(partial(require_shared, self._root))
             self._is_root_shared = True
 
-    def _run(self) -> Run:
-        return Run(self._root, [self._pattern])
-
     def _prepare_save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> SaveRequest:
         """Finds a step's place in the run's history, and returns the request to save it. Every rank must call it."""
         stopwatch = self._start("prepare")
@@ -371,7 +367,16 @@ class CheckpointManager:
 
     def _prune(self, step: int, name: str) -> None:
         try:
-            prune_run(self._run(), self._retention, self._allow, own_only=True, protected=[name], checked=self._written)
+            history = self._job.look([self._root])  # which opens no step that it has seen before
+            prune_run(
+                history.runs[0],
+                self._retention,
+                self._allow,
+                own_only=True,
+                protected=[name],
+                checked=self._written,
+                abandoned=[step.name for step in history.abandoned()],
+            )
         except CheckpointError as error:
             warnings.warn(f"Step {step} is saved, but old steps are left: {error}", CheckpointWarning, stacklevel=1)
 

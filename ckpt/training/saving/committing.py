@@ -1,18 +1,24 @@
 """The last round of a save, in which rank 0 makes a checkpoint of what the ranks have written."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckpt.checkpoint.outlines import remember
+from ckpt.core.errors import CheckpointError
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.engine.ranks.packed import Packed, fingerprint
 from ckpt.engine.ranks.team import Team
 from ckpt.formats.codecs.unpickle import paused_gc
-from ckpt.formats.dcp.metadata import EncodedChunks, Item, encode_chunks, without_save_id
+from ckpt.formats.dcp.format import DCP
+from ckpt.formats.dcp.metadata import METADATA, EncodedChunks, Item, encode_chunks, without_save_id
 from ckpt.formats.dcp.output import WrittenPart, dcp_publication
-from ckpt.formats.manifest import non_finite_notes
+from ckpt.formats.manifest import Manifest, non_finite_notes
 from ckpt.formats.provenance import Provenance
+from ckpt.formats.source import Source
 from ckpt.runs.keeping.holds import hold_parent
+from ckpt.storage.location import Location
 from ckpt.training.capture.settings import Settings
 from ckpt.training.report import Report
 from ckpt.training.saving.cache import KeptChunks, PlanCache
@@ -69,6 +75,8 @@ def _publish(plan: SavePlan, by_rank: list[CommitReport]) -> Report:
         hold_parent(parent.checkpoint.location, plan.destination.location)
         parent.checkpoint.files.check_unchanged(side_files=False)
     plan.destination.commit(dcp_publication([part]))
+    if plan.line:
+        remember_step(plan.destination.folder, manifest, plan.cache)
     if plan.after_commit:
         plan.after_commit()
     notes = [*manifest.notes, *non_finite_notes(manifest.non_finite or ()), *(parent.notes if parent else ())]
@@ -100,6 +108,22 @@ def written_part(
         encoded = cache.chunks.encoded
     values = [item for written in by_rank for item in written.values]
     return WrittenPart("", encoded.with_save_id(save_id), values, manifest)
+
+
+def remember_step(folder: Location, manifest: Manifest, cache: PlanCache) -> None:
+    """Spares the manager decoding the step that has just been committed. It never raises, since that is saved."""
+    with suppress(CheckpointError):
+        step = Source(
+            DCP.name,
+            folder,
+            Catalog({}, cache.planner.deal.catalog.paths),
+            markers=[METADATA],
+            data_files={name: record.size for name, record in manifest.files.items() if record.size},
+            world_size=manifest.topology.world_size,
+            manifest=manifest,
+            marker_infos={METADATA: folder.children().get(METADATA)},
+        )
+        remember(step)
 
 
 def _encode(catalog: Catalog, by_rank: list[Packed[list[Item]]]) -> EncodedChunks:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ckpt.checkpoint.opened import Checkpoint
+from ckpt.checkpoint.outlines import forget
 from ckpt.checkpoint.parents import next_record
 from ckpt.commit.refusals import refuse_overlap_with
 from ckpt.core.notes import Note
@@ -59,6 +60,7 @@ class DeltaParent:
 
 def open_parent(location: Location, delta_location: Location, allow: Allow) -> DeltaParent:
     """Opens a parent, and refuses one that a delta at this place cannot have."""
+    forget(location)  # its entries are needed, and damage must show before the save begins
     checkpoint = Checkpoint(location, allow)
     checkpoint.files.check()
     refuse_overlap_with(checkpoint.files, delta_location)
