@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckpt.engine.ranks.rounds import of_rank0
 from ckpt.formats.dcp.metadata import EncodedChunks
 from ckpt.training.saving.dealing import Deal
-from ckpt.training.saving.deltas.grouping import Grouping
+from ckpt.training.saving.grouping import Grouping
 from ckpt.training.saving.planner import SavePlanner
 from ckpt.training.saving.replicas.copies import HeldPiece
 

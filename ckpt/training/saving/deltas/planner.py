@@ -24,9 +24,9 @@ from ckpt.engine.resources import Resources
 from ckpt.formats.codecs.unpickle import Allow, paused_gc
 from ckpt.storage.location import Location
 from ckpt.training.saving.cache import PlanCache
-from ckpt.training.saving.deltas.grouping import Grouping
 from ckpt.training.saving.deltas.row_hashes import HeldGroup
 from ckpt.training.saving.deltas.stored_whole import whole_notes
+from ckpt.training.saving.grouping import Grouping
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
-"""Which rank hashes which rows. Like a save's plan, that is worked out once for an unchanged model."""
+"""Which rank hashes which rows for a delta. Like a save's plan, that is worked out once for an unchanged model."""
 
 from ckpt.core.tensors.catalog import Catalog
 from ckpt.deltas.families import Group, families_of, is_alike
 from ckpt.engine.ranks.packed import Packed
-from ckpt.training.saving.deltas.row_hashes import HeldGroup
 from ckpt.training.saving.planner import SavePlanner
 
 
@@ -20,7 +19,7 @@ class Grouping:
         self._planner = planner
         self._comparable = _comparable_keys(planner.catalog, parent)
         self.families = families_of(planner.catalog, planner.holders_by_box(), parent)
-        self.held = [HeldGroup(*held) for family in self.families for held in zip(family.groups, family.ranks)]
+        self.held = [held for family in self.families for held in zip(family.groups, family.ranks)]
         self.by_rank: list[list[Group]] = [[] for _ in range(world_size)]
         for group, ranks in self.held:
             for rank in ranks:
