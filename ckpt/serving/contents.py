@@ -12,6 +12,8 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.catalog import Value
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import Overrides
+from ckpt.live.values import decode
+from ckpt.serving.extra_state import read_extra_state, saved_extra_states
 from ckpt.serving.layout import find_prefix, quantize_for_serving, served_layout, with_servable_tables
 from ckpt.state.compat.served_ids import is_only_for_training
 from ckpt.tables.keys import KeyPairs, top_names
@@ -38,7 +40,7 @@ class ModelContents:
     """
 
     tensors: Mapping[str, LazyTensor]
-    values: Mapping[str, Value]
+    values: Mapping[str, Any]
     bits: Mapping[str, int]
     notes: list[Note]
     unused: list[str]
@@ -87,8 +89,13 @@ def contents_for(
     missing = list(adapted.missing)
     unused = set(adapted.unused)
     values = {}
+    extra_states = saved_extra_states(checkpoint, dense)
     for key in dense:
         if key in layout.tensors:
+            continue
+        if key in extra_states:
+            unused.difference_update(leaf.key for leaf in extra_states[key].leaves)
+            values[key.removeprefix(prefix)] = read_extra_state(extra_states[key], dense[key], checkpoint, context)
             continue
         saved = index.saved_key(key)
         if saved is None:
@@ -97,7 +104,7 @@ def contents_for(
         unused.discard(saved)
         entry = catalog.entries[saved]
         if isinstance(entry, Value):
-            values[key.removeprefix(prefix)] = entry
+            values[key.removeprefix(prefix)] = decode(entry, checkpoint.allow)
         else:
             problems.append(f"{key!r} is a plain value here, and a tensor in the checkpoint")
 

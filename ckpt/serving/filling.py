@@ -25,7 +25,6 @@ from ckpt.live.devices import wait_for
 from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor
 from ckpt.live.transfers import devices_of, live_fill, resources_for
-from ckpt.live.values import decode
 from ckpt.serving.checks import FiniteTarget, require_finite
 from ckpt.serving.contents import ModelContents
 from ckpt.serving.served import ChangesToApply
@@ -70,10 +69,6 @@ class Filler:
         self._notes = list(contents.notes)
         self._finite_keys = {key + suffix for key in contents.bits for suffix in (QSCALE, QBIAS)}
         self._finite_keys.update(weights)
-
-    def values(self) -> dict[str, Any]:
-        """Returns the entries that are not tensors."""
-        return {key: decode(value, self._checkpoint.allow) for key, value in self._contents.values.items()}
 
     def fill(self, targets: Mapping[str, LiveTensor]) -> None:
         """Returns once the devices have the values."""

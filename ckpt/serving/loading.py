@@ -79,7 +79,7 @@ def load_model(
     # The dense part comes first, because sharding copies the feature processors.
     filler = Filler(checkpoint, contents, resources, weights=weights_of(model))
     filler.fill(dense_targets(dense))
-    model.load_state_dict({**dense, **filler.values()})
+    model.load_state_dict({**dense, **contents.values})
 
     modules = {}
     targets = {}

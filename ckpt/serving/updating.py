@@ -92,12 +92,11 @@ def update_model(
         changes = served.changes_to(checkpoint, contents)
         filler = Filler(checkpoint, contents, resources, weights=weights_of(dense_part), changes=changes)
         stopwatch.begin("read")
-        values = filler.values()
         filler.fill(staged)
         held = HeldSave.of(checkpoint, contents)
         notes = filler.finish()
         patches = [patch for tensor in staged.values() for patch in tensor.take_patches()]
-        switch = Switch(model, served, dense=dense, values=values, patches=patches, held=held)
+        switch = Switch(model, served, dense=dense, values=contents.values, patches=patches, held=held)
 
         stopwatch.begin("lock")
         with nullcontext() if lock is None else lock:

@@ -160,3 +160,18 @@ def test_only_the_changed_rows_of_a_whole_checkpoint_are_held(tmp_path):
     assert peak < 4 * MiB
     for key, value in serve(tmp_path / "1", rows).sparse.state_dict().items():
         assert torch.equal(served.sparse.state_dict()[key], value)
+
+
+@KINDS
+@pytest.mark.parametrize("later", [{"shift": 2, "seen": [torch.ones(2), (3, "a")], 7: {}}, {}, [1, {"a": 2}]])
+def test_extra_state_may_be_a_container(tmp_path, kind, later):
+    model = Model("cpu")
+    model.shift = {"shift": 1}
+    ckpt.save(tmp_path / "0", {"model": model})
+    model.shift = later
+    ckpt.save(tmp_path / "1", {"model": model}, parent=tmp_path / "0" if kind == "delta" else None)
+    served = serve(tmp_path / "0")
+    assert served.shift == {"shift": 1}
+    report = update_model(served, tmp_path / "1")
+    assert repr(served.shift) == repr(later)
+    assert report.bytes > 0 and report.phases["switch"] == report.pause_seconds

@@ -57,8 +57,13 @@ class SavedNode:
         own_names: set[str] = set()
         if not self.key:
             own_names = top_names({leaf.key: leaf.path for leaf in leaves}, {name: (name,) for name in live_names})
-        plain_names = {unwrapped(name, own_names) for name in live_names}
-        starts = [_start(leaf.path, live_names, plain_names, own_names) for leaf in leaves]
+        starts = [_same_start(leaf.path, live_names) for leaf in leaves]
+        if live_names and None in starts:
+            plain_names = {unwrapped(name, own_names) for name in live_names}
+            starts = [
+                _start(leaf.path, live_names, plain_names, own_names) if start is None else start
+                for leaf, start in zip(leaves, starts)
+            ]
         names = _live_names_of([start for start in starts if start is not None], live_names, own_names)
         children: dict[tuple[bool, str], SavedChild] = {}
         for leaf, start in zip(leaves, starts):
@@ -67,7 +72,7 @@ class SavedNode:
             rest = leaf.path[1:]
             if start is not None and name is not None and (start != str(step) or start != name):
                 step = name
-                rest = _after(leaf.path, start.count(".") + 1)
+                rest = path_after(leaf.path, start.count(".") + 1)
             if name in whole_names and rest and rest != leaf.path[-len(rest) :]:
                 name = None
                 step = leaf.path[0]
@@ -80,14 +85,17 @@ class SavedNode:
         return list(children.values())
 
 
+def _same_start(path: KeyPath, live_names: Collection[str]) -> str | None:
+    """Returns the first step of a path if that is its live name, as it is unless the sides are nested differently."""
+    first = str(path[0])
+    return first if first in live_names and (len(path) == 1 or key_of(path) not in live_names) else None
+
+
 def _start(
     path: KeyPath, live_names: Collection[str], plain_names: Collection[str], own_names: Collection[str]
 ) -> str | None:
     """Returns the leading segments of a path that may be one of the live names, or None. An exact match comes first."""
-    first = str(path[0])
-    if first in live_names and (len(path) == 1 or key_of(path) not in live_names):
-        return first
-    segments = key_of(path).split(".") if live_names else []
+    segments = key_of(path).split(".")
     starts = [".".join(segments[:count]) for count in range(len(segments), 0, -1)]
     exact = (start for start in starts if start in live_names)
     proposed = (start for start in starts if unwrapped(start, own_names) in plain_names)
@@ -103,7 +111,7 @@ def _live_names_of(starts: Collection[str], live_names: Collection[str], own_nam
     return {start: name for name, start in by_name.items() if start is not None}
 
 
-def _after(path: KeyPath, segments: int) -> KeyPath:
+def path_after(path: KeyPath, segments: int) -> KeyPath:
     """Returns the rest of a path, after this many dotted segments."""
     for index, step in enumerate(path):
         own = str(step).count(".") + 1
