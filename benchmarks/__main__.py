@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "ranks": scale.ranks,
     "size": scale.size,
     "shapes": scale.shapes,
+    "small": scale.small,
     "startup": scale.startup,
     "prune": runs.prune,
     "sync": runs.sync,

@@ -111,6 +111,15 @@ def shapes(bench: Bench) -> None:
     bench.target("median, times the copy's time", statistics.median(ratios), at_most=1.1)
 
 
+def small(bench: Bench) -> None:
+    """A load of 3,000 small parameters with Adam, which are 12,000 tensors. Times are the call's, on all threads."""
+    seconds = json.loads(run(script("small_job", bench.folder / "small", bench.repeats)).output.splitlines()[-1])
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, median in medians.items():
+        bench.note(f"{name}, CPU seconds", median)
+    bench.target("times stock's CPU time", medians["ckpt.load"] / medians["dcp.load"], at_most=0.5)
+
+
 def startup(bench: Bench) -> None:
     """What resharding first saves a column-wise job of 2 ranks that loads with stock DCP. Times are the call's."""
     run(ckpt("reshard", two_gib(bench), bench.folder / "columns", *TO_COLUMNS))

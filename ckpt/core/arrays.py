@@ -28,6 +28,7 @@ def dtype_named(name: str) -> DType:
     return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
 
 
+@functools.cache  # numpy works a dtype's name out each time
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 

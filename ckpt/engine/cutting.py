@@ -132,6 +132,9 @@ def _empty_steps(key: str, tensor: LazyTensor, shards: Sequence[Shard], filled: 
 
 def _plain_steps(key: str, tensor: LazyTensor, shards: list[Shard], max_bytes: int) -> Iterator[Step]:
     """Yields a step for each row band, or for several consecutive ones if they are small."""
+    if len(shards) == 1 and tensor.nbytes <= min(max_bytes, _SMALL_STEP):  # a dense model has thousands of these
+        yield Step([StepPiece(key, tensor, *shards[0])])
+        return
     for group in _column_groups(tensor, shards):
         pending: list[StepPiece] = []
         pending_bytes = 0

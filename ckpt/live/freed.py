@@ -40,6 +40,8 @@ def is_freed(tensor: torch.Tensor) -> bool:
     """Returns whether a dense tensor's storage ends before its last element does."""
     if tensor.is_meta or not tensor.numel():
         return False
+    if tensor.is_contiguous():
+        return tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.element_size() + tensor.nbytes
     last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.untyped_storage().nbytes() < (last + 1) * tensor.element_size()
 

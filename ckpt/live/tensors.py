@@ -1,5 +1,6 @@
 """Live torch tensors as sources and targets of the engine."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ from ckpt.live.tables import LocalShard
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
     """Returns numpy's equal of a torch dtype."""
     name = str(dtype).removeprefix("torch.")
@@ -29,6 +31,7 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
     return dtype_named(name)
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     """Returns torch's equal of a numpy dtype."""
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
@@ -111,7 +114,11 @@ class LiveTensor(LazyTensor):
     def __init__(self, dtype: torch.dtype, shape: Shape, local: Sequence[LocalShard]) -> None:
         super().__init__(numpy_dtype(dtype), shape)
         self.local = list(local)
-        self._arrays = [as_numpy(tensor) if _is_plain_memory(tensor) else None for _, tensor in local]
+
+    @functools.cached_property
+    def _arrays(self) -> list[Array | None]:
+        """The memory of each shard that numpy can reach. A load only looks at most of an optimizer's tensors."""
+        return [as_numpy(tensor) if _is_plain_memory(tensor) else None for _, tensor in self.local]
 
     @staticmethod
     def of(key: str, value: torch.Tensor, local_shapes: LocalShapes | None = None) -> "LiveTensor":

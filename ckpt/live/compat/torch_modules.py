@@ -14,7 +14,14 @@ from ckpt.live.framework import framework
 from ckpt.tables.keys import unwrapped
 
 EXTRA_STATE = "_extra_state"  # the last step of the key under which `get_extra_state()` is saved
-_PRIVATE = ("_modules", "_parameters", "_buffers", "_load_from_state_dict", "_load_state_dict_pre_hooks")
+_PRIVATE = (
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "_load_from_state_dict",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 # The hooks of these packages only fill in or convert entries, whose keys and shapes can still be checked beforehand.
 _PREDICTABLE = (
@@ -70,7 +77,7 @@ def prefixes_with_load_hooks(model: nn.Module) -> list[str]:
     return prefixes
 
 
-def _without_stray_shards(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def _without_stray_shards(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out the ShardedTensors that no hook unwraps, such as ITEP's. They are filled, and torch fails on them."""
     hooked = []
     for prefix, module in walk(model):
@@ -94,5 +101,40 @@ def _is_predictable(hook: Any) -> bool:
 def load_module(model: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Loads a state dict that lacks the sharded tables, and returns the missing and the unexpected keys."""
     with framework().loading(model) as loader:
-        result = loader.load_state_dict(_without_stray_shards(model, state), strict=False)
-    return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
+        filled = _filled_in_place(loader, state)
+        rest = _without_stray_shards(model, state)
+        for name in filled:
+            del rest[name]
+        result = loader.load_state_dict(rest, strict=False)
+    torch.autograd.graph.increment_version(list(filled.values()))  # as torch's copy would have
+    missing = [name for name in getattr(result, "missing_keys", ()) if name not in filled]
+    return missing, list(getattr(result, "unexpected_keys", ()))
+
+
+def _filled_in_place(model: nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Returns the tensors that torch would only copy onto themselves, by name. None are, if a hook could miss them.
+
+    For each child of a module, torch goes through all of that module's keys. That takes seconds in a wide model.
+    """
+    if getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        return {}
+    filled = {}
+    for prefix, module in walk(model):
+        if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+            return {}
+        method = module._load_from_state_dict
+        if getattr(method, "__func__", None) is nn.Module._load_from_state_dict:
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and _is_same_memory(tensor, state.get(prefix + name)):
+                    filled[prefix + name] = tensor
+        elif module._modules or not _is_predictable(method):  # a batch norm looks only at its own keys
+            return {}
+    return filled
+
+
+def _is_same_memory(own: torch.Tensor, given: object) -> bool:
+    if type(own) not in (torch.Tensor, nn.Parameter) or type(given) is not torch.Tensor or own.is_inference():
+        return False
+    if (own.device, own.dtype, own.layout, given.layout) != (given.device, given.dtype, torch.strided, torch.strided):
+        return False
+    return (own.data_ptr(), own.shape, own.stride()) == (given.data_ptr(), given.shape, given.stride())

@@ -35,13 +35,14 @@ class _Fills(NamedTuple):
     others: list[Fill]
 
     @staticmethod
-    def of(fills: Iterable[Fill], saved_keys: Mapping[int, str]) -> _Fills:
+    def of(fills: Iterable[Fill], saved_keys: Mapping[int, str], *, is_alone: bool) -> _Fills:
         result = _Fills({}, [])
         for fill in (part for whole in fills for part in traced(whole)):
             source = fill.source.source if isinstance(fill.source, WholeRows) else fill.source
             # A target's own key would not do: `state.0` is another parameter's on each pipeline stage.
             key = saved_keys.get(id(source))
-            if key is None or isinstance(source, ArrayTensor):
+            has_nothing_to_share = is_alone and list(fill.boxes) == [Box.whole(fill.source.shape)]
+            if key is None or isinstance(source, ArrayTensor) or has_nothing_to_share:
                 result.others.append(fill)
             else:
                 result.saved.setdefault(content_of(key, fill.source), []).append(fill)
@@ -97,7 +98,8 @@ def plan_fills(
 
     def trace() -> None:
         targets.settle()
-        passes.extend(_Fills.of(fills, saved_keys) for fills in (targets.fills(), targets.comparisons()))
+        for wanted in (targets.fills(), targets.comparisons()):
+            passes.append(_Fills.of(wanted, saved_keys, is_alone=team.size == 1))
 
     def report() -> list[Needs]:
         return [fills.needs(resources) for fills in passes]

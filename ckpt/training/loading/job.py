@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ckpt.checkpoint.opened import Checkpoint
 from ckpt.checkpoint.together import open_together
 from ckpt.core.errors import CheckpointError, CheckpointWarning
+from ckpt.core.garbage import without_full_collections
 from ckpt.core.notes import INEXACT, Note
 from ckpt.engine.ranks.team import Team
 from ckpt.engine.resources import Resources
@@ -29,6 +30,7 @@ _NOTHING_SAVED = "the checkpoint has nothing for it, so it is left as it is"
 _PARTLY_OVERWRITTEN = "The state is partly overwritten: load another checkpoint."
 
 
+@without_full_collections()
 def run_load(request: LoadRequest, team: Team) -> Report:
     """Restores a state. Every rank must call it, and a failure on one is raised on all."""
     # The ranks agree on the checkpoint before any `state_dict()`, which may itself be collective.
