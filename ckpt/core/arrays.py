@@ -28,9 +28,14 @@ def dtype_named(name: str) -> DType:
     return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
 
 
-@functools.cache  # numpy works a dtype's name out each time
+@functools.cache
+def name_of(dtype: DType) -> str:
+    """Returns `dtype.name`, which numpy works out anew each time."""
+    return dtype.name
+
+
 def is_float(dtype: DType) -> bool:
-    return "float" in dtype.name
+    return "float" in name_of(dtype)
 
 
 def is_finite(array: Array) -> bool:

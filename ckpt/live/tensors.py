@@ -15,7 +15,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.live.compat.dtensors import local_tensor, wrapped_shards
 from ckpt.live.devices import Device, device_of
-from ckpt.live.freed import require_memory
+from ckpt.live.freed import freed_error, is_freed
 from ckpt.live.shards import LocalShapes, is_sharded, local_shards
 from ckpt.live.tables import LocalShard
 
@@ -25,10 +25,14 @@ _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
     """Returns numpy's equal of a torch dtype."""
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPE_NAMES:
+    if not _is_supported(dtype):
         raise UsageError(f"Tensors of {dtype} are not supported. Convert them to an ordinary dtype.")
-    return dtype_named(name)
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+@functools.cache
+def _is_supported(dtype: torch.dtype) -> bool:
+    return str(dtype).removeprefix("torch.") in DTYPE_NAMES
 
 
 @functools.cache
@@ -94,7 +98,7 @@ def _problem(tensor: torch.Tensor) -> str | None:
         return f"is a {type(tensor).__name__}, a tensor that wraps others. Keep the tensors inside it."
     if tensor.is_meta and tensor.numel() > 0:
         return "is on the meta device, and has no values. Move it to a real device first, as with .to_empty()."
-    if str(tensor.dtype).removeprefix("torch.") not in DTYPE_NAMES:
+    if not _is_supported(tensor.dtype):
         return f"is of {tensor.dtype}, which is not supported. Keep its .view(torch.uint8)."
     return None
 
@@ -103,7 +107,8 @@ def _check(key: str, tensor: torch.Tensor) -> None:
     problem = _problem(tensor)
     if problem:
         raise UsageError(f"{key!r} {problem}")
-    require_memory(key, tensor)
+    if is_freed(tensor):
+        raise freed_error(repr(key))
 
 
 class LiveTensor(LazyTensor):
@@ -129,6 +134,10 @@ class LiveTensor(LazyTensor):
             value: A tensor, a ShardedTensor or a DTensor.
             local_shapes: Each rank's `local_shape(value)`. All ranks need them if any has an `irregular_shape`.
         """
+        if type(value) is torch.Tensor:  # most are, and need none of the questions about sharding
+            _check(key, value)
+            shard = LocalShard.at((0,) * value.dim(), value)
+            return LiveTensor(value.dtype, shard.box.sizes, [shard])
         # These come first, because such tensors may not even have a shape or views.
         if not is_sharded(value):
             _check(key, value)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ckpt.core.arrays import dtype_named
+from ckpt.core.arrays import Array, dtype_named, name_of
 from ckpt.core.boxes import Box, Shape, Shard
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
@@ -40,7 +41,7 @@ class Held(NamedTuple):
     def of(leaf: TensorLeaf) -> Held:
         tensor = leaf.tensor
         boxes = tuple(dict.fromkeys(tensor.boxes))
-        return Held(leaf.path, tensor.dtype.name, tensor.shape, boxes, leaf.is_sharded, mesh_start(leaf.value))
+        return Held(leaf.path, name_of(tensor.dtype), tensor.shape, boxes, leaf.is_sharded, mesh_start(leaf.value))
 
 
 @dataclass
@@ -133,9 +134,15 @@ def placeholder(key: str, held: Held, shards: Sequence[Shard]) -> Entry:
     return _Placeholder(held, shards)
 
 
+@functools.lru_cache(maxsize=1024)
+def _zeros(shape: Shape, dtype: str) -> Array:
+    """Returns an array that takes no memory and cannot be written, so that all of one shape can share it."""
+    return ArrayTensor.full(shape, 0, dtype_named(dtype)).array
+
+
 class _Placeholder(ArrayTensor):
     def __init__(self, held: Held, shards: Sequence[Shard]) -> None:
-        super().__init__(ArrayTensor.full(held.shape, 0, dtype_named(held.dtype)).array)
+        super().__init__(_zeros(held.shape, held.dtype))
         self._shards = shards
 
     @property

@@ -6,7 +6,7 @@ back through its owner's `load_state_dict`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,7 +84,7 @@ class Restorer:
         if saved is None:
             self._findings.mark_missing(node)
             return node.value
-        return self.rebuild(node, saved, replace(place, is_flexible=True))
+        return self.rebuild(node, saved, place if place.is_flexible else replace(place, is_flexible=True))
 
     def _update_container(self, node: Branch, saved: SavedNode | None) -> Any:
         """Returns a container of the caller's own, which keeps its keys and gets the saved values. A list may grow."""
@@ -136,7 +136,7 @@ class Restorer:
         key = saved.own_leaf
         if key is not None and key in self._saved_state.catalog.entries:
             or_any = place.or_any or (node is not None and place.ranks is None)
-            entry = self._take(key, replace(place, or_any=or_any))
+            entry = self._take(key, place.ranks, or_any)
             if entry is None:
                 return ABSENT
             if isinstance(entry, Value):
@@ -146,9 +146,9 @@ class Restorer:
             self._findings.problems.append(f"{node.key!r} is a tensor here, and a container in the checkpoint")
         return self._rebuild_container(node if isinstance(node, Branch) else None, saved, place)
 
-    def _take(self, key: str, place: Place) -> Entry | None:
+    def _take(self, key: str, ranks: Sequence[int] | None, or_any: bool) -> Entry | None:
         """Returns this rank's value of a saved entry, or None if it had none or a conversion has used it up."""
-        stored = self._saved_state.stored_key(key, place.ranks, place.or_any)
+        stored = self._saved_state.stored_key(key, ranks, or_any)
         entry = self._fitted.unused_entry(key)
         if stored is None or entry is None:
             return None
@@ -163,7 +163,7 @@ class Restorer:
 
     def _rebuild_container(self, node: Branch | None, saved: SavedNode, place: Place) -> Any:
         live = node.children if node else {}
-        inner = replace(place, is_top=False)
+        inner = replace(place, is_top=False) if place.is_top else place
         # Our own saves keep their nesting: "loss.mean" is no entry of "loss", although a flat file would say so.
         whole_names = {name for name, child in live.items() if self._saved_state.records_empty_dicts and _is_end(child)}
         children = saved.children(live, whole_names)

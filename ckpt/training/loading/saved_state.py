@@ -42,7 +42,10 @@ class SavedNode:
     @property
     def own_leaf(self) -> str | None:
         """The key of the leaf that stands here, if this is no container."""
-        return next((leaf.key for leaf in self.leaves if not leaf.path), None)
+        for path, key in self.leaves:
+            if not path:
+                return key
+        return None
 
     def children(self, live_names: Collection[str] = (), whole_names: Collection[str] = ()) -> list[SavedChild]:
         """Returns the children in their saved order, each paired with the live child of the same name.
@@ -53,6 +56,9 @@ class SavedNode:
             live_names: those of the live children.
             whole_names: those among them for which no saved name is cut in two.
         """
+        direct = self._direct_children(live_names)
+        if direct is not None:
+            return direct
         leaves = [leaf for leaf in self.leaves if leaf.path]
         own_names: set[str] = set()
         if not self.key:
@@ -83,6 +89,16 @@ class SavedNode:
                 children[identity] = SavedChild(step, name, SavedNode(key))
             children[identity].node.leaves.append(SavedLeaf(rest, leaf.key))
         return list(children.values())
+
+    def _direct_children(self, live_names: Collection[str]) -> list[SavedChild] | None:
+        """Returns the children if all are leaves whose pairing is obvious, as in each parameter's optimizer state."""
+        children = []
+        for path, key in self.leaves:
+            if len(path) != 1 or (live_names and str(path[0]) not in live_names):
+                return None
+            name = str(path[0]) if live_names else None
+            children.append(SavedChild(path[0], name, SavedNode(key, [SavedLeaf((), key)])))
+        return children
 
 
 def _same_start(path: KeyPath, live_names: Collection[str]) -> str | None:

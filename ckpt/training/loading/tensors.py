@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from ckpt.core.arrays import DType, is_float
+from ckpt.core.boxes import Box
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
 from ckpt.core.text import MiB
 from ckpt.live.shards import is_sharded
+from ckpt.live.tables import LocalShard
 from ckpt.live.tensors import LiveTensor, as_torch, numpy_dtype, torch_dtype
 from ckpt.training.capture.nodes import TensorLeaf
 from ckpt.training.capture.optimizers import LiveParameter
@@ -87,8 +89,11 @@ class TensorRestorer:
             tensor = _new_state(key, source, parameter)
         else:
             tensor = torch.empty(source.shape, dtype=dtype, device=like.value.device if like else "cpu")
-        local_shapes = parameter.local_shapes if parameter and source.shape == parameter.shape else None
-        self.targets.add(key, source, LiveTensor.of(key, tensor, local_shapes))
+        if is_sharded(tensor):
+            target = LiveTensor.of(key, tensor, parameter.local_shapes if parameter else None)
+        else:  # it is new, so there is nothing to check
+            target = LiveTensor(dtype, source.shape, [LocalShard(Box.whole(source.shape), tensor.detach())])
+        self.targets.add(key, source, target)
         if like and like.value.requires_grad and tensor.is_floating_point():
             tensor.requires_grad_()
         return tensor
