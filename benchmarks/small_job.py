@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,10 @@ def trained() -> dict[str, Any]:
 def main(folder: Path, times: int) -> None:
     state = trained()
     ckpt.save(folder, state, overwrite=True)
-    loads = {"ckpt.load": lambda: ckpt.load(folder, state), "dcp.load": lambda: dcp.load(state, checkpoint_id=folder)}
+    loads: dict[str, Callable[[], object]] = {
+        "ckpt.load": lambda: ckpt.load(folder, state),
+        "dcp.load": lambda: dcp.load(state, checkpoint_id=folder),
+    }
     seconds: dict[str, list[float]] = {name: [] for name in loads}
     for _ in range(times):
         for name, load in loads.items():
