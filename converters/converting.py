@@ -75,36 +75,34 @@ def convert(
 ) -> Result:
     """Writes a checkpoint in another format, edited on the way.
 
-    DCP keeps the source's ranks and folders. The other formats are for one process. Every edit names keys and tables
-    as the source does, since renaming comes last. The order is `include` and `exclude`, `remap`, `resize`, `set`,
-    `quantize`, `dtype`, `rename`. An edit of a table takes along its optimizer state and the keys that are tied to it.
+    DCP keeps the source's ranks and folders. The other formats are for one process. The edits run in this order:
+    `include` and `exclude`, `remap`, `resize`, `set`, `quantize`, `dtype`, `rename`. So all use the source's names. An
+    edit of a table also applies to its optimizer state and its tied keys.
 
     Args:
         src: The checkpoint, in any format.
         dst: The file or folder to write.
         to: "dcp", "safetensors" or "torch". By default the suffix of `dst` decides, and a folder gets the layout of
             the trainer that wrote `src`.
-        parent: Another checkpoint, in any format and sharding. The result is then a delta, which holds only the rows
-            that differ from it.
+        parent: Another checkpoint. The result is then a delta, which holds only the rows that differ from it.
         include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
-        exclude: Keys to leave out, named likewise. A parameter takes its optimizer state along.
-        rename: `OLD=NEW` strings or a mapping. Each replaces whole dot-separated segments, in turn.
+        exclude: Keys to leave out, named as for `include`. A parameter's optimizer state is left out with it.
+        rename: `OLD=NEW`. Each replaces whole dot-separated segments, in turn.
         dtype: A floating-point dtype or its name, for the weights. Optimizer state keeps its own.
-        quantize: `[TABLE=]int8` or `[TABLE=]int4` strings, or a mapping.
-        resize: `TABLE=ROWS` strings, or a mapping.
-        remap: `TABLE=FILE` strings, or a mapping. FILE is a `.npy` of integers: new row i is old row `map[i]`, or a
-            fresh one where that is -1.
-        set: `TABLE=SOURCE` strings, or a mapping. The table takes its rows from a `.npy` file, from Parquet (a file or
-            a folder of parts), or from the same table of another checkpoint, with its optimizer state.
-        id_column: Where the Parquet of `set` has its ids: `[TABLE=]NAME` strings, or a mapping. NAME is a column,
-            "@index" for pandas' index, or "@order" for rows in the table's order.
+        quantize: `[TABLE=]int8` or `[TABLE=]int4`.
+        resize: `TABLE=ROWS`.
+        remap: `TABLE=FILE`, with a `.npy` of integers. New row i is old row `map[i]`, or a fresh one where that is -1.
+        set: `TABLE=SOURCE`. The table takes its rows from `.npy`, from Parquet, or with optimizer state from the same
+            table of another checkpoint.
+        id_column: `[TABLE=]NAME`, where the Parquet of `set` has its ids: a column, "@index" for pandas' index, or
+            "@order" for rows in the table's order.
         seed: Decides the values of the rows that `resize` and `remap` add.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.
         drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.
-        max_shard_size: Writes a folder of safetensors files of at most this size, in bytes or as text such as "5GB".
+        max_shard_size: Writes a folder of safetensors files of at most this size, such as "5GB".
         overwrite: Whether a checkpoint at `dst` may be replaced.
         dry_run: Whether to only work out and check the job, and write nothing.
         resume: Whether to continue the same job where it was interrupted.

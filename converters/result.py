@@ -14,7 +14,7 @@ class TableChange:
 
     Attributes:
         bytes: its size with its optimizer state.
-        max_error, rms_error: absolute, of a table that this job has quantized.
+        max_error, rms_error: the absolute errors, if this job has quantized it.
     """
 
     table: str
@@ -31,8 +31,8 @@ class Result:
     """What `reshard` or `convert` has written, or in a dry run would write.
 
     Attributes:
-        bytes_per_rank: the weights and optimizer state that the job of a reshard will hold on each device.
-        linked_bytes: with `link`, how much of `bytes` lies in files that were reused, and not written.
+        bytes_per_rank: after `reshard`, the weights and optimizer state on each device of the new job.
+        linked_bytes: with `link`, how much of `bytes` was reused.
     """
 
     source: str

@@ -29,23 +29,42 @@ _SECTIONS = {
     "Errors": "ckpt.CheckpointError ckpt.CheckpointWarning",
 }
 _WITH_METHODS = ("Checkpointer", "CheckpointManager", "EmbeddingStateDictBase")
-_COMMON = ("memory", "workers", "progress", "allow", "storage_options")  # they are described once, as `verify` does
+_NO_BREAK = "\0"
 _INTRODUCTION = """\
 # The Python API
 
 The names on this page are the public ones, and a program that uses them keeps working in later releases. Anything else in `ckpt` and
-`converters` may change. The offline calls need no torch. This page is made from the docstrings, which `help()` shows too.
+`converters` may change. The offline calls need no torch. This page is made from the docstrings; `help()` shows the types too.
 
-| Type | Stands for |
-|---|---|
-| `PathLike` | A path or a [URL](stores.md), as `str` or `os.PathLike` |
-| `Overrides`, `Renames`, `TablePaths` | What a repeatable flag takes: a list of texts such as `"user=int4"`, or a dict such as `{"user": "int4"}` |
-| `Allow` | An iterable of classes or dotted names |
-| `StorageOptions` | A dict, or None |
-| `Progress` | A function of two integers |
+A path is a `str`, an `os.PathLike` or a [URL](stores.md). Where a command's flag can be repeated, the call takes a list of texts such as
+`["user=int4"]`, or a dict such as `{"user": "int4"}`.
 
-Many calls take these arguments:
+An argument is explained where it first appears. Many calls take these:
 """  # noqa: E501
+_RESULTS = """\
+The calls return these. Read their fields, and do not import or build the classes. Only the fields that need explaining are listed here.
+Print a result, or run its command with `--json`, to see the others, which are public too.\
+"""  # noqa: E501
+# Each docstring explains these for `help()`. The page does so once.
+_COMMON = {
+    "overwrite": "Whether to replace what is at the destination.",
+    "dry_run": "Whether to only check and report, and change nothing.",
+    "resume": "Whether to continue the same job where it was interrupted.",
+    "engine": '"threads", or "torchrun" to share the work among that launcher\'s ranks.',
+    "memory": 'Each process\'s budget for buffers, in bytes or as "512MiB".',
+    "workers": "Each process's number of threads.",
+    "progress": "Called with the bytes done and the bytes in all.",
+    "allow": "Classes, or their dotted names, that pickles may use beyond the built-in list.",
+    "storage_options": "A dict for fsspec, if a path is a URL.",
+    "include": "The only keys to take: each a key, its leading segments, a glob or a table's name.",
+    "pattern": 'The steps\' names, as "model.ckpt-{step}". None means `step-N`, or else the names of known trainers.',
+    "keep_every": "Each step that is a multiple of this is kept too.",
+    "keep_best": '"max:METRIC" or "min:METRIC". The step with that value is kept too.',
+    "source_blocks": '`[TABLE=]WIDTHS`, for column blocks that are not recorded: "8+24", or a count of equal blocks.',
+    "input_hash_size": "`[TABLE=]N`, for a managed-collision table that does not record it.",
+    "drop_overflow": "Whether a managed-collision table may lose the ids that do not fit their new shard.",
+    "collective": "False to work on this rank alone, although a process group exists.",
+}
 
 
 class _Docstring(NamedTuple):
@@ -66,54 +85,31 @@ class _Docstring(NamedTuple):
         return _Docstring(text.strip(), meanings)
 
 
-def _definition(item: Any) -> Any:
-    """Returns its syntax tree. That has the types as they are written, with their short names."""
-    return ast.parse(textwrap.dedent(inspect.getsource(item))).body[0]
-
-
 def _signature(name: str, item: Any) -> str:
-    if dataclasses.is_dataclass(item):
-        arguments = list(_fields_as_arguments(item))
-        returns = ""
-    else:
-        function = _definition(item.__init__ if inspect.isclass(item) else item)
-        arguments = list(_arguments(function.args, inspect.signature(item)))
-        returns = "" if inspect.isclass(item) else f" -> {ast.unparse(function.returns)}"
-    unbroken = [argument.replace(" ", "\0") for argument in arguments]
-    lines = textwrap.wrap(
-        f"{name}({', '.join(unbroken)}){returns}", 110, subsequent_indent="    ", break_long_words=False
-    )
-    return "\n".join(lines).replace("\0", " ")
+    """Returns it with the type of the result as that is written in the source, and without those of the arguments."""
+    arguments = list(_arguments(inspect.signature(item)))
+    returns = ""
+    if inspect.isfunction(item):
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(item))).body[0]
+        returns = f" -> {ast.unparse(definition.returns)}"
+    line = f"{name}({', '.join(arguments)}){returns.replace(' ', _NO_BREAK)}"
+    lines = textwrap.wrap(line, 110, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(lines).replace(_NO_BREAK, " ")
 
 
-def _arguments(arguments: ast.arguments, signature: inspect.Signature) -> Iterator[str]:
-    for argument in [*arguments.args, *arguments.kwonlyargs]:
-        if argument in arguments.kwonlyargs[:1]:
+def _arguments(signature: inspect.Signature) -> Iterator[str]:
+    parameters = [parameter for parameter in signature.parameters.values() if parameter.name != "self"]
+    keywords = [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    for parameter in parameters:
+        if parameter in keywords[:1]:
             yield "*"
-        if argument.annotation:
-            yield f"{argument.arg}: {ast.unparse(argument.annotation)}{_default(signature.parameters[argument.arg])}"
-
-
-def _fields_as_arguments(item: Any) -> Iterator[str]:
-    parameters = inspect.signature(item).parameters
-    keywords = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
-    for name, annotation in _fields(item).items():
-        if name in keywords[:1]:
-            yield "*"
-        yield f"{name}: {annotation}{_default(parameters[name])}"
+        yield parameter.name + _default(parameter)
 
 
 def _default(parameter: inspect.Parameter) -> str:
     if parameter.default is parameter.empty:
         return ""
-    return " = lambda: None" if inspect.isfunction(parameter.default) else f" = {parameter.default!r}"
-
-
-def _fields(item: Any) -> dict[str, str]:
-    """Returns the type of each field of a record."""
-    fields = [node for node in _definition(item).body if isinstance(node, ast.AnnAssign)]
-    types = {ast.unparse(field.target): ast.unparse(field.annotation) for field in fields}
-    return {name: annotation for name, annotation in types.items() if not name.startswith("_")}
+    return "=..." if inspect.isfunction(parameter.default) else f"={parameter.default!r}"
 
 
 def _properties(item: Any) -> dict[str, Any]:
@@ -127,17 +123,20 @@ def _meanings(meanings: dict[str, str]) -> str:
     return "\n".join(f"- {', '.join(names)}: {meaning}" for meaning, names in names_by_meaning.items())
 
 
-def _entry(name: str, item: Any, heading: str = "###") -> Iterator[str]:
+def _entry(name: str, item: Any, said: set[tuple[str, str]], heading: str = "###") -> Iterator[str]:
+    """Leaves out the arguments that the page has `said` the same of, and adds its own to those."""
     docstring = _Docstring.of(item)
     yield f"{heading} {name}"
     if inspect.isfunction(item) or dataclasses.is_dataclass(item) or _has_own_arguments(item):
         yield textwrap.indent(_signature(name.rpartition(".")[2], item), "    ")
     yield docstring.text
-    yield _meanings({own: meaning for own, meaning in docstring.meanings.items() if own not in _COMMON})
+    unsaid = [pair for pair in docstring.meanings.items() if pair not in said]
+    yield _meanings({own: meaning for own, meaning in unsaid if own not in _COMMON})
+    said.update(unsaid)
     if name.endswith(_WITH_METHODS):
         for own, method in vars(item).items():
             if inspect.isfunction(method) and not own.startswith("_") and own != "state_dict":
-                yield from _entry(f"{item.__name__}.{own}", method, "####")
+                yield from _entry(f"{item.__name__}.{own}", method, said, "####")
         for own, getter in _properties(item).items():
             yield from (f"#### {item.__name__}.{own}", _Docstring.of(getter).text)
 
@@ -147,13 +146,13 @@ def _has_own_arguments(item: type) -> bool:
 
 
 def _record(item: Any) -> Iterator[str]:
+    """Yields nothing for a record whose fields explain themselves."""
     docstring = _Docstring.of(item)
-    name = f"converters.{item.__name__}" if item.__name__ in converters.__all__ else item.__name__
-    yield f"### {name}"
-    yield docstring.text
-    yield ", ".join(f"`{own}: {annotation}`" for own, annotation in _fields(item).items())
     derived = {own: _Docstring.of(getter).text for own, getter in _properties(item).items()}
-    yield _meanings({**docstring.meanings, **derived})
+    meanings = {**docstring.meanings, **derived}
+    if meanings:
+        name = f"converters.{item.__name__}" if item.__name__ in converters.__all__ else item.__name__
+        yield from (f"### {name}", docstring.text, _meanings(meanings))
 
 
 def _records_in(annotation: Any, found: list[Any]) -> None:
@@ -173,17 +172,17 @@ def _lookup(name: str) -> Any:
 
 
 def page() -> str:
-    common = _Docstring.of(ckpt.verify).meanings
-    paragraphs = [_INTRODUCTION.strip(), _meanings({name: common[name] for name in _COMMON})]
+    paragraphs = [_INTRODUCTION.strip(), _meanings(_COMMON)]
+    said: set[tuple[str, str]] = set()
     for title, names in _SECTIONS.items():
         paragraphs.append(f"## {title}")
         for name in names.split():
-            paragraphs += _entry(name, _lookup(name))
+            paragraphs += _entry(name, _lookup(name), said)
 
     records: list[Any] = []
     for name in [*_SECTIONS["Offline"].split(), "ckpt.load"]:
         _records_in(typing.get_type_hints(_lookup(name)).get("return"), records)
-    paragraphs += ["## Results", "The calls return these. Read their fields, and do not import or build the classes."]
+    paragraphs += ["## Results", _RESULTS]
     for record in records:
         paragraphs += _record(record)
     return "\n\n".join(filter(None, paragraphs)) + "\n"

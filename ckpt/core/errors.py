@@ -80,7 +80,7 @@ class UploadConflictError(StorageError):
 
 
 class CheckpointWarning(UserWarning):
-    """A save or load went through, but not exactly as it might be assumed to."""
+    """A call has succeeded, but has done something that you should know of, such as an inexact step."""
 
 
 @contextmanager

@@ -25,12 +25,11 @@ INEXACT = frozenset(
 
 @dataclass(frozen=True)
 class Note:
-    """One thing that a job has done, or left undone, that its user should know of.
+    """Something that a job has done or left undone, and that you should know of.
 
     Attributes:
-        kind: one of those that docs/diagnose.md lists, such as `merged` or `inferred`.
+        kind: such as `merged` or `inferred`. docs/diagnose.md lists them.
         key: the entry, table or file that it is about. It is empty for the whole checkpoint.
-        message: what happened.
     """
 
     kind: str

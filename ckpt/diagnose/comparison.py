@@ -38,7 +38,11 @@ _BY_ID = "it is compared by id, which leaves out its unused rows and fallback ve
 
 @dataclass(frozen=True)
 class Difference:
-    """`relative` is the norm of the change over that of A's tensor, for floats that are compared by position."""
+    """How one key differs.
+
+    Attributes:
+        relative: the norm of the change, divided by the norm of the tensor in `a`.
+    """
 
     key: str
     message: str
@@ -50,9 +54,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`keys` counts those that both have, with a dynamic table as one.
+    """What `diff` has found.
 
-    `different_side_files` lie beside both, and have other bytes.
+    Attributes:
+        keys: how many keys both have. A dynamic table counts as one.
+        different_side_files: the side files that both have, with different bytes.
     """
 
     equal: bool
@@ -75,7 +81,7 @@ def diff(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Comparison:
-    """Compares two checkpoints bit for bit, whatever their formats and shardings. Dynamic tables go by key.
+    """Compares two checkpoints bit for bit, whatever their formats and shardings. Dynamic tables are matched by id.
 
     Args:
         a: a checkpoint in any format.

@@ -58,8 +58,8 @@ class TableStatistics:
     """The rows of one table.
 
     Attributes:
-        key: that of its weight. None for a dynamic table.
-        non_finite_ids: the first of the rows that hold NaN or infinity. They are raw ids in a table that has those.
+        key: its weight's key. None for a dynamic table.
+        non_finite_ids: the first few rows with NaN or infinity, as raw ids if the table has those.
         untrained_rows: those whose optimizer state is all zero. None if it has no state for each row.
         min_norm, mean_norm, max_norm, histogram: of the rows that are finite and not zero.
     """
@@ -89,7 +89,12 @@ class NonFiniteTensor:
 
 @dataclass(frozen=True)
 class Statistics:
-    """`ok` says whether all weights are finite. Masks and optimizer state do not count for it."""
+    """What `stats` has found.
+
+    Attributes:
+        ok: whether all weights are finite. Masks and optimizer state do not count.
+        non_finite: the tensors with NaN or infinity, other than tables' weights.
+    """
 
     path: str
     ok: bool

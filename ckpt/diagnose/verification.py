@@ -22,7 +22,12 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class Verification:
-    """`ok` says whether nothing is damaged, and `problems` lists what is."""
+    """What `verify` has found.
+
+    Attributes:
+        ok: whether nothing is damaged.
+        problems: each has a `file`, the `keys` that it affects, and the `problem`.
+    """
 
     path: str
     ok: bool
@@ -42,10 +47,9 @@ def verify(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Verification:
-    """Reads a whole checkpoint, and checks its structure, coverage and checksums.
+    """Reads a whole checkpoint, with a delta's ancestors, and checks its structure, coverage and checksums.
 
-    Of a delta it reads the ancestors too. Of a dynamic table it checks the sizes, the routing and the keys.
-    Damage is listed in the result. It raises only for metadata that does not open, and for one host's part.
+    The result lists the damage. It raises only if the metadata does not open, or this is one host's part of a step.
 
     Args:
         path: a checkpoint in any format.

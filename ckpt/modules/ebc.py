@@ -25,7 +25,10 @@ class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, BareShardedBags):
 
 
 class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
-    """A drop-in for TorchRec's: the same arguments and checkpoints, and the same outputs where those are right."""
+    """A drop-in for TorchRec's, with the same arguments and checkpoints.
+
+    The outputs are the same too, except where TorchRec's are wrong: beside a row-wise table that pools by mean.
+    """
 
     def shard(
         self, module: Any, params: Any, env: Any, device: torch.device | None = None, module_fqn: str | None = None

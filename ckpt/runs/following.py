@@ -52,9 +52,10 @@ def follow(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Generator[StepSummary, None, None]:
-    """Yields the newest good step of a run, and then each later one that still exists. It follows a rollback.
+    """Yields the newest good step of a run, and then each later one that still exists, also after a rollback.
 
-    No pruning removes a step or its ancestors until the loop goes on. Where it may not write, it warns of that.
+    A step and its ancestors are safe from pruning while the loop's body runs. That needs write access to the root;
+    without it, `follow` warns.
 
     Args:
         root: the folder that holds the steps. It need not exist yet.

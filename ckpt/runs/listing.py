@@ -21,12 +21,16 @@ from ckpt.storage.store import Info
 
 @dataclass(frozen=True)
 class StepSummary:
-    """`status` is `committed`, `part`, `incomplete`, `unreadable`, `foreign` or `empty`. A delta has a `parent`.
+    """One of the `steps` that `ls` lists, or one that `follow` yields.
 
-    `non_finite` lists the weights in which its save has found NaN or infinity. A metric of such a value is None.
-    A committed step is not `complete` if it has lost a side file, or has failed a checksum. An `abandoned` one has
-    been left behind by a job that went back. A `part` is what one host has of a step, in `bytes` of `step_bytes`.
-    `saved_at` is when its metadata was written there, in UTC and ISO 8601. A step without metadata has none.
+    Attributes:
+        status: `committed`, `part`, `incomplete`, `unreadable`, `foreign` or `empty`. A `part` is what one host has:
+            `bytes` of `step_bytes`.
+        complete: whether it is committed, has all its side files, and has failed no checksum.
+        non_finite: the weights in which its save has found NaN or infinity.
+        metrics: numbers by name, with None for NaN and infinity.
+        abandoned: whether the run has gone back to an earlier step.
+        saved_at: when its metadata was written here, in UTC and ISO 8601, or None.
     """
 
     step: int
@@ -46,10 +50,7 @@ class StepSummary:
 
 @dataclass(frozen=True)
 class Listing:
-    """`notes` name what else lies in the root, and say so if `prune` would ask for a pattern.
-
-    `bytes` is the size of all steps together.
-    """
+    """What `ls` has found: the `steps`, their total `bytes`, and `notes` on what else lies in the root."""
 
     steps: list[StepSummary]
     notes: list[Note]

@@ -24,9 +24,9 @@ _being_read: list[tuple[str, str]] = []
 def record(
     path: PathLike, metrics: Mapping[str, Any], *, allow: Allow = (), storage_options: StorageOptions = None
 ) -> None:
-    """Gives a saved step metrics, for `keep_best` and `ls`. Any process may, and the step's files do not change.
+    """Adds metrics to a saved step, for `keep_best` and `ls`. Any process may call it. The step's files do not change.
 
-    They belong to this save of the step, and are added to those that it has. A name that it has gets the new value.
+    A metric of the same name is replaced. If the step is saved again, these metrics no longer count.
 
     Args:
         path: a step in a run, or in its mirror.

@@ -47,9 +47,9 @@ def load_model(
         plan: A TorchRec ShardingPlan. Modules that it leaves out stay unsharded.
         env: A ShardingEnv, or `{"cpu": env, "cuda": env}`.
         device: Where the model runs. By default it is the GPU, if there is one and the plan places anything on it.
-        quantize: `[TABLE=]int8` or `[TABLE=]int4` strings, or a mapping. The default is int8.
+        quantize: `[TABLE=]int8` or `[TABLE=]int4`. The default is int8.
         prefix: What the checkpoint has in front of the model's keys, if that is ambiguous.
-        strict: Whether a key under the prefix that the model does not take is an error, and not a warning.
+        strict: Whether an unused key under the prefix is an error. Otherwise it is a warning.
         sharders: These replace the default sharders of their module types.
         memory: The most memory to use for buffers, in bytes or as text such as "2GiB".
         workers: The number of threads.

@@ -41,8 +41,8 @@ def update_model(
 ) -> Report:
     """Gives a served model the values that a fresh `load_model` of this checkpoint would.
 
-    It reads, checks and quantizes first, and keeps the rows that have changed. Then it takes the lock, once, and puts
-    them in. If a chain of deltas leads there from the save that the model holds, it reads only those.
+    It first reads, checks and quantizes the changed rows, and holds them in memory beyond `memory`. Then it takes the
+    lock and puts them in. If deltas lead from the served step to this one, it reads only those.
 
     Args:
         model: What `load_model` has returned. It keeps its plan, its devices and the bits of its tables.

@@ -11,9 +11,9 @@ from ckpt.state.compat.pipelines import attachments, detach, forget_prefetched
 
 @contextmanager
 def detached(pipeline: Any) -> Iterator[None]:
-    """Lets the model be called directly, and attaches it again afterwards, also after an exception.
+    """Detaches the model from its pipeline within a `with` block, so that you can call it directly.
 
-    Takes a TrainPipelineSparseDist, a StagedTrainPipeline, or the latter's SparseDataDistUtil.
+    It takes a TrainPipelineSparseDist, a StagedTrainPipeline, or the latter's SparseDataDistUtil.
     """
     owners = attachments(pipeline)
     if not owners:
@@ -29,6 +29,6 @@ def detached(pipeline: Any) -> Iterator[None]:
 def batches_in_flight(pipeline: Any) -> int:
     """Returns how many batches a pipeline has pulled and not yet trained on.
 
-    A job that counts its batches itself saves the number pulled, minus this. `DataPosition` does that for a loader.
+    Subtract it from your own count of batches before you save that. `DataPosition` does so for a loader.
     """
     return framework().batches_in_flight(pipeline)

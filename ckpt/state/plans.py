@@ -71,8 +71,8 @@ def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = No
     """Writes a sharding plan as the JSON that `--plan` takes. Any rank may call it, and all write the same.
 
     Args:
-        plan: The DistributedModelParallel or DMPCollection, or a module around it. TorchRec's bare ShardingPlan works
-            too, but it does not say whether it is 2D, so it is refused if it may be.
+        plan: The DistributedModelParallel or DMPCollection, or a module around it. A bare ShardingPlan works only if it
+            cannot be 2D.
         file: The file to write.
         storage_options: Passed on to fsspec, if `file` is a URL.
     """

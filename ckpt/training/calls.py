@@ -35,10 +35,10 @@ def save(
 
     Args:
         path: the folder to write, or its URL.
-        state: modules, optimizers, schedulers and other Statefuls, their state dicts, tensors, plain values and
-            `PerRank`s and `DataPosition`s, nested as you like.
-        parent: an earlier checkpoint in the same store. The result is then a delta: it holds only the rows that
-            differ, and is read together with its parent.
+        state: a dict of modules, optimizers, other Statefuls, state dicts, tensors and plain values, nested as you
+            like.
+        parent: an earlier checkpoint in the same store. The result is then a delta, which holds only the changed rows
+            and needs its parent.
         metrics: numbers to store with it, such as {"auc": 0.81}. Rank 0's are taken.
         overwrite: whether to replace a checkpoint at `path`, once the new one is whole.
         on_divergence: what to store if 2D replicas differ: their "mean", the "first", or nothing ("raise").
@@ -75,8 +75,8 @@ def async_save(
 ) -> Future[Report]:
     """Does what `save` does, with the same arguments, but returns as soon as the state is copied.
 
-    It keeps that copy for the next call. One save runs at a time. A failure is raised by the future and again by the
-    next save; if there is none, it is printed at exit.
+    The copy's memory is kept for the next call. One save runs at a time. A failure is raised by the future, and again
+    by the next save. If nobody has seen it, the process prints it and exits with 1.
     """
     options = SaveOptions(
         overwrite=overwrite,
@@ -112,11 +112,13 @@ def load(
     Args:
         path: anything that `ckpt.open` reads.
         state: as for `save`. Its objects are loaded, its tensors filled, and its plain values replaced.
-        strict: whether a missing key is an error, and so is an unused one under a name that `state` has.
+        strict: whether it is an error if the checkpoint lacks a key, or has an extra one under a top-level name of
+            `state`.
         include: the only keys to load: each a key, its leading segments, a glob or a table's name.
-        exclude: keys to leave out, named likewise. They keep their values, and so does a parameter's optimizer state.
-        rename: `OLD=NEW` strings or a mapping, for whole segments of the saved keys. It comes after the two above.
-        resize: whether a table of another height takes the saved rows that fit, and keeps its own others.
+        exclude: keys to leave as they are, named as for `include`. A parameter's optimizer state is left with it.
+        rename: `OLD=NEW`, for whole segments of the saved keys. It is applied after `include` and `exclude`.
+        resize: whether a table may have another number of rows. It then takes the saved rows that fit, and keeps the
+            rest.
         drop_overflow: whether a managed-collision table may lose the ids that do not fit their new shard.
         allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
         memory: each rank's budget for buffers, in bytes or as "512MiB".

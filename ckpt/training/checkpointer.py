@@ -22,12 +22,11 @@ from ckpt.transforms.keys.renaming import Renames
 class Checkpointer:
     """Saves and loads for the ranks of one process group, which all make the same calls.
 
-    It owns their channel, the buffers of `async_save`, the row hashes for deltas, and the save that runs in the
-    background. As a context manager it waits for that save at the end, and frees the rest.
+    As a context manager it waits for a background save at the end, and frees its connections and buffers.
 
     Args:
         process_group: the ranks that take part. By default all, or this process alone if there is no process group.
-        timeout: how long a rank waits for another. After their first call together, one that dies is noticed at once.
+        timeout: how long a rank waits for another. A rank that dies after the first call is noticed at once.
         collective: False to work on this rank alone, although a process group exists.
     """
 

@@ -18,14 +18,13 @@ _SPARE_STATES = 3  # the one before the batches in flight, and those of batches 
 class DataPosition:
     """A data loader's position, as of the last batch that was trained on. Put it into the state, and iterate over it.
 
-    Each rank gets its own position back. A load in the middle of a run drops the pipeline's batches, and an iterator
-    that is in use goes on from the loaded position.
+    Each rank gets its own position back. A load during training drops the pipeline's batches, and the iterator goes on
+    from the loaded position.
 
     Args:
         loader: any iterable with `state_dict()` and `load_state_dict()`, such as torchdata's StatefulDataLoader.
         pipeline: the train pipeline that `iter(data)` feeds, if any. The loader's state is then copied at each batch.
-        on_resize: for a load under another world size, which is refused without it. It gets the loaders' state dicts
-            of all ranks that saved, in their order, and returns the one for this rank's loader.
+        on_resize: as for `PerRank`, with the loaders' state dicts. Without it, another world size is refused.
     """
 
     def __init__(self, loader: Any, pipeline: Any = None, *, on_resize: OnResize | None = None) -> None:

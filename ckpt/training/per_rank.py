@@ -14,9 +14,9 @@ class PerRank:
     """State that is meant to differ between ranks, such as an RNG's state or a metric.
 
     Attributes:
-        value: anything that `save` takes as a plain value, which a load replaces; or a Stateful, which it loads.
-        on_resize: for a load under another world size. It gets the values or state dicts of all ranks that saved, in
-            their order, and returns this rank's. Without it, such a load leaves `value` as it is, and warns.
+        value: a plain value, which a load replaces, or a Stateful, which it loads.
+        on_resize: a function for a load under another world size. It gets all saved ranks' values or state dicts, in
+            order, and returns this rank's. Without it, such a load keeps `value`, and warns.
     """
 
     value: Any

@@ -13,18 +13,15 @@ class Report:
     """What a save or a load has done beyond copying values, and what it has cost.
 
     Attributes:
-        path: the checkpoint.
         notes: each step that was not exact, and each guess.
         missing: the keys that the state has and the checkpoint lacks.
         unused: the keys that the checkpoint has and nothing took.
         left_out: the keys of the state that keep their values because of `include` and `exclude`.
-        bytes_from: after a manager's load, the data that all ranks together have read from the root on their own
-            "disk", from a "peer", and from the "mirror".
+        bytes_from: after a manager's load, the bytes read from the own "disk", a "peer" and the "mirror".
         seconds: how long it took, from the first rank's call.
-        pause_seconds: the part of that for which training stood still, which is all of it except in `async_save`.
-            After `update_model`, the part for which it held the lock, or would have.
-        bytes: the data that all ranks together have written or read.
-        slowest_rank: the rank that the others have waited for the longest.
+        pause_seconds: how long training stood still. After `update_model`, how long it needed the lock.
+        bytes: what all ranks together have written or read.
+        slowest_rank: the rank that the others have waited for longest.
         phases: the seconds of each phase, in their order. They add up to `seconds`.
     """
 

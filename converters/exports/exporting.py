@@ -49,10 +49,10 @@ class Export:
     Attributes:
         rows: The number of vectors. Removed ids do not count.
         removed: With `since`, the number of ids that are gone.
-        ids_file: The second file of a `.npy`, if its rows are not numbered by their ids.
-        removed_file: With `since`, the third file of a `.npy`, which has the ids that are gone.
+        ids_file: The file with the ids of a `.npy`, unless row i is id i.
+        removed_file: With `since`, the file with the removed ids of a `.npy`.
         bytes: The size of the vectors.
-        ids: Only without a destination, as are the `embeddings` and the `removed_ids`.
+        ids: Set only without a destination, like `embeddings` and `removed_ids`.
     """
 
     source: str
@@ -112,8 +112,8 @@ def export(
         out: A file that ends in `.parquet` or `.npy`. Unless row i of `x.npy` is id i, the ids go into `x.ids.npy`.
             Without it, the result holds the rows.
         ids: The only ids to export, in this order: integers, or text such as "5,9".
-        since: Another checkpoint. Only the ids whose vectors are new or differ from its are exported, and those that
-            are gone. Parquet marks these in a column `removed`, and beside `x.npy` they go into `x.removed.npy`.
+        since: An earlier checkpoint. Only new, changed and removed ids are exported. Removed ids are marked in
+            Parquet's column `removed`, or listed in `x.removed.npy`.
         trained_only: Whether to leave out the rows whose optimizer state shows that they were never trained.
         bits: 8 or 4, for a quantized table whose checkpoint does not record it.
         overwrite: Whether a file at `out`, and its files of ids, may be replaced.

@@ -30,7 +30,11 @@ _log = logging.getLogger("ckpt")
 
 @dataclass(frozen=True)
 class PruneResult:
-    """`notes` name the old steps that stay although their number would let them go, and what is not a step."""
+    """What `prune` has done.
+
+    Attributes:
+        notes: why an old step stays, and what in the root is not a step.
+    """
 
     removed: list[str]
     dry_run: bool
@@ -50,15 +54,17 @@ def prune(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> PruneResult:
-    """Removes each step for which `keep` newer, complete steps can stand in, of which one is good.
+    """Removes a run's old steps.
+
+    A step goes only if `keep` newer, complete steps can replace it, and one of those has neither damage nor NaN.
 
     Args:
         root: the folder that holds the steps.
-        keep: how many of the newest complete steps stay. Only with `abandoned` may it be left out.
+        keep: how many of the newest complete steps stay. It is required, except with `abandoned`.
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.
-        abandoned: whether the steps go too that the run has left behind by going back.
-        verify: whether one step that stays is read first, for its checksums and for NaN.
+        abandoned: whether to remove the steps that a rollback has abandoned, too.
+        verify: whether to check a step that stays for damage and NaN first, by reading it.
         pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         dry_run: whether only to report what would be removed.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.

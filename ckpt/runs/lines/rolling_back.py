@@ -18,7 +18,12 @@ from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class RollbackResult:
-    """`step` is the run's head now. `abandoned` has the paths of the steps that this has left behind."""
+    """What `rollback` has done.
+
+    Attributes:
+        step: the step from which the job will resume.
+        abandoned: the paths of the steps after it.
+    """
 
     step: int
     abandoned: list[str]
@@ -35,9 +40,9 @@ def rollback(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> RollbackResult:
-    """Abandons the steps after one, so that the job's next start resumes from it. It removes nothing.
+    """Abandons the steps after `to`, so that the job's next start resumes from there. It removes nothing.
 
-    Stop the job first: one that goes on saving makes its own steps the run again.
+    Stop the job first: its next save would undo the rollback.
 
     Args:
         root: the job's root, or its mirror.

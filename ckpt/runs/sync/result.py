@@ -7,9 +7,11 @@ from ckpt.core.notes import Note
 
 @dataclass
 class SyncResult:
-    """`copied`, `unchanged` and `removed` list checkpoints, as they are called at the destination.
+    """What `sync` has done.
 
-    `waiting` lists the steps of a host's own root that are not whole there until other hosts have sent their parts.
+    Attributes:
+        copied, unchanged, removed: checkpoints, as they are called at the destination.
+        waiting: the steps that still lack other hosts' parts.
     """
 
     source: str

@@ -54,9 +54,9 @@ def sync(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> SyncResult:
-    """Copies the complete checkpoints at `src`, and of them only the files that `dst` lacks.
+    """Copies the complete checkpoints at `src`, skipping the files that `dst` already has.
 
-    From a host's own root it sends that host's parts. A step is committed at `dst` once the hosts have sent all of it.
+    From a host's own root it sends that host's parts. A step appears at `dst` once all its parts are there.
 
     Args:
         src: one checkpoint, or the root of a run.
@@ -64,7 +64,7 @@ def sync(
         keep: how many of the newest complete steps `dst` keeps. It is pruned last, and never after an error.
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.
-        verify: whether a copy that was not checked on the way is read before it pushes out the last older step.
+        verify: whether to read a copy that is still unchecked, before the last older step is removed.
         pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         watch: whether to look again until interrupted. Failures are then logged instead of raised.
         interval: the seconds between two looks.

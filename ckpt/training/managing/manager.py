@@ -58,18 +58,19 @@ class CheckpointManager:
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step that was saved or recorded with that value stays too.
         save_every: for `should_save`, a number of steps or a timedelta.
-        save_on: signals that make `should_save` true. Earlier handlers get them after the save.
-        full_every: the number of saves in a chain: one whole, and then deltas, each of the save before it.
-        copies: says that each host has the root for itself, under any path, and on how many hosts every file must lie.
-            With fewer hosts it lies on all. The ranks then meet when they make the manager.
-        mirror: another root, to which steps are uploaded in the background. If it falls behind, it misses some.
-        mirror_every: the number of saves to one upload. The job's last save, and one for a signal, are uploaded too.
+        save_on: signals that make `should_save` true. A handler that you installed earlier runs after the save.
+        full_every: every so many saves, one is whole. Each of the others is a delta of the save before it.
+        copies: for a root on each host's own disk: how many hosts keep each file, or all if there are fewer. Making the
+            manager then waits for all ranks.
+        mirror: another root, to which steps are uploaded in the background. If uploads fall behind, some steps are
+            skipped.
+        mirror_every: uploads one in so many saves, and also the job's last save and one for a signal.
         mirror_keep: how many of the newest steps stay in the mirror. By default `max_to_keep`.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
         process_group, timeout, collective: as for `Checkpointer`.
 
     Attributes:
-        report: that of the last load.
+        report: the `Report` of the last load.
     """
 
     def __init__(
@@ -201,7 +202,7 @@ class CheckpointManager:
     def steps(self) -> list[int]:
         """Returns the complete steps in the root and the mirror, oldest first, without the abandoned ones.
 
-        It looks afresh, on this rank alone.
+        One rank may call it alone.
         """
         if self._disks:
             if not self._disks.has_met and self._participants.group() is None:
