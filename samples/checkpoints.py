@@ -1,10 +1,12 @@
-"""Writes the checkpoints that the docs work on, with TorchRec and stock DCP: `python -m samples.checkpoints FOLDER`."""
+"""Writes the manual's playground, with TorchRec and stock DCP: `python -m samples.checkpoints FOLDER`."""
 
 import argparse
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -16,7 +18,7 @@ from torchrec.modules import mc_modules as mc
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 
-from samples import serve
+from samples import serve, toy
 from samples import trainer_layouts as layouts
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device
@@ -29,13 +31,13 @@ def _save(model: Any, path: Path) -> None:
 def plain(path: Path) -> Any:
     """`user` in two column blocks and `item` by rows, with row-wise Adagrad."""
     torch.manual_seed(0)
-    model = serve.Model()
+    model = toy.Model()
     device = rank_device()
     _apply_optimizer_in_backward(RowWiseAdagrad, list(model.ebc.parameters()), {"lr": 0.05})
     plan = serve.plan_for(model, device.type, user=sp.column_wise(ranks=[0, 1]), item=sp.row_wise())
     sharded = DistributedModelParallel(model, device=device, plan=plan)
     for step in range(100):
-        (sharded(serve.batch(step, device)) - 1).square().mean().backward()
+        (sharded(toy.batch(step, device)) - 1).square().mean().backward()
     _save(sharded, path)
     return sharded
 
@@ -75,6 +77,8 @@ def managed_collision(path: Path) -> None:
 def job(folder: Path) -> None:
     runs_of_trainers(folder / "runs", plain(folder / "step-100"))
     managed_collision(folder / "zch")
+    if dist.get_rank() == 0:
+        shutil.copy(toy.__file__, folder)
 
 
 def main() -> None:
@@ -82,7 +86,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     run_ranks(2, job, folder.resolve())
-    print(f"wrote step-100, zch and runs in {folder}")
+    print(f"wrote step-100, zch, runs and toy.py in {folder}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan as sp
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from torchrec.inference.modules import quantize_inference_model
@@ -19,26 +18,7 @@ from torchrec.optim import RowWiseAdagrad
 import ckpt
 from samples.local_ranks import run_ranks
 from samples.sharding_2d import rank_device, shard_2d
-
-ROWS = {"user": 20_000, "item": 1_000}
-
-
-class Model(nn.Module):
-    def __init__(self, device: str = "meta") -> None:
-        super().__init__()
-        tables = [EmbeddingBagConfig(rows, 32, name, feature_names=[name]) for name, rows in ROWS.items()]
-        self.ebc = EmbeddingBagCollection(tables, device=torch.device(device))
-        self.head = nn.Linear(64, 1)
-
-    def forward(self, features: Any) -> Any:
-        pooled = self.ebc(features)
-        return self.head(torch.cat([pooled[name] for name in ROWS], dim=1))
-
-
-def batch(seed: int, device: torch.device) -> Any:
-    random = torch.Generator().manual_seed(seed)
-    ids = torch.cat([torch.randint(rows, (64,), generator=random) for rows in ROWS.values()])
-    return KeyedJaggedTensor(list(ROWS), ids, lengths=torch.full((64,), 2)).to(device)
+from samples.toy import Model, batch
 
 
 def plan_for(model: Model, device_type: str, **tables: Any) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -30,7 +29,11 @@ RUN_ELSEWHERE = re.compile(r"(?m)^(.* -m samples\.\w+|pip install|source \.venv|
 
 
 class Block(NamedTuple):
-    """`flags` follow the language. For `text`, `exit=1` is the commands' status, and `varies` frees its numbers."""
+    """A fenced block of a page.
+
+    `flags` follow the language. For `text`, `exit=1` is the commands' status, `varies` frees its numbers, and `sizes`
+    frees only its sizes, which include metadata of varying length.
+    """
 
     language: str
     flags: str
@@ -52,7 +55,7 @@ def bash(script, status=0):
 
 def run_blocks(page):
     """Yields each `text` block with what the block before it has printed."""
-    names = names_in_snippets()
+    names = {}
     printed = ""
     for block, following in zip(blocks(page), [*blocks(page)[1:], Block("", "", "")]):
         if block.language == "sh":
@@ -73,6 +76,8 @@ def comparable(text, flags):
     """Leaves out what differs from run to run."""
     text = re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "", text)
     text = re.sub(r" in [\d.]+ s\b", "", text)
+    if "sizes" in flags:
+        text = re.sub(r"[\d.]+ [KM]iB *", "", text)
     if "varies" in flags:
         return re.sub(r"[-\d.,█ ]+(e-\d*)?", "", text).split()
     return text
@@ -87,27 +92,24 @@ def playground(tmp_path_factory):
     return folder
 
 
-def names_in_snippets():
-    import torch
-    from torchrec.distributed import sharding_plan as sp
-
-    from samples import serve
-
-    model, meta_model = serve.Model("cpu"), serve.Model()
-    optimizer = torch.optim.Adagrad(model.parameters())
-    plan = serve.plan_for(meta_model, "cpu", user=sp.row_wise(), item=sp.table_wise(1))
-    return {"ckpt": ckpt, "path": "path", "state": {"model": model}, **locals()}
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.slow
 @pytest.mark.long_except("README.md", "runs.md", "deltas.md")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_every_command_and_snippet_runs(page, playground, tmp_path, monkeypatch, request):
-    monkeypatch.chdir(shutil.copytree(playground, tmp_path / "playground"))
+def test_every_command_and_snippet_runs(page, playground, monkeypatch, request):
+    """The pages share one playground, as they do for a reader. So none may change what it finds there."""
+    monkeypatch.chdir(playground)
+    monkeypatch.syspath_prepend(playground)  # as for a Python that is started there
+    found = files_in(playground)
     if any("s3://" in block.code for block in blocks(page)):
         request.getfixturevalue("s3")
     for block, printed in run_blocks(page):
         assert comparable(printed, block.flags) == comparable(block.code, block.flags)
+    left = files_in(playground)
+    assert [path for path in found if left.get(path) != found[path]] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ from torchrec.distributed import sharding_plan as sp
 from torchrec.distributed.types import ShardingEnv
 
 import ckpt
-from samples import serve
+from samples import serve, toy
 from tests.hardware.checks import rank_device
 
 
@@ -27,12 +27,12 @@ class ServingChecks:
         self._device = rank_device()
         self._served = None
         for name in ("first", "second"):
-            ckpt.save(folder / name, {"model": serve.Model("cpu")})
+            ckpt.save(folder / name, {"model": toy.Model("cpu")})
 
     def load_model(self):
-        plan = serve.plan_for(serve.Model(), "cuda", user=sp.table_wise(0, self._place), item=sp.table_wise(0, "cuda"))
+        plan = serve.plan_for(toy.Model(), "cuda", user=sp.table_wise(0, self._place), item=sp.table_wise(0, "cuda"))
         env = {kind: ShardingEnv.from_local(1, 0) for kind in ("cpu", "cuda")}
-        self._served = ckpt.serving.load_model(serve.Model(), self._folder / "first", plan=plan, env=env)
+        self._served = ckpt.serving.load_model(toy.Model(), self._folder / "first", plan=plan, env=env)
         self._expect("first")
 
     def update_model(self):
@@ -40,6 +40,6 @@ class ServingChecks:
         self._expect("second")
 
     def _expect(self, name):
-        got = self._served(serve.batch(0, self._device)).cpu()
-        reference = ckpt.serving.load_model(serve.Model(), self._folder / name, device="cpu")
-        torch.testing.assert_close(got, reference(serve.batch(0, "cpu")))
+        got = self._served(toy.batch(0, self._device)).cpu()
+        reference = ckpt.serving.load_model(toy.Model(), self._folder / name, device="cpu")
+        torch.testing.assert_close(got, reference(toy.batch(0, "cpu")))
