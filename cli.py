@@ -47,7 +47,9 @@ _TASKS = {
 )
 @click.version_option(package_name="torchrec-ckpt")
 def main() -> None:
-    """Reshard, convert, sync and check TorchRec checkpoints, with no cluster and in constant memory.
+    """Reshard, convert, sync and check TorchRec checkpoints, with no cluster.
+
+    No table has to fit in memory. Every path may be a URL.
 
     \b
     Examples:
@@ -55,7 +57,7 @@ def main() -> None:
       ckpt reshard step-100 step-100-2d --world-size 16 --sharding-group-size 8
       ckpt diff step-100 step-100-2d
 
-    Exit codes: 0 for success, 1 for failure, damage or a difference, 2 for wrong usage.
+    Exit codes: 0 for success, 1 for failure, damage or a difference, 2 for wrong usage, 130 if interrupted.
     """
 
 
@@ -65,7 +67,7 @@ def main() -> None:
     "--dense-optimizer",
     metavar="NAME",
     shell_complete=offering(*DENSE_OPTIMIZERS),
-    help=f"One of {', '.join(DENSE_OPTIMIZERS)}.",
+    help=f"The optimizer of tables that become data-parallel: {', '.join(DENSE_OPTIMIZERS)}.",
 )
 @click.option("--link", is_flag=True, help="Reuse the files whose shards stay as they are, and copy only the rest.")
 @options(routing, writing, reading, as_json)
@@ -89,7 +91,10 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 @main.command("convert")
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
 @click.option(
-    "--to", metavar="|".join(FORMATS), shell_complete=offering(*FORMATS), help="[default: by DST's suffix, else dcp]"
+    "--to",
+    metavar="|".join(FORMATS),
+    shell_complete=offering(*FORMATS),
+    help="The format.  [default: by DST's suffix, else dcp, or the layout of a trainer's step]",
 )
 @click.option("--parent", type=PATH, metavar="BASE", help="Write a delta: only the rows that differ from BASE.")
 @click.option("--max-shard-size", metavar="SIZE", help="Write a folder of safetensors shards, with an index.")
@@ -107,7 +112,8 @@ def reshard_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
 def convert_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Write SRC in another format, with edits.
 
-    Every edit names keys and tables as SRC does. A table's optimizer state follows it.
+    Every edit names keys and tables as SRC does. A table's optimizer state follows it. An option that names keys
+    or a table may be repeated.
 
     \b
     Examples:
@@ -231,9 +237,9 @@ def stats_command(src: str, as_json: bool, **args: Any) -> None:
 @options(click.argument("src", type=PATH), click.argument("dst", type=PATH))
 @click.option("--keep", type=int, metavar="N", help="Then prune DST to its newest N complete steps.")
 @sparing
-@click.option("--no-verify", "verify", flag_value=False, default=True, help="Read no copy before older steps go.")
+@click.option("--no-verify", "verify", flag_value=False, default=True, help="Prune DST without checking new copies.")
 @click.option("--watch", is_flag=True, help="Follow a running job, until interrupted.")
-@click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="Between two looks.")
+@click.option("--interval", type=float, default=5, show_default=True, metavar="SECONDS", help="The pause of --watch.")
 @options(naming, writing, reading, as_json)
 def sync_command(src: str, dst: str, as_json: bool, **args: Any) -> None:
     """Copy a checkpoint, or the steps of a run, between any two stores.
@@ -287,7 +293,7 @@ def rollback_command(root: str, as_json: bool, **args: Any) -> None:
 @click.option("--keep", type=int, metavar="N", help="How many of the newest complete steps stay.")
 @sparing
 @click.option("--abandoned", is_flag=True, help="Remove the steps that the run has left behind by going back.")
-@click.option("--no-verify", "verify", flag_value=False, default=True, help="Read no step before older ones go.")
+@click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not check the steps that stay.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
 @options(naming, reading, as_json)
 def prune_command(root: str, as_json: bool, **args: Any) -> None:

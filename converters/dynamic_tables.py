@@ -10,6 +10,7 @@ from ckpt.commit.job import JobOptions
 from ckpt.core.errors import CheckpointError
 from ckpt.core.notes import Note
 from ckpt.core.tensors.lazy import ArrayTensor
+from ckpt.core.text import counted
 from ckpt.dynamic import routing
 from ckpt.dynamic.key_check import KeyBand, check_keys
 from ckpt.dynamic.opening import DamagedDumpError
@@ -71,8 +72,8 @@ class MovedDump(SideFiles):
 
     def change(self, name: str) -> TableChange:
         stored = self.stored
-        before = f"dynamic, {stored.dist_type} on {_ranks(stored.world_size)}"
-        after = f"dynamic, {stored.dist_type} on {_ranks(self.world_size)}"
+        before = f"dynamic, {stored.dist_type} on {counted(stored.world_size, 'rank')}"
+        after = f"dynamic, {stored.dist_type} on {counted(self.world_size, 'rank')}"
         return TableChange(name, (stored.table.count, stored.dim), sum(stored.bytes_per_rank()), before, after)
 
 
@@ -116,7 +117,8 @@ def _refuse_local_keys(stored: StoredDump) -> None:
     if reason:
         raise CheckpointError(
             f"The dynamic table {stored.dump.full_name!r} cannot be moved by key: {reason}. "
-            f"Load it on the {_ranks(stored.world_size)} that saved it, or leave it out with `ckpt convert --exclude`."
+            f"Load it on the {counted(stored.world_size, 'rank')} that saved it, "
+            "or leave it out with `ckpt convert --exclude`."
         )
 
 
@@ -139,7 +141,3 @@ def with_dumps(result: Result, catalog: TableCatalog, dumps: Sequence[MovedDump]
         changes[change.table if dump in names else dump.meta_file] = change
         added_bytes += change.bytes
     return replace(result, bytes=result.bytes + added_bytes, tables=list(changes.values())) if dumps else result
-
-
-def _ranks(count: int) -> str:
-    return "1 rank" if count == 1 else f"{count} ranks"

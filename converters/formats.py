@@ -69,10 +69,11 @@ def choose_table_format(location: Location) -> TableFormat:
     """Returns the format that the suffix of an exported table's file asks for."""
     format = _TABLE_FORMATS.get(_suffix(location))
     if format is None:
-        raise UsageError(
-            f"`export` writes a file that ends in .parquet or .npy, which {location} does not. "
-            "For other formats, use `ckpt convert --include TABLE`."
-        )
+        if _suffix(location) in _SUFFIXES:
+            advice = f"`ckpt convert SRC {location.name} --include TABLE` writes such a file."
+        else:
+            advice = "Use one of these endings, or leave OUT out to print the rows as text."
+        raise UsageError(f"`export` writes a file that ends in .parquet or .npy, which {location} does not. {advice}")
     return format
 
 

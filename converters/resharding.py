@@ -190,7 +190,7 @@ def _plan(
         target = _with_node_size_of(catalog.topology, topology)
         if target != topology:
             notes.append(
-                Note("inferred", "", f"nodes of {target.node_size} ranks, as in the source; --node-size changes it")
+                Note("inferred", "", f"a node size of {target.node_size}, as in the source; --node-size changes it")
             )
     limit = None if device_memory is None else parse_size(device_memory)
     side_files = checkpoint.files.side_files

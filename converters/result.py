@@ -58,6 +58,7 @@ def result_lines(result: Result) -> Iterator[str]:
         header = ["table", "shape", "size", "before", "after", "largest error" if is_quantized else ""]
         yield from columns([header, *map(_row, result.tables)])
     if result.dry_run and result.bytes_per_rank:
+        yield "held by each rank of the new job:"
         yield from rank_bars(result.bytes_per_rank)
     written = result.bytes - (result.linked_bytes or 0)
     what = f"{format_size(written)} to {result.destination} as {result.format}"

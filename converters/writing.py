@@ -280,7 +280,7 @@ def _is_in_another_step(name: str) -> bool:
 def _table_change(old: Table, new: Table, catalog: TableCatalog, error: QuantizationError | None) -> TableChange:
     return TableChange(
         table=new.full_name,
-        shape=new.sharding.shape,
+        shape=new.unpacked.shape,
         bytes=catalog.bytes_of(new),
         before=old.describe(),
         after=new.describe(),

@@ -75,8 +75,11 @@ class StoredParent:
         try:
             yield
         except (DamagedError, MissingFileError, NotACheckpointError) as error:
+            # A parent's name was not typed, so a name that is like it would be no help.
+            is_gone = isinstance(error, MissingFileError) and self.location.info() is None
+            cause = "it does not exist. Put it back there, or use another checkpoint." if is_gone else error
             raise IncompleteError(
-                f"{self.child} is a delta, and cannot be read without its parent {self.location}: {error}"
+                f"{self.child} is a delta, and cannot be read without its parent {self.location}: {cause}"
             ) from error
 
     def tensor(self, key: str, like: Patched) -> LazyTensor:

@@ -84,7 +84,7 @@ planning = options(
         help="A TorchRec sharding type, with a count (2) or widths (8+24) of column blocks. TABLE is a name, a name "
         "with its module path, or a glob. Repeatable; the last match wins.",
     ),
-    click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan` or ckpt.save_plan."),
+    click.option("--plan", type=PATH, metavar="FILE", help="A plan from `ckpt plan`, ckpt.save_plan or TorchEasyRec."),
     click.option("--device-memory", metavar="SIZE", help="Cut tables by rows until no rank holds more, as 60GiB."),
     source_blocks,
 )

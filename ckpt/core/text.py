@@ -45,6 +45,11 @@ def format_size(size: float) -> str:
     return f"{size / 1024**power:.1f} {_PREFIXES[power - 1]}iB"
 
 
+def counted(count: int, one: str, several: str | None = None) -> str:
+    """Returns `1 file` or `1,000 files`. `several` is for words that need more than an s, as `row is` does."""
+    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"
+
+
 def format_shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 

@@ -17,7 +17,7 @@ from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import RowDifference
 from ckpt.core.tensors.catalog import Entry, Value
-from ckpt.core.text import format_shape, listed
+from ckpt.core.text import counted, format_shape, listed
 from ckpt.diagnose.compare_unit import ByRow, Pair, compare_units
 from ckpt.diagnose.dumps import compare_all_dumps
 from ckpt.diagnose.id_maps import compare_by_id
@@ -166,10 +166,10 @@ def _compare_shared_keys(
     receipts = list(run_units(compare_units(pairs), resources, progress).values())
     with resources.context() as context:
         settle(receipts, [*left.source.stored_tensors(), *right.source.stored_tensors()], context)
-    counted = total_stats(receipts).differences
+    changes = total_stats(receipts).differences
     for pair in pairs:
-        if counted.get(pair.key, RowDifference()).rows or pair.a.dtype != pair.b.dtype:
-            differences.append(_describe(pair, counted.get(pair.key, RowDifference())))
+        if changes.get(pair.key, RowDifference()).rows or pair.a.dtype != pair.b.dtype:
+            differences.append(_describe(pair, changes.get(pair.key, RowDifference())))
     return differences
 
 
@@ -221,18 +221,20 @@ def _aligned(pair: Pair, a: Blocks | None, b: Blocks | None) -> Pair:
     )
 
 
-def _describe(pair: Pair, counted: RowDifference) -> Difference:
+def _describe(pair: Pair, changes: RowDifference) -> Difference:
     total_rows = len(Box.whole(pair.a.shape).rows)
     clauses = []
-    if counted.rows:
-        clauses.append(f"{counted.rows:,} of {total_rows:,} rows differ, by at most {counted.largest:.3g}{pair.remark}")
-    relative = counted.relative if counted.rows else None
+    if changes.rows:
+        verb = "differs" if changes.rows == 1 else "differ"
+        share = f"{changes.rows:,} of {counted(total_rows, 'row')}"
+        clauses.append(f"{share} {verb}, by at most {changes.largest:.3g}{pair.remark}")
+    relative = changes.relative if changes.rows else None
     if relative is not None:
         clauses.append(f"the change is {100 * relative:.3g}% of A's norm")
     if pair.a.dtype != pair.b.dtype:
         clauses.append(f"dtypes {pair.a.dtype} and {pair.b.dtype}")
-    max_abs = counted.largest if math.isfinite(counted.largest) else None
-    return Difference(pair.key, "; ".join(clauses), counted.rows, total_rows, max_abs, relative)
+    max_abs = changes.largest if math.isfinite(changes.largest) else None
+    return Difference(pair.key, "; ".join(clauses), changes.rows, total_rows, max_abs, relative)
 
 
 def _are_equal_values(a: Entry, left: Checkpoint, b: Entry, right: Checkpoint) -> bool:

@@ -10,6 +10,7 @@ from ckpt.core.boxes import Box
 from ckpt.core.errors import DamagedError, MissingFileError
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.core.text import counted
 from ckpt.tables.kinds.managed_collision import IDENTITIES, IDS, MAPPING, SEGMENTS, id_map_of
 from ckpt.tables.table import Table, TableCatalog
 from ckpt.transforms.id_maps.saved_ids import EMPTY, EMPTY_IDENTITY, SavedIds
@@ -131,13 +132,13 @@ def _differences(
     only_a = len(used_a) - len(shared)
     only_b = len(used_b) - len(shared)
     if only_a or only_b:
-        differences[buffers[IDS]] = f"{only_a:,} ids are only in A, and {only_b:,} only in B"
+        differences[buffers[IDS]] = f"{counted(only_a, 'id is', 'ids are')} only in A, and {only_b:,} only in B"
     positions = dict.fromkeys(a.row_keys(saved_a.table), (rows_a, rows_b))
     positions.update({buffers[name]: (slots_a, slots_b) for name in saved_a.counters})
     for key, (at_a, at_b) in positions.items():
         if key in b.entries:
             count = (_digests(a.tensor(key), context)[at_a] != _digests(b.tensor(key), context)[at_b]).sum()
-            differences[key] = f"it differs for {count:,} of {len(shared):,} ids" if count else ""
+            differences[key] = f"it differs for {count:,} of {counted(len(shared), 'id')}" if count else ""
     return differences
 
 

@@ -39,7 +39,7 @@ class TableSummary:
         inferred: whether its sharding type is a guess.
         column_blocks_known: False if only their number is known, and the widths are a guess.
         id_shards, input_hash_size: of a managed-collision table.
-        bits: of a quantized table.
+        bits: of a quantized table, whose `shape` and `column_blocks` count values, not bytes.
         stored_share: of its bytes, which is below 1 only in a delta.
     """
 
@@ -172,7 +172,7 @@ def _notes(checkpoint: Checkpoint) -> list[Note]:
 
 def _summarize(table: Table, catalog: TableCatalog, context: Context) -> TableSummary:
     weight = catalog.tensor(table.key)
-    sharding = table.sharding
+    sharding = table.unpacked
     heights = np.array(sharding.heights(table.topology))
     is_torchs_own = table.key in (catalog.parameters.embeddings or ())
     return TableSummary(

@@ -100,7 +100,7 @@ def _compare_records(
     only_a = a.count - counts.shared
     only_b = b.count - counts.shared
     if only_a or only_b:
-        clauses.append(f"{only_a:,} {what} are only in A, and {only_b:,} only in B")
+        clauses.append(f"{what}: {only_a:,} only in A, and {only_b:,} only in B")
     for name in arrays:
         if counts.by_array[name]:
             clauses.append(f"the {ARRAY_NAMES[name]} differ for {counts.by_array[name]:,} of {counts.shared:,} {what}")

@@ -81,7 +81,7 @@ def ls(
     recorded = RecordedMetrics([location], history.save_id)
     summaries = [summarize(step, check.of(step.location), history, recorded) for step in steps]
     listed = {summary.name for summary in summaries}
-    notes = run.passed_over(name for name in run.others if name not in listed)
+    notes = run.passed_over([name for name in run.others if name not in listed], allowed)
     if any(summary.status == "part" for summary in summaries):
         message = f"this is one host's root; `ckpt sync {location} DST` on each host joins the parts at DST"
         notes.append(Note("inferred", "", message))

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ckpt.core.errors import UsageError
-from ckpt.core.text import GiB
+from ckpt.core.text import GiB, normal_name
 from ckpt.core.topology import Topology
 from ckpt.storage.location import Location
 from ckpt.tables.sharding import TableSharding
@@ -75,11 +75,12 @@ def read_plan(file: Location, target: Topology | None = None) -> Plan:
     """
     try:
         # Given bytes, json works out the encoding itself: Notepad's byte-order mark, PowerShell's UTF-16.
-        tree = json.loads(file.read_bytes(limit=GiB), object_pairs_hook=_without_repeats)
+        tree = json.loads(file.read_bytes(limit=GiB), object_pairs_hook=_fields)
         is_trainers = isinstance(tree, dict) and tree and not tree.keys() & set(Plan.__struct_fields__)
         plan = _from_trainer(TrainerPlan(tree), target) if is_trainers else msgspec.convert(tree, Plan, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise UsageError(f"{file} is not a valid plan: {error}. `ckpt plan` prints one to start from.") from error
+        problem = _syntax_problem(error) if isinstance(error, json.JSONDecodeError) else error
+        raise UsageError(f"{file} is not a valid plan: {problem}. `ckpt plan` prints one to start from.") from error
     if plan.version != PLAN_VERSION:
         raise UsageError(f"{file} is a plan of version {plan.version}. Upgrade torchrec-ckpt to read it.")
     return plan
@@ -93,10 +94,29 @@ def _from_trainer(plan: TrainerPlan, target: Topology | None) -> Plan:
     return Plan.of(topology.world_size, entries)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    """Names the slips that people make in JSON, which the parser only calls unexpected."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not rest:
+        return "it ends too early, or a bracket is missing" if before else "it is empty"
+    if rest.startswith(("#", "//", "/*")):
+        return f"line {error.lineno} has a comment, which JSON does not allow; remove it"
+    if re.match(r",\s*[\]}]", rest) or (before.endswith(",") and rest.startswith(("]", "}"))):
+        return f"JSON allows no comma before a closing bracket; remove the one near line {error.lineno}"
+    if rest.startswith(("'", "\N{LEFT SINGLE QUOTATION MARK}", "\N{LEFT DOUBLE QUOTATION MARK}")):
+        return f'line {error.lineno} has a quotation mark that JSON does not allow; write " instead'
+    if rest.startswith(("True", "False", "None")):
+        return f"line {error.lineno} has a word of Python's; JSON writes true, false and null"
+    return f"it is not JSON from line {error.lineno}, column {error.colno} on ({error.msg})"
+
+
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes one JSON object. TorchRec's enums may be written as `FUSED` or `EmbeddingComputeKernel.FUSED` too."""
     result: dict[str, Any] = {}
     for name, value in pairs:
         if name in result:
             raise ValueError(f"{name!r} is given twice")
+        if name in ("sharding_type", "compute_kernel") and isinstance(value, str):
+            value = normal_name(value.rpartition(".")[2])
         result[name] = value
     return result

@@ -11,7 +11,7 @@ import numpy as np
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Box, Shape, boundaries, even_split
 from ckpt.core.errors import UsageError, suggestion
-from ckpt.core.text import one_of
+from ckpt.core.text import counted, one_of
 from ckpt.core.topology import Topology
 
 DATA_PARALLEL = "data_parallel"
@@ -97,7 +97,7 @@ class TableSharding(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
 
 
 def _format_ranks(ranks: Shape | range) -> str:
-    if len(ranks) == 1:
+    if len(ranks) == 1 or (isinstance(ranks, tuple) and len(set(ranks)) == 1):
         return f"rank {ranks[0]}"
     is_consecutive = isinstance(ranks, range) or ranks == tuple(range(ranks[0], ranks[-1] + 1))
     if len(ranks) > 2 and is_consecutive:
@@ -170,7 +170,7 @@ def _placement_problem(sharding: TableSharding, topology: Topology) -> str:
     if ranks and not 0 <= min(ranks) <= max(ranks) < topology.group_size:
         return f"its ranks must lie between 0 and {topology.group_size - 1}: they count within the sharding group"
     if ranks and kind != DATA_PARALLEL and len(ranks) != row_shards * blocks:
-        return f"it needs {row_shards * blocks} ranks, not {len(ranks)}; remove `ranks` to have them chosen"
+        return f"it needs {counted(row_shards * blocks, 'rank')}, not {len(ranks)}; remove `ranks` to have them chosen"
     if heights and (len(heights) != row_shards or sum(heights) != sharding.shape[0] or min(heights) < 0):
         return f"its row blocks must be {row_shards} sizes that add up to {sharding.shape[0]}"
     if kind == TABLE_COLUMN_WISE and len({rank // node_size for rank in ranks}) > 1:

@@ -261,10 +261,17 @@ class Table:
     def with_record(self, **changes: Any) -> Table:
         return replace(self, record=structs.replace(self.record, **changes))
 
+    @property
+    def unpacked(self) -> TableSharding:
+        """The sharding with its widths in values. A quantized table's are in bytes, of two values for int4."""
+        per_byte = 8 // (self.record.bits or 8)
+        blocks = tuple(width * per_byte for width in self.sharding.column_blocks)
+        return structs.replace(self.sharding, shape=(self.rows, self.dim * per_byte), column_blocks=blocks)
+
     def describe(self) -> str:
         if self.unknown_blocks:
             return f"{self.sharding.sharding_type} in {self.unknown_blocks.count} blocks of unknown widths"
-        return self.sharding.describe(self.topology)
+        return self.unpacked.describe(self.topology)
 
 
 def refuse(table: Table, reason: str) -> None:

@@ -12,6 +12,7 @@ from ckpt.core.reading.context import Context
 from ckpt.core.reading.stats import Stats
 from ckpt.core.tensors.lazy import DerivedTensor, LazyTensor
 from ckpt.core.tensors.records import copied_key
+from ckpt.core.text import counted
 from ckpt.tables.classify import is_running_statistic, is_weight_name, keys_that_keep_their_dtype
 from ckpt.tables.table import TableCatalog
 
@@ -84,7 +85,10 @@ def narrows_range(source: DType, dtype: DType) -> bool:
 def overflow_notes(stats: Stats) -> list[Note]:
     """Returns a note for each mask that had values too large for its new dtype."""
     counts = {key: count for key, count in stats.overflows.items() if count}
-    return [Note("cast", key, f"{count:,.0f} values overflow the new dtype") for key, count in counts.items()]
+    return [
+        Note("cast", key, f"{counted(int(count), 'value overflows', 'values overflow')} the new dtype")
+        for key, count in counts.items()
+    ]
 
 
 def _largest(dtype: DType) -> float:

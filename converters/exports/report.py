@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.text import format_size
+from ckpt.core.text import counted, format_size
 from converters.exports.exporting import Export
 
 
@@ -18,7 +18,7 @@ def export_lines(result: Export) -> Iterator[str]:
 def _summary_lines(result: Export) -> Iterator[str]:
     what = f"{result.rows:,} x {result.dim} {result.dtype} ({format_size(result.bytes)}) of {result.table}"
     if result.removed is not None:
-        what += f", and {result.removed:,} removed ids,"
+        what += f", and {counted(result.removed, 'removed id')},"
     if result.dry_run:
         yield f"would write {what} to {result.destination}"
     else:

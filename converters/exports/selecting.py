@@ -11,6 +11,7 @@ from ckpt.core.boxes import Box
 from ckpt.core.errors import DamagedError, UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
+from ckpt.core.text import counted
 from ckpt.deltas.hashing import HASH, hash_rows
 from ckpt.deltas.patched import Layer
 from ckpt.dynamic.sorting import KeySorter, repeated
@@ -118,7 +119,7 @@ class Selector:
         count = max(part.unchecked_rows if isinstance(part, ChainedPart) else 0 for part in parts[: len(new.weight)])
         if count:
             message = (
-                f"{count:,} rows that the deltas do not store whole were completed from the earlier checkpoint, "
+                f"the deltas do not store {counted(count, 'row')} whole. The rest is from the earlier checkpoint, "
                 "whose CRCs do not cover single rows; `ckpt verify` checks it"
             )
             self.notes.append(Note("unchecked", new.name, message))

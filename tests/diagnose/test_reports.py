@@ -35,7 +35,7 @@ def test_diff_counts_rows_whatever_the_sharding(tmp_path, run):
     a = write_dcp(tmp_path / "a", one_table(cut(table, 0, [3, 7]), step=1, gone=rand(1), ids=torch.tensor([2**62])))
     b = write_dcp(tmp_path / "b", one_table(cut(changed, 1, [4, 4]), step=2, ids=torch.tensor([2**62 + 1])))
     text = run("diff", a, b, code=1).stdout
-    assert f"{WEIGHT}: 2 of 10 rows differ, by at most 0.5" in text and "ids: 1 of 1 rows differ, by at most 1" in text
+    assert f"{WEIGHT}: 2 of 10 rows differ, by at most 0.5" in text and "ids: 1 of 1 row differs, by at most 1" in text
     assert "step: the values differ" in text and "gone: only in A" in text
     assert run("diff", a, a, "--json")["equal"]
 

@@ -190,9 +190,9 @@ def test_damage_is_named_and_never_moved(step, tmp_path, damage, file, problem):
         ("emb_values", "the values differ for 1 of 200 keys"),
         ("emb_scores", "the scores differ for 1 of 200 keys"),
         ("emb_opt_values", "the optimizer values differ for 1 of 200 keys"),
-        ("emb_keys", "1 keys are only in A, and 1 only in B"),
+        ("emb_keys", "keys: 1 only in A, and 1 only in B"),
         ("counter_frequencies", "the frequencies differ for 1 of 30 counter keys"),
-        ("counter_keys", "1 counter keys are only in A, and 1 only in B"),
+        ("counter_keys", "counter keys: 1 only in A, and 1 only in B"),
     ],
 )
 def test_diff_finds_one_changed_bit_in_any_order_and_world_size(step, tmp_path, array, message):

@@ -87,7 +87,7 @@ def test_columns_and_casts_are_left_to_the_device(tmp_path, gpu, moved, monkeypa
         report = ckpt.load(path, {"t": target}, memory="8MiB")
     assert stock.bits(target.detach()) == stock.bits(values.to(dtype))
     overflows = dtype in (torch.float16, torch.float8_e5m2)
-    assert ("1 values overflow" in str(report)) == overflows
+    assert ("1 value overflows" in str(report)) == overflows
     assert all(gpu.pinned.has_held(array) and array.flags.c_contiguous for array in moved)
     if overflows:
         path = stock.write_dcp(tmp_path / "large", {"t": -values})

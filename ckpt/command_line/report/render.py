@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ckpt.core.boxes import ceil_div
 from ckpt.core.errors import some
 from ckpt.core.notes import note_lines
-from ckpt.core.text import format_shape, format_size, printable
+from ckpt.core.text import counted, format_shape, format_size, printable
 from ckpt.core.topology import Topology
 from ckpt.diagnose.comparison import Comparison
 from ckpt.diagnose.dumps import DynamicSummary
@@ -57,6 +57,7 @@ def inspection_lines(report: Inspection, all_keys: bool) -> Iterator[str]:
         if len(shown) < len(others):
             yield f"and {len(others) - len(shown):,} more; --keys lists all"
     yield ""
+    yield "stored by each rank (what several ranks hold is stored by one of them):"
     yield from rank_bars(report.bytes_per_rank)
     if report.side_files:
         yield f"side files: {some(report.side_files)}"
@@ -74,7 +75,7 @@ def _table_row(table: TableSummary) -> list[str]:
         sharding += f" ({table.empty_shards} empty)"
     if table.inferred:
         sharding += " *"
-    dtype = f"{table.dtype} (packed int{table.bits})" if table.bits else table.dtype
+    dtype = f"int{table.bits} (in {table.dtype})" if table.bits else table.dtype
     states = ", ".join(f"{state.name} ({state.form})" for state in table.optimizer_state)
     return [table.table, format_shape(table.shape), dtype, format_size(table.bytes), sharding, states or "none"]
 
@@ -86,7 +87,7 @@ def _dynamic_row(table: DynamicSummary) -> list[str]:
     if table.optimizer_values:
         parts.append(f"{table.optimizer or 'optimizer'} values")
     if table.counter_keys is not None:
-        parts.append(f"{table.counter_keys:,} counter keys")
+        parts.append(counted(table.counter_keys, "counter key"))
     routing = f"{table.dist_type} on {Topology(len(table.keys_per_rank))}"
     size = format_size(table.bytes)
     return [table.table, f"{table.keys:,}", str(table.dim or ""), table.dtype, size, routing, ", ".join(parts)]
@@ -96,13 +97,14 @@ def _id_lines(table: TableSummary) -> Iterator[str]:
     if table.id_shards:
         size = "not recorded" if table.input_hash_size is None else table.input_hash_size
         yield ""
-        yield f"{table.table}: {sum(shard.ids for shard in table.id_shards):,} ids, input hash size {size}"
+        ids = sum(shard.ids for shard in table.id_shards)
+        yield f"{table.table}: {counted(ids, 'id')}, input hash size {size}"
         shares = [shard.ids / max(shard.room, 1) for shard in table.id_shards]
         shown = sorted(sorted(range(len(shares)), key=lambda n: -shares[n])[:_MAX_BARS])
         counts = [f"{shard.ids:,} of {shard.room:,}" for shard in table.id_shards]
         yield from columns([[f"  shard {n}", counts[n], f"{shares[n]:.0%} full"] for n in shown])
         if len(shown) < len(shares):
-            yield f"  and {len(shares) - len(shown):,} emptier ones; --json lists all"
+            yield f"  and {counted(len(shares) - len(shown), 'emptier one')}; --json lists all"
 
 
 def bar(size: int, largest: int) -> str:
@@ -127,7 +129,7 @@ def verification_lines(report: Verification) -> Iterator[str]:
         yield from (f"    {key}" for key in finding.keys)
     yield from map(str, report.notes)
     if report.ok:
-        yield f"{report.path} is intact: {report.files} files, {format_size(report.bytes)}"
+        yield f"{report.path} is intact: {counted(report.files, 'file')}, {format_size(report.bytes)}"
     else:
         yield f"{report.path} is damaged. Restore the files above from another copy, or use an earlier checkpoint."
 
@@ -138,4 +140,5 @@ def comparison_lines(report: Comparison) -> Iterator[str]:
     yield from (f"{difference.key}: {difference.message}" for difference in report.differences)
     yield from (f"{name}: the side files differ" for name in report.different_side_files)
     yield from map(str, report.notes)
-    yield f"{report.keys - len(report.differences)} of {report.keys} shared keys are equal"
+    equal = report.keys - len(report.differences)
+    yield f"{equal:,} of {counted(report.keys, 'shared key is', 'shared keys are')} equal"

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from ckpt.command_line.report.render import columns
 from ckpt.core.errors import some
-from ckpt.core.text import format_size
+from ckpt.core.text import counted, format_size
 from ckpt.runs.keeping.pruning import PruneResult
 from ckpt.runs.lines.rolling_back import RollbackResult
 from ckpt.runs.listing import Listing
@@ -21,9 +21,10 @@ def _removed_lines(paths: Iterable[str], dry_run: bool) -> list[str]:
 def sync_lines(result: SyncResult) -> Iterator[str]:
     yield from _removed_lines(result.removed, result.dry_run)
     verb = "would copy" if result.dry_run else "copied"
-    amounts = f"{result.files:,} files, {format_size(result.bytes)}"
-    copied = "1 checkpoint" if len(result.copied) == 1 else f"{len(result.copied)} checkpoints"
-    yield f"{verb} {copied} ({amounts}); {len(result.unchanged)} were there already"
+    amounts = f"{counted(result.files, 'file')}, {format_size(result.bytes)}"
+    copied = counted(len(result.copied), "checkpoint")
+    unchanged = f"; {counted(len(result.unchanged), 'was', 'were')} there already" if result.unchanged else ""
+    yield f"{verb} {copied} ({amounts}){unchanged}"
     for path in result.waiting:
         yield f"{path} is not whole yet: run this on the job's other hosts too"
 
@@ -56,8 +57,7 @@ def listing_lines(listing: Listing) -> Iterable[str]:
         rows.append([*cells, *([" ".join(metrics)] if has_metrics else []), state])
     if not rows:
         return ["there are no steps"]
-    count = "1 step" if len(rows) == 1 else f"{len(rows):,} steps"
-    return [*columns(rows), f"total: {format_size(listing.bytes)} in {count}"]
+    return [*columns(rows), f"total: {format_size(listing.bytes)} in {counted(len(rows), 'step')}"]
 
 
 def _local_time(moment: str | None) -> str:

@@ -13,6 +13,7 @@ from ckpt.core.reading.reader import Reader
 from ckpt.core.tensors.catalog import Catalog, Entry, KeyPath
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.core.tensors.stored import Chunk, Elements, StoredTensor
+from ckpt.core.text import counted
 from ckpt.formats.codecs.standins import checked_shape
 from ckpt.formats.codecs.unsupported import UnsupportedValue, unsupported_notes
 from ckpt.formats.manifest import MANIFEST_ATTRIBUTE, parse_manifest
@@ -122,7 +123,8 @@ def read_rank_files(folder: Location, headers: Mapping[str, Header]) -> Source:
     with parsing(folder):
         catalog = merger.catalog()
     world_size = max(ranks.values()) + 1
-    message = f"this format records no full shapes, so a missing last rank would not show. Found: {world_size} ranks."
+    found = counted(world_size, "rank")
+    message = f"this format records no full shapes, so a missing last rank would not show. Found: {found}."
     absent = [f"shard-{rank + 1:05d}-*" for rank in sorted(set(range(world_size)) - set(ranks.values()))]
     if absent:
         _check_nothing_is_missing(folder, catalog, absent)

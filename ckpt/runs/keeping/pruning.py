@@ -84,7 +84,7 @@ def prune(
         run, retention, allowed, protected=renamed, dry_run=dry_run, verify=verify, remove_abandoned=abandoned
     )
     others = [name for name in run.others if name_before_abandoning(name) is None]
-    notes = [*result.notes, *run.passed_over(others)]
+    notes = [*result.notes, *run.passed_over(others, allowed)]
     if is_host_root(location):
         message = "a host's parts of steps stay, and count towards no --keep; the job prunes them, as it sees all hosts"
         notes.append(Note("skipped", "", message))

@@ -77,8 +77,11 @@ class Run:
         """Returns the steps of the same families in another root."""
         return Run(root, self.patterns, is_guess=self.is_guess)
 
-    def passed_over(self, names: Iterable[str], advice: str = "") -> list[Note]:
+    def passed_over(self, names: Iterable[str], allow: Globals, advice: str = "") -> list[Note]:
         """Returns a note for each of these names in the root, which are not steps."""
+        if not self.steps and self._is_no_run(allow):
+            message = "it is one checkpoint, not a folder of steps; `ckpt inspect` shows what it holds"
+            return [Note("skipped", str(self.root), message)]
         families = " or ".join(repr(pattern.text) for pattern in self.patterns)
         message = f"it is not a step by the pattern {families}" if self.steps else "it is not named as a step"
         if not self.steps:
@@ -86,6 +89,12 @@ class Run:
         notes = [Note("skipped", name, message + advice) for name in names]
         of_stranger = "it is of another run, which has used this host earlier"
         return [*notes, *(Note("skipped", name, of_stranger) for name in self.strangers)]
+
+    def _is_no_run(self, allow: Globals) -> bool:
+        """Whether the root is a checkpoint. A lone `ckpt_100.pt` in it may be a run's first step instead."""
+        if any(char.isdigit() for name in self.others for char in name):
+            return self.has_own_save()
+        return isinstance(probe(self.root, allow), Committed)
 
     def doubt(self, allow: Globals) -> str:
         """Says why a guess is not good enough to remove anything by it, and what to do. Empty if it is."""

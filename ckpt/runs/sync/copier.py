@@ -17,6 +17,7 @@ from ckpt.commit.refusals import refuse_overlap
 from ckpt.core.errors import IncompleteError, NotACheckpointError, some
 from ckpt.core.notes import Note
 from ckpt.core.tensors.catalog import Catalog, Globals
+from ckpt.core.text import counted
 from ckpt.engine.receipts import Receipt, total_stats
 from ckpt.formats.output import Attempt
 from ckpt.formats.source import Parent, Source
@@ -117,7 +118,8 @@ class Copier:
             job.run()
 
         if unchecked:
-            message = f"{unchecked:,} files have no checksum or never left the server; `ckpt verify` reads the copy"
+            count = counted(unchecked, "file has", "files have")
+            message = f"{count} no checksum or never left the server; `ckpt verify` reads the copy"
             result.notes.append(Note("unchecked", name, message))
         if plan.wanted:
             result.notes += [replace(note, key=posixpath.join(name, note.key)) for note in files.unrelated_notes()]

@@ -194,7 +194,7 @@ class _Sync:
             return False
         copied_along = run_files(run)
         left = [name for name in run.others if name not in copied_along and not name_before_abandoning(name)]
-        notes += run.passed_over(left, advice="; a checkpoint can be synced by its own name")
+        notes += run.passed_over(left, self.allow, advice="; a checkpoint can be synced by its own name")
         return True
 
     def _prune(self, sent: Round) -> PruneResult:

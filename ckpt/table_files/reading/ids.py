@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ckpt.core.errors import UsageError, some
+from ckpt.core.text import counted
 
 INDEX = "@index"  # what the user calls a pandas index that has no name
 ORDER = "@order"  # and the rows' places in the file
@@ -147,7 +148,7 @@ def _named(file: str, readings: Sequence[Ids], name: str | None) -> Ids | None:
 def _require_range_fits(file: str, ids: Ids, rows: int) -> None:
     if ids.numbers is not None and len(ids.numbers) != rows:
         raise UsageError(
-            f"{file} has {rows:,} rows, and its pandas index is for {len(ids.numbers):,}. Add a column `id`."
+            f"{file} has {counted(rows, 'row')}, and its pandas index is for {len(ids.numbers):,}. Add a column `id`."
         )
 
 

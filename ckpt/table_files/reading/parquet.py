@@ -17,7 +17,7 @@ from ckpt.core.errors import UnsupportedError, UsageError, parsing
 from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.context import Context
 from ckpt.core.reading.reader import Reader
-from ckpt.core.text import MiB
+from ckpt.core.text import MiB, counted
 from ckpt.formats.codecs.streams import ExtentFile
 from ckpt.storage.location import Location
 from ckpt.table_files.reading.columns import VectorColumn, choose_removed, choose_vectors
@@ -87,7 +87,9 @@ class ParquetRows(ListedRows):
             assumption = f"{location} has no id column, so its rows are taken in their order"
         self.assumptions = [] if ids.is_named else [assumption]
         if removed:
-            self.assumptions.append(f"{removed:,} ids are marked as removed, so their rows stay as they are")
+            self.assumptions.append(
+                f"{counted(removed, 'id is', 'ids are')} marked as removed; such rows stay as they are"
+            )
 
     def _require_like_columns(self) -> None:
         model = next(part for part in self._parts if part.ids.are_given)

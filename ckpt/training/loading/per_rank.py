@@ -3,6 +3,7 @@
 from typing import Any
 
 from ckpt.core.notes import Note
+from ckpt.core.text import counted
 from ckpt.training.capture.attributes import is_stateful
 from ckpt.training.capture.nodes import PerRankLeaf
 from ckpt.training.data_position import DataPosition, load_refusal
@@ -42,10 +43,11 @@ class PerRankRestorer:
             self._resize(node, [by_name[name] for name in names])
         else:
             size = self._saved_state.world_size
+            savers = counted(count, "rank")
             self._leave(
                 node,
-                f"saved by {count} ranks, so with {size} it is left as it is; on_resize= can convert it",
-                f"was saved by {count} ranks and is loaded by {size}, so give its DataPosition an on_resize=",
+                f"saved by {savers}, so with {size} it is left as it is; on_resize= can convert it",
+                f"was saved by {savers} and is loaded by {size}, so give its DataPosition an on_resize=",
             )
         return node.value
 

@@ -10,6 +10,7 @@ from ckpt.core.errors import CheckpointError, UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, LazyTensor
+from ckpt.core.text import counted
 from ckpt.tables.kinds.managed_collision import BUCKETS, IDS, SEGMENTS, id_map_of
 from ckpt.tables.table import Table, TableCatalog, refuse
 from ckpt.transforms.edits import TableEdit
@@ -103,7 +104,7 @@ def _reroute(
     notes = _rerouting_notes(saved, count, sum(order.counts))
     if overflow:
         lost = int(rerouting.counts.sum()) - sum(order.counts)
-        message = f"{lost:,} ids that its eviction policy would drop first: {overflow}"
+        message = f"{counted(lost, 'id')} that its eviction policy would drop first: {overflow}"
         notes.append(Note("dropped", table.full_name, message))
     return tensors, notes
 
@@ -132,7 +133,7 @@ def _rerouting_notes(saved: SavedIds, count: int, ids: int) -> list[Note]:
     notes = []
     if before != count:
         message = (
-            f"{ids:,} ids went from {before} shards to {count}, each with its vector; "
+            f"{counted(ids, 'id')} went from {counted(before, 'shard')} to {count}, each with its vector; "
             "ids that it does not know may get another shard's fallback vector"
         )
         notes.append(Note("rerouted", table.full_name, message))

@@ -13,7 +13,7 @@ from ckpt.core.errors import LimitError, UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor, Region
-from ckpt.core.text import format_shape
+from ckpt.core.text import counted, format_shape
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Form, Table, TableCatalog
 from ckpt.transforms.edits import TableEdit
@@ -144,7 +144,7 @@ def _remap_table(catalog: TableCatalog, table: Table, row_map: RowMap, seed: int
             elif state.form not in COUNTERS:
                 tensors[key] = remapped(key, source, zeros)
 
-    message = f"from {table.rows:,} to {row_map.rows:,} rows by {row_map.name}"
+    message = f"from {table.rows:,} to {counted(row_map.rows, 'row')} by {row_map.name}"
     if row_map.fresh_rows:
         message += f"; the fresh ones ({row_map.fresh_rows:,}) are random from seed {seed}, with zero optimizer state"
     if row_map.rows != table.rows:

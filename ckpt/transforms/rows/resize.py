@@ -15,6 +15,7 @@ from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.checksums import crc32
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
+from ckpt.core.text import counted
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Form, Method, Table, TableCatalog
 from ckpt.transforms.adapt.moving import IdRouting, move_by_id
@@ -75,7 +76,7 @@ def resized_table(
 
 
 def resize_note(key: str, old_rows: int, rows: int, outcome: str) -> Note:
-    return Note("resized", key, f"from {old_rows:,} to {rows:,} rows; {outcome}")
+    return Note("resized", key, f"from {old_rows:,} to {counted(rows, 'row')}; {outcome}")
 
 
 def _resized_tensors(catalog: TableCatalog, table: Table, rows: int, fill: Fill) -> dict[str, LazyTensor]:

@@ -80,7 +80,7 @@ def _refuse_if_by_row(table: Table, key: str, shape: Shape, is_certain: bool) ->
         raise UsageError(
             f"The optimizer state {key!r} may belong to table {table.full_name!r}, and would stay on its old rows: "
             "the checkpoint does not say which parameter has that position. Leave that optimizer out with --exclude, "
-            "or save with `ckpt.save`, which records it."
+            "or give `ckpt.save` the model and the optimizer themselves, not their state dicts."
         )
 
 

@@ -14,7 +14,7 @@ from ckpt.core.errors import UsageError
 from ckpt.core.notes import Note
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import ArrayTensor, DerivedTensor, LazyTensor
-from ckpt.core.text import format_shape
+from ckpt.core.text import counted, format_shape
 from ckpt.tables.kinds.managed_collision import id_map_of
 from ckpt.tables.table import COUNTERS, Table, TableCatalog
 from ckpt.transforms.cast import Cast
@@ -215,7 +215,7 @@ def _require_whole(table: Table, name: str, count: int) -> None:
         )
     if count != table.rows:
         raise UsageError(
-            f"{name} has {count:,} rows, and table {table.full_name!r} has {table.rows:,}. Add --resize "
+            f"{name} has {counted(count, 'row')}, and table {table.full_name!r} has {table.rows:,}. Add --resize "
             f"{table.name}={count} to take its height, or give a Parquet file with a column `id` to set some rows."
         )
 
@@ -223,7 +223,8 @@ def _require_whole(table: Table, name: str, count: int) -> None:
 def _replaced_note(table: Table, name: str, count: int) -> Note:
     if count == table.rows:
         return Note("replaced", table.key, f"all {count:,} rows are from {name}")
-    return Note("replaced", table.key, f"{count:,} of {table.rows:,} rows are from {name}, and the others stay")
+    verb = "is" if count == 1 else "are"
+    return Note("replaced", table.key, f"{count:,} of {table.rows:,} rows {verb} from {name}, and the others stay")
 
 
 def in_dtype(key: str, tensor: LazyTensor, dtype: DType) -> LazyTensor:
