@@ -126,10 +126,13 @@ def test_the_readme_lists_every_page():
     assert set(re.findall(r"docs/[\w-]+\.md", PAGES[0].read_text())) == {f"docs/{page.name}" for page in PAGES[2:]}
 
 
-def test_the_command_reference_has_every_option():
+def test_the_manual_has_every_command_and_the_help_every_option():
     page, commands = (ROOT / "docs/cli.md").read_text(), cli.main.commands
-    options = {flag for c in commands.values() for p in c.params if isinstance(p, click.Option) for flag in p.opts}
-    assert set(re.findall(r"--[a-z-]*[a-z]", page)) == {*options, "--help", "--version"}
+    options = [p for command in commands.values() for p in command.params if isinstance(p, click.Option)]
+    assert all(option.help or option.hidden for option in options)
+    flags = {flag for option in options for flag in option.opts}
+    of_others = {"--help", "--standalone", "--nproc-per-node", "--max-restarts"}
+    assert set(re.findall(r"--[a-z][a-z-]*", page)) <= flags | of_others
     assert set(re.findall(r"(?m)^\| `ckpt (\w+)", page)) == set(commands)
 
 
