@@ -81,12 +81,11 @@ def convert(
 
     Args:
         src: The checkpoint, in any format.
-        dst: The file or folder to write.
         to: "dcp", "safetensors" or "torch". By default the suffix of `dst` decides, and a folder gets the layout of
             the trainer that wrote `src`.
-        parent: Another checkpoint. The result is then a delta, which holds only the rows that differ from it.
+        parent: Another checkpoint, of which the result is then a delta.
         include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
-        exclude: Keys to leave out, named as for `include`. A parameter's optimizer state is left out with it.
+        exclude: Keys to leave out, with their optimizer state. Name them as for `include`.
         rename: `OLD=NEW`. Each replaces whole dot-separated segments, in turn.
         dtype: A floating-point dtype or its name, for the weights. Optimizer state keeps its own.
         quantize: `[TABLE=]int8` or `[TABLE=]int4`.
@@ -96,7 +95,7 @@ def convert(
             table of another checkpoint.
         id_column: `[TABLE=]NAME`, where the Parquet of `set` has its ids: a column, "@index" for pandas' index, or
             "@order" for rows in the table's order.
-        seed: Decides the values of the rows that `resize` and `remap` add.
+        seed: For the rows that `resize` and `remap` add.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`

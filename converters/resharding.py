@@ -70,21 +70,20 @@ def reshard(
 
     Args:
         src: The checkpoint, in any format.
-        dst: The folder to write.
-        topology: The ranks of the job that is to load it.
+        topology: That of the job which is to load it.
         sharding: `[TABLE=]TYPE[:BLOCKS]`. It overrides `plan`. By default each table keeps its type and its column
             blocks.
         plan: A plan file, from `ckpt plan` or `ckpt.save_plan`.
-        device_memory: The most bytes of weights and optimizer state that a rank may hold, such as "60GiB". Tables that
-            do not fit are cut by rows, unless `sharding` or `plan` names them.
+        device_memory: A rank's limit for weights and optimizer state, such as "60GiB". Tables that do not fit are cut
+            by rows, unless `sharding` or `plan` names them.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
         dense_optimizer: The optimizer of tables that become data-parallel, if no other parameter's state shows it.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.
         drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.
-        link: Whether to link or clone the files whose shards do not change, instead of rewriting them. Only for a
-            checkpoint of ours. Such files are not read, and keep their checksums.
+        link: Whether to link or clone the files of unchanged shards, without reading them. Only for a checkpoint of
+            ours.
         overwrite: Whether a checkpoint at `dst` may be replaced.
         dry_run: Whether to only work out and check the job, and write nothing.
         resume: Whether to continue the same job where it was interrupted.

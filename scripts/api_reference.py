@@ -29,12 +29,13 @@ _SECTIONS = {
     "Errors": "ckpt.CheckpointError ckpt.CheckpointWarning",
 }
 _WITH_METHODS = ("Checkpointer", "CheckpointManager", "EmbeddingStateDictBase")
+_ONLY_REFERS = re.compile(r"As for `ckpt\.\w+`\.")
 _NO_BREAK = "\0"
 _INTRODUCTION = """\
 # The Python API
 
-The names on this page are the public ones, and a program that uses them keeps working in later releases. Anything else in `ckpt` and
-`converters` may change. The offline calls need no torch. This page is made from the docstrings; `help()` shows the types too.
+The names on this page are the public ones, and a program that uses them keeps working in later releases. Anything else
+may change. The offline calls need no torch. `help()` shows these texts with the types.
 
 A path is a `str`, an `os.PathLike` or a [URL](stores.md). Where a command's flag can be repeated, the call takes a list of texts such as
 `["user=int4"]`, or a dict such as `{"user": "int4"}`.
@@ -42,9 +43,9 @@ A path is a `str`, an `os.PathLike` or a [URL](stores.md). Where a command's fla
 An argument is explained where it first appears. Many calls take these:
 """  # noqa: E501
 _RESULTS = """\
-The calls return these. Read their fields, and do not import or build the classes. Only the fields that need explaining are listed here.
-Print a result, or run its command with `--json`, to see the others, which are public too.\
-"""  # noqa: E501
+Read the fields of a result, and do not import or build its class. Only the fields that need explaining are here.
+The others are public too: print a result to see them.\
+"""
 # Each docstring explains these for `help()`. The page does so once.
 _COMMON = {
     "overwrite": "Whether to replace what is at the destination.",
@@ -131,7 +132,8 @@ def _entry(name: str, item: Any, said: set[tuple[str, str]], heading: str = "###
         yield textwrap.indent(_signature(name.rpartition(".")[2], item), "    ")
     yield docstring.text
     unsaid = [pair for pair in docstring.meanings.items() if pair not in said]
-    yield _meanings({own: meaning for own, meaning in unsaid if own not in _COMMON})
+    own_words = {own: meaning for own, meaning in unsaid if not _ONLY_REFERS.fullmatch(meaning)}
+    yield _meanings({own: meaning for own, meaning in own_words.items() if own not in _COMMON})
     said.update(unsaid)
     if name.endswith(_WITH_METHODS):
         for own, method in vars(item).items():
@@ -152,7 +154,7 @@ def _record(item: Any) -> Iterator[str]:
     meanings = {**docstring.meanings, **derived}
     if meanings:
         name = f"converters.{item.__name__}" if item.__name__ in converters.__all__ else item.__name__
-        yield from (f"### {name}", docstring.text, _meanings(meanings))
+        yield from (f"### {name}", _meanings(meanings))
 
 
 def _records_in(annotation: Any, found: list[Any]) -> None:

@@ -12,9 +12,8 @@ class Topology:
     """A 1D job (`DistributedModelParallel`), or with `sharding_group_size` a 2D one (`DMPCollection`).
 
     Attributes:
-        world_size: the number of ranks.
-        sharding_group_size: in 2D, the number of ranks that together hold one replica of the model.
-        node_size: the number of a sharding group's ranks on one host.
+        sharding_group_size: in 2D, how many ranks hold one replica together.
+        node_size: how many of a sharding group's ranks are on one host.
         inter_host: TorchRec's `use_inter_host_allreduce`.
     """
 

@@ -58,7 +58,6 @@ class Comparison:
 
     Attributes:
         keys: how many keys both have. A dynamic table counts as one.
-        different_side_files: the side files that both have, with different bytes.
     """
 
     equal: bool
@@ -84,8 +83,6 @@ def diff(
     """Compares two checkpoints bit for bit, whatever their formats and shardings. Dynamic tables are matched by id.
 
     Args:
-        a: a checkpoint in any format.
-        b: another.
         include: the only keys to compare: each a key, its leading segments, a glob or a table's name.
         memory: the budget for buffers, in bytes or as "512MiB".
         workers: the number of threads.

@@ -26,7 +26,7 @@ class DynamicSummary:
     """A dynamic table's dump.
 
     Attributes:
-        key: that of its placeholder in the state dict, if there is one.
+        key: its placeholder's key, if it has one.
         dim: 0 if it has no keys.
         bytes: with its scores, optimizer values and counter.
         optimizer_values, scores: how many each key has, or None if they were not dumped.

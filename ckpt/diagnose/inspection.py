@@ -37,10 +37,10 @@ class TableSummary:
     Attributes:
         bytes: with its optimizer state.
         inferred: whether its sharding type is a guess.
-        column_blocks_known: False if only their number is known, and the widths are a guess.
-        id_shards, input_hash_size: of a managed-collision table.
+        column_blocks_known: False if only their number is known.
+        id_shards, input_hash_size: set only for a managed-collision table.
         bits: of a quantized table, whose `shape` and `column_blocks` count values, not bytes.
-        stored_share: of its bytes, which is below 1 only in a delta.
+        stored_share: the share of its bytes that a delta stores, or 1.
     """
 
     table: str
@@ -76,7 +76,6 @@ class Inspection:
 
     Attributes:
         bytes_per_rank: as stored. In 2D, each shard counts for the one replica that wrote it.
-        parent: the path of a delta's parent.
     """
 
     path: str

@@ -58,7 +58,6 @@ class TableStatistics:
     """The rows of one table.
 
     Attributes:
-        key: its weight's key. None for a dynamic table.
         non_finite_ids: the first few rows with NaN or infinity, as raw ids if the table has those.
         untrained_rows: those whose optimizer state is all zero. None if it has no state for each row.
         min_norm, mean_norm, max_norm, histogram: of the rows that are finite and not zero.

@@ -22,12 +22,7 @@ from ckpt.storage.location import PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` has found.
-
-    Attributes:
-        ok: whether nothing is damaged.
-        problems: each has a `file`, the `keys` that it affects, and the `problem`.
-    """
+    """What `verify` has found."""
 
     path: str
     ok: bool
@@ -49,7 +44,7 @@ def verify(
 ) -> Verification:
     """Reads a whole checkpoint, with a delta's ancestors, and checks its structure, coverage and checksums.
 
-    The result lists the damage. It raises only if the metadata does not open, or this is one host's part of a step.
+    The result lists the damage. It raises only for unreadable metadata, or one host's part of a step.
 
     Args:
         path: a checkpoint in any format.

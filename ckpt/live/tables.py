@@ -31,9 +31,7 @@ class ShardedTable:
     """One table as one rank sees it.
 
     Attributes:
-        name: The table's name in its collection.
-        shape: The rows and columns of the whole table.
-        dtype: The dtype of its weights.
+        shape: That of the whole table.
         sharding: TorchRec's ParameterSharding, with global ranks.
         env: TorchRec's ShardingEnv.
         local_shards: This rank's shards, which are the kernels' own memory. A data-parallel table lists none.

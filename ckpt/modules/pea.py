@@ -17,7 +17,6 @@ class PooledEmbeddingArch(PooledArch):
         tables: the EmbeddingBagConfigs.
         groups: the features of each group, in the order in which they are stacked. A feature may be in several.
         is_weighted: whether the input has a weight for each id.
-        device: where the tables are made.
     """
 
     container = "embedding_modules"

@@ -20,7 +20,6 @@ class VariableLengthEmbeddingArch(PooledArch):
         tables: the EmbeddingBagConfigs.
         feature_dims: how many leading columns each feature keeps. One that is not named keeps all.
         is_weighted: whether the input has a weight for each id.
-        device: where the tables are made.
     """
 
     container = "embedding_tables"

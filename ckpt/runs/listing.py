@@ -29,7 +29,6 @@ class StepSummary:
         complete: whether it is committed, has all its side files, and has failed no checksum.
         non_finite: the weights in which its save has found NaN or infinity.
         metrics: numbers by name, with None for NaN and infinity.
-        abandoned: whether the run has gone back to an earlier step.
         saved_at: when its metadata was written here, in UTC and ISO 8601, or None.
     """
 

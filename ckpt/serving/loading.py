@@ -46,8 +46,8 @@ def load_model(
         path: An export, or a training checkpoint whose tables are then quantized on the way.
         plan: A TorchRec ShardingPlan. Modules that it leaves out stay unsharded.
         env: A ShardingEnv, or `{"cpu": env, "cuda": env}`.
-        device: Where the model runs. By default it is the GPU, if there is one and the plan places anything on it.
-        quantize: `[TABLE=]int8` or `[TABLE=]int4`. The default is int8.
+        device: By default the GPU, if there is one and the plan uses it.
+        quantize: As for `convert`. The default is int8.
         prefix: What the checkpoint has in front of the model's keys, if that is ambiguous.
         strict: Whether an unused key under the prefix is an error. Otherwise it is a warning.
         sharders: These replace the default sharders of their module types.

@@ -33,11 +33,7 @@ class EmbeddingStateDictBase(ABC, nn.Module):
 
     @abstractmethod
     def table_key(self, name: str) -> str:
-        """Returns a table's key within this module, as the unsharded module has it.
-
-        Args:
-            name: The name of one of the `sharded_tables`.
-        """
+        """Returns the key of the table with this name, as the unsharded module has it."""
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the state dict with the tables in it. It takes the arguments of `nn.Module.state_dict`."""

@@ -20,7 +20,6 @@ def state_dict(model: nn.Module, *, layout: str | None = None) -> dict[str, Any]
     """Returns `model.state_dict()` with every sharded table in one layout. It copies no table, and waits for no rank.
 
     Args:
-        model: Any module that is or holds sharded modules.
         layout: "sharded" for ShardedTensors or "dtensor" for DTensors. By default, what TorchRec would choose.
     """
     state = model.state_dict()

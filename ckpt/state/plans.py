@@ -73,7 +73,6 @@ def save_plan(plan: Any, file: PathLike, *, storage_options: StorageOptions = No
     Args:
         plan: The DistributedModelParallel or DMPCollection, or a module around it. A bare ShardingPlan works only if it
             cannot be 2D.
-        file: The file to write.
         storage_options: Passed on to fsspec, if `file` is a URL.
     """
     if isinstance(plan, nn.Module):
@@ -219,7 +218,7 @@ def load_plan(path: PathLike, *, device_type: str | None = None, storage_options
 
     Args:
         path: A plan file, or a checkpoint that `reshard` or `save` wrote.
-        device_type: That of the shards. It is "cuda" by default if there is a GPU and the process group is not gloo.
+        device_type: By default "cuda" if there is a GPU and the process group is not gloo.
         storage_options: Passed on to fsspec, if `path` is a URL.
     """
     plan = _read(locate(path, storage_options))

@@ -34,11 +34,9 @@ def save(
     """Writes a stock DCP checkpoint. Every rank must call it, and a failure on one is raised on all.
 
     Args:
-        path: the folder to write, or its URL.
         state: a dict of modules, optimizers, other Statefuls, state dicts, tensors and plain values, nested as you
             like.
-        parent: an earlier checkpoint in the same store. The result is then a delta, which holds only the changed rows
-            and needs its parent.
+        parent: an earlier checkpoint in the same store. Only the rows that differ from it are then saved, as a delta.
         metrics: numbers to store with it, such as {"auc": 0.81}. Rank 0's are taken.
         overwrite: whether to replace a checkpoint at `path`, once the new one is whole.
         on_divergence: what to store if 2D replicas differ: their "mean", the "first", or nothing ("raise").
@@ -110,12 +108,11 @@ def load(
     Keys and shapes are checked on all ranks before anything changes.
 
     Args:
-        path: anything that `ckpt.open` reads.
-        state: as for `save`. Its objects are loaded, its tensors filled, and its plain values replaced.
+        state: its objects are loaded, its tensors filled, and its plain values replaced.
         strict: whether it is an error if the checkpoint lacks a key, or has an extra one under a top-level name of
             `state`.
         include: the only keys to load: each a key, its leading segments, a glob or a table's name.
-        exclude: keys to leave as they are, named as for `include`. A parameter's optimizer state is left with it.
+        exclude: keys to leave as they are, with their optimizer state.
         rename: `OLD=NEW`, for whole segments of the saved keys. It is applied after `include` and `exclude`.
         resize: whether a table may have another number of rows. It then takes the saved rows that fit, and keeps the
             rest.

@@ -25,7 +25,7 @@ class Checkpointer:
     As a context manager it waits for a background save at the end, and frees its connections and buffers.
 
     Args:
-        process_group: the ranks that take part. By default all, or this process alone if there is no process group.
+        process_group: the ranks that take part. By default all.
         timeout: how long a rank waits for another. A rank that dies after the first call is noticed at once.
         collective: False to work on this rank alone, although a process group exists.
     """
@@ -59,7 +59,7 @@ class Checkpointer:
         workers: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Report:
-        """Writes a stock DCP checkpoint. The arguments are those of `ckpt.save`."""
+        """Does what `ckpt.save` does."""
         options = SaveOptions(
             overwrite=overwrite,
             on_divergence=on_divergence,
@@ -84,7 +84,7 @@ class Checkpointer:
         workers: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Future[Report]:
-        """Copies the state, and saves the copy in the background. The arguments are those of `ckpt.save`."""
+        """Does what `ckpt.async_save` does."""
         options = SaveOptions(
             overwrite=overwrite,
             on_divergence=on_divergence,
@@ -111,7 +111,7 @@ class Checkpointer:
         workers: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Report:
-        """Restores `state`, once a background save has ended. The arguments are those of `ckpt.load`."""
+        """Does what `ckpt.load` does, once a background save has ended."""
         request = LoadRequest(
             path=path,
             state=state,

@@ -13,16 +13,16 @@ class Report:
     """What a save or a load has done beyond copying values, and what it has cost.
 
     Attributes:
-        notes: each step that was not exact, and each guess.
-        missing: the keys that the state has and the checkpoint lacks.
-        unused: the keys that the checkpoint has and nothing took.
-        left_out: the keys of the state that keep their values because of `include` and `exclude`.
+        notes: each inexact step, and each guess.
+        missing: the state's keys that the checkpoint lacks.
+        unused: the checkpoint's keys that nothing took.
+        left_out: the state's keys that `include` and `exclude` have left alone.
         bytes_from: after a manager's load, the bytes read from the own "disk", a "peer" and the "mirror".
         seconds: how long it took, from the first rank's call.
         pause_seconds: how long training stood still. After `update_model`, how long it needed the lock.
         bytes: what all ranks together have written or read.
         slowest_rank: the rank that the others have waited for longest.
-        phases: the seconds of each phase, in their order. They add up to `seconds`.
+        phases: each phase's share of `seconds`, in order.
     """
 
     path: str

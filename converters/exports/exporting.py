@@ -47,10 +47,8 @@ class Export:
     """What `export` has written or, without a destination, read.
 
     Attributes:
-        rows: The number of vectors. Removed ids do not count.
-        removed: With `since`, the number of ids that are gone.
-        ids_file: The file with the ids of a `.npy`, unless row i is id i.
-        removed_file: With `since`, the file with the removed ids of a `.npy`.
+        rows: How many vectors there are, without removed ids.
+        removed: With `since`, how many ids are gone.
         bytes: The size of the vectors.
         ids: Set only without a destination, like `embeddings` and `removed_ids`.
     """
@@ -107,14 +105,14 @@ def export(
     A managed-collision or dynamic table is exported by raw id, and a quantized table as float32.
 
     Args:
-        src: The checkpoint, in any format, or a folder with the dumps of dynamic tables.
-        table: The table's name, with its module path if several have that name, or the key of its weight.
-        out: A file that ends in `.parquet` or `.npy`. Unless row i of `x.npy` is id i, the ids go into `x.ids.npy`.
-            Without it, the result holds the rows.
+        src: A checkpoint, or a folder of dynamic tables' dumps.
+        table: Its name, with its module path if that is ambiguous, or its weight's key.
+        out: A `.parquet` or `.npy` file. Unless row i of `x.npy` is id i, the ids go into `x.ids.npy`. Without `out`,
+            the result holds the rows.
         ids: The only ids to export, in this order: integers, or text such as "5,9".
         since: An earlier checkpoint. Only new, changed and removed ids are exported. Removed ids are marked in
             Parquet's column `removed`, or listed in `x.removed.npy`.
-        trained_only: Whether to leave out the rows whose optimizer state shows that they were never trained.
+        trained_only: Whether to leave out the rows that optimizer state shows as never trained.
         bits: 8 or 4, for a quantized table whose checkpoint does not record it.
         overwrite: Whether a file at `out`, and its files of ids, may be replaced.
         dry_run: Whether to only work out and check the job, and write nothing.

@@ -18,12 +18,7 @@ from ckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 @dataclass(frozen=True)
 class RollbackResult:
-    """What `rollback` has done.
-
-    Attributes:
-        step: the step from which the job will resume.
-        abandoned: the paths of the steps after it.
-    """
+    """What `rollback` has done."""
 
     step: int
     abandoned: list[str]

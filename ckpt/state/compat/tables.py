@@ -40,11 +40,7 @@ def key_value_tables(collection: Any) -> list[str]:
 
 
 def tables_of(collection: Any) -> list[ShardedTable]:
-    """Returns the tables of a sharded collection, as this rank's kernels hold them. Key-value tables are left out.
-
-    Args:
-        collection: A sharded EmbeddingBagCollection or EmbeddingCollection.
-    """
+    """Returns the tables of a sharded EmbeddingBagCollection or EmbeddingCollection, except key-value tables."""
     _require(collection, "_env", "_pre_load_state_dict_hook")
     skipped = key_value_tables(collection)
     plan = collection.module_sharding_plan

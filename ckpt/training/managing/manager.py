@@ -52,7 +52,6 @@ class CheckpointManager:
     As a context manager it waits for background work at the end.
 
     Args:
-        root: the folder for the steps, or its URL.
         pattern: their names, as "model.ckpt-{step}" or "{step:08d}". Folders of other names are left alone.
         max_to_keep: how many of the newest steps stay. By default all do.
         keep_every: each step that is a multiple of this stays too.
@@ -65,7 +64,7 @@ class CheckpointManager:
         mirror: another root, to which steps are uploaded in the background. If uploads fall behind, some steps are
             skipped.
         mirror_every: uploads one in so many saves, and also the job's last save and one for a signal.
-        mirror_keep: how many of the newest steps stay in the mirror. By default `max_to_keep`.
+        mirror_keep: how many of the newest steps the mirror keeps. By default `max_to_keep`.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
         process_group, timeout, collective: as for `Checkpointer`.
 
@@ -211,7 +210,7 @@ class CheckpointManager:
         return complete_steps(self._job.look(), self._allow)
 
     def wait(self) -> None:
-        """Waits until the last save is stored, in the mirror too, and raises the failure of background work."""
+        """Waits until the last save is stored and mirrored, and raises any background failure."""
         if self._upload_team:
             self._upload_team.wait()
         else:
