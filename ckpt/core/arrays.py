@@ -61,6 +61,19 @@ def raw_bytes(array: Array) -> Array:
     return array.reshape(-1).view(BYTE)
 
 
+def bits_differ(a: Array, b: Array) -> Array:
+    """Compares each element of two arrays of one dtype by its bits, so that a NaN equals itself, and -0 is not 0."""
+    if a.itemsize > 8:  # no integer is as wide as complex128
+        return np.asarray(bits_differ(a.real, b.real) | bits_differ(a.imag, b.imag))
+    word = f"u{a.itemsize}"
+    return np.asarray(a.view(word) != b.view(word))
+
+
+def any_in_row(flags: Array) -> Array:
+    """Returns for each row, which is a slice along the first dimension, whether any of its flags is set."""
+    return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
+
+
 def rows_as_elements(*arrays: Array) -> Sequence[Array]:
     """Returns views in which each row is one element, if all allow that. numpy indexes those twice as fast."""
     if not all(array.ndim == 2 and array.strides[1] == array.itemsize for array in arrays):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import Array, rows_as_elements
+from ckpt.core.arrays import Array, any_in_row, rows_as_elements
 from ckpt.core.box_index import BoxIndex
 from ckpt.core.boxes import Box, Shard, ceil_div
 from ckpt.core.errors import DamagedError
@@ -179,7 +179,7 @@ class Patched(LazyTensor):
                 places = np.searchsorted(changed, rows)
                 out[columns][places] = values
                 is_filled[columns][places] = True
-        partial = np.flatnonzero(~is_filled.all(axis=tuple(range(1, out.ndim))))
+        partial = np.flatnonzero(any_in_row(~is_filled))
         if len(partial):
             whole_rows = np.empty((len(partial), *box.sizes[1:]), self.dtype)
             self.take(box, changed[partial] - box.offsets[0], whole_rows, context)

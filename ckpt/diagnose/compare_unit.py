@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.arrays import Array, is_float, raw_bytes
+from ckpt.core.arrays import Array, bits_differ, is_float
 from ckpt.core.boxes import Box
 from ckpt.core.reading.blobs import Extent
 from ckpt.core.reading.context import Context
@@ -98,11 +98,7 @@ def _differs(a: Array, b: Array) -> Array:
         a = _widened(a)
         b = _widened(b)
         return np.asarray((a != b) & ~(np.isnan(a) & np.isnan(b)))
-    word = np.dtype(f"u{min(a.itemsize, 8)}")
-    differs = raw_bytes(a).view(word) != raw_bytes(b).view(word)
-    if a.itemsize > 8:  # complex128 has two words
-        differs = differs.reshape(-1, 2).any(axis=1)
-    return np.asarray(differs).reshape(a.shape)
+    return bits_differ(a, b)
 
 
 def _gaps(a: Array, b: Array) -> Array:

@@ -214,18 +214,11 @@ class Store(ABC):
         return 0
 
 
-class Staged(Upload):
-    """An upload to a store that shows a file while it is written.
+class WrappedUpload(Upload):
+    """Writes through another upload. A subclass says how that is published."""
 
-    `start` begins the file under a temporary name, and it gets the name `target` when it is published.
-    """
-
-    def __init__(self, store: Store, target: str, exclusive: bool, start: Callable[[str], Upload]) -> None:
-        self._store = store
-        self._target = target
-        self._exclusive = exclusive
-        self._path = posixpath.join(posixpath.dirname(target), TEMPORARY + secrets.token_hex(8))
-        self._upload = start(self._path)
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         self._upload.write(offset, data)
@@ -236,10 +229,27 @@ class Staged(Upload):
     def rewrite_head(self, data: bytes) -> None:
         self._upload.rewrite_head(data)
 
+    def abort(self) -> None:
+        self._upload.abort()
+
+
+class Staged(WrappedUpload):
+    """An upload to a store that shows a file while it is written.
+
+    `start` begins the file under a temporary name, and it gets the name `target` when it is published.
+    """
+
+    def __init__(self, store: Store, target: str, exclusive: bool, start: Callable[[str], Upload]) -> None:
+        self._store = store
+        self._target = target
+        self._exclusive = exclusive
+        self._path = posixpath.join(posixpath.dirname(target), TEMPORARY + secrets.token_hex(8))
+        super().__init__(start(self._path))
+
     def publish(self) -> None:
         self._upload.publish()
         self._store.move(self._path, self._target, self._exclusive)
 
     def abort(self) -> None:
-        self._upload.abort()
+        super().abort()
         self._store.remove(self._path)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.checkpoint.opened import Checkpoint
-from ckpt.core.arrays import Array
+from ckpt.core.arrays import Array, any_in_row, bits_differ
 from ckpt.core.boxes import Box
 from ckpt.core.reading.context import Context
 from ckpt.core.tensors.lazy import LazyTensor
@@ -78,9 +78,8 @@ class ComparedPart(PartChanges):
 
 
 def rows_differ(new: Array, old: Array) -> Array:
-    """Compares bits, so that a NaN equals itself, and the two zeros differ."""
-    word = f"u{new.itemsize}"
-    return np.asarray((new.view(word) != old.view(word)).any(axis=tuple(range(1, new.ndim))))
+    """Returns for each row whether any of its bits differ."""
+    return any_in_row(bits_differ(new, old))
 
 
 class _Stored(NamedTuple):
@@ -159,7 +158,7 @@ class ChainedPart(PartChanges):
             index: _Index = (positions.searchsorted(own), *columns)
             new[index] = values.reshape(len(own), *band.box.sizes[1:])
             is_filled[index] = True
-        self.unchecked_rows += int(np.count_nonzero(_has_gaps(is_filled)))
+        self.unchecked_rows += int(np.count_nonzero(any_in_row(~is_filled)))
         return new, old
 
     def _old_rows(self, positions: Array) -> Array:
@@ -179,14 +178,10 @@ class ChainedPart(PartChanges):
             for band, start, own, columns in layer.stored_in(self._box):
                 hits = np.flatnonzero(places[own] >= 0)
                 index: _Index = (places[own[hits]], *columns)
-                hits = hits[_has_gaps(is_filled[index])]
+                hits = hits[any_in_row(~is_filled[index])]
                 elements = band.first_value + runs_of(start + hits) * row_numel(band.box)
                 values = read_runs(layer.values, elements, self._unchecked)
                 fill((places[own[hits]], *columns), values.reshape(len(hits), *band.box.sizes[1:]))
-        missing = np.flatnonzero(_has_gaps(is_filled))
+        missing = np.flatnonzero(any_in_row(~is_filled))
         fill((missing,), read_runs(self._base, runs_of(self._box.rows.start + positions[missing]), self._unchecked))
         return out
-
-
-def _has_gaps(is_filled: Array) -> Array:
-    return np.asarray(~is_filled.all(axis=tuple(range(1, is_filled.ndim))))

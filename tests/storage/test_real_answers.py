@@ -327,11 +327,11 @@ def test_two_accounts_are_two_places(az, run):
 
 
 def test_an_interrupt_does_not_wait_for_the_deadline():
-    health = retries.Health()
-    health.has_answered = True
-    assert retries.Retries(health).next_pause("trouble")
+    responsiveness = retries.Responsiveness()
+    responsiveness.has_answered = True
+    assert retries.Retries(responsiveness).next_pause("trouble")
     with retries.without_retries():
-        assert retries.Retries(health).next_pause("trouble") is None
+        assert retries.Retries(responsiveness).next_pause("trouble") is None
 
 
 @pytest.mark.parametrize("call", ["link", "replace"])

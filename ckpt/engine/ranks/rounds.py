@@ -26,7 +26,7 @@ class RoundResult(Generic[Kept, Sent]):
 
 
 @dataclass(frozen=True)
-class Round(Generic[Kept, Decided, Answer]):
+class Consultation(Generic[Kept, Decided, Answer]):
     """What one rank has after a round.
 
     Attributes:
@@ -44,7 +44,7 @@ def consult_rank0(
     team: Team,
     work: Callable[[], RoundResult[Kept, Sent]],
     decide: Callable[[Kept, list[Sent]], RoundResult[Decided, list[Answer]]],
-) -> Round[Kept, Decided, Answer]:
+) -> Consultation[Kept, Decided, Answer]:
     """Is `team.gather_and_scatter` for steps that also keep something, such as tensors. Every rank must call it.
 
     Args:
@@ -65,7 +65,7 @@ def consult_rank0(
         return result.sent
 
     answer = team.gather_and_scatter(run_work, run_decision)
-    return Round(own[0], decided[0] if decided else None, answer)
+    return Consultation(own[0], decided[0] if decided else None, answer)
 
 
 def of_rank0(value: Decided | None) -> Decided:

@@ -71,7 +71,7 @@ class Fetch(NamedTuple):
     source_path: str
 
 
-class Move(NamedTuple):
+class MoveOnHost(NamedTuple):
     """Has a file or a folder renamed, if it is there."""
 
     path: str
@@ -136,7 +136,7 @@ class OwnDisk:
         channel.serve(ReadRange, self._read_range)
         channel.serve(Checksum, self._checksum)
         channel.serve(Fetch, lambda request: self._fetch_in_turn(request, channel))
-        channel.serve(Move, self._move)
+        channel.serve(MoveOnHost, self._move)
         channel.serve(Remove, self._remove)
 
     def _place(self, path: str) -> Location:
@@ -193,7 +193,7 @@ class OwnDisk:
                 raise damaged
         target.parent.sync_folder()
 
-    def _move(self, request: Move) -> None:
+    def _move(self, request: MoveOnHost) -> None:
         source = self._place(request.path)
         target = self._place(request.target)
         if source.info() is None:

@@ -10,7 +10,7 @@ from ckpt.core.background import overlapped
 from ckpt.core.errors import ExistsError, StorageError, some
 from ckpt.core.tensors.file_layout import FileRecord
 from ckpt.formats.dcp.metadata import METADATA
-from ckpt.runs.hosts.disk import Describe, Fetch, ListDataFiles, Move, Remove, Scan
+from ckpt.runs.hosts.disk import Describe, Fetch, ListDataFiles, MoveOnHost, Remove, Scan
 from ckpt.runs.hosts.inventory import FolderEntries, Inventory, SpreadFile
 from ckpt.runs.hosts.names import Detours, belongs_everywhere
 from ckpt.runs.hosts.peers import Peers
@@ -24,7 +24,7 @@ class Refresh(NamedTuple):
 
 
 class ListFolder(NamedTuple):
-    """Asks rank 0 for a `Listing`."""
+    """Asks rank 0 for a `SpreadListing`."""
 
     folder: str
 
@@ -48,7 +48,7 @@ class MoveEverywhere(NamedTuple):
     exclusive: bool
 
 
-class Listing(NamedTuple):
+class SpreadListing(NamedTuple):
     """A folder of the run, and where its files lie. `entries` is None if it does not exist."""
 
     entries: FolderEntries | None
@@ -128,7 +128,7 @@ class Keeper:
         path_on = own.detours.path_on
         misplaced = list(misplaced_files(own.reports))
         for host, folder, home, name in misplaced:
-            self._peers.ask(host, Move(path_on(host, f"{folder}/{name}"), path_on(host, f"{home}/{name}")))
+            self._peers.ask(host, MoveOnHost(path_on(host, f"{folder}/{name}"), path_on(host, f"{home}/{name}")))
         for host, folder in {(file.host, file.folder) for file in misplaced}:
             with suppress(StorageError):  # it may hold files of the save that keeps the name
                 self._peers.ask(host, Remove(path_on(host, folder)))
@@ -150,9 +150,9 @@ class Keeper:
         self._data_files = by_id
         return by_step
 
-    def _list_folder(self, request: ListFolder) -> Listing:
+    def _list_folder(self, request: ListFolder) -> SpreadListing:
         inventory = self.inventory
-        return Listing(inventory.entries(request.folder), inventory.detours)
+        return SpreadListing(inventory.entries(request.folder), inventory.detours)
 
     def _publish(self, request: Publish) -> None:
         source, temporary, path, exclusive = request
@@ -163,7 +163,7 @@ class Keeper:
             if old and exclusive:
                 raise ExistsError(f"Cannot write {path}: it exists on host {old.holders[0]}.")
             own_path = inventory.detours.path_on(source, path)
-            peers.ask(source, Move(temporary, own_path, exclusive))
+            peers.ask(source, MoveOnHost(temporary, own_path, exclusive))
             new = peers.ask(source, Describe(own_path))
             outdated = {*old.holders, *old.differing} if old else set()
             targets = peers.all if belongs_everywhere(path) else peers.hosts.ring_from(source)[: peers.copies]
@@ -186,6 +186,6 @@ class Keeper:
         with self.changing:
             path_on = self.inventory.detours.path_on
             self._peers.ask_each(
-                self._peers.all, lambda host: Move(path_on(host, path), path_on(host, target), exclusive)
+                self._peers.all, lambda host: MoveOnHost(path_on(host, path), path_on(host, target), exclusive)
             )
             self.refresh()

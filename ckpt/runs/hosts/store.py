@@ -14,7 +14,7 @@ from ckpt.core.reading.blobs import Handle
 from ckpt.engine.ranks.hosts import HOST_TOKEN
 from ckpt.runs.hosts.disk import OwnDisk, PeerHandle
 from ckpt.runs.hosts.inventory import SpreadFile
-from ckpt.runs.hosts.keeper import ListFolder, Listing, MoveEverywhere, Publish, RemoveEverywhere
+from ckpt.runs.hosts.keeper import ListFolder, MoveEverywhere, Publish, RemoveEverywhere, SpreadListing
 from ckpt.runs.hosts.names import Detours, is_of_run, top_of
 from ckpt.runs.hosts.peers import Peers
 from ckpt.runs.hosts.repairing import Restore, Restored
@@ -47,7 +47,7 @@ class HostsStore(Store):
         self._pattern = pattern
         self._shown_root = disk.root.path
         self._peers: Peers | None = None
-        self._listings: dict[str, Listing] = {}  # the last of each folder, which tell a reader where its files lie
+        self._listings: dict[str, SpreadListing] = {}  # the last of each folder, to find its files by
 
     def connect(self, peers: Peers, shown_root: str) -> None:
         self._peers = peers
@@ -163,8 +163,8 @@ class HostsStore(Store):
         relative = self._relative(path)
         return relative if relative and is_of_run(relative, self._pattern) else None
 
-    def _list(self, folder: str) -> Listing:
-        listing: Listing = self._ask_rank0(ListFolder(folder))
+    def _list(self, folder: str) -> SpreadListing:
+        listing: SpreadListing = self._ask_rank0(ListFolder(folder))
         if len(self._listings) >= _MAX_LISTINGS:
             self._listings = {}
         self._listings[folder] = listing

@@ -21,7 +21,7 @@ from ckpt.core.arrays import Array
 from ckpt.core.credentials import without_credentials
 from ckpt.core.errors import CheckpointError, DeniedError, ExistsError, MissingFileError, StorageError
 from ckpt.core.reading.blobs import Handle
-from ckpt.storage.remote.retries import Health, Retries
+from ckpt.storage.remote.retries import Responsiveness, Retries
 from ckpt.storage.remote.streamed import Streamed
 from ckpt.storage.store import PART_BYTES, Info, Staged, Store, Upload, part_bytes
 
@@ -52,7 +52,7 @@ class RemoteStore(Store):
         self._connect = connect
         self._prefix = prefix
         self._secrets = secrets
-        self.health = Health()
+        self.responsiveness = Responsiveness()
         self.has_succeeded = False
         # By process id. A child keeps its parent's client, since closing that would close the parent's connections.
         self._clients = {os.getpid(): self.new_client()}
@@ -110,7 +110,7 @@ class RemoteStore(Store):
 
     def attempt(self, verb: str, path: str, call: Callable[[], T], can_repeat: bool = True) -> T:
         """Makes a call, and repeats it after a transient failure. `verb` and `path` go into the last error."""
-        retries = Retries(self.health)
+        retries = Retries(self.responsiveness)
         while True:
             try:
                 result = call()
@@ -121,7 +121,7 @@ class RemoteStore(Store):
                 if pause is None:
                     raise self.failure(verb, path, error) from None  # the cause may hold credentials
             else:
-                self.health.has_answered = True
+                self.responsiveness.has_answered = True
                 self.has_succeeded = True
                 return result
             time.sleep(pause)
@@ -129,7 +129,7 @@ class RemoteStore(Store):
     def pause_after(self, error: Exception, retries: Retries) -> float | None:
         """Returns the seconds to wait before a failed request is made again, or None if it is not to be."""
         if self.status_of(error) or isinstance(error, FileNotFoundError):
-            self.health.has_answered = True
+            self.responsiveness.has_answered = True
         if not self.is_transient(error):
             return None
         return retries.next_pause(f"A request to {self._prefix} has failed: {self._cause(error)}")

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from ckpt.core.errors import CannotCopyError, DeniedError, MissingFileError, StorageError
 from ckpt.core.private import require_attributes
 from ckpt.storage.remote.base import RemoteStore
-from ckpt.storage.store import PART_BYTES, TEMPORARY, Info, Upload, unless_done, with_new_uploads
+from ckpt.storage.store import PART_BYTES, TEMPORARY, Info, Upload, WrappedUpload, unless_done, with_new_uploads
 
 TOKEN = "ckptupload"  # the entry in an object's metadata that says which upload has made it
 
@@ -135,26 +135,16 @@ class BucketStore(RemoteStore):
         )
 
 
-class _Recognized(Upload):
+class _Recognized(WrappedUpload):
+    """Counts as published if the store's answer is lost, and the object that is there `is_ours`."""
+
     def __init__(self, upload: Upload, is_ours: Callable[[], bool]) -> None:
-        self._upload = upload
+        super().__init__(upload)
         self._is_ours = is_ours
-
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        self._upload.write(offset, data)
-
-    def keep_head(self) -> None:
-        self._upload.keep_head()
-
-    def rewrite_head(self, data: bytes) -> None:
-        self._upload.rewrite_head(data)
 
     def publish(self) -> None:
         with unless_done(self._is_ours):
             self._upload.publish()
-
-    def abort(self) -> None:
-        self._upload.abort()
 
 
 def bucket_of(path: str) -> str:

@@ -33,7 +33,7 @@ class GoogleStore(BucketStore):
         return {"requests_timeout": timeout, **options, "skip_instance_cache": True, "use_listings_cache": False}
 
     async def _request(self, *args: Any, **options: Any) -> Any:
-        retries = Retries(self.health)
+        retries = Retries(self.responsiveness)
         while True:
             try:
                 return await self._request_once(self.fs, *args, **options)

@@ -38,7 +38,7 @@ def without_retries() -> Iterator[None]:
         _interrupted.clear()
 
 
-class Health:
+class Responsiveness:
     """What the requests to one store have shown so far.
 
     Attributes:
@@ -56,26 +56,26 @@ class Health:
 class Retries:
     """The attempts of one request."""
 
-    def __init__(self, health: Health) -> None:
-        self._health = health
+    def __init__(self, responsiveness: Responsiveness) -> None:
+        self._responsiveness = responsiveness
         self._started = time.monotonic()
         self._paused = 0.0
         self._pause = _FIRST_PAUSE
 
     def next_pause(self, trouble: str) -> float | None:
         """Returns the seconds to wait after a transient failure, or None if it is time to give up."""
-        health = self._health
+        responsiveness = self._responsiveness
         now = time.monotonic()
         # A job that has failed still cleans up. Those requests must not each wait for a deadline of their own.
-        if self._started < health.gave_up_at + _WIND_DOWN or _interrupted.is_set():
+        if self._started < responsiveness.gave_up_at + _WIND_DOWN or _interrupted.is_set():
             return None
-        deadline = DEADLINE if health.has_answered else FIRST_CONTACT
+        deadline = DEADLINE if responsiveness.has_answered else FIRST_CONTACT
         elapsed = max(now - self._started, self._paused)
         if elapsed >= deadline:
-            health.gave_up_at = now
+            responsiveness.gave_up_at = now
             return None
-        if elapsed > _QUIET and health.has_answered and now > health.warned_at + DEADLINE:
-            health.warned_at = now
+        if elapsed > _QUIET and responsiveness.has_answered and now > responsiveness.warned_at + DEADLINE:
+            responsiveness.warned_at = now
             _log.warning("%s. Trying again for up to %d seconds.", trouble, deadline)
         jitter = random.SystemRandom().uniform(0.5, 1)  # the job's own generator must not move
         pause = min(self._pause * jitter, deadline - elapsed)

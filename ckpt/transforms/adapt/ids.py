@@ -11,7 +11,7 @@ from ckpt.tables.layout import TargetLayout, TensorSpec
 from ckpt.tables.table import COUNTERS, Table, TableCatalog, refuse
 from ckpt.transforms.adapt.pairing import Pairing
 from ckpt.transforms.edits import TableEdit
-from ckpt.transforms.id_maps.collisions import Move, move_ids
+from ckpt.transforms.id_maps.collisions import IdMove, move_ids
 
 
 class RowAdapter:
@@ -66,7 +66,7 @@ class RowAdapter:
         return None if key is None else self._target.tensors[key]
 
     def _move_by_id(self, old: Table, new: Table) -> TableEdit:
-        move = Move(
+        move = IdMove(
             new.heights,
             input_hash_size=new.record.input_hash_size,
             drop_overflow=self._drop_overflow,

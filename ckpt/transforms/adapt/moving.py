@@ -14,7 +14,7 @@ from ckpt.transforms.adapt.to_layout import adapt
 from ckpt.transforms.blocks import without_cuts
 from ckpt.transforms.edits import TableEdit, apply_edits
 from ckpt.transforms.gather import Fill, zeros
-from ckpt.transforms.id_maps.collisions import Move, move_ids
+from ckpt.transforms.id_maps.collisions import IdMove, move_ids
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def move_by_id(
 ) -> TableEdit:
     """Returns the edit that takes a managed-collision table's ids to the target's shards, and records its routing."""
     size = routing.input_hash_size_of(table)
-    edit = move_ids(catalog, table, Move(target.heights, size, routing.drop_overflow, fill=fill), context)
+    edit = move_ids(catalog, table, IdMove(target.heights, size, routing.drop_overflow, fill=fill), context)
     return replace(edit, table=table.with_record(input_hash_size=size))
 
 

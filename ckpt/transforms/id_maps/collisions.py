@@ -22,7 +22,7 @@ MAX_SHARDS = 1024  # TorchRec's limit, from the size of its segments tensor
 
 
 @dataclass(frozen=True)
-class Move:
+class IdMove:
     """Where a managed-collision table is to go.
 
     Attributes:
@@ -46,7 +46,7 @@ class Move:
         return range(len(self.heights)) if self.shards is None else self.shards
 
 
-def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) -> TableEdit:
+def move_ids(catalog: TableCatalog, table: Table, move: IdMove, context: Context) -> TableEdit:
     """Returns the edit of the table's tensors after which every id has its row, state and counters on its new shard."""
     refuse(table, table.refusal)
     id_map = id_map_of(table)
@@ -66,7 +66,7 @@ def move_ids(catalog: TableCatalog, table: Table, move: Move, context: Context) 
     return TableEdit(table, tensors, notes=[*notes, *mixed_replica_notes(table)])
 
 
-def _input_hash_size(table: Table, move: Move) -> int | None:
+def _input_hash_size(table: Table, move: IdMove) -> int | None:
     recorded = table.record.input_hash_size
     given = move.input_hash_size
     if None not in (recorded, given) and recorded != given:
@@ -78,7 +78,7 @@ def _input_hash_size(table: Table, move: Move) -> int | None:
 
 
 def _reroute(
-    catalog: TableCatalog, saved: SavedIds, move: Move, input_hash_size: int | None
+    catalog: TableCatalog, saved: SavedIds, move: IdMove, input_hash_size: int | None
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
     table = saved.table
     count = len(move.heights)
@@ -109,7 +109,7 @@ def _reroute(
     return tensors, notes
 
 
-def _check_target(saved: SavedIds, move: Move, input_hash_size: int | None) -> None:
+def _check_target(saved: SavedIds, move: IdMove, input_hash_size: int | None) -> None:
     table = saved.table
     count = len(move.heights)
     if count > MAX_SHARDS or 0 in move.heights:
@@ -142,7 +142,7 @@ def _rerouting_notes(saved: SavedIds, count: int, ids: int) -> list[Note]:
     return notes
 
 
-def _check_buckets(saved: SavedIds, move: Move) -> None:
+def _check_buckets(saved: SavedIds, move: IdMove) -> None:
     """An id's bucket does not depend on the ranks, so whole buckets move as plain rows do."""
     table = saved.table
     count = len(move.heights)
