@@ -31,8 +31,8 @@ class Result:
     """What `reshard` or `convert` has written, or in a dry run would write.
 
     Attributes:
-        bytes_per_rank: after `reshard`, the weights and optimizer state on each device of the new job.
-        linked_bytes: with `link`, how much of `bytes` was reused.
+        bytes_per_rank: after `reshard`, each new rank's weights and optimizer state.
+        linked_bytes: with `link`, the part of `bytes` that was reused.
     """
 
     source: str

@@ -80,7 +80,7 @@ class UploadConflictError(StorageError):
 
 
 class CheckpointWarning(UserWarning):
-    """A call has succeeded, but has done something that you should know of, such as an inexact step."""
+    """A call has succeeded, but with a caveat, such as an inexact step."""
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Note:
 
     Attributes:
         kind: such as `merged` or `inferred`. docs/diagnose.md lists them.
-        key: the entry, table or file that it is about. It is empty for the whole checkpoint.
+        key: the entry, table or file, or empty for the whole checkpoint.
     """
 
     kind: str

@@ -112,7 +112,7 @@ def stats(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Statistics:
-    """Counts each table's rows that are not finite, zero or never trained, and finds other tensors that are not finite.
+    """Counts each table's rows that are zero, untrained or not finite, and finds NaN and infinity elsewhere.
 
     Args:
         path: a checkpoint in any format.

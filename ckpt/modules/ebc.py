@@ -27,7 +27,7 @@ class ShardedEmbeddingBagCollection(EmbeddingStateDictBase, BareShardedBags):
 class EmbeddingBagCollectionSharder(embeddingbag.EmbeddingBagCollectionSharder):
     """A drop-in for TorchRec's, with the same arguments and checkpoints.
 
-    The outputs are the same too, except where TorchRec's are wrong: beside a row-wise table that pools by mean.
+    The outputs differ only where TorchRec's are wrong: beside a row-wise table that pools by mean.
     """
 
     def shard(

@@ -52,10 +52,10 @@ def follow(
     allow: Allow = (),
     storage_options: StorageOptions = None,
 ) -> Generator[StepSummary, None, None]:
-    """Yields the newest good step of a run, and then each later one that still exists, also after a rollback.
+    """Yields a run's newest good step, and then each later one that still exists, also after a rollback.
 
-    A step and its ancestors are safe from pruning while the loop's body runs. That needs write access to the root;
-    without it, `follow` warns.
+    The step is safe from pruning while the loop's body runs. That needs write access to the root; without it, `follow`
+    warns.
 
     Args:
         root: the run's folder. It need not exist yet.

@@ -24,13 +24,13 @@ _being_read: list[tuple[str, str]] = []
 def record(
     path: PathLike, metrics: Mapping[str, Any], *, allow: Allow = (), storage_options: StorageOptions = None
 ) -> None:
-    """Adds metrics to a saved step, for `keep_best` and `ls`. Any process may call it. The step's files do not change.
+    """Adds metrics to a saved step from any process, for `keep_best` and `ls`. The step's files do not change.
 
-    A metric of the same name is replaced. If the step is saved again, these metrics no longer count.
+    A metric of the same name is replaced. Saving the step again discards them.
 
     Args:
         path: a step in a run, or in its mirror.
-        metrics: numbers by name, as `{"auc": 0.81}`.
+        metrics: such as `{"auc": 0.81}`.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """

@@ -45,7 +45,7 @@ def update_model(
     lock and puts them in. If deltas lead from the served step to this one, it reads only those.
 
     Args:
-        model: What `load_model` has returned. It keeps its plan, its devices and the bits of its tables.
+        model: What `load_model` has returned. It keeps its plan, devices and quantization.
         path: An export, or a training checkpoint.
         lock: Any context manager that keeps requests out. Without one, the model must not be called meanwhile.
         memory: The most memory to use for buffers, in bytes or as text such as "2GiB". The changed rows come on top.

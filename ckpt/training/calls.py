@@ -71,10 +71,10 @@ def async_save(
     storage_options: StorageOptions = None,
     collective: bool = True,
 ) -> Future[Report]:
-    """Does what `save` does, with the same arguments, but returns as soon as the state is copied.
+    """Does what `save` does, but returns once the state is copied.
 
-    The copy's memory is kept for the next call. One save runs at a time. A failure is raised by the future, and again
-    by the next save. If nobody has seen it, the process prints it and exits with 1.
+    The copy's memory is kept for the next call. One save runs at a time. The future raises a failure, and so does the
+    next save. If neither is asked, the process exits with 1.
     """
     options = SaveOptions(
         overwrite=overwrite,
@@ -105,7 +105,7 @@ def load(
 ) -> Report:
     """Restores `state` under any topology. Every rank must call it, and a failure on one is raised on all.
 
-    Keys and shapes are checked on all ranks before anything changes.
+    Keys and shapes are checked before anything changes.
 
     Args:
         state: its objects are loaded, its tensors filled, and its plain values replaced.
@@ -114,8 +114,7 @@ def load(
         include: the only keys to load: each a key, its leading segments, a glob or a table's name.
         exclude: keys to leave as they are, with their optimizer state.
         rename: `OLD=NEW`, for whole segments of the saved keys. It is applied after `include` and `exclude`.
-        resize: whether a table may have another number of rows. It then takes the saved rows that fit, and keeps the
-            rest.
+        resize: whether a table with another number of rows takes the saved rows that fit, and keeps its others.
         drop_overflow: whether a managed-collision table may lose the ids that do not fit their new shard.
         allow: classes, or their dotted names, that plain values may hold beyond the built-in list.
         memory: each rank's budget for buffers, in bytes or as "512MiB".

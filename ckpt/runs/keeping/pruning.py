@@ -30,11 +30,7 @@ _log = logging.getLogger("ckpt")
 
 @dataclass(frozen=True)
 class PruneResult:
-    """What `prune` has done.
-
-    Attributes:
-        notes: why an old step stays, and what in the root is not a step.
-    """
+    """What `prune` has done."""
 
     removed: list[str]
     dry_run: bool

@@ -60,8 +60,7 @@ def sync(
 
     Args:
         src: one checkpoint, or the root of a run.
-        dst: its place in the same or another store.
-        keep: how many of the newest complete steps `dst` keeps. It is pruned last, and never after an error.
+        keep: how many of the newest complete steps `dst` keeps. Nothing is pruned after an error.
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.
         verify: whether to read a copy that is still unchecked, before the last older step is removed.

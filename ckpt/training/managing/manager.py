@@ -193,7 +193,7 @@ class CheckpointManager:
     def async_save(
         self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None
     ) -> Future[Report]:
-        """Does what `save` does, but returns as soon as the state is copied."""
+        """Does what `save` does, but returns once the state is copied."""
         pending = self._run_save(self._runner.async_save, self._prepare_save(step, state, metrics))
         self._schedule.note_stored(step)
         return pending
@@ -234,9 +234,9 @@ class CheckpointManager:
         workers: int | None = None,
         collective: bool | None = None,
     ) -> int | None:
-        """Loads a step from the root or the mirror, and returns its number. Returns None only in a new run.
+        """Loads a step from the root or the mirror, and returns its number, or None in a new run.
 
-        It passes over damaged copies and steps with NaN, and raises if steps exist and none of them loads.
+        It skips damaged copies and steps with NaN. It raises if steps exist and none loads.
 
         Args:
             state: as for `ckpt.load`.
