@@ -71,9 +71,9 @@ def dynamic(bench: Bench) -> None:
     """20 million keys with scores and row-wise Adagrad, from 8 ranks to 6. Narrow rows are the hard case."""
     source = bench.folder / "dump"
     out = bench.folder / "out"
-    for dim, dist_type in ((16, "roundrobin"), (32, "hash_roundrobin")):
-        run(script("dumps", source, 20_000_000, dim, dist_type))
-        name = f"{dim} columns, {dist_type}"
+    for dim in (16, 32):
+        run(script("dumps", source, 20_000_000, dim))
+        name = f"{dim} columns"
         commands = {
             f"{name}: durable copy": durable_copy(source, out),
             f"{name}: reshard": ckpt("reshard", source, out, "--world-size", 6),
