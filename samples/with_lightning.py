@@ -6,62 +6,29 @@ torchrun --standalone --nproc-per-node 3 -m samples.with_lightning runs/lightnin
 
 import argparse
 import os
-from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+import torch.distributed as dist
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 import ckpt
-from samples.train import build, make_batch
+from ckpt.integrations.lightning import TorchRecModule, TorchRecStrategy
+from samples.train import ROWS, Model, build, make_batch
 
 STEPS_PER_EPOCH = 5
 
 
-class TorchRecStrategy(DDPStrategy):
-    """Starts the ranks as DDP does, and has them all save and load together.
-
-    A `CheckpointIO` plugin would not do, since Lightning calls it on rank 0 alone to save.
-    """
-
-    def configure_ddp(self) -> None:
-        """`DistributedModelParallel` has wrapped the dense layers already."""
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True  # only then are there optimizers to load into
-
-    def _sharded_state(self) -> dict[str, Any]:
-        optimizers = {f"optimizer_{index}": optimizer for index, optimizer in enumerate(self.optimizers)}
-        return {"state_dict": self.lightning_module, **optimizers}
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        # The objects take the place of their state dicts, which lack the learning rates of TorchRec's optimizers.
-        rest = {name: value for name, value in checkpoint.items() if name not in ("state_dict", "optimizer_states")}
-        state = {**self._sharded_state(), "trainer": rest}
-        ckpt.save(self.broadcast(filepath), state, overwrite=True, storage_options=storage_options)
-
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """Loads the model and the optimizers in place. Lightning restores its loops and callbacks from the rest."""
-        state: dict[str, Any] = {**self._sharded_state(), "trainer": None}
-        ckpt.load(checkpoint_path, state)
-        return dict(state["trainer"])
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """`load_checkpoint` has done so."""
-
-    @property
-    def lightning_restore_optimizer(self) -> bool:
-        return False  # likewise
-
-
-class Recommender(LightningModule):
+class Recommender(TorchRecModule):
     def configure_model(self) -> None:
         """Lightning calls this once the process group exists, and again for each `fit` or `validate`."""
-        if not hasattr(self, "model"):
+        if hasattr(self, "model"):
+            return
+        if dist.is_initialized():
             self.model, self.optimizer = build()
+        else:  # `load_from_checkpoint` in a single process
+            self.model = Model(ROWS).to_empty(device="cpu")
 
     def configure_optimizers(self) -> Any:
         return self.optimizer
@@ -78,7 +45,7 @@ class Recommender(LightningModule):
 def fit(root: str, epochs: int) -> Trainer:
     ranks_per_host = int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = Trainer(
-        strategy=TorchRecStrategy(),
+        strategy=TorchRecStrategy(async_save=True),
         devices=ranks_per_host,
         num_nodes=int(os.environ["WORLD_SIZE"]) // ranks_per_host,
         max_epochs=epochs,

@@ -9,29 +9,13 @@ from typing import Any
 
 import torch.distributed as dist
 from torchtnt.framework import State, TrainUnit, train
-from torchtnt.framework.callbacks.base_checkpointer import BaseCheckpointer
-from torchtnt.framework.unit import AppStateMixin
 from torchtnt.utils import init_from_env
 
-import ckpt
+from ckpt.integrations.torchtnt import TorchRecSaver
 from samples.sharding_2d import rank_device
 from samples.train import build, make_batch
 
 STEPS_PER_EPOCH = 5
-
-
-class Saver(BaseCheckpointer):
-    """Takes the place of torchtnt's own savers. torchtnt still names the folders, and removes the old ones."""
-
-    metadata_fname = ".metadata"  # torchtnt passes over a folder without it, and it is written last
-
-    def _checkpoint_impl(self, state: State, unit: AppStateMixin, *, checkpoint_path: str, hook: str) -> bool:
-        ckpt.save(checkpoint_path, unit.app_state())
-        return True
-
-    @staticmethod
-    def restore(path: str, unit: AppStateMixin, **_: Any) -> None:
-        ckpt.load(path, unit.app_state())
 
 
 class Recommender(TrainUnit[Any]):
@@ -50,11 +34,12 @@ class Recommender(TrainUnit[Any]):
 
 def fit(root: str, epochs: int) -> Recommender:
     unit = Recommender()
-    Saver.restore_from_latest(root, unit)
+    TorchRecSaver.restore_from_latest(root, unit)
     if dist.get_rank() == 0:
         print(f"starting after step {unit.train_progress.num_steps_completed} on {dist.get_world_size()} ranks")
     batches = [make_batch(number) for number in range(STEPS_PER_EPOCH)]
-    train(unit, batches, max_epochs=epochs, callbacks=[Saver(root, save_every_n_epochs=1, keep_last_n_checkpoints=2)])
+    saver = TorchRecSaver(root, save_every_n_epochs=1, keep_last_n_checkpoints=2, async_checkpoint=True)
+    train(unit, batches, max_epochs=epochs, callbacks=[saver])
     return unit
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ckpt
+import ckpt.integrations.lightning
+import ckpt.integrations.torchtnt
 import converters
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -21,6 +23,8 @@ _SECTIONS = {
         ckpt.verify ckpt.stats ckpt.diff ckpt.ls ckpt.follow ckpt.record ckpt.rollback ckpt.prune ckpt.sync""",
     "In a training job": """ckpt.save ckpt.async_save ckpt.load ckpt.PerRank ckpt.DataPosition ckpt.CheckpointManager
         ckpt.Checkpointer ckpt.detached ckpt.batches_in_flight ckpt.save_plan ckpt.load_plan ckpt.state_dict""",
+    "Lightning and torchtnt": """ckpt.integrations.lightning.TorchRecStrategy ckpt.integrations.lightning.TorchRecModule
+        ckpt.integrations.torchtnt.TorchRecSaver""",
     "Serving": "ckpt.serving.load_model ckpt.serving.update_model",
     "Modules": """ckpt.modules.get_default_sharders ckpt.modules.PooledEmbeddingArch
         ckpt.modules.VariableLengthEmbeddingArch ckpt.modules.EmbeddingBagCollectionSharder
@@ -104,7 +108,8 @@ def _arguments(signature: inspect.Signature) -> Iterator[str]:
     for parameter in parameters:
         if parameter in keywords[:1]:
             yield "*"
-        yield parameter.name + _default(parameter)
+        stars = "**" if parameter.kind is parameter.VAR_KEYWORD else ""
+        yield stars + parameter.name + _default(parameter)
 
 
 def _default(parameter: inspect.Parameter) -> str:

@@ -1,49 +1,27 @@
 """The samples for Lightning and torchtnt, and the names that those frameworks give to their steps."""
 
 import os
+import shutil
 import warnings
-from collections import defaultdict
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from safetensors.torch import load_file
 
 import ckpt
-from ckpt.modules import PooledEmbeddingArchSharder
 from samples.local_ranks import run_ranks
+from samples.train import ROWS
+from tests.integrations.jobs import as_torchrun, assert_equal, row_wise, values_of
+from tests.stock import FIXTURES
 
 pytestmark = pytest.mark.slow
-
-
-def pieces_of(value):
-    """Returns the first row and the values of each piece that this rank holds."""
-    if isinstance(value, ShardedTensor):
-        return {shard.metadata.shard_offsets[0]: shard.tensor.detach() for shard in value.local_shards()}
-    return {0: torch.atleast_1d(value.detach())}
-
-
-def values_of(job):
-    """Puts the model's and the optimizer's tensors together, with torch alone."""
-    values = dict(job.model.state_dict())
-    for parameter, state in job.optimizer.state_dict()["state"].items():
-        values.update({f"{parameter}/{name}": value for name, value in state.items()})
-    own = {key: pieces_of(value) for key, value in values.items()}
-    everywhere = [None] * dist.get_world_size()
-    dist.all_gather_object(everywhere, own)
-    pieces = defaultdict(dict)
-    for held in (*everywhere, own):  # of a replicated tensor, each rank reports its own copy
-        for key, by_row in held.items():
-            pieces[key].update(by_row)
-    return {key: torch.cat([by_row[row] for row in sorted(by_row)]) for key, by_row in pieces.items()}
 
 
 def lightning_job(root, epochs):
     from samples import with_lightning
 
-    as_torchrun = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0, "RANK": dist.get_rank()}
-    os.environ.update({name: str(value) for name, value in as_torchrun.items()}, WORLD_SIZE=str(dist.get_world_size()))
+    as_torchrun()
     trainer = with_lightning.fit(str(root), epochs)
     return (trainer.current_epoch, trainer.global_step), values_of(trainer.lightning_module)
 
@@ -57,8 +35,7 @@ def torchtnt_job(root, epochs):
 
 def resume(job, root):
     """Returns the state as it is restored, with no epoch left to train, and then after one more."""
-    # The planner would leave each table whole where it was, and then no row would have to move.
-    with mock.patch.object(PooledEmbeddingArchSharder, "sharding_types", return_value=["row_wise"]):
+    with row_wise():
         return job(root, 2), job(root, 3)
 
 
@@ -83,6 +60,21 @@ def test_the_sample_resumes_on_another_world_size(job, names, tmp_path):
         assert later["head.weight/step"] == saved["head.weight/step"] + 5
     assert [(step.name, step.complete) for step in ckpt.ls(tmp_path / "run").steps] == [(name, True) for name in names]
     assert {table.sharding_type for table in ckpt.inspect(tmp_path / "run" / names[-1]).tables} == {"row_wise"}
+
+
+def restore_small_tables(job, root):
+    with mock.patch.dict(ROWS, user=12, item=9), row_wise():
+        return job(root, 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("job", "name"), [(lightning_job, "lightning"), (torchtnt_job, "torchtnt")])
+def test_a_checkpoint_of_the_released_sample_resumes(job, name, tmp_path):
+    """The samples of release 0.1.0 had classes of their own, and wrote these on two ranks."""
+    root = shutil.copytree(FIXTURES / "samples-0.1.0" / name, tmp_path / "run")
+    for progress, restored in run_ranks(3, restore_small_tables, job, root):
+        assert progress == (1, 5)
+        assert_equal(restored, load_file(root / "values.safetensors"))
 
 
 def test_lightnings_own_files_are_steps(tmp_path):
