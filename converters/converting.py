@@ -87,7 +87,7 @@ def convert(
         include: The only keys to keep: each a key, its leading segments, a glob or a table's name.
         exclude: Keys to leave out, with their optimizer state. Name them as for `include`.
         rename: `OLD=NEW`. Each replaces whole dot-separated segments, in turn.
-        dtype: A floating-point dtype or its name, for the weights. Optimizer state keeps its own.
+        dtype: A floating-point dtype or its name, for the weights only.
         quantize: `[TABLE=]int8` or `[TABLE=]int4`.
         resize: `TABLE=ROWS`.
         remap: `TABLE=FILE`, with a `.npy` of integers. New row i is old row `map[i]`, or a fresh one where that is -1.
@@ -101,7 +101,7 @@ def convert(
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.
         drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.
-        max_shard_size: Writes a folder of safetensors files of at most this size, such as "5GB".
+        max_shard_size: The largest file in a folder of safetensors, such as "5GB".
         overwrite: Whether a checkpoint at `dst` may be replaced.
         dry_run: Whether to only work out and check the job, and write nothing.
         resume: Whether to continue the same job where it was interrupted.

@@ -73,12 +73,12 @@ def reshard(
         topology: That of the job which is to load it.
         sharding: `[TABLE=]TYPE[:BLOCKS]`. It overrides `plan`. By default each table keeps its type and its column
             blocks.
-        plan: A plan file, from `ckpt plan` or `ckpt.save_plan`.
+        plan: A file from `ckpt plan` or `ckpt.save_plan`.
         device_memory: A rank's limit for weights and optimizer state, such as "60GiB". Tables that do not fit are cut
             by rows, unless `sharding` or `plan` names them.
         source_blocks: The column blocks that a table was trained with, where the checkpoint does not record them:
             `[TABLE=]WIDTHS` strings or a mapping, with widths such as "8+24" or a count of equal blocks.
-        dense_optimizer: The optimizer of tables that become data-parallel, if no other parameter's state shows it.
+        dense_optimizer: That of tables which become data-parallel, if no saved state shows it.
         input_hash_size: Of managed-collision tables, where it is not recorded: one number for all, `TABLE=N`
             strings, or a mapping.
         drop_overflow: Whether a managed-collision table may lose the ids that do not fit their new shard.

@@ -38,17 +38,16 @@ _NO_BREAK = "\0"
 _INTRODUCTION = """\
 # The Python API
 
-The names on this page are the public ones, and a program that uses them keeps working in later releases. Anything else
+These names are public: a program that uses them keeps working in later releases. Anything else
 may change. The offline calls need no torch. `help()` shows these texts with the types.
 
-A path is a `str`, an `os.PathLike` or a [URL](stores.md). Where a command's flag can be repeated, the call takes a list of texts such as
+A path is a `str`, an `os.PathLike` or a [URL](stores.md). For a repeatable flag, a call takes a list such as
 `["user=int4"]`, or a dict such as `{"user": "int4"}`.
 
 An argument is explained where it first appears. Many calls take these:
-"""  # noqa: E501
+"""
 _RESULTS = """\
-Read the fields of a result, and do not import or build its class. Only the fields that need explaining are here.
-The others are public too: print a result to see them.\
+Do not import or build these classes. All their fields are public; print a result to see the self-explanatory ones.\
 """
 # Each docstring explains these for `help()`. The page does so once.
 _COMMON = {
@@ -94,7 +93,7 @@ def _signature(name: str, item: Any) -> str:
     """Returns it with the type of the result as that is written in the source, and without those of the arguments."""
     arguments = list(_arguments(inspect.signature(item)))
     returns = ""
-    if inspect.isfunction(item):
+    if inspect.isfunction(item) and item.__annotations__["return"] not in (None, "None", Any, "Any"):
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(item))).body[0]
         returns = f" -> {ast.unparse(definition.returns)}"
     line = f"{name}({', '.join(arguments)}){returns.replace(' ', _NO_BREAK)}"
@@ -133,7 +132,8 @@ def _entry(name: str, item: Any, said: set[tuple[str, str]], heading: str = "###
     """Leaves out the arguments that the page has `said` the same of, and adds its own to those."""
     docstring = _Docstring.of(item)
     yield f"{heading} {name}"
-    if inspect.isfunction(item) or dataclasses.is_dataclass(item) or _has_own_arguments(item):
+    is_callable = inspect.isfunction(item) or dataclasses.is_dataclass(item) or _has_own_arguments(item)
+    if is_callable and not docstring.text.startswith("Does what"):  # such a call has the other's arguments
         yield textwrap.indent(_signature(name.rpartition(".")[2], item), "    ")
     yield docstring.text
     unsaid = [pair for pair in docstring.meanings.items() if pair not in said]

@@ -38,7 +38,6 @@ class TableSummary:
         bytes: with its optimizer state.
         inferred: whether its sharding type is a guess.
         column_blocks_known: False if only their number is known.
-        id_shards, input_hash_size: set only for a managed-collision table.
         bits: of a quantized table, whose `shape` and `column_blocks` count values, not bytes.
         stored_share: the share of its bytes that a delta stores, or 1.
     """
@@ -97,7 +96,6 @@ def inspect(path: PathLike, *, allow: Allow = (), storage_options: StorageOption
     """Describes a checkpoint: its tables, their sharding and optimizer state, and the bytes on each rank.
 
     Args:
-        path: a checkpoint in any format.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """

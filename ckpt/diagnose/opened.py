@@ -146,7 +146,6 @@ def open(path: PathLike, *, allow: Allow = (), storage_options: StorageOptions =
     """Opens a checkpoint as a mapping from dotted keys to lazy tensors and plain values. It reads metadata only.
 
     Args:
-        path: a checkpoint in any format.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.
     """

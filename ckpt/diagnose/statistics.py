@@ -115,7 +115,6 @@ def stats(
     """Counts each table's rows that are zero, untrained or not finite, and finds NaN and infinity elsewhere.
 
     Args:
-        path: a checkpoint in any format.
         include: the only keys to read: each a key, its leading segments, a glob or a table's name.
         memory: the budget for buffers, in bytes or as "512MiB".
         workers: the number of threads.

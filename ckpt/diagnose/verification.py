@@ -47,7 +47,6 @@ def verify(
     The result lists the damage. It raises only for unreadable metadata, or one host's part of a step.
 
     Args:
-        path: a checkpoint in any format.
         engine: "threads", or "torchrun" to work as one of that launcher's workers.
         memory: the budget for buffers, in bytes or as "512MiB".
         workers: the number of threads.

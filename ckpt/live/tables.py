@@ -31,10 +31,9 @@ class ShardedTable:
     """One table as one rank sees it.
 
     Attributes:
-        shape: That of the whole table.
         sharding: TorchRec's ParameterSharding, with global ranks.
         env: TorchRec's ShardingEnv.
-        local_shards: This rank's shards, which are the kernels' own memory. A data-parallel table lists none.
+        local_shards: This rank's shards, in the kernels' own memory. Empty for a data-parallel table.
         flush: Writes a UVM cache back to the table.
         purge: Empties that cache, without writing it back.
     """

@@ -15,7 +15,7 @@ class PooledEmbeddingArch(PooledArch):
 
     Args:
         tables: the EmbeddingBagConfigs.
-        groups: the features of each group, in the order in which they are stacked. A feature may be in several.
+        groups: each group's features, in stacking order. A feature may be in several.
         is_weighted: whether the input has a weight for each id.
     """
 
@@ -53,7 +53,7 @@ class ShardedPooledEmbeddingArch(ShardedPooledArch):
 
 
 class PooledEmbeddingArchSharder(PooledArchSharder):
-    """Shards a PooledEmbeddingArch. It takes the arguments of EmbeddingBagCollectionSharder."""
+    """Shards a PooledEmbeddingArch, with EmbeddingBagCollectionSharder's arguments."""
 
     module_type = PooledEmbeddingArch
     sharded_module_type = ShardedPooledEmbeddingArch

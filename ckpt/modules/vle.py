@@ -18,7 +18,7 @@ class VariableLengthEmbeddingArch(PooledArch):
 
     Args:
         tables: the EmbeddingBagConfigs.
-        feature_dims: how many leading columns each feature keeps. One that is not named keeps all.
+        feature_dims: how many leading columns each feature keeps. By default all.
         is_weighted: whether the input has a weight for each id.
     """
 
@@ -56,7 +56,7 @@ class ShardedVariableLengthEmbeddingArch(ShardedPooledArch):
 
 
 class VariableLengthEmbeddingArchSharder(PooledArchSharder):
-    """Shards a VariableLengthEmbeddingArch. It takes the arguments of EmbeddingBagCollectionSharder."""
+    """Shards a VariableLengthEmbeddingArch, with EmbeddingBagCollectionSharder's arguments."""
 
     module_type = VariableLengthEmbeddingArch
     sharded_module_type = ShardedVariableLengthEmbeddingArch

@@ -60,7 +60,7 @@ def follow(
     Args:
         root: the run's folder. It need not exist yet.
         timeout: how long to wait for a step before the loop ends: a timedelta, or seconds.
-        interval: the time between two looks. By default 0.2 seconds on a disk, and 2 in a bucket.
+        interval: the time between looks, likewise. By default 0.2 seconds on a disk, and 2 in a bucket.
         pattern: the steps' names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.

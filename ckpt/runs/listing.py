@@ -27,7 +27,7 @@ class StepSummary:
         status: `committed`, `part`, `incomplete`, `unreadable`, `foreign` or `empty`. A `part` is what one host has:
             `bytes` of `step_bytes`.
         complete: whether it is committed, has all its side files, and has failed no checksum.
-        non_finite: the weights in which its save has found NaN or infinity.
+        non_finite: the weights that were saved with NaN or infinity.
         metrics: numbers by name, with None for NaN and infinity.
         saved_at: when its metadata was written here, in UTC and ISO 8601, or None.
     """
@@ -62,7 +62,6 @@ def ls(
     """Lists the steps of a run, oldest first, and says which are complete. It reads metadata only.
 
     Args:
-        root: the folder that holds the steps.
         pattern: their names, as "model.ckpt-{step}". By default `step-N`, or else the names of known trainers.
         allow: classes, or their dotted names, that pickles may use beyond the built-in list.
         storage_options: for fsspec, if the path is a URL.

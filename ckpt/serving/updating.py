@@ -46,7 +46,6 @@ def update_model(
 
     Args:
         model: What `load_model` has returned. It keeps its plan, devices and quantization.
-        path: An export, or a training checkpoint.
         lock: Any context manager that keeps requests out. Without one, the model must not be called meanwhile.
         memory: The most memory to use for buffers, in bytes or as text such as "2GiB". The changed rows come on top.
         workers: The number of threads.

@@ -71,7 +71,7 @@ def async_save(
     storage_options: StorageOptions = None,
     collective: bool = True,
 ) -> Future[Report]:
-    """Does what `save` does, but returns once the state is copied.
+    """Does what `save` does, with its arguments, but returns a future once the state is copied.
 
     The copy's memory is kept for the next call. One save runs at a time. The future raises a failure, and so does the
     next save. If neither is asked, the process exits with 1.

@@ -59,7 +59,7 @@ class Checkpointer:
         workers: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Report:
-        """Does what `ckpt.save` does."""
+        """Does what `ckpt.save` does, with its arguments except `collective`."""
         options = SaveOptions(
             overwrite=overwrite,
             on_divergence=on_divergence,
@@ -84,7 +84,7 @@ class Checkpointer:
         workers: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Future[Report]:
-        """Does what `ckpt.async_save` does."""
+        """Does what `ckpt.async_save` does, with its arguments except `collective`."""
         options = SaveOptions(
             overwrite=overwrite,
             on_divergence=on_divergence,
@@ -111,7 +111,7 @@ class Checkpointer:
         workers: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Report:
-        """Does what `ckpt.load` does, once a background save has ended."""
+        """Does what `ckpt.load` does, with its arguments except `collective`, after any background save."""
         request = LoadRequest(
             path=path,
             state=state,

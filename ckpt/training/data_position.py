@@ -23,7 +23,7 @@ class DataPosition:
 
     Args:
         loader: any iterable with `state_dict()` and `load_state_dict()`, such as torchdata's StatefulDataLoader.
-        pipeline: the train pipeline that `iter(data)` feeds, if any. The loader's state is then copied at each batch.
+        pipeline: the train pipeline that it feeds, if any. The loader's state is then copied at each batch.
         on_resize: as for `PerRank`, with the loaders' state dicts. Without it, another world size is refused.
     """
 

@@ -18,9 +18,9 @@ class Report:
         unused: the checkpoint's keys that nothing took.
         left_out: the state's keys that `include` and `exclude` have left alone.
         bytes_from: after a manager's load, the bytes read from the own "disk", a "peer" and the "mirror".
-        seconds: how long it took, from the first rank's call.
+        seconds: counted from the first rank's call.
         pause_seconds: how long training stood still. After `update_model`, how long it needed the lock.
-        bytes: what all ranks together have written or read.
+        bytes: what all ranks have written or read.
         slowest_rank: the rank that the others have waited for longest.
         phases: each phase's share of `seconds`, in order.
     """

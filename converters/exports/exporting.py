@@ -48,8 +48,6 @@ class Export:
 
     Attributes:
         rows: How many vectors there are, without removed ids.
-        removed: With `since`, how many ids are gone.
-        bytes: The size of the vectors.
         ids: Set only without a destination, like `embeddings` and `removed_ids`.
     """
 

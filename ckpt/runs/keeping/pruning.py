@@ -55,7 +55,6 @@ def prune(
     A step goes only if `keep` newer, complete steps can replace it, and one of those has neither damage nor NaN.
 
     Args:
-        root: the folder that holds the steps.
         keep: how many of the newest complete steps stay. It is required, except with `abandoned`.
         keep_every: each step that is a multiple of this stays too.
         keep_best: "max:METRIC" or "min:METRIC". The step with that value stays too.

@@ -61,15 +61,14 @@ class CheckpointManager:
         full_every: every so many saves, one is whole. Each of the others is a delta of the save before it.
         copies: for a root on each host's own disk: how many hosts keep each file, or all if there are fewer. Making the
             manager then waits for all ranks.
-        mirror: another root, to which steps are uploaded in the background. If uploads fall behind, some steps are
-            skipped.
+        mirror: another root, for uploads in the background. If they fall behind, some steps are skipped.
         mirror_every: uploads one in so many saves, and also the job's last save and one for a signal.
         mirror_keep: how many of the newest steps the mirror keeps. By default `max_to_keep`.
         overwrite, on_divergence, allow, memory, workers, storage_options: as for `ckpt.save`.
         process_group, timeout, collective: as for `Checkpointer`.
 
     Attributes:
-        report: the `Report` of the last load.
+        report: the last load's `Report`.
     """
 
     def __init__(
@@ -183,7 +182,7 @@ class CheckpointManager:
         return self._schedule.preempted
 
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None) -> Report:
-        """Saves `state` as the step's folder, and then prunes. `metrics` are numbers for `keep_best` and `ckpt ls`."""
+        """Saves a step, and then prunes. `metrics` are numbers for `keep_best` and `ls`."""
         report = self._run_save(self._runner.save, self._prepare_save(step, state, metrics))
         if self._disks:
             self._disks.remember_steps(self._runner)
@@ -193,7 +192,7 @@ class CheckpointManager:
     def async_save(
         self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None
     ) -> Future[Report]:
-        """Does what `save` does, but returns once the state is copied."""
+        """Does what `save` does, but returns a future once the state is copied."""
         pending = self._run_save(self._runner.async_save, self._prepare_save(step, state, metrics))
         self._schedule.note_stored(step)
         return pending
