@@ -75,7 +75,7 @@ def test_a_failed_save_abandons_nothing(tmp_path):
 
 def test_a_fresh_job_below_the_head_is_the_run(tmp_path):
     train(tmp_path, {10: 10, 20: 20})
-    with pytest.warns(ckpt.CheckpointWarning, match="abandons 10, 20"):
+    with pytest.warns(ckpt.CheckpointWarning, match="abandons what was saved earlier as 10, 20"):
         train(tmp_path, {5: 5})
     assert resumed(tmp_path) == (5, 5)
 

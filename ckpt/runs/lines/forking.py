@@ -163,7 +163,10 @@ class JobHistory:
             return history.fork(max([after, *partial]), goes_back=False, start=start)
 
         if numbers:
-            message = f"The run goes on with step {step}, and abandons {some(numbers, 5)}. `ckpt rollback` undoes that."
+            message = (
+                f"This save of step {step} abandons what was saved earlier as {some(numbers, 5)}. "
+                "`ckpt rollback` undoes that."
+            )
             if self._at_load and base:
                 _log.warning("%s", message)
             else:  # the job has not asked for an earlier step, so this may be a mistake
