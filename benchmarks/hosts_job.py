@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ import ckpt
 from benchmarks.live_job import build, timed
 from benchmarks.stock import dcp, on_ranks
 from ckpt.storage.location import locate
+
+_PAUSES = 7  # each is short, so one alone is mostly noise
+_LAST_STEP = f"step-{2 + _PAUSES}"
 
 
 def _total(number: int) -> int:
@@ -78,13 +82,14 @@ class Rounds:
         self._clear(self._disk)
 
     def _save(self, name: str, root: Path, **options: Any) -> None:
-        """The first background save makes the staging memory, so the second is timed."""
+        """The first background save makes the staging memory, so the later ones are timed."""
         with ckpt.CheckpointManager(root, max_to_keep=1, **options) as manager:
             manager.load(self._state)
             self._time(f"{name}: save", lambda: self._save_and_wait(manager))
             manager.async_save(2, self._state)
-            manager.wait()
-            self._time(f"{name}: async_save, the pause", lambda: manager.async_save(3, self._state))
+            for step in range(3, 3 + _PAUSES):
+                manager.wait()
+                self._time(f"{name}: async_save, the pause", partial(manager.async_save, step, self._state))
 
     def _save_and_wait(self, manager: ckpt.CheckpointManager) -> None:
         manager.save(1, self._state)
@@ -93,12 +98,12 @@ class Rounds:
     def shared_disk(self) -> None:
         root = self._folder / "shared"
         self._save("shared disk", root)
-        self.bytes["a step"] = _size(root / "step-3")
+        self.bytes["a step"] = _size(root / _LAST_STEP)
         self._clear(root, is_own=dist.get_rank() == 0)
 
     def copies(self) -> None:
         self._save("copies=2", self._disk, copies=2)
-        self.bytes["copies=2: save, on the disks"] = _total(_size(self._disk / "step-3"))
+        self.bytes["copies=2: save, on the disks"] = _total(_size(self._disk / _LAST_STEP))
         self._resume("copies=2: restart")
         self._clear(self._disk, is_own=dist.get_rank() == 1)
         self._resume("copies=2: restart after a loss")

@@ -195,6 +195,8 @@ def _taken_over(saved: SavedGroup, own: Mapping[str, Any], needed: set[str]) -> 
 
 def _is_same(first: Any, second: Any) -> bool:
     """Compares two settings. Only numbers and tuples of them count: other objects may not have an `==`."""
+    if first is second:  # as for most settings of each of thousands of parameters
+        return True
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
     one, other = (value.item() if getattr(value, "ndim", None) == 0 else value for value in (first, second))

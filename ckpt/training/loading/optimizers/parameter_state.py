@@ -212,16 +212,17 @@ class StateRestorer:
 
     def _check_shapes(self, parameter: LiveParameter, live: Node | None, saved: SavedNode, place: Place) -> None:
         """State may have any shape, but torch's own optimizers would fail at their next step."""
-        for step, name, node in saved.children(ELEMENT_WISE):
+        # With the count of steps, all of Adam's names pair at once.
+        for step, name, node in saved.children({*ELEMENT_WISE, "step"}):
+            key = node.own_leaf
+            if name not in ELEMENT_WISE or key is None:
+                continue
             leaf = _children(live).get(str(step))
             if isinstance(leaf, TensorLeaf):
                 wanted = leaf.tensor.shape
             elif parameter.shape is not None and parameter.is_stepped_by_torch:
                 wanted = parameter.shape
             else:
-                continue
-            key = node.own_leaf
-            if name is None or key is None:
                 continue
             stored = self._saved_state.stored_key(key, place.ranks, place.or_any)
             shape = getattr(self._saved_state.catalog.entries.get(stored or ""), "shape", wanted)
