@@ -269,6 +269,14 @@ def test_set_leaves_the_rows_of_removed_ids(shrunk, tmp_path, run, name):
     assert fresh(tmp_path / "set") == {**fresh(earlier), **fresh(later)}
 
 
+@both_formats
+def test_set_takes_the_file_of_no_changes(shrunk, tmp_path, run, name):
+    earlier, _ = shrunk
+    assert converters.export(earlier, "t", tmp_path / name, since=earlier).rows == 0
+    run("convert", earlier, tmp_path / "set", "--set", f"t={tmp_path / name}")
+    assert fresh(tmp_path / "set") == fresh(earlier)
+
+
 @pytest.mark.parametrize("flag", ["removed", "removed::int", "nullif(removed, false)", "true"])
 def test_set_knows_the_mark_after_a_database(shrunk, tmp_path, run, flag):
     earlier, later = shrunk

@@ -64,7 +64,8 @@ class ParquetRows(ListedRows):
     def __init__(self, location: Location, sizes: dict[Location, int], request: IdRequest) -> None:
         def open_part(file: Location) -> _PartFile | None:
             folders = file.path.removeprefix(location.path).split("/")[:-1]
-            return _open_part(file, sizes[file], request, [name.partition("=")[0] for name in folders if "=" in name])
+            partition_keys = [name.partition("=")[0] for name in folders if "=" in name]
+            return _open_part(file, sizes[file], request, partition_keys, is_alone=len(sizes) == 1)
 
         self.name = str(location)
         self._parts = [part for part in overlapped(open_part, list(sizes), location.requests) if part]
@@ -219,8 +220,13 @@ def _parsing_parquet(file: Location) -> Iterator[None]:
             ) from error
 
 
-def _open_part(file: Location, size: int, request: IdRequest, partition_keys: Sequence[str]) -> _PartFile | None:
-    """Returns None for a part without rows, whose columns need not have types."""
+def _open_part(
+    file: Location, size: int, request: IdRequest, partition_keys: Sequence[str], *, is_alone: bool
+) -> _PartFile | None:
+    """Returns None for a part without rows, whose columns need not have types.
+
+    The exception is the empty file that `export --since` writes when nothing has changed.
+    """
     with Reader() as file_reader, _parsing_parquet(file):
         stream = ExtentFile(Extent(file, 0, size), file_reader)
         has_int128 = False
@@ -231,14 +237,15 @@ def _open_part(file: Location, size: int, request: IdRequest, partition_keys: Se
             metadata = _without_arrow_schema(file, size, file_reader)
             reader = pq.ParquetFile(stream, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         rows = reader.metadata.num_rows
-        if not rows:
+        schema = reader.schema_arrow
+        lists_changes = is_alone and schema.names == ["id", "embedding", "removed"]
+        if not rows and not lists_changes:
             return None
 
         def first_values(column: str) -> list[Any]:
             batches = reader.iter_batches(_SAMPLED_ROWS, columns=[column], use_threads=False)
             return list(next(batches).column(0).to_pylist())
 
-        schema = reader.schema_arrow
         vectors = choose_vectors(str(file), schema)
         others = schema.remove(schema.get_field_index(vectors.name))
         removed = choose_removed(others)
