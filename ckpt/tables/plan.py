@@ -101,6 +101,8 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
         return "it ends too early, or a bracket is missing" if before else "it is empty"
     if rest.startswith(("#", "//", "/*")):
         return f"line {error.lineno} has a comment, which JSON does not allow; remove it"
+    if rest.startswith("```"):
+        return f"line {error.lineno} has a Markdown fence; remove the lines that start with ```"
     if re.match(r",\s*[\]}]", rest) or (before.endswith(",") and rest.startswith(("]", "}"))):
         return f"JSON allows no comma before a closing bracket; remove the one near line {error.lineno}"
     if rest.startswith(("'", "\N{LEFT SINGLE QUOTATION MARK}", "\N{LEFT DOUBLE QUOTATION MARK}")):

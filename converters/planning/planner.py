@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ckpt.core.arrays import Array
 from ckpt.core.boxes import Shape
-from ckpt.core.errors import UsageError, suggestion
+from ckpt.core.errors import UsageError, some, suggestion
 from ckpt.core.notes import Note
 from ckpt.core.text import Overrides, format_shape, pairs
 from ckpt.core.topology import Topology
@@ -115,11 +115,20 @@ def _from_plan(catalog: TableCatalog, plan: Plan, target: Topology) -> dict[str,
             if not found:
                 found = [table for table in named if f".{table.record.module}".endswith(f".{path}")]
             if not found:
-                known = suggestion(f"{path}.{name}", (table.full_name for table in catalog.tables.values()))
+                known = _plan_suggestion(catalog, path, name)
                 raise UsageError(f"The plan has a table {name!r} in module {path!r}; the checkpoint has not.{known}")
             for table in found:
                 tables[table.key] = replace(table, sharding=sharding, topology=topology)
     return tables
+
+
+def _plan_suggestion(catalog: TableCatalog, path: str, name: str) -> str:
+    """Suggests a module or a table's own name, since a plan has no place for a full name such as `ebc.user`."""
+    tables = catalog.tables.values()
+    modules = [table.record.module for table in tables if table.name == name]
+    if modules:
+        return f" It has that table in module {some(map(repr, modules))}."
+    return suggestion(name, (table.name for table in tables))
 
 
 def _module_topology(path: str, planned: Topology, group_sizes: set[int], target: Topology) -> Topology:

@@ -49,6 +49,8 @@ def test_export_advises_convert_only_for_what_that_writes(name, can_convert, sou
         ('# mine\n{"world_size": 2}', "line 1 has a comment"),
         ('{"world_size": 2, // for now\n}', "line 1 has a comment"),
         ('{"world_size": 2,\n}', "no comma before a closing bracket"),
+        ('```json\n{"world_size": 2}\n```', "line 1 has a Markdown fence"),
+        ('{"world_size": 2}\n```', "line 2 has a Markdown fence"),
         ("{'world_size': 2}", "quotation mark"),
         ('{"inter_host": True}', "JSON writes true"),
         ('{"world_size": 2', "ends too early"),
@@ -59,6 +61,15 @@ def test_a_slip_in_a_plan_file_is_named(text, cause, source, tmp_path):
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(ckpt.CheckpointError, match=cause):
         converters.reshard(source, tmp_path / "b", ckpt.Topology(2), plan=tmp_path / "plan.json")
+
+
+def test_a_wrong_name_in_a_plan_file_gets_advice_that_works_there(source, tmp_path, run):
+    [module] = json.loads(run("plan", source, "--world-size", 2).stdout)["modules"]
+    for path, name, advice in [(module, f"{module}.t", "Did you mean 't'"), ("other", "t", f"in module '{module}'")]:
+        plan = {"world_size": 2, "modules": {path: {"tables": {name: {"sharding_type": "row_wise"}}}}}
+        (tmp_path / "plan.json").write_text(json.dumps(plan))
+        with pytest.raises(ckpt.CheckpointError, match=f"the checkpoint has not.*{advice}"):
+            converters.reshard(source, tmp_path / "b", ckpt.Topology(2), plan=tmp_path / "plan.json")
 
 
 @pytest.mark.parametrize("kernel", ["FUSED_UVM", "fused-uvm", "EmbeddingComputeKernel.FUSED_UVM"])
