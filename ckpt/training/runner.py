@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
 
@@ -26,7 +27,7 @@ from ckpt.training.report import Report
 from ckpt.training.saving.cache import PlanCache
 from ckpt.training.saving.deltas.row_hashes import RowHashes
 from ckpt.training.saving.job import finish_save, run_save
-from ckpt.training.saving.plan import plan_save, stage_save
+from ckpt.training.saving.plan import SavePlan, plan_save, stage_save
 from ckpt.training.saving.request import SaveRequest
 from ckpt.training.saving.staging import Staging
 
@@ -56,6 +57,15 @@ class Participants:
         return group if dist.get_world_size(group) > 1 else None
 
 
+@dataclass(frozen=True)
+class _Workspace:
+    """What a save leaves for the next one. Only one save at a time may work in it."""
+
+    staging: Staging = field(default_factory=Staging)
+    hashes: RowHashes = field(default_factory=RowHashes)
+    plans: PlanCache = field(default_factory=PlanCache)
+
+
 class Runner:
     """Runs one collective job at a time. It owns the team, the background save, and what is kept between saves.
 
@@ -67,9 +77,7 @@ class Runner:
         self._participants = participants
         self._team: GlooTeam | None = None
         self._channel: Channel | None = None
-        self._staging = Staging()
-        self._hashes = RowHashes()
-        self._plans = PlanCache()
+        self._idle_workspace: deque[_Workspace] = deque(maxlen=1)  # threads can take from it without a lock
         self.outlines = Outlines()
         self._pending: Future[Report] | None = None
 
@@ -87,20 +95,21 @@ class Runner:
         self.start(request.stopwatch)
         self.wait()
         request.stopwatch.begin("plan")
-        with self._idle_team() as team, self._with_outlines():
-            return run_save(request, self._hashes, self._plans, team)
+        with self._idle_team() as team, self._with_outlines(), self._workspace() as workspace:
+            return run_save(request, workspace.hashes, workspace.plans, team)
 
     def async_save(self, request: SaveRequest) -> Future[Report]:
         """Does what `save` does, but returns as soon as the state is copied."""
         self.start(request.stopwatch)
         self.wait()
         request.stopwatch.begin("plan")
-        with self._idle_team() as team, self._with_outlines():
-            plan = plan_save(request, self._hashes, self._plans, team)
-            staged = stage_save(plan, self._staging)
+        with self._idle_team() as team, self._with_outlines(), ExitStack() as stack:
+            workspace = stack.enter_context(self._workspace())
+            plan = plan_save(request, workspace.hashes, workspace.plans, team)
+            staged = stage_save(plan, workspace.staging)
+            loan = stack.pop_all()
         request.stopwatch.end_pause()
-        finish = using(self.outlines)(finish_save)
-        pending = start_watched("the last async_save", finish, staged, team)  # no rank can cancel it
+        pending = start_watched("the last async_save", self._finish, staged, team, loan)  # no rank can cancel it
         self._pending = pending
         return pending
 
@@ -162,15 +171,30 @@ class Runner:
         try:
             self.wait()
         finally:
-            self._staging = Staging()
-            self._hashes = RowHashes()
-            self._plans = PlanCache()
+            self._idle_workspace.clear()
             self.outlines.clear()
             if self._team:
                 self._team.close()
             if self._channel and self._channel.size > 1:  # that of one rank holds nothing, and an upload may need it
                 self._close_channel()
             release_pinned_memory()
+
+    def _finish(self, plan: SavePlan, team: Team, loan: ExitStack) -> Report:
+        """Runs in the background, and gives the workspace back when the save has ended."""
+        with loan, using(self.outlines):
+            return finish_save(plan, team)
+
+    @contextmanager
+    def _workspace(self) -> Iterator[_Workspace]:
+        """Lends the last save's workspace. If a thread or a signal handler saves meanwhile, that gets a new one."""
+        try:
+            workspace = self._idle_workspace.pop()
+        except IndexError:
+            workspace = _Workspace()
+        try:
+            yield workspace
+        finally:
+            self._idle_workspace.append(workspace)
 
     def _with_outlines(self) -> AbstractContextManager[None]:
         """Lets a save use what the earlier ones have written and read."""

@@ -176,7 +176,8 @@ def test_async_save_stages_only_the_changed_rows(tmp_path):
         state["t"].zero_()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert not checkpointer._runner._staging._pageable
+        checkpointer.wait()
+        assert not checkpointer._runner._idle_workspace[0].staging._pageable
         assert held < 8 * 4 * ROWS + 4 * MiB < state["t"].nbytes / 5
     assert_holds(tmp_path / "b", want)
 

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import ckpt
-from ckpt.training.saving import beginning, committing, planner
+from ckpt.training.saving import beginning, committing, job, planner
 from samples.local_ranks import run_ranks
 from tests import jobs
 from tests.jobs import Spec
@@ -105,3 +106,28 @@ def train_and_save(spec, path):
 
 def test_training_keeps_the_plan_while_the_replicas_part_and_meet(tmp_path):
     Spec(4, group=2).run(train_and_save, tmp_path)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_save_keeps_its_plan_while_another_thread_saves(tmp_path, is_async):
+    states = {"first": {"w": torch.rand(4, 3)}, "second": {"w": torch.rand(5, 3), "more": torch.rand(2)}}
+    checkpointer = ckpt.Checkpointer()
+    write_shards = job.write_shards
+
+    def save_second():
+        if is_async:
+            return checkpointer.async_save(tmp_path / "second", states["second"]).result()
+        return checkpointer.save(tmp_path / "second", states["second"])
+
+    def interrupted(plan, team):
+        if plan.destination.location.name == "first":
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(save_second).result()
+        return write_shards(plan, team)
+
+    with checkpointer, mock.patch.object(job, "write_shards", interrupted):
+        checkpointer.save(tmp_path / "first", states["first"])
+    for name, state in states.items():
+        loaded = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+        ckpt.load(tmp_path / name, loaded)
+        torch.testing.assert_close(loaded, state, rtol=0, atol=0)
