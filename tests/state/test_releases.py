@@ -16,7 +16,7 @@ from tests.stock import FIXTURES
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = {"CheckpointError", "CheckpointWarning", "Topology", "PerRank"}
-OFFLINE |= {"open", "inspect", "verify", "diff", "stats", "ls", "prune", "rollback", "sync"}
+OFFLINE |= {"open", "inspect", "verify", "diff", "stats", "ls", "prune", "rollback", "sync", "follow", "record"}
 IMPORTS = [f"from ckpt import {name}" for name in dir(ckpt) if name not in OFFLINE]
 IMPORTS += ["import ckpt.modules", "import ckpt.serving", "import ckpt.state"]
 PLAIN_TORCH = ("save", "async_save", "load", "Checkpointer", "CheckpointManager", "DataPosition")

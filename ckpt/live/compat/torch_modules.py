@@ -37,15 +37,17 @@ _PREDICTABLE = (
 
 def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yields every module under each of its key prefixes. Wrappers override `named_modules`, each in its own way."""
-    require_attributes(model, *_PRIVATE, feature="Saving or loading a module", library="torch")
-    return _walk(model, "")
+    return _walk(model, "", checked=set())
 
 
-def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _walk(module: nn.Module, prefix: str, checked: set[type]) -> Iterator[tuple[str, nn.Module]]:
+    if type(module) not in checked:
+        require_attributes(module, *_PRIVATE, feature="Saving or loading a module", library="torch")
+        checked.add(type(module))
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
-            yield from _walk(child, f"{prefix}{name}.")
+            yield from _walk(child, f"{prefix}{name}.", checked)
 
 
 def own_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
