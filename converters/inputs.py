@@ -72,8 +72,9 @@ class Inputs:
         """Returns the sources from `TABLE=SOURCE`, by the key of the weight."""
         locations = self._locations(catalog, paths, "--set", "SOURCE")
         opened = {key: self._open_source(location) for key, location in locations.items()}
-        parquet = [key for key, source in opened.items() if isinstance(source, RowFiles) and source.is_parquet]
-        columns = _id_columns(catalog, id_columns, parquet)
+        files = {key: source for key, source in opened.items() if isinstance(source, RowFiles)}
+        may_need_a_name = [key for key, source in files.items() if source.is_parquet or source.may_hide_ids]
+        columns = _id_columns(catalog, id_columns, may_need_a_name)
         self.settings += [("id_column", key, column) for key, column in columns.items()]
         sources: dict[str, RowSource] = {}
         for key, source in opened.items():

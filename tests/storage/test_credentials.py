@@ -65,6 +65,15 @@ def test_the_printable_form(url, shown):
     assert without_credentials(f"Is it '{url}', or me:you@home?") == f"Is it '{shown or url}', or me:you@home?"
 
 
+def test_a_signed_link_may_hide_the_ids_of_its_rows(source, table, server, tmp_path):
+    server.rule = lambda method, path: None if path == "/rows.npy" else 403
+    rows = {table: f"http://{server.host}/rows.npy?sig={SECRET}"}
+    with pytest.raises(UsageError, match=r"may have its ids in rows\.ids\.npy.*--id-column @order"):
+        converters.convert(source, tmp_path / "out", set=rows)
+    converters.convert(source, tmp_path / "out", set=rows, id_column={table: "@order"})
+    assert (ckpt.open(tmp_path / "out")[WEIGHT][...] == 1).all()
+
+
 @pytest.mark.parametrize("form", WEB_URLS)
 def test_a_job_that_reads_from_a_url(form, source, table, server, tmp_path, run, caplog):
     caplog.set_level(logging.DEBUG)

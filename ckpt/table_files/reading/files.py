@@ -3,7 +3,14 @@
 from collections.abc import Collection
 from contextlib import closing
 
-from ckpt.core.errors import IncompleteError, SourceChangedError, UnsupportedError, UsageError
+from ckpt.core.errors import (
+    DeniedError,
+    IncompleteError,
+    MissingFileError,
+    SourceChangedError,
+    UnsupportedError,
+    UsageError,
+)
 from ckpt.core.text import natural_order
 from ckpt.formats.digest import digest_of
 from ckpt.storage.location import Location
@@ -52,11 +59,29 @@ class RowFiles:
     def is_parquet(self) -> bool:
         return self.location not in self.listing or _is_parquet(self.location)
 
+    @property
+    def may_hide_ids(self) -> bool:
+        """Whether it is a `.npy` behind a signed link, which is denied the file of ids whether that exists or not."""
+        ids_file = npy.ids_beside(self.location)
+        if not self.location.is_remote or not ids_file.name.endswith(".npy") or ids_file in self.listing:
+            return False
+        try:
+            _starts_with(ids_file, npy.MAGIC)
+        except (MissingFileError, DeniedError) as error:
+            return isinstance(error, DeniedError)
+        return False
+
     def rows(self, tables: Collection[str], id_column: str | None) -> RowSource:
         """Opens them as the rows of the tables with these names."""
         if not self.is_parquet:
             if npy.ids_beside(self.location) in self.listing:
                 return npy.NpyRowsWithIds(self.location)
+            if id_column != npy.ORDER and self.may_hide_ids:
+                raise UsageError(
+                    f"{self.location} may have its ids in {npy.ids_beside(self.location).name}, and access to that is "
+                    "denied. Download both files. If the rows are in the table's order, say so with "
+                    f"--id-column {npy.ORDER} (in Python, id_column=)."
+                )
             return ArrayRows(str(self.location), npy.open_npy(self.location))
         try:
             from ckpt.table_files.reading.ids import IdRequest

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from ckpt.core.errors import UsageError, some
 from ckpt.core.text import counted
+from ckpt.table_files.reading.npy import ORDER
 
 INDEX = "@index"  # what the user calls a pandas index that has no name
-ORDER = "@order"  # and the rows' places in the file
 
 _STORED_INDEX = re.compile(r"__index_level_0__|__null_dask_index__")
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|\d+")

@@ -21,6 +21,7 @@ from ckpt.tables.table import Table
 from ckpt.transforms.rows.set_rows import ListedRows, require_vectors, width_error
 from ckpt.transforms.rows.shuffle import Batch, Feed
 
+ORDER = "@order"  # what the user calls the rows' places in a file, when those are the ids
 MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 64 * KiB
 
