@@ -191,13 +191,11 @@ class LiveTensor(LazyTensor):
     def get(self, box: Box, rows: Array, out: Array) -> None:
         """Fills `out` with what `put` would overwrite."""
         for part, shard, array in self._under(box):
-            start, stop = np.searchsorted(rows, [part.rows.start, part.rows.stop]).tolist()
-            own_rows = rows[start:stop] - part.offsets[0]
-            own_out = out[(slice(start, stop), *part.within(box)[1:])]
+            own_rows, own_out = _rows_in(part, box, rows, out)
             if array is not None:
                 source, destination = rows_as_elements(array, own_out)
                 destination[...] = source[own_rows]
-            elif start < stop:
+            elif own_rows.size:
                 with working_on(shard, part) as tensor:
                     taken = as_integers(tensor)[torch.from_numpy(own_rows).to(tensor.device)]
                     as_torch(own_out).copy_(taken.view(tensor.dtype))
@@ -205,13 +203,11 @@ class LiveTensor(LazyTensor):
     def put(self, box: Box, rows: Array, values: Array) -> None:
         """Fills some whole rows of a box, as far as they are local. They are global, and ascend."""
         for part, shard, array in self._under(box):
-            start, stop = np.searchsorted(rows, [part.rows.start, part.rows.stop]).tolist()
-            own_rows = rows[start:stop] - part.offsets[0]
-            own_values = values[(slice(start, stop), *part.within(box)[1:])]
+            own_rows, own_values = _rows_in(part, box, rows, values)
             if array is not None:
                 destination, source = rows_as_elements(array, own_values)
                 destination[own_rows] = source
-            elif start < stop:
+            elif own_rows.size:
                 with working_on(shard, part) as tensor:
                     uploaded = as_integers(_uploaded(own_values, tensor.device))
                     as_integers(tensor)[torch.from_numpy(own_rows).to(tensor.device)] = uploaded
@@ -257,6 +253,14 @@ def working_on(shard: LocalShard, part: Box) -> Iterator[torch.Tensor]:
     # A tensor that was made in inference mode can be changed only in it, and each thread has its own mode.
     with device_of(shard.tensor).own_stream(), torch.inference_mode(shard.tensor.is_inference()):
         yield shard.tensor[part.within(shard.box)]
+
+
+def _rows_in(part: Box, box: Box, rows: Array, values: Array) -> tuple[Array, Array]:
+    """Returns those of a box's `rows` that lie in a part of it, counted from that part, and their view of `values`."""
+    start, stop = np.searchsorted(rows, [part.rows.start, part.rows.stop]).tolist()
+    own_rows = rows[start:stop] - part.offsets[0]
+    own_values = values[(slice(start, stop), *part.within(box)[1:])]
+    return own_rows, own_values
 
 
 def _uploaded(values: Array, device: torch.device) -> torch.Tensor:
