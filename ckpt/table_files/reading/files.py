@@ -1,5 +1,6 @@
 """Finds the files of a source of rows that is no checkpoint, and notices when they change."""
 
+import functools
 from collections.abc import Collection
 from contextlib import closing
 
@@ -59,7 +60,7 @@ class RowFiles:
     def is_parquet(self) -> bool:
         return self.location not in self.listing or _is_parquet(self.location)
 
-    @property
+    @functools.cached_property
     def may_hide_ids(self) -> bool:
         """Whether it is a `.npy` behind a signed link, which is denied the file of ids whether that exists or not."""
         ids_file = npy.ids_beside(self.location)
